@@ -1,0 +1,33 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.ready
+
+.PHONY: demo test lint types lock
+
+demo: $(READY)
+	$(BIN)/spectre demo $(ARGS)
+
+test: $(READY)
+	$(BIN)/pytest $(ARGS)
+
+lint: types
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+
+# mypy cannot follow setuptools' package-dir, so it is given the same mapping as links.
+types: $(READY)
+	@mkdir -p build/typing/spectre
+	@ln -sfn -t build/typing/spectre $(addprefix ../../../,gateway compression engine_patches)
+	$(BIN)/mypy -p spectre.gateway -p spectre.compression -p spectre.engine_patches
+
+lock: $(BIN)/uv
+	$(BIN)/uv pip compile --quiet --no-header --no-annotate --python-version 3.11 \
+		pyproject.toml --extra sglang --group dev -o requirements.lock
+
+$(BIN)/uv:
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet uv
+
+$(READY): pyproject.toml requirements.lock | $(BIN)/uv
+	$(BIN)/uv pip install --python $(BIN)/python -r requirements.lock -e .
+	@touch $@

@@ -1,0 +1,1 @@
+"""What runs inside an engine, and the protocol that it shares with the gateway."""

@@ -1,0 +1,195 @@
+"""Everything that crosses /verify_tokens. docs/protocol.md is the prose version.
+
+A frame is a 4-byte big-endian length and one MessagePack map. Unknown fields are ignored, so a
+release may add fields that have defaults. A position counts output tokens: the first token of an
+answer is at position 0.
+"""
+
+import hashlib
+from collections.abc import Iterable, Iterator
+from typing import Annotated, Generic, TypeVar
+
+import msgspec
+from msgspec import Meta, Struct
+
+VERSIONS = (1,)
+PATH = "/verify_tokens"
+LINK_CONTENT_TYPE = "application/x-spectre-link"
+LINK_KEY_VARIABLE = "SPECTRE_LINK_KEY"
+TAG_HEADER = "x-spectre-tag"  # "<gateway id>.<request id>"
+
+MAX_DRAFT_TOKENS = 256
+MAX_GATEWAY_FRAME = 1 << 20
+MAX_ENGINE_FRAME = 16 << 20  # one `Opened` with a prompt of three million tokens
+HEARTBEAT_SECONDS = 1.0
+SILENCE_SECONDS = 10.0  # a link that hears nothing for this long is dead
+
+Count = Annotated[int, Meta(ge=0, lt=1 << 53)]
+Seconds = Annotated[float, Meta(ge=0, le=86400)]
+
+
+class ProtocolError(Exception):
+    """The peer broke the protocol. The text is safe to log and to send back."""
+
+
+class Message(Struct, frozen=True, kw_only=True, omit_defaults=True, tag_field="type"):
+    pass
+
+
+class GatewayHello(Message, frozen=True, kw_only=True, tag="hello"):
+    versions: tuple[int, ...]
+    gateway: Annotated[str, Meta(pattern=r"^[A-Za-z0-9_-]{1,64}\Z")]
+    capabilities: tuple[str, ...] = ()
+
+
+class EngineHello(Message, frozen=True, kw_only=True, tag="hello"):
+    versions: tuple[int, ...]
+    fingerprint: str
+    vocab_size: Count
+    widths: Annotated[tuple[Annotated[int, Meta(ge=1)], ...], Meta(min_length=1)]
+    capabilities: tuple[str, ...] = ()
+
+
+class Draft(Struct, frozen=True, omit_defaults=True):
+    """A sequence's newest guess. It replaces the one before."""
+
+    sequence: Count
+    position: Count
+    tokens: Annotated[tuple[int, ...], Meta(max_length=MAX_DRAFT_TOKENS)]
+    limit: Count = MAX_DRAFT_TOKENS  # verify at most this many in one step
+    wait: Seconds = 0.0  # how long the target may wait for the next, once this one is used up
+
+
+class Drafts(Message, frozen=True, kw_only=True, tag="draft"):
+    drafts: tuple[Draft, ...] = ()  # none: a heartbeat
+
+
+class Sampling(Struct, frozen=True, omit_defaults=True):
+    temperature: float = 0.0  # 0: greedy
+    max_tokens: Count | None = None
+    constrained: bool = False  # by a grammar
+
+
+class Opened(Message, frozen=True, kw_only=True, tag="opened"):
+    tag: str
+    sequence: Count
+    prompt: tuple[Count, ...]
+    output: tuple[Count, ...] = ()
+    sampling: Sampling = Sampling()
+    cache_salt: str | None = None
+
+
+class Commit(Struct, frozen=True, omit_defaults=True):
+    """What one step did for one sequence."""
+
+    sequence: Count
+    position: Count
+    tokens: tuple[Count, ...]  # the accepted draft tokens, then the target's own
+    verified: Count = 0  # draft tokens that the step checked
+
+
+class Step(Struct, frozen=True, omit_defaults=True):
+    """One decode step of the whole batch, other clients' sequences included."""
+
+    seconds: Seconds  # without the wait
+    batch: Count
+    width: Count
+    rows: Count  # tokens in the forward pass, padding included
+    waited: Seconds = 0.0
+
+
+class Verdict(Message, frozen=True, kw_only=True, tag="verdict"):
+    commits: tuple[Commit, ...] = ()  # none: a heartbeat
+    step: Step | None = None  # None for a prefill
+
+
+class Closed(Message, frozen=True, kw_only=True, tag="closed"):
+    sequence: Count
+    reason: str
+
+
+class Refusal(Message, frozen=True, kw_only=True, tag="error"):
+    """The engine's last frame on a link that it ends."""
+
+    code: str
+    message: str
+
+
+class OneShot(Struct, frozen=True):
+    context_ids: Annotated[list[int], Meta(min_length=1)]
+    draft_ids: Annotated[list[int], Meta(max_length=MAX_DRAFT_TOKENS)] = []
+
+
+class OneShotResult(Struct, frozen=True):
+    accepted: int
+    next_token: int
+
+
+FromGateway = GatewayHello | Drafts
+FromEngine = EngineHello | Opened | Verdict | Closed | Refusal
+
+_encoder = msgspec.msgpack.Encoder()
+T = TypeVar("T")
+
+
+def frame(message: Message) -> bytes:
+    body = _encoder.encode(message)
+    return len(body).to_bytes(4, "big") + body
+
+
+class FrameReader(Generic[T]):
+    """Bytes in, in any pieces; messages out. Holds at most one frame and one piece."""
+
+    def __init__(self, decoder: "msgspec.msgpack.Decoder[T]", limit: int) -> None:
+        self._decoder = decoder
+        self._limit = limit
+        self._buffer = bytearray()
+
+    def feed(self, data: bytes) -> Iterator[T]:
+        self._buffer += data
+        while len(self._buffer) >= 4:
+            size = int.from_bytes(self._buffer[:4], "big")
+            if size > self._limit:
+                raise ProtocolError(f"a frame of {size} bytes is over the limit of {self._limit}")
+            if len(self._buffer) < 4 + size:
+                return
+            body = self._buffer[4 : 4 + size]
+            del self._buffer[: 4 + size]
+            try:
+                message = self._decoder.decode(body)
+            except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+                raise ProtocolError(f"malformed frame: {str(error)[:200]!a}") from None
+            yield message
+
+
+def gateway_frames() -> FrameReader[FromGateway]:
+    return FrameReader(msgspec.msgpack.Decoder(FromGateway), MAX_GATEWAY_FRAME)
+
+
+def engine_frames() -> FrameReader[FromEngine]:
+    return FrameReader(msgspec.msgpack.Decoder(FromEngine), MAX_ENGINE_FRAME)
+
+
+def common_version(theirs: Iterable[int]) -> int:
+    offered = sorted(set(theirs))
+    if common := set(offered) & set(VERSIONS):
+        return max(common)
+    raise ProtocolError(
+        f"no common protocol version: one side speaks {offered[:8]}, the other {list(VERSIONS)};"
+        " upgrade spectre-gateway on the older side"
+    )
+
+
+# Stock engines do not hand out their vocabulary, but all of them tokenize. Two tokenizers that
+# give this text the same ids are taken to be one. Changing the text changes the protocol.
+FINGERPRINT_TEXT = (
+    "The harbour's 3 lighthouses blinked 1,024 times; nobody counted.\n\n"
+    "def area(r):\n\treturn 3.14159 * r ** 2    # {'unit': \"m^2\"}\n"
+    "Größere Äpfel, déjà vu, mañana, привет мир, 你好世界, こんにちは, مرحبا, 🙂🚀"
+    " photosynthesis internationalization https://example.org/a_b?c=d"
+)
+
+
+def fingerprint(ids: Iterable[int]) -> str:
+    """Names a vocabulary by its ids for FINGERPRINT_TEXT, with no special tokens added."""
+    return hashlib.sha256(",".join(map(str, ids)).encode()).hexdigest()[:16]

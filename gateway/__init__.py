@@ -1,0 +1,1 @@
+"""The gateway: a reverse proxy that offers its targets drafts on the side."""

@@ -1,0 +1,1 @@
+"""Tails as drafters: one small interface, one file for each engine."""

@@ -1,0 +1,1 @@
+"""Clients' HTTP in, engines' HTTP out."""

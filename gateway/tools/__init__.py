@@ -1,0 +1,1 @@
+"""The commands beside `serve`. Serving code never imports them."""
