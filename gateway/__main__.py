@@ -1,0 +1,5 @@
+import sys
+
+from spectre.gateway.cli import main
+
+sys.exit(main())

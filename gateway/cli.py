@@ -1,0 +1,27 @@
+"""The `spectre` command. Each subcommand is imported only when it runs."""
+
+import argparse
+import importlib
+import sys
+from importlib.metadata import version
+
+COMMANDS = {
+    "serve": ("spectre.gateway.serve", "run the gateway"),
+    "check": ("spectre.gateway.tools.check", "validate a config file and probe its servers"),
+    "demo": ("spectre.gateway.tools.demo", "start real engines and a gateway on this machine"),
+    "bench": ("spectre.gateway.tools.bench", "measure a running deployment"),
+}
+
+
+def main(argv: list[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    parser = argparse.ArgumentParser(
+        prog="spectre",
+        description="Speeds up a busy large model by borrowing idle small models as drafters.",
+    )
+    parser.add_argument("--version", action="version", version=version("spectre-gateway"))
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, (_, summary) in COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    module, _ = COMMANDS[parser.parse_args(argv[:1]).command]
+    return int(importlib.import_module(module).main(argv[1:]))
