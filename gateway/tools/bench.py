@@ -1,0 +1,176 @@
+"""`spectre bench`: how much faster a running deployment is with drafts."""
+
+import argparse
+import json
+import math
+import os
+import re
+import sys
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+import msgspec
+from tqdm import tqdm
+
+from spectre.gateway.endpoint import Endpoint
+from spectre.gateway.tools import prompts, stream
+from spectre.gateway.tools.report import report
+from spectre.gateway.tools.signals import run_until_signalled
+from spectre.gateway.tools.tables import render
+from spectre.gateway.tools.terminal import ToolError, note
+from spectre.gateway.tools.trials import Run, Side, Workload
+
+KEY_VARIABLE = "SPECTRE_API_KEY"
+OWN_FIELDS = ("messages", "stream", "stream_options", "cache_salt", "n")
+LENGTH_FIELDS = ("max_tokens", "max_completion_tokens")
+
+
+def main(argv: list[str]) -> int:
+    args = _parser().parse_args(argv)
+    try:
+        return _bench(args)
+    except ToolError as error:
+        note(f"spectre bench: {error}")
+        return 1
+
+
+def _bench(args: argparse.Namespace) -> int:
+    sides = _sides(args.url, args.against)
+    body = {"model": args.model} if args.model else {}
+    body |= {"max_tokens": args.max_tokens, "temperature": args.temperature} | args.extra_body
+    chosen = prompts.choose(prompts.load(args.prompts), args.per_group)
+    work = Workload(chosen, body, args.concurrency, args.repeats, args.warm)
+    if args.json:
+        _check_output(args.json, args.prompts)
+
+    signal = run_until_signalled(_measure(work, sides))
+
+    result = report(work, sides, interrupted=signal is not None)
+    try:  # the file first: the terminal may be gone
+        if args.json and any(side.trials or side.failures for side in sides):
+            args.json.write_bytes(msgspec.json.encode(result) + b"\n")
+    except OSError as error:
+        raise ToolError(f"cannot write {args.json}: {error.strerror}") from None
+    finally:
+        print(render(result))
+    if signal is not None:
+        return 128 + signal
+    return 1 if any(side.failures for side in sides) else 0
+
+
+async def _measure(work: Workload, sides: list[Side]) -> None:
+    total = len(work.prompts) * work.repeats * len(sides)
+    interval = 0.1 if sys.stderr.isatty() else 30  # seconds; a log keeps every redraw
+    with tqdm(total=total, unit="answer", leave=False, mininterval=interval, smoothing=0) as bar:
+        async with stream.client() as session:
+            await Run(session, work, bar.update).measure(sides)
+
+
+def _sides(main: tuple[str | None, str], against: list[tuple[str | None, str]]) -> list[Side]:
+    """The baseline comes first."""
+    key = os.environ.get(KEY_VARIABLE, "").strip() or None
+    if key and not (key.isascii() and key.isprintable()):
+        raise ToolError(f"{KEY_VARIABLE} holds characters that a header cannot carry")
+    if not against:
+        name, server = main[0], Endpoint(main[1], key)
+        sides = [Side("drafts off", server, drafts=False), Side(name or "drafts on", server)]
+    else:
+        named = [against[0], main, *against[1:]]
+        sides = [Side(name or url.split("://")[1], Endpoint(url, key)) for name, url in named]
+    if len({side.name for side in sides}) < len(sides):
+        raise ToolError("two sides have the same name: tell them apart with NAME=URL")
+    return sides
+
+
+def _check_output(path: Path, prompt_file: Path | None) -> None:
+    """Before the run, and without touching an earlier result."""
+    if path.is_dir() or not path.parent.is_dir():
+        raise ToolError(f"cannot write {path}: --json needs a file in a folder that exists")
+    if not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise ToolError(f"cannot write {path}: permission denied")
+    if prompt_file and path.exists() and path.samefile(prompt_file):
+        raise ToolError(f"--json would overwrite the prompts in {path}")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="spectre bench",
+        description="Measure a running deployment with drafts against the same one without, or"
+        " against other URLs.",
+        epilog=f"An API key is read from {KEY_VARIABLE} and sent to every side.",
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add("--url", type=_named_url, required=True, metavar="[NAME=]URL", help="the gateway")
+    add(
+        "--against",
+        type=_named_url,
+        action="append",
+        default=[],
+        metavar="[NAME=]URL",
+        help="compare with this instead of drafts off; repeatable, and the first is the baseline",
+    )
+    add("--model", help="the model to ask for (default: each server's first)")
+    add(
+        "--prompts",
+        type=Path,
+        metavar="FILE",
+        help="Spec-Bench, ShareGPT, OpenAI messages or plain lines (default: 12 built in)",
+    )
+    add("--per-group", type=_count, metavar="N", help="prompts from each group (default: all)")
+    add("--max-tokens", type=_count, default=96, metavar="N", help="per answer (default: 96)")
+    add("--temperature", type=_temperature, default=0.0, metavar="T", help="default: 0, greedy")
+    add("--concurrency", type=_count, default=1, metavar="N", help="streams at once (default: 1)")
+    add("--repeats", type=_count, default=1, metavar="N", help="of each prompt (default: 1)")
+    add("--warm", action="store_true", help="prefill each prompt first, untimed")
+    add("--extra-body", type=_extra_body, default={}, metavar="JSON", help="added to each request")
+    add("--json", type=Path, metavar="FILE", help="also write the result here")
+    return parser
+
+
+def _named_url(text: str) -> tuple[str | None, str]:
+    named = re.fullmatch(r"([^=/]+)=(.*)", text)
+    name, url = named.groups() if named else (None, text)
+    try:
+        parts = urlsplit(url)
+        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        valid = False
+    if not valid or parts.query or parts.fragment:
+        raise argparse.ArgumentTypeError("expected a URL like http://127.0.0.1:8000")
+    if "@" in parts.netloc:
+        raise argparse.ArgumentTypeError(f"put the key in {KEY_VARIABLE}, not in the URL")
+    return name, url.rstrip("/").removesuffix("/chat/completions").removesuffix("/v1")
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a whole number from 1 up, got {text!r}")
+    return int(text)
+
+
+def _temperature(text: str) -> float:
+    try:
+        if 0 <= float(text) < math.inf:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"expected a number from 0 up, like 0.7, got {text!r}")
+
+
+def _extra_body(text: str) -> dict[str, Any]:
+    try:
+        body = json.loads(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"not valid JSON: {error}") from None
+    if not isinstance(body, dict):
+        raise argparse.ArgumentTypeError("expected a JSON object")
+    for field in body:
+        if field in OWN_FIELDS:
+            raise argparse.ArgumentTypeError(f"the benchmark decides {field!r} itself")
+        if field in LENGTH_FIELDS:
+            raise argparse.ArgumentTypeError(f"use --max-tokens instead of {field!r}")
+    if not isinstance(body.get("min_tokens", 0), int):
+        raise argparse.ArgumentTypeError("'min_tokens' must be a whole number")
+    return body

@@ -1,0 +1,30 @@
+"""What the tools print. Text from models, files and servers passes through `printable`."""
+
+import sys
+import unicodedata
+
+from tqdm import tqdm
+
+_BIDI_CONTROLS = frozenset(map(chr, (*range(0x202A, 0x202F), *range(0x2066, 0x206A))))
+
+
+class ToolError(Exception):
+    """Ends a tool with this message and no traceback."""
+
+
+def printable(text: str, keep: str = "") -> str:
+    """Spells out whatever a terminal would obey or cannot encode, except the `keep` characters."""
+    spelled = "".join(
+        ascii(char)[1:-1] if char not in keep and _is_control(char) else char for char in text
+    )
+    encoding = sys.stdout.encoding or "utf-8"
+    return spelled.encode(encoding, "backslashreplace").decode(encoding)
+
+
+def _is_control(char: str) -> bool:
+    return char in _BIDI_CONTROLS or unicodedata.category(char) in ("Cc", "Cs", "Zl", "Zp")
+
+
+def note(text: str) -> None:
+    """Prints to stderr, above any progress bar."""
+    tqdm.write(printable(text, keep="\n\t"), file=sys.stderr)

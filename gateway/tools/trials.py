@@ -1,0 +1,133 @@
+"""Sends the same prompts to every side, in turns, so that drift in speed hits all alike."""
+
+import asyncio
+import secrets
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import aiohttp
+
+from spectre.gateway.endpoint import Endpoint
+from spectre.gateway.tools import counters
+from spectre.gateway.tools.prompts import Messages, Prompt
+from spectre.gateway.tools.stream import Answer, AnswerError, ask
+from spectre.gateway.tools.terminal import ToolError
+
+WARM_TOKENS = 4  # more than one, so that the drafter reads the prompt too
+
+
+@dataclass(frozen=True)
+class Trial:
+    prompt: Prompt
+    repeat: int
+    answer: Answer
+    wall_seconds: float  # its share of its wave's time
+
+
+@dataclass(frozen=True)
+class Failure:
+    prompt: Prompt
+    repeat: int
+    error: str
+
+
+@dataclass
+class Side:
+    name: str
+    server: Endpoint
+    drafts: bool = True
+    is_gateway: bool = False
+    trials: list[Trial] = field(default_factory=list)
+    failures: list[Failure] = field(default_factory=list)
+    growth: counters.Counters = field(default_factory=dict)  # during its timed waves
+
+
+@dataclass(frozen=True)
+class Workload:
+    prompts: list[Prompt]
+    body: dict[str, Any]  # all but the messages and the salt
+    concurrency: int = 1
+    repeats: int = 1
+    warm: bool = False
+
+    def waves(self) -> list[list[Prompt]]:
+        starts = range(0, len(self.prompts), self.concurrency)
+        return [self.prompts[start : start + self.concurrency] for start in starts]
+
+
+class Run:
+    """Fills in the sides as it goes, so a cancelled run keeps what it has measured."""
+
+    def __init__(
+        self, session: aiohttp.ClientSession, work: Workload, done: Callable[[int], object]
+    ) -> None:
+        self._session = session
+        self._work = work
+        self._done = done
+
+    async def measure(self, sides: list[Side]) -> None:
+        for side in sides:
+            await self._greet(side)
+        # Each group rotates by itself: one count for all would give a group the same order
+        # every time, whenever the number of sides divides the number of groups.
+        turns: dict[str, int] = {}
+        for wave in self._work.waves():
+            shared_salts = [_salt() for _ in wave]
+            turn = turns.get(wave[0].group, len(turns))
+            turns[wave[0].group] = turn + self._work.repeats
+            if self._work.warm:
+                for side in sides:
+                    await self._send(side, wave, shared_salts, max_tokens=WARM_TOKENS)
+            for repeat in range(self._work.repeats):
+                first = (turn + repeat) % len(sides)
+                for side in sides[first:] + sides[:first]:
+                    salts = shared_salts if self._work.warm else [_salt() for _ in wave]
+                    await self._time(side, wave, salts, repeat)
+
+    async def _greet(self, side: Side) -> None:
+        """An engine's first request is slow, and a wrong URL or key should not cost a run."""
+        hello = [{"role": "user", "content": "Count from one to ten."}]
+        reply = await self._ask(side, hello, _salt(), max_tokens=WARM_TOKENS)
+        if isinstance(reply, AnswerError):
+            raise ToolError(f"{side.name} ({side.server.url}) failed a first request: {reply}")
+        side.is_gateway = await counters.read(self._session, side.server) is not None
+
+    async def _time(self, side: Side, wave: list[Prompt], salts: list[str], repeat: int) -> None:
+        before = await self._counters(side)
+        replies = await self._send(side, wave, salts)
+        durations = [reply.seconds for reply in replies if isinstance(reply, Answer)]
+        for prompt, reply in zip(wave, replies, strict=True):
+            if isinstance(reply, Answer):
+                share = max(durations) * reply.seconds / sum(durations)
+                side.trials.append(Trial(prompt, repeat, reply, share))
+            else:
+                side.failures.append(Failure(prompt, repeat, str(reply)))
+        self._done(len(wave))
+        if len(durations) == len(wave):
+            counters.add_growth(side.growth, before, await self._counters(side))
+
+    async def _counters(self, side: Side) -> counters.Counters | None:
+        return await counters.read(self._session, side.server) if side.is_gateway else None
+
+    async def _send(
+        self, side: Side, wave: list[Prompt], salts: list[str], **changes: Any
+    ) -> list[Answer | AnswerError]:
+        pairs = zip(wave, salts, strict=True)
+        return await asyncio.gather(*(self._ask(side, p.messages, s, **changes) for p, s in pairs))
+
+    async def _ask(
+        self, side: Side, messages: Messages, salt: str, **changes: Any
+    ) -> Answer | AnswerError:
+        body = dict(self._work.body, messages=messages, cache_salt=salt, **changes)
+        if "min_tokens" in body:
+            body["min_tokens"] = min(body["min_tokens"], body["max_tokens"])
+        try:
+            return await ask(self._session, side.server, body, drafts=side.drafts)
+        except AnswerError as error:
+            return error
+
+
+def _salt() -> str:
+    """Engines share cached prefixes only between requests with the same salt."""
+    return secrets.token_hex(16)
