@@ -1,0 +1,111 @@
+"""Causal attention for prefill, decode and ragged verify steps, over the new tokens only.
+
+SGLang's own torch back end has no verify mode, and computes the cached prefix's queries again.
+"""
+
+from typing import Any
+
+import torch
+from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
+from sglang.srt.layers.radix_attention import AttentionType
+from sglang.srt.mem_cache.memory_pool import KVWriteLoc
+from torch.nn.functional import scaled_dot_product_attention
+
+from . import kernels
+
+
+class CpuAttention(TorchNativeAttnBackend):  # type: ignore[misc]
+    takes_ragged_verify = True
+
+    def init_forward_metadata(self, forward_batch: Any) -> None:
+        super().init_forward_metadata(forward_batch)
+        totals, mode = forward_batch.seq_lens.long(), forward_batch.forward_mode
+        if mode.is_target_verify():
+            # SPECTRE's verify input has a length for each sequence; NGRAM's has one for all.
+            info = forward_batch.spec_info
+            widths = getattr(info, "lengths", torch.full_like(totals, info.draft_token_num)).long()
+            totals = totals + widths
+        elif mode.is_decode_or_idle():
+            widths = torch.ones_like(totals)
+        else:
+            widths = forward_batch.extend_seq_lens.long()
+        table = self.req_to_token_pool.req_to_token
+        # Kept here because the structure holds only their addresses.
+        self._columns = [t.contiguous() for t in (widths, totals, forward_batch.req_pool_indices)]
+        self._columns[2] = self._columns[2].long()
+        addresses = [column.data_ptr() for column in self._columns]
+        self.sequences = kernels.Sequences(
+            len(totals), *addresses, table.data_ptr(), table.stride(0)
+        )
+
+    def kernels_for(self, layer: Any) -> kernels.Kernels | None:
+        """The C kernels, if they can do this layer's attention."""
+        keys = self.token_to_kv_pool.get_key_buffer(layer.layer_id)
+        fits = (
+            keys.shape[1:] == (layer.tp_k_head_num, layer.v_head_dim)
+            and keys.is_contiguous()
+            and layer.qk_head_dim == layer.v_head_dim <= kernels.MAX_HEAD_DIM
+            and layer.qk_head_dim % 8 == 0
+            and self.req_to_token_pool.req_to_token.dtype == torch.int32
+            and _window(layer) is None
+        )
+        return kernels.load(keys.dtype) if fits else None
+
+    def forward_extend(
+        self,
+        q: torch.Tensor,
+        k: torch.Tensor | None,
+        v: torch.Tensor | None,
+        layer: Any,
+        forward_batch: Any,
+        save_kv_cache: bool = True,
+    ) -> torch.Tensor:
+        if layer.is_cross_attention or layer.attn_type != AttentionType.DECODER:
+            decoding = forward_batch.forward_mode.is_decode()
+            stock = super().forward_decode if decoding else super().forward_extend
+            result: torch.Tensor = stock(q, k, v, layer, forward_batch, save_kv_cache)
+            return result
+        pool = self.token_to_kv_pool
+        if save_kv_cache and k is not None:
+            where = KVWriteLoc(forward_batch.out_cache_loc, self.swa_out_cache_loc)
+            pool.set_kv_buffer(layer, where, k, v)
+        keys, values = pool.get_key_buffer(layer.layer_id), pool.get_value_buffer(layer.layer_id)
+        queries = q.reshape(-1, layer.tp_q_head_num, layer.qk_head_dim).float().contiguous()
+        if library := self.kernels_for(layer):
+            out = torch.empty_like(queries)
+            shape = (layer.tp_q_head_num, layer.tp_k_head_num, layer.qk_head_dim, layer.scaling)
+            library.call(
+                "attention", queries, queries.stride(0), keys, values, out, self.sequences, *shape
+            )
+        else:
+            out = self._in_torch(queries, keys, values, layer)
+        return out.flatten(1).to(q.dtype)
+
+    forward_decode = forward_extend
+
+    def _in_torch(
+        self, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, layer: Any
+    ) -> torch.Tensor:
+        widths, totals, table_rows = (column.tolist() for column in self._columns)
+        outputs = []
+        for query, total, row in zip(queries.split(widths), totals, table_rows, strict=True):
+            slots = self.req_to_token_pool.req_to_token[row, :total].long()
+            visible = torch.ones(len(query), total, dtype=torch.bool).tril(total - len(query))
+            if (window := _window(layer)) is not None:
+                visible = visible.triu(total - len(query) - window)
+                if self.use_sliding_window_kv_pool:
+                    slots = self.token_to_kv_pool.translate_loc_from_full_to_swa(slots)
+            # In float32: torch's bf16 path is three times slower for a single query.
+            inputs = (query, keys[slots].float(), values[slots].float())
+            q, k, v = (tensor.transpose(0, 1)[None] for tensor in inputs)
+            out = scaled_dot_product_attention(
+                q, k, v, attn_mask=visible, scale=layer.scaling, enable_gqa=True
+            )
+            outputs.append(out[0].transpose(0, 1))
+        return torch.cat(outputs)
+
+
+def _window(layer: Any) -> int | None:
+    """How many earlier tokens a sliding-window layer sees."""
+    size: int | None = layer.sliding_window_size
+    return size if size is not None and size > -1 else None

@@ -1,0 +1,81 @@
+"""What SGLang asks of a platform, answered for a CPU with no SGLang kernels."""
+
+import os
+from typing import Any
+
+import torch
+from sglang.srt.platforms.cpu import CpuSRTPlatform
+from sglang.srt.platforms.device_mixin import PlatformEnum
+from sglang.srt.platforms.interface import PlatformCapabilities
+
+# Uncapped, the pool would take most of the machine's memory.
+DEFAULT_KV_TOKENS = 16384
+OVERLAP_VARIABLE = "SPECTRE_CPU_OVERLAP"  # for tests: a CPU has nothing to overlap with
+
+
+class CpuPlatform(CpuSRTPlatform):  # type: ignore[misc]
+    _enum = PlatformEnum.OOT
+    capabilities = PlatformCapabilities()
+
+    def apply_server_args_defaults(self, args: Any) -> None:
+        if args.device != "cpu":
+            raise ValueError(f"SPECTRE_CPU=1 needs --device cpu, not {args.device}")
+        if args.attention_backend == "intel_amx":  # SGLang's default; the wheel lacks its kernels
+            args.attention_backend = "torch_native"
+        args.disable_overlap_schedule |= os.environ.get(OVERLAP_VARIABLE) != "1"
+        args.sleep_on_idle = True  # or an idle scheduler spins a core
+        if args.max_total_tokens is None:
+            args.max_total_tokens = DEFAULT_KV_TOKENS
+        if args.mem_fraction_static is None:
+            args.mem_fraction_static = 0.95  # of the memory free at start: the token cap decides
+
+    def get_default_attention_backend(self) -> str:
+        return "torch_native"
+
+    def supports_speculative_algorithm(self, algorithm: str) -> bool:
+        return algorithm == "SPECTRE"
+
+    def init_backend(self) -> None:
+        from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS
+
+        def create(runner: Any) -> Any:
+            from .attention import CpuAttention
+
+            return CpuAttention(runner)
+
+        ATTENTION_BACKENDS["torch_native"] = create
+
+    def post_load_model(self, model: torch.nn.Module) -> None:
+        from sglang.srt.mem_cache import allocation
+        from sglang.srt.runtime_context import get_lora, get_parallel
+
+        from . import layers, llama
+
+        allocation.assign_req_to_token_pool_func = _assign_slots
+        lora = bool(get_lora().enable_lora)
+        layers.pack(model, head=not lora)  # LoRA's head reads the plain matrix
+        if not lora and get_parallel().tp_size == get_parallel().pp_size == 1:
+            llama.fuse(model)
+
+    def get_kv_pool_cls(self, *, kind: str) -> type | None:
+        from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool
+
+        class Pool(MHATokenToKVPool):  # type: ignore[misc]
+            def _init_kv_copy_and_warmup(self) -> None:
+                """This is Triton code, and only draft trees copy KV."""
+
+        return Pool if kind == "mha" else None
+
+
+def _assign_slots(
+    rows: torch.Tensor,
+    table: torch.Tensor,
+    starts: torch.Tensor,
+    ends: torch.Tensor,
+    slots: torch.Tensor,
+    batch_size: int,
+) -> None:
+    """Stands in for a Triton helper: table[row, start:end] takes the next slots, row by row."""
+    pieces = slots.split((ends - starts).tolist())
+    for row, start, piece in zip(rows.tolist(), starts.tolist(), pieces, strict=True):
+        table[row, start : start + len(piece)] = piece
