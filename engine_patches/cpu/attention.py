@@ -15,8 +15,6 @@ from . import kernels
 
 
 class CpuAttention(TorchNativeAttnBackend):  # type: ignore[misc]
-    takes_ragged_verify = True
-
     def init_forward_metadata(self, forward_batch: Any) -> None:
         super().init_forward_metadata(forward_batch)
         totals, mode = forward_batch.seq_lens.long(), forward_batch.forward_mode

@@ -22,6 +22,7 @@ class CpuPlatform(CpuSRTPlatform):  # type: ignore[misc]
             raise ValueError(f"SPECTRE_CPU=1 needs --device cpu, not {args.device}")
         if args.attention_backend == "intel_amx":  # SGLang's default; the wheel lacks its kernels
             args.attention_backend = "torch_native"
+        args.lora_backend = "torch_native"
         args.disable_overlap_schedule |= os.environ.get(OVERLAP_VARIABLE) != "1"
         args.sleep_on_idle = True  # or an idle scheduler spins a core
         if args.max_total_tokens is None:

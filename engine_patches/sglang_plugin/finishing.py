@@ -1,0 +1,35 @@
+"""Ends an answer inside an accepted run exactly where plain decoding would have ended it.
+
+SGLang checks a whole run at once, stop strings first, so a stop string wins over an earlier
+end-of-sequence token, and tokens past the end reach the reasoning count and the hidden states.
+"""
+
+from typing import Any
+
+
+def cut_runs(runs: list[list[int]], batch: Any) -> None:
+    for req, run in zip(batch.reqs, runs, strict=True):
+        if len(run) > 1 and not (req.finished() or req.is_retracted):
+            surplus = len(run) - _length_until_finished(req, run)
+            if surplus:
+                del run[-surplus:]
+                req.kv.kv_committed_len -= surplus
+                req.skip_radix_cache_insert |= req.kv.holds_mamba  # that state has run ahead
+
+
+def _length_until_finished(req: Any, run: list[int]) -> int:
+    """Feeds SGLang's own check one token at a time, and puts the request back as it was."""
+    saved = req.grammar, req.to_finish, req.finished_len
+    length = len(req.output_ids)
+    req.grammar = None  # it is already at the run's end, and the run is cut where it terminates
+    try:
+        for token in run[:-1]:
+            req.output_ids.append(token)
+            req.update_finish_state(1)
+            if req.finished():
+                return len(req.output_ids) - length
+        return len(run)
+    finally:
+        del req.output_ids[length:]
+        req.grammar, req.to_finish, req.finished_len = saved
+        req.finished_reason = None

@@ -1,0 +1,109 @@
+"""Every place where the plugin attaches to SGLang, and the check that all of them are there."""
+
+import functools
+import logging
+import pkgutil
+from collections.abc import Callable
+from importlib.metadata import version
+from typing import Any
+
+logger = logging.getLogger(__name__)
+
+TESTED_VERSION = "0.5.23"
+
+_TOKENIZER = "managers.tokenizer_manager:TokenizerManager"
+_SCHEDULER = "managers.scheduler:Scheduler"
+_RECEIVER = "managers.scheduler_components.request_receiver:SchedulerRequestReceiver"
+_RESULTS = "managers.scheduler_components.batch_result_processor:SchedulerBatchResultProcessor"
+
+START_FRONTEND = f"{_TOKENIZER}.init_request_dispatcher"
+TOKENIZED = f"{_TOKENIZER}._create_tokenized_object"
+SEND_REQUEST = f"{_TOKENIZER}._send_one_request"
+LORA_CHECK = "arg_groups.lora_hook:check_lora_speculative_compatibility"
+START_SCHEDULER = f"{_SCHEDULER}.init_request_dispatcher"
+RECEIVE = f"{_RECEIVER}._pull_raw_reqs"
+RESOLVE_TOKENS = f"{_RESULTS}._resolve_spec_v2_tokens"
+
+REQUIRED = (
+    *(START_FRONTEND, TOKENIZED, SEND_REQUEST, LORA_CHECK),
+    *(START_SCHEDULER, RECEIVE, RESOLVE_TOKENS),
+    # Called, not wrapped:
+    f"{_TOKENIZER}._dispatch_to_scheduler",
+    f"{_TOKENIZER}.auto_create_handle_loop",
+    "entrypoints.http_server:app.build_middleware_stack",
+    "layers.logprob_processor:compute_spec_logprobs",
+    "layers.sampler:apply_custom_logit_processor",
+    "managers.schedule_batch:Req.update_finish_state",
+    "model_executor.model_runner:ModelRunner._get_attention_backend",
+    "speculative.base_spec_worker:BaseSpecWorker.init_cuda_graphs",
+    "speculative.ngram_info:NgramVerifyInput",
+    "speculative.spec_utils:commit_mamba_states_after_verify",
+    "speculative.spec_utils:prepare_mamba_track_for_verify",
+    "speculative.spec_utils:record_stream_for_v2_verify",
+)
+
+
+def check() -> None:
+    installed = version("sglang")
+    missing = []
+    for name in REQUIRED:
+        try:
+            pkgutil.resolve_name(f"sglang.srt.{name}")
+        except (ImportError, AttributeError):
+            missing.append(f"sglang.srt.{name}")
+    if missing:
+        raise RuntimeError(
+            f"SPECTRE cannot run on SGLang {installed}, which lacks {', '.join(missing)}."
+            f" Install sglang=={TESTED_VERSION}, or start without --speculative-algorithm SPECTRE."
+        )
+    if installed.partition("+")[0] != TESTED_VERSION:
+        logger.warning(
+            "SPECTRE is tested with SGLang %s, and this is %s. Every hook is there, but run the"
+            " exactness suite before you rely on it.",
+            TESTED_VERSION,
+            installed,
+        )
+
+
+@functools.cache
+def install_frontend() -> None:
+    from . import endpoint, tagging
+
+    _after(START_FRONTEND, lambda _, manager: endpoint.mount(manager))
+    _after(TOKENIZED, lambda request, *_, **__: tagging.attach_note(request))
+    _around(SEND_REQUEST, tagging.count_samples)
+    _around(LORA_CHECK, lambda *_: None)  # it passes NGRAM, but only under that name
+
+
+@functools.cache
+def install_scheduler() -> None:
+    from . import finishing
+    from .scheduling import Receiver
+
+    def start(_: None, scheduler: Any) -> None:
+        _around(RECEIVE, Receiver(scheduler).receive)
+
+    _after(START_SCHEDULER, start)
+    _after(RESOLVE_TOKENS, lambda runs, _, result, batch: finishing.cut_runs(runs, batch))
+
+
+def _around(name: str, hook: Callable[..., Any]) -> None:
+    module, _, path = name.partition(":")
+    owner_path, _, attribute = path.rpartition(".")
+    owner = pkgutil.resolve_name(f"sglang.srt.{module}:{owner_path}")
+    original = getattr(owner, attribute)
+
+    @functools.wraps(original)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        return hook(original, *args, **kwargs)
+
+    setattr(owner, attribute, wrapper)
+
+
+def _after(name: str, hook: Callable[..., object]) -> None:
+    def around(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        result = original(*args, **kwargs)
+        hook(result, *args, **kwargs)
+        return result
+
+    _around(name, around)

@@ -1,0 +1,179 @@
+"""The links of the HTTP process: frames from gateways to rank 0, and back."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import AsyncIterator, Callable
+
+from .. import protocol
+from ..protocol import Drafts, FromGateway, GatewayHello, ProtocolError, Refusal, frame
+from . import ipc
+from .asgi import Receive, Refused, Send, check_ids
+
+logger = logging.getLogger(__name__)
+
+MAX_LINKS = 256
+MAX_BACKLOG = 64 << 20  # bytes that a gateway may leave unread
+# Drafts passed on for a sequence between two of its steps. SGLang's socket to the scheduler has
+# no bound of its own, and the scheduler does not read it during a prefill.
+DRAFTS_PER_STEP = 32
+
+
+class Link:
+    def __init__(self) -> None:
+        self.gateway = ""
+        self.backlog = bytearray()
+        self.credit: dict[int, int] = {}  # by open sequence
+        self.wake = asyncio.Event()
+        self.ended = False
+
+    def push(self, frames: bytes) -> None:
+        if len(self.backlog) + len(frames) > MAX_BACKLOG:
+            self.backlog.clear()
+            self.end("too_slow", "the gateway does not read its verdicts")
+        elif not self.ended:
+            self.backlog += frames
+            self.wake.set()
+
+    def end(self, code: str = "", message: str = "") -> None:
+        if code and not self.ended:
+            self.backlog += frame(Refusal(code=code, message=message))
+        self.ended = True
+        self.wake.set()
+
+
+class Links:
+    def __init__(
+        self,
+        hello: protocol.EngineHello,
+        to_scheduler: Callable[[object], None],
+        stopping: Callable[[], bool],
+    ) -> None:
+        from prometheus_client import Counter  # only now has SGLang chosen its metrics folder
+
+        self._hello, self._to_scheduler, self._stopping = hello, to_scheduler, stopping
+        self._links: dict[str, Link] = {}
+        self._connections = 0
+        self._fault = ""
+        self._faults = Counter(
+            "spectre_plugin_faults", "Faults that turned speculation off", registry=None
+        )
+
+    def deliver(self, output: ipc.LinkOutput) -> None:
+        try:
+            if link := self._links.get(output.gateway):
+                link.credit.update(dict.fromkeys(output.running, DRAFTS_PER_STEP))
+                for sequence in output.closed:
+                    link.credit.pop(sequence, None)
+                link.push(output.frames)
+        except Exception as error:  # it would end SGLang's loop, and the server with it
+            self._crashed(error)
+
+    def fail(self, cause: str) -> None:
+        """Ends every link, now and later, so that no rank of any replica gets a draft again."""
+        self._faults.inc()
+        self._fault = (
+            f"a fault in the plugin ({cause}) turned speculation off until the engine restarts;"
+            " its log has the traceback"
+        )
+        for link in self._links.values():
+            link.end("disabled", self._fault)
+
+    def _crashed(self, error: Exception) -> None:
+        logger.error("SPECTRE turns speculation off after a fault in a link", exc_info=error)
+        self.fail(type(error).__name__)
+
+    async def serve(self, receive: Receive, send: Send) -> None:
+        if self._connections >= MAX_LINKS:
+            raise Refused(429, "too_many_links", f"this engine already has {MAX_LINKS} links")
+        link = Link()
+        self._connections += 1
+        writer = asyncio.create_task(self._write(link, send))
+        reader = asyncio.create_task(self._read(link, receive))
+        try:
+            await asyncio.wait([reader, writer], return_when=asyncio.FIRST_COMPLETED)
+            link.end()
+            self._detach(link)
+            await asyncio.wait([writer], timeout=protocol.SILENCE_SECONDS)
+        finally:
+            self._connections -= 1
+            self._detach(link)
+            reader.cancel()
+            writer.cancel()
+
+    def _detach(self, link: Link) -> None:
+        if self._links.get(link.gateway) is link:
+            del self._links[link.gateway]
+            self._to_scheduler(ipc.LinkChanged(gateway=link.gateway, up=False))
+
+    async def _read(self, link: Link, receive: Receive) -> None:
+        try:
+            async for message in _messages(receive):
+                if link.ended:
+                    return
+                if isinstance(message, Drafts) and link.gateway:
+                    self._pass_on(link, message)
+                elif isinstance(message, GatewayHello) and not link.gateway:
+                    self._attach(link, message)
+                else:
+                    raise ProtocolError("a link starts with a hello, and has only one")
+        except Refused as refusal:
+            link.end(refusal.code, str(refusal))
+        except ProtocolError as error:
+            link.end("protocol", str(error))
+        except TimeoutError:
+            link.end("silent", f"no frame came for {protocol.SILENCE_SECONDS:g} s")
+        except Exception as error:
+            self._crashed(error)
+
+    def _attach(self, link: Link, hello: GatewayHello) -> None:
+        protocol.common_version(hello.versions)
+        if self._fault:
+            raise Refused(503, "disabled", self._fault)
+        if old := self._links.get(hello.gateway):
+            old.end("replaced", "this gateway opened a newer link")
+        link.gateway = hello.gateway
+        self._links[link.gateway] = link
+        link.push(frame(self._hello))
+        self._to_scheduler(ipc.LinkChanged(gateway=link.gateway, up=True))
+
+    def _pass_on(self, link: Link, message: Drafts) -> None:
+        drafts = []
+        for draft in message.drafts:
+            check_ids(draft.tokens, self._hello.vocab_size, "a draft")
+            if link.credit.get(draft.sequence, 0) > 0:
+                link.credit[draft.sequence] -= 1
+                drafts.append(draft)
+        if drafts:
+            self._to_scheduler(ipc.LinkInput(gateway=link.gateway, drafts=drafts))
+
+    async def _write(self, link: Link, send: Send) -> None:
+        headers = [(b"content-type", protocol.LINK_CONTENT_TYPE.encode())]
+        with contextlib.suppress(OSError):  # how some servers report a lost client
+            await send({"type": "http.response.start", "status": 200, "headers": headers})
+            more = True
+            while more:
+                try:
+                    async with asyncio.timeout(protocol.HEARTBEAT_SECONDS):
+                        await link.wake.wait()
+                except TimeoutError:
+                    if link.gateway:
+                        link.push(frame(protocol.Verdict()))
+                if self._stopping():
+                    link.end("shutdown", "the engine is shutting down")
+                link.wake.clear()
+                body, more = bytes(link.backlog), not link.ended
+                link.backlog.clear()
+                await send({"type": "http.response.body", "body": body, "more_body": more})
+
+
+async def _messages(receive: Receive) -> AsyncIterator[FromGateway]:
+    frames, more = protocol.gateway_frames(), True
+    while more:
+        async with asyncio.timeout(protocol.SILENCE_SECONDS):
+            event = await receive()
+        more = event.get("more_body", False)
+        for message in frames.feed(event.get("body", b"")):
+            yield message
+    if frames.incomplete and event["type"] == "http.request":
+        raise ProtocolError("malformed frame: the body ends inside it")

@@ -1,0 +1,32 @@
+"""The metrics of speculation. Every label value comes from the config or from a fixed set."""
+
+from prometheus_client import CollectorRegistry, Counter, Gauge
+
+MODES = ("ordinary", "parallel", "off")
+
+
+class DraftMetrics:
+    def __init__(self, registry: CollectorRegistry | None) -> None:
+        def counter(name: str, text: str, *labels: str) -> Counter:
+            return Counter(f"spectre_{name}", text, labels, registry=registry)
+
+        def gauge(name: str, text: str, *labels: str) -> Gauge:
+            return Gauge(
+                f"spectre_{name}", text, labels, registry=registry, multiprocess_mode="livesum"
+            )
+
+        pair = "model", "source"
+        self.offered = counter("draft_tokens_offered", "Draft tokens that were verified", *pair)
+        self.accepted = counter("draft_tokens_accepted", "Draft tokens that were kept", *pair)
+        self.late = counter("draft_tokens_late", "Draft tokens that came after their step", *pair)
+        self.rollbacks = counter("rollbacks", "Guesses that turned out wrong", *pair)
+        self.calls = counter("draft_calls", "Calls to drafters", "source", "outcome")
+        self.call_seconds = counter("draft_call_seconds", "Time in calls that succeeded", "source")
+        self.steps = counter("target_steps", "Decode steps, once for each sequence", "model")
+        self.tokens = counter("target_tokens", "Tokens that those steps committed", "model")
+        self.step_seconds = counter("target_step_seconds", "Time in those steps", "model")
+        self.wait_seconds = counter("target_wait_seconds", "Waiting before those steps", "model")
+        self.link_failures = counter("link_failures", "Links refused or lost", "model", "cause")
+        self.links = gauge("link_up", "Open links", "model")
+        self.sequences = gauge("sequences", "Sequences that are followed", "model")
+        self.mode = gauge("speculation_mode", "Open links by their last mode", "model", "mode")

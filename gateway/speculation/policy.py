@@ -1,0 +1,82 @@
+"""How long a draft to ask for, and whether the target waits for it. Pure functions."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from .messages import Mode
+
+MARGIN = 1.02  # drafting has to promise this much over plain decoding
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    length: int  # draft tokens a step; 0 turns drafting off
+    wait: bool  # for a fresh draft after a rollback (ordinary), or take one token (parallel)
+    ahead: bool  # the drafter goes on from the draft that is being verified
+
+    @property
+    def mode(self) -> str:
+        return "off" if not self.length else "ordinary" if self.wait else "parallel"
+
+
+OFF = Plan(0, wait=False, ahead=False)
+
+
+@dataclass(frozen=True, slots=True)
+class Outlook:
+    acceptance: float
+    sequences: int  # that we draft for
+    batch: int  # all that the engine runs
+    step: Callable[[float], float]  # seconds, by mean draft length
+    draft_token: Callable[[float], float]  # seconds, by sequences in the call
+
+
+def threshold(tokens: float, ordinary_round: float, parallel_round: float) -> float:
+    """r*: parallel mode wins while at most this share of the batch is rolled back.
+
+    A verified draft gives L `tokens`, and a step after a rollback gives one. So parallel mode
+    makes ((1 - r) L + r) / T_p tokens a second, and ordinary mode L / T_o. They are equal at
+
+        r* = L (1 - T_p / T_o) / (L - 1).
+
+    With T_o = T_T + k T_D and T_p = T_T this is the paper's k L T_D / ((L - 1) (T_T + k T_D)).
+    """
+    if tokens <= 1:  # drafts gain nothing, so the shorter round wins
+        return 1.0 if parallel_round <= ordinary_round else -1.0
+    return tokens * (1 - parallel_round / ordinary_round) / (tokens - 1)
+
+
+def appraise(outlook: Outlook, length: int, mode: Mode) -> tuple[float, Plan]:
+    """The better way to run drafts of this length, and its tokens a second for each sequence."""
+    right, ours = outlook.acceptance, outlook.sequences
+    gain = sum(right**depth for depth in range(1, length + 1))
+    tokens = 1 + gain * ours / outlook.batch
+    # Drafting ahead holds if the whole draft is accepted and the step's own token was guessed.
+    # After a rollback, the one-token step's token has to be guessed to get going again.
+    holds = right ** (length + 1)
+    rolled_back = (1 - holds) / (1 - holds + right)
+
+    step = outlook.step(length)
+    ahead_call = (length + 1) * outlook.draft_token(ours)
+    # Where it hides behind the step, drafting ahead spares ordinary mode the wait in each round
+    # that has no rollback.
+    ahead = mode == "auto" and ahead_call <= step
+    waiting = max(1.0, ours * (1 - holds)) if ahead else ours
+    wait = length * outlook.draft_token(waiting) * (1 - holds**ours if ahead else 1)
+    ordinary_round = step + wait
+    if ours == 1:
+        parallel_step = rolled_back * outlook.step(0) + (1 - rolled_back) * step
+    else:
+        parallel_step = outlook.step(length * (1 - rolled_back))
+    parallel_round = max(parallel_step, ahead_call)
+
+    parallel = rolled_back <= threshold(tokens, ordinary_round, parallel_round)
+    if mode == "parallel" or (mode == "auto" and parallel):
+        rate = ((1 - rolled_back) * tokens + rolled_back) / parallel_round
+        return rate, Plan(length, wait=False, ahead=True)
+    return tokens / ordinary_round, Plan(length, wait=True, ahead=ahead)
+
+
+def choose(outlook: Outlook, lengths: Iterable[int], mode: Mode) -> Plan:
+    rate, plan = max((appraise(outlook, n, mode) for n in lengths), key=lambda pair: pair[0])
+    return OFF if mode == "auto" and rate < MARGIN / outlook.step(0) else plan
