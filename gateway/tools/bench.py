@@ -61,8 +61,9 @@ def _bench(args: argparse.Namespace) -> int:
 
 async def _measure(work: Workload, sides: list[Side]) -> None:
     total = len(work.prompts) * work.repeats * len(sides)
-    interval = 0.1 if sys.stderr.isatty() else 30  # seconds; a log keeps every redraw
-    with tqdm(total=total, unit="answer", leave=False, mininterval=interval, smoothing=0) as bar:
+    log = not sys.stderr.isatty()  # which keeps every redraw
+    interval = 30 if log else 0.1
+    with tqdm(total=total, unit="answer", leave=log, mininterval=interval, smoothing=0) as bar:
         async with stream.client() as session:
             await Run(session, work, bar.update).measure(sides)
 

@@ -43,6 +43,8 @@ def report(work: Workload, sides: list[Side], *, interrupted: bool) -> Report:
         "body": work.body,
     }
     warnings = [warning for side in reports for warning in _too_fast(side)]
+    if not sides[0].drafts and not sides[0].is_gateway and sides[0].trials:
+        warnings.append("the URL has no /spectre/metrics: unless it is a gateway, nothing drafted")
     if last := len(work.prompts) % work.concurrency:
         warnings.append(f"the last wave has {last} of {work.concurrency} streams")
     if interrupted:
@@ -91,7 +93,11 @@ def _too_fast(side: SideReport) -> list[str]:
     found = []
     for name, part in parts:
         ratio = part.against_baseline and part.against_baseline.decode_rate
-        if ratio and part.tokens_per_step and ratio.value > part.tokens_per_step + 0.01:
+        if not ratio or not part.tokens_per_step:
+            continue
+        # A group has few prompts, so noise alone would often put it over.
+        speed_up = ratio.interval[0] if ratio.interval and part is not side.overall else ratio.value
+        if speed_up > part.tokens_per_step + 0.01:
             found.append(f"{name} {ratio.value:.2f}x at {part.tokens_per_step:.2f}")
     if not found:
         return []

@@ -1,6 +1,7 @@
 """One streamed chat answer, timed as a client sees it."""
 
 import time
+from collections.abc import Callable
 from itertools import pairwise
 from typing import Any
 
@@ -29,6 +30,7 @@ class Answer(Struct, frozen=True):
     arrivals: tuple[Arrival, ...]
     prompt_tokens: int
     stepwise: bool  # False: the engine gave only a total, so only the two ends are known
+    ids: tuple[int, ...] = ()  # from SGLang, if the request asked for them
 
     @property
     def text(self) -> str:
@@ -92,16 +94,23 @@ class _Usage(Struct):
     completion_tokens: int | None = None
 
 
+class _Extension(Struct):
+    output_ids: list[tuple[int, ...]] | None = None
+
+
 class _Chunk(Struct):
     choices: list[_Choice] | None = None
     usage: _Usage | None = None
     error: Any = None
+    sglext: _Extension | None = None
 
 
 class Recording:
     """Events in, an answer out."""
 
-    def __init__(self) -> None:
+    def __init__(self, show: Callable[[str], None] | None = None) -> None:
+        self._show = show
+        self._ids: tuple[int, ...] = ()
         self._arrivals: list[Arrival] = []
         self._text: list[str] = []  # since the last arrival
         self._first_text: float | None = None
@@ -122,6 +131,10 @@ class Recording:
             if choice.delta and (text := choice.delta.text()):
                 self._text.append(text)
                 self._first_text = seconds if self._first_text is None else self._first_text
+                if self._show:
+                    self._show(text)
+        if chunk.sglext and chunk.sglext.output_ids:
+            self._ids = chunk.sglext.output_ids[0]
         if chunk.usage:
             self._prompt_tokens = chunk.usage.prompt_tokens or self._prompt_tokens
             tokens = chunk.usage.completion_tokens or 0
@@ -138,8 +151,8 @@ class Recording:
         last = Arrival(last.seconds, last.tokens, last.text + "".join(self._text))
         if not earlier and self._first_text is not None and self._first_text < last.seconds:
             first = Arrival(self._first_text, 1, "")
-            return Answer((first, last), self._prompt_tokens, stepwise=False)
-        return Answer((*earlier, last), self._prompt_tokens, stepwise=True)
+            return Answer((first, last), self._prompt_tokens, stepwise=False, ids=self._ids)
+        return Answer((*earlier, last), self._prompt_tokens, stepwise=True, ids=self._ids)
 
 
 def client() -> aiohttp.ClientSession:
@@ -153,10 +166,15 @@ def client() -> aiohttp.ClientSession:
 
 
 async def ask(
-    session: aiohttp.ClientSession, server: Endpoint, body: dict[str, Any], *, drafts: bool = True
+    session: aiohttp.ClientSession,
+    server: Endpoint,
+    body: dict[str, Any],
+    *,
+    drafts: bool = True,
+    show: Callable[[str], None] | None = None,
 ) -> Answer:
     usage = {"include_usage": True, "continuous_usage_stats": True}
-    recording = Recording()
+    recording = Recording(show)
     sent = time.perf_counter()
     try:
         async with session.post(

@@ -139,6 +139,7 @@ async def test_a_wave_is_in_flight_at_once_past_the_client_librarys_limit(serve,
     assert result.code == 0
     assert [r["off"] for r in timed(log)] == [True] * 110 + [False] * 111 + [True]
     assert "the last wave has 1 of 110 streams" in result.json["warnings"]
+    assert "unless it is a gateway" in result.out
 
 
 async def test_failures_are_reported_and_left_out(serve, run):
