@@ -1,111 +1,99 @@
-"""`spectre serve`."""
+"""`spectre serve`: the command line."""
 
 import argparse
-import asyncio
-import json
-import logging
+import contextlib
+import dataclasses
+import os
+import resource
 import signal
+import sys
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
-import aiohttp
-import uvloop
-import yaml
-from aiohttp import web
-from prometheus_client import CollectorRegistry, generate_latest
+from spectre.gateway import config_values, listeners, logs, supervisor
+from spectre.gateway.config import Address, Config, ConfigError, Model
+from spectre.gateway.reload import ConfigSource
 
-from spectre.engine_patches.protocol import PATH, TAG_HEADER
-from spectre.gateway.endpoint import Endpoint
+T = TypeVar("T")
 
-DROPPED = {"host", "connection", "transfer-encoding", "content-length", TAG_HEADER}
+_MAX_WORKERS = 256
 
 
-async def run(config: dict[str, Any]) -> None:
-    from spectre.gateway.accelerator import Accelerator, Tail, Target
-
-    models = config["models"]
-    registry = CollectorRegistry()
-    accelerator = Accelerator(registry)
-    accelerator.configure(
-        Target(
-            name,
-            Endpoint(url),
-            tuple(Tail(d, Endpoint(u)) for d in model["drafters"] for u in models[d]["urls"]),
-            model.get("mode", "auto"),
-        )
-        for name, model in models.items()
-        if model.get("drafters")
-        for url in model["urls"]
-    )
-    session = aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2),
-        timeout=aiohttp.ClientTimeout(),
-        auto_decompress=False,
-    )
-
-    async def handle(request: web.BaseRequest) -> web.StreamResponse:
-        if request.path in ("/spectre/live", "/spectre/ready"):
-            return web.json_response({"status": "ok"})
-        if request.path == "/spectre/metrics":
-            return web.Response(body=generate_latest(registry), content_type="text/plain")
-        if request.path == "/spectre/status":
-            replicas = {
-                n: [{"url": u, "speculation": accelerator.status(n, u)} for u in m["urls"]]
-                for n, m in models.items()
-            }
-            return web.json_response({"models": {n: {"replicas": r} for n, r in replicas.items()}})
-        if request.path == PATH:
-            raise web.HTTPForbidden
-        body = await request.content.read()
+def _typed(parse: Callable[[str], T]) -> Callable[[str], T]:
+    def convert(text: str) -> T:
         try:
-            name = json.loads(body)["model"]
-        except (ValueError, KeyError, TypeError):
-            name = None
-        name = name if name in models else next(iter(models))
-        url = models[name]["urls"][0]
-        headers = {k: v for k, v in request.headers.items() if k.lower() not in DROPPED}
-        if request.headers.get("x-spectre") != "off" and (tag := accelerator.tag(name, url)):
-            headers[TAG_HEADER] = tag
-        async with session.request(
-            request.method, url + request.raw_path, data=body, headers=headers
-        ) as answer:
-            response = web.StreamResponse(
-                status=answer.status,
-                headers={k: v for k, v in answer.headers.items() if k.lower() not in DROPPED},
-            )
-            await response.prepare(request)
-            async for piece in answer.content.iter_any():
-                await response.write(piece)
-            return response
+            return parse(text)
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
 
-    runner = web.ServerRunner(web.Server(handle, handler_cancellation=True, access_log=None))
-    await runner.setup()
-    host, _, port = str(config.get("listen", "127.0.0.1:8000")).rpartition(":")
-    await web.TCPSite(runner, host or "127.0.0.1", int(port)).start()
-    stop = asyncio.Event()
-    for number in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    await stop.wait()
-    await runner.cleanup()
-    await accelerator.close()
-    await session.close()
+    return convert
+
+
+def _arguments(argv: list[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="spectre serve", description="Runs the gateway.")
+    url, add = _typed(config_values.url), parser.add_argument
+    source = parser.add_mutually_exclusive_group(required=True)
+    source.add_argument("--config", type=Path, metavar="FILE", help="reloaded when it changes")
+    source.add_argument("--target", type=url, metavar="URL", help="served as the model `target`")
+    add(
+        "--drafter",
+        type=url,
+        action="extend",
+        nargs="+",
+        default=[],
+        metavar="URL",
+        help="with --target: replicas of the model `drafter`",
+    )
+    add("--port", type=_typed(config_values.port), metavar="N", help="with --target; default 8000")
+    add("--workers", type=_typed(config_values.count), default=1, metavar="N", help="default 1")
+    add("--log-level", choices=("debug", "info", "warning", "error"), default="info")
+    add("--log-format", choices=("json", "text"), help="default: text on a terminal, else json")
+    add("--access-log", action="store_true", help="log a line for each request")
+    args = parser.parse_args(argv)
+    if args.config and (args.drafter or args.port):
+        parser.error("--drafter and --port go with --target; a config has `drafters` and `listen`")
+    if args.workers > _MAX_WORKERS:
+        parser.error(f"--workers takes at most {_MAX_WORKERS}")
+    return args
+
+
+def _config_from_flags(args: argparse.Namespace) -> Config:
+    models = {"target": Model((args.target,), drafters=("drafter",) if args.drafter else ())}
+    if args.drafter:
+        models["drafter"] = Model(tuple(args.drafter))
+    config = Config(models)
+    return dataclasses.replace(config, listen=Address("127.0.0.1", args.port or config.listen.port))
+
+
+def _allow_more_files() -> None:
+    """A stream takes two descriptors, and the usual soft limit is 1024."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        wanted = 1 << 16 if hard == resource.RLIM_INFINITY else hard
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def main(argv: list[str]) -> int:
-    parser = argparse.ArgumentParser(prog="spectre serve")
-    source = parser.add_mutually_exclusive_group(required=True)
-    source.add_argument("--config", type=Path)
-    source.add_argument("--target")
-    parser.add_argument("--drafter", action="extend", nargs="+", default=[])
-    parser.add_argument("--port", type=int, default=8000)
-    args = parser.parse_args(argv)
-    logging.basicConfig(level=logging.INFO)
-    if args.config:
-        config = yaml.safe_load(args.config.read_bytes())
+    args = _arguments(argv)
+    logs.configure(args.log_level, args.log_format, args.access_log)
+    try:
+        source = ConfigSource(args.config) if args.config else None
+        config = source.config if source else _config_from_flags(args)
+        # Held until there are handlers: an early SIGHUP would otherwise end the process.
+        signal.pthread_sigmask(signal.SIG_BLOCK, supervisor.SIGNALS)
+        sockets = listeners.bind(config, args.workers)
+    except ConfigError as error:
+        print(f"spectre serve: {error}", file=sys.stderr)
+        return 1
+    _allow_more_files()
+    # An engine in the same container may have set these for its own metrics.
+    for variable in ("PROMETHEUS_MULTIPROC_DIR", "prometheus_multiproc_dir"):
+        os.environ.pop(variable, None)
+    if args.workers > 1:
+        supervisor.run(config, source, sockets)
     else:
-        config = {"listen": args.port, "models": {"target": {"urls": [args.target]}}}
-        if args.drafter:
-            config["models"]["target"]["drafters"] = ["drafter"]
-            config["models"]["drafter"] = {"urls": args.drafter}
-    uvloop.run(run(config))
+        from spectre.gateway import worker
+
+        worker.run(config, source, sockets[0])
     return 0

@@ -1,0 +1,85 @@
+"""A validated, immutable configuration. config_file.py reads one; docs/config.md describes it."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+Mode = Literal["auto", "ordinary", "parallel"]
+
+
+class ConfigError(Exception):
+    """The text names the place and the fix, and never holds a key."""
+
+
+@dataclass(frozen=True)
+class Address:
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+@dataclass(frozen=True)
+class Url:
+    scheme: str
+    address: Address
+    prefix: str = ""  # a path with no slash at its end
+
+    def __str__(self) -> str:
+        return f"{self.scheme}://{self.address}{self.prefix}"
+
+
+@dataclass(frozen=True)
+class Model:
+    urls: tuple[Url, ...]
+    drafters: tuple[str, ...] = ()
+    mode: Mode = "auto"
+    speculate: float = 1.0
+    aliases: tuple[str, ...] = ()
+    key: str | None = field(default=None, repr=False)
+    ca: str | None = field(default=None, repr=False)  # PEM text
+
+
+@dataclass(frozen=True)
+class Tls:
+    cert_file: Path
+    key_file: Path
+
+
+@dataclass(frozen=True)
+class Limits:
+    body: int = 64 << 20
+    headers: int = 64 << 10
+    requests: int = 8192
+    buffered: int = 512 << 20
+
+
+@dataclass(frozen=True)
+class Shutdown:
+    delay: float = 3.0
+    drain: float = 600.0
+
+
+@dataclass(frozen=True)
+class Config:
+    models: dict[str, Model]
+    listen: Address = Address("127.0.0.1", 8000)
+    status_listen: Address | None = None
+    tls: Tls | None = None
+    default: str | None = None
+    client_keys: tuple[str, ...] = field(default=(), repr=False)
+    open_routes: tuple[str, ...] = ()
+    limits: Limits = Limits()
+    shutdown: Shutdown = Shutdown()
+
+    @property
+    def fallback(self) -> str | None:
+        """The model that takes unknown names: `default`, or else the only target."""
+        targets = [name for name, model in self.models.items() if model.drafters]
+        candidates = targets or list(self.models)
+        return self.default or (candidates[0] if len(candidates) == 1 else None)
+
+    @property
+    def tails(self) -> set[str]:
+        return {name for model in self.models.values() for name in model.drafters}

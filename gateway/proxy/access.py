@@ -1,0 +1,81 @@
+"""Who may send what, and whose key the engine sees."""
+
+from hashlib import sha256
+
+from aiohttp import web
+
+from spectre.gateway.config import Config
+from spectre.gateway.drafters.base import DRAFT_PRIORITY
+from spectre.gateway.proxy.envelope import Envelope
+from spectre.gateway.proxy.errors import GatewayError
+from spectre.gateway.proxy.routes import Kind, Route
+
+KEY_HEADERS = (b"authorization", b"x-api-key")
+
+Headers = list[tuple[bytes, bytes]]
+
+
+class Access:
+    def __init__(self, config: Config) -> None:
+        # Looking up a digest tells a timer nothing about the keys.
+        self._digests = {sha256(key.encode()).digest() for key in config.client_keys}
+        self._open_routes = config.open_routes
+
+    def authenticate(self, request: web.BaseRequest) -> None:
+        if self._digests and not any(map(self._is_client_key, _offered(request))):
+            message = "send a key of this gateway as `Authorization: Bearer KEY` or `x-api-key`"
+            raise GatewayError(401, "invalid_api_key", message)
+
+    def admit(self, request: web.BaseRequest, path: str, route: Route) -> None:
+        if not _is_preflight(request):
+            self.authenticate(request)
+        if route.kind is Kind.ADMIN and path not in self._open_routes:
+            message = "this is an admin route of the engine; `open_routes` in the config opens it"
+            raise GatewayError(403, "route_closed", message)
+
+    def credentials(self, request: web.BaseRequest, route: Route, key: str | None) -> Headers:
+        """The engine's key is lent only to a client whom the gateway has checked itself."""
+        if not self._digests:
+            return _offered(request)
+        # An engine may echo a TRACE, key and all.
+        unvouched = request.method == "TRACE" or _is_preflight(request)
+        if key and not unvouched and route.kind not in (Kind.ADMIN, Kind.SETTINGS):
+            return [(b"Authorization", b"Bearer " + key.encode())]
+        return [header for header in _offered(request) if not self._is_client_key(header)]
+
+    def _is_client_key(self, header: tuple[bytes, bytes]) -> bool:
+        name, value = header
+        if name.lower() == b"authorization":
+            scheme, _, value = value.partition(b" ")
+            if scheme.lower() != b"bearer":
+                return False
+        return sha256(value.strip()).digest() in self._digests
+
+
+def _offered(request: web.BaseRequest) -> Headers:
+    return [header for header in request.raw_headers if header[0].lower() in KEY_HEADERS]
+
+
+def _is_preflight(request: web.BaseRequest) -> bool:
+    """A browser's CORS question, which never carries a key."""
+    return (
+        request.method == "OPTIONS"
+        and "Access-Control-Request-Method" in request.headers
+        and "Upgrade" not in request.headers
+        and not request.body_exists
+    )
+
+
+def refuse_draft_priority(request: web.BaseRequest, envelope: Envelope) -> None:
+    """For requests to a tail. They are refused, not rewritten: bodies pass byte for byte."""
+    if envelope.opaque or "x-body-compressed" in request.headers:
+        message = "this model is also a drafter, and takes only bodies that the gateway can read"
+        raise GatewayError(400, "unreadable_body", message)
+    for claim in (*envelope.priorities, *request.headers.getall("x-override-priority", ())):
+        try:
+            allowed = abs(float(claim)) < DRAFT_PRIORITY  # some tails rank the lowest first
+        except (ValueError, TypeError, OverflowError):
+            allowed = False
+        if not allowed:
+            message = f"priority must be a number inside ±{DRAFT_PRIORITY}; the rest is for drafts"
+            raise GatewayError(400, "invalid_priority", message, "priority")

@@ -1,0 +1,65 @@
+"""All that the proxy knows about one request."""
+
+from collections.abc import Callable
+from time import monotonic
+from typing import TYPE_CHECKING, cast
+
+from aiohttp import web
+
+from spectre.gateway.proxy.budget import Budget, Upload
+from spectre.gateway.proxy.client import Client
+from spectre.gateway.proxy.meter import Meter
+from spectre.gateway.proxy.relay import Outcome
+from spectre.gateway.proxy.replica import Replica
+from spectre.gateway.proxy.routes import Route
+from spectre.gateway.proxy.wire import Head
+
+if TYPE_CHECKING:
+    from spectre.gateway.proxy.handler import Proxy
+
+CLIENT_LEFT = 499  # nginx's status for a client that left before any answer
+_REFUSED = Route("other")
+_ID_WINDOW = 2048  # bytes at the start of an answer, where a response has its id
+
+
+class Call:
+    def __init__(self, proxy: "Proxy", request: web.BaseRequest) -> None:
+        self._proxy = proxy
+        self._opening = b""
+        self.start = monotonic()
+        self.request = request
+        self.client = cast(Client, request.protocol)
+        self.budget: Budget = proxy.budget
+        self.upload = Upload(proxy.budget)
+        self.keep_alive = request.keep_alive
+        target = request.raw_path
+        self.target = target if target.startswith("/") else request.rel_url.raw_path_qs
+        self.path = self.target.partition("?")[0]
+        self.route = _REFUSED
+        self.model = ""
+        self.arm: str | None = None
+        self.replica: Replica | None = None
+        self.status = CLIENT_LEFT
+        self.outcome: Outcome | None = None
+        self.problem = "the engine closed the connection"  # if the outcome is a failure
+        self.meter: Meter | None = None
+        self.watch: Callable[[bytes], None] | None = None  # sees the answer's content
+
+    def answered(self, head: Head, replica: Replica) -> None:
+        self.status = head.status
+        self.upload.release()
+        self.keep_alive = self.keep_alive and not self._proxy.draining
+        if self.arm and head.status == 200:
+            latencies = self._proxy.metrics.latencies(self.model, self.arm)
+            self.meter = Meter(latencies, self.route.label, self.start)
+            self.meter.begin(head.content_type)
+            stored = self.route.label == "/v1/responses"
+            self.watch = self._watch_for_id if stored else self.meter.saw
+
+    def _watch_for_id(self, content: bytes) -> None:
+        assert self.meter and self.replica
+        self.meter.saw(content)
+        self._opening += content[:_ID_WINDOW]
+        found = self._proxy.responses.remember(self._opening, self.replica)
+        if found or len(self._opening) >= _ID_WINDOW:
+            self._opening, self.watch = b"", self.meter.saw

@@ -1,0 +1,222 @@
+"""A request's way through the gateway: admit, read, route, send, account."""
+
+import errno
+import logging
+import random
+from collections.abc import Callable
+from time import monotonic
+
+import aiohttp
+from aiohttp import web
+
+from spectre.engine_patches.protocol import TAG_HEADER
+from spectre.gateway.config import Config
+from spectre.gateway.metrics import Metrics
+from spectre.gateway.proxy import catalog, headers
+from spectre.gateway.proxy.access import Access, refuse_draft_priority
+from spectre.gateway.proxy.budget import Budget
+from spectre.gateway.proxy.call import Call
+from spectre.gateway.proxy.client import Written
+from spectre.gateway.proxy.envelope import Envelope, peek
+from spectre.gateway.proxy.errors import GatewayError
+from spectre.gateway.proxy.fleet import Fleet, Service
+from spectre.gateway.proxy.inquiry import Inquiry
+from spectre.gateway.proxy.relay import Outcome, Relay
+from spectre.gateway.proxy.replica import Replica, describe
+from spectre.gateway.proxy.responses import Responses
+from spectre.gateway.proxy.routes import Kind, classify
+
+logger = logging.getLogger("spectre.proxy")
+access_log = logging.getLogger("spectre.access")
+
+MAX_REPLICAS_TRIED = 4
+_OUR_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
+
+
+class Proxy:
+    def __init__(
+        self,
+        config: Config,
+        fleet: Fleet,
+        session: aiohttp.ClientSession,
+        metrics: Metrics,
+        tag: Callable[[str, str], str | None],
+    ) -> None:
+        self.metrics = metrics
+        self.access = Access(config)
+        self.budget = Budget(config.limits, metrics)
+        self.responses = Responses()
+        self.draining = False
+        self._fleet = fleet
+        self._session = session
+        self._tag = tag
+
+    def apply(self, config: Config) -> None:
+        self.access = Access(config)
+        self.budget.limits = config.limits
+
+    async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
+        call = Call(self, request)
+        try:
+            response = await self._admit(call)
+        except GatewayError as error:
+            call.status = error.status
+            return error.response()
+        except web.HTTPException as answer:
+            call.status = answer.status
+            raise
+        except Exception:
+            call.status = 500
+            raise
+        else:
+            if isinstance(response, web.Response):
+                call.status = response.status
+            return response
+        finally:
+            self._account(call)
+
+    async def _admit(self, call: Call) -> web.StreamResponse:
+        request, access = call.request, self.access
+        if request.method == "CONNECT" or not call.target.startswith("/"):
+            raise GatewayError(400, "invalid_path", "the request's target must be a path")
+        shared_headers = headers.forwarded(request, self.budget.limits.headers)
+        call.route = route = classify(call.path)
+        access.admit(request, call.path, route)
+        self.budget.open()
+        try:
+            if route.kind is Kind.CATALOG and request.method in ("GET", "HEAD"):
+                services = list(self._fleet.services.values())
+                inquiry = Inquiry(self._session, access, request)
+                return await catalog.answer(services, inquiry, route.subject)
+            await call.upload.read(request)
+            service, replicas, prefix = await self._route(call, access)
+            return await self._forward(call, access, service, replicas, prefix, shared_headers)
+        finally:
+            call.upload.release()
+            self.budget.close()
+
+    async def _route(self, call: Call, access: Access) -> tuple[Service, list[Replica], bytes]:
+        request = call.request
+        content_type = request.headers.get("Content-Type", "")
+        envelope = peek(call.upload.data, content_type, request.headers.get("Content-Encoding"))
+        name = envelope.model or ("?" in call.target and request.query.get("model")) or None
+        service = self._fleet.find(name)
+        replicas = None
+        if response := _response_id(call, envelope):
+            services = {service.name: service} if name else self._fleet.services
+            candidates = [replica for each in services.values() for replica in each.replicas]
+            inquiry = Inquiry(self._session, access, request)
+            if home := await self.responses.locate(response, candidates, inquiry):
+                service, replicas = services[home.model], [home]
+        call.model = service.name
+        if service.is_tail:
+            refuse_draft_priority(request, envelope)
+        prefix = envelope.prefix if len(service.replicas) > 1 else b""
+        return service, replicas or service.usable(), prefix
+
+    async def _forward(
+        self,
+        call: Call,
+        access: Access,
+        service: Service,
+        replicas: list[Replica],
+        prefix: bytes,
+        shared_headers: bytes,
+    ) -> Written:
+        request = call.request
+        generates = call.route.kind is Kind.GENERATION and request.method in ("POST", "PUT")
+        drafts = generates and _wants_drafts(request, service)
+        shared_headers += headers.lines(access.credentials(request, call.route, service.config.key))
+        if request.body_exists or "Content-Length" in request.headers:
+            shared_headers += b"Content-Length: %d\r\n" % len(call.upload.data)
+        for attempt in range(min(len(replicas), MAX_REPLICAS_TRIED)):
+            if attempt:
+                self.metrics.retries.labels(service.name).inc()
+            replica = call.replica = service.balancer.choose(replicas, prefix)
+            tag = self._tag(service.name, replica.endpoint.url) if drafts else None
+            if generates:
+                call.arm = "drafts" if tag else "plain"
+            head = b"%b %b%b%b%b%b\r\n" % (
+                request.method.encode(),
+                replica.prefix,
+                call.target.encode(errors="surrogateescape"),
+                replica.host_line,
+                shared_headers,
+                f"{TAG_HEADER}: {tag}\r\n".encode() if tag else b"",
+            )
+            if await self._send(call, replica, head):
+                return Written(call.keep_alive and call.outcome is Outcome.WHOLE)
+            replicas = [other for other in replicas if other is not replica]
+        message = f"no engine of the model {service.name!r} can be reached"
+        raise GatewayError(503, "engine_unavailable", message)
+
+    async def _send(self, call: Call, replica: Replica, head: bytes) -> bool:
+        """False if the engine cannot have started, so that another may be tried."""
+        replica.in_flight += 1
+        replica.requests += 1
+        try:
+            outcome = Outcome.UNSENT
+            if upstream := replica.pool.reuse():
+                outcome = await Relay(call, replica, upstream).run(head)
+                if outcome is Outcome.UNSENT:
+                    self.metrics.retries.labels(replica.model).inc()
+            if outcome is Outcome.UNSENT:
+                try:
+                    upstream = await replica.pool.connect()
+                except OSError as error:
+                    if error.errno in _OUR_SHORTAGES:
+                        message = f"the gateway cannot open a connection: {error.strerror}"
+                        raise GatewayError(503, "gateway_overloaded", message) from None
+                    replica.eject(describe(error))
+                    return False
+                outcome = await Relay(call, replica, upstream).run(head)
+        finally:
+            replica.in_flight -= 1
+        if outcome is Outcome.UNANSWERED:
+            raise GatewayError(502, "engine_failed", f"no answer: {call.problem}")
+        return True
+
+    def _account(self, call: Call) -> None:
+        if call.meter:
+            call.meter.end(call.outcome is Outcome.WHOLE)
+        call.watch = None  # may be a method of the call, and so a cycle
+        self.metrics.requests(call.model, call.route.label, call.status).inc()
+        if call.outcome is Outcome.CUT:
+            self.metrics.cuts.labels(call.model).inc()
+        if call.outcome in (Outcome.CUT, Outcome.UNANSWERED):
+            logger.warning("%s", call.problem, extra=_fields(call))
+        if access_log.isEnabledFor(logging.INFO):
+            access_log.info("request", extra=_fields(call))
+
+
+def _response_id(call: Call, envelope: Envelope) -> str | None:
+    if call.route.kind is Kind.FOLLOW_UP:
+        return call.route.subject
+    return envelope.previous_response if call.route.label == "/v1/responses" else None
+
+
+def _wants_drafts(request: web.BaseRequest, service: Service) -> bool:
+    switch = request.headers.get("x-spectre", "on").lower()
+    if switch not in ("on", "off"):
+        raise GatewayError(400, "invalid_header", "the header x-spectre takes `on` or `off`")
+    model = service.config
+    return switch == "on" and bool(model.drafters) and random.random() < model.speculate
+
+
+def _fields(call: Call) -> dict[str, object]:
+    """Without the query and the body, which may hold a prompt or a key."""
+    request = call.request
+    fields = {
+        "method": request.method,
+        "path": call.path[:200],
+        "status": call.status,
+        "seconds": round(monotonic() - call.start, 6),
+        "client": request.remote,
+        "model": call.model,
+        "replica": call.replica and call.replica.endpoint.url,
+        "arm": call.arm,
+        "outcome": call.outcome and call.outcome.name.lower(),
+        "request_id": request.headers.get("X-Request-Id", "")[:200],
+        "traceparent": request.headers.get("traceparent", "")[:200],
+    }
+    return {key: value for key, value in fields.items() if value not in (None, "")}

@@ -1,0 +1,197 @@
+"""One answer on its way from an engine to a client.
+
+Bytes go from socket to socket inside the engine connection's callback, with no task woken and no
+queue between. When the client falls behind, the engine's socket is no longer read.
+"""
+
+import asyncio
+from collections.abc import Callable
+from enum import Enum, auto
+from typing import TYPE_CHECKING
+
+from aiohttp import HttpVersion11
+
+from spectre.gateway.proxy import headers
+from spectre.gateway.proxy.replica import Replica
+from spectre.gateway.proxy.upstream import Upstream
+from spectre.gateway.proxy.wire import Body, ChunkedBody, Head, SizedBody, WireError, split_head
+
+if TYPE_CHECKING:
+    from spectre.gateway.proxy.call import Call
+
+_ONE_WRITE = 64 << 10  # up to here, joining head and body is cheaper than a second buffer
+
+
+class Outcome(Enum):
+    WHOLE = auto()
+    UNSENT = auto()  # the engine cannot have started
+    UNANSWERED = auto()  # it may have; the client has been sent nothing
+    CUT = auto()  # the client has been sent a part
+    ABANDONED = auto()  # by the client
+
+
+def _chunk(content: bytes) -> bytes:
+    return b"%x\r\n%b\r\n" % (len(content), content) if content else b""
+
+
+class Relay:
+    def __init__(self, call: "Call", replica: Replica, upstream: Upstream) -> None:
+        self._call = call
+        self._client = call.client
+        self._replica = replica
+        self._upstream = upstream
+        self._done: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
+        self._pending = b""
+        self._heard = False
+        self._body: Body | None = None
+        self._reframe: Callable[[bytes], bytes] | None = None  # None: as the engine framed it
+        self._reusable = False
+        self._delimited = True  # whether the client can tell a cut from the end by the framing
+        self._tunnel = False
+        self._held = 0
+
+    async def run(self, head: bytes) -> Outcome:
+        self._upstream.receiver = self._client.sender = self
+        try:
+            self._send(head)
+            if self._client.congested:
+                self.client_congested(True)
+            return await self._done
+        finally:
+            self._finish(Outcome.ABANDONED)
+
+    def _send(self, head: bytes) -> None:
+        body = self._call.upload.data
+        if len(body) <= _ONE_WRITE:
+            self._upstream.transport.write(head + body)
+        else:
+            self._upstream.transport.writelines((head, body))
+
+    def engine_sent(self, data: bytes) -> None:
+        head = b""
+        try:
+            if (body := self._body) is None:
+                if (begun := self._begin(data)) is None:
+                    return
+                head, body, data = begun
+            content = body.feed(data)
+        except WireError as error:
+            self._call.problem = f"the engine's answer is not valid HTTP: {error}"
+            return self._finish(Outcome.CUT if self._body else Outcome.UNANSWERED)
+        self._body = body
+        if self._reframe:
+            data = self._reframe(content)
+        elif body.excess:
+            data = data[: -body.excess]
+        if not self._write(head + data):
+            return
+        if content and (watch := self._call.watch):
+            watch(content)
+        if body.done:
+            self._finish(Outcome.WHOLE)
+
+    def _write(self, data: bytes) -> bool:
+        transport = self._client.transport
+        if transport is None or transport.is_closing():
+            self._finish(Outcome.ABANDONED)
+            return False
+        transport.write(data)
+        return True
+
+    def _begin(self, data: bytes) -> tuple[bytes, Body, bytes] | None:
+        self._heard = True
+        self._pending += data
+        while split := split_head(self._pending):
+            head, self._pending = split
+            if head.status >= 200 or head.status == 101:
+                data, self._pending = self._pending, b""
+                return *self._answer(head), data
+        return None
+
+    def _answer(self, head: Head) -> tuple[bytes, Body]:
+        """The client's head, and the reader of the body that follows."""
+        call, request = self._call, self._call.request
+        kept = headers.returned(head.headers, head.options, self._replica.bases)
+        self._reusable = head.keep_alive
+        body: Body
+        if head.status == 101:
+            if not headers.wants_websocket(request):
+                raise WireError("it switches protocols unasked")
+            kept += [(b"Connection", b"Upgrade"), (b"Upgrade", b"websocket")]
+            body, self._tunnel, call.keep_alive = Body(), True, False
+            self._client.set_parser(self)  # type: ignore[arg-type]
+        elif request.method == "HEAD" or head.status in (204, 304):
+            body = SizedBody(0)
+        elif head.length is not None:
+            body = SizedBody(head.length)
+        else:
+            body = ChunkedBody() if head.chunked else Body()
+            if request.version >= HttpVersion11:
+                kept.append((b"Transfer-Encoding", b"chunked"))
+                self._reframe = None if head.chunked else _chunk
+            else:
+                self._reframe, self._delimited, call.keep_alive = bytes, False, False
+        call.answered(head, self._replica)
+        if not call.keep_alive and not self._tunnel:
+            kept.append((b"Connection", b"close"))
+        elif request.version < HttpVersion11:
+            kept.append((b"Connection", b"keep-alive"))
+        return b"HTTP/1.1 %d%b\r\n%b\r\n" % (head.status, head.reason, headers.lines(kept)), body
+
+    def engine_closed(self, clean: bool, unread: bool) -> None:
+        self._reusable = False
+        if self._body is None:
+            # The race with an engine that closes an idle connection as we reuse it.
+            stale = self._upstream.idle_since and not self._heard
+            harmless = unread or self._call.request.method in ("GET", "HEAD", "OPTIONS")
+            self._finish(Outcome.UNSENT if stale and harmless else Outcome.UNANSWERED)
+        elif self._tunnel or (clean and type(self._body) is Body):
+            if self._reframe is not _chunk or self._write(b"0\r\n\r\n"):
+                self._finish(Outcome.WHOLE)
+        else:
+            self._finish(Outcome.CUT)
+
+    def client_closed(self) -> None:
+        self._finish(Outcome.ABANDONED)
+
+    def client_congested(self, congested: bool) -> None:
+        client, engine = self._client.transport, self._upstream.transport
+        self._hold(client.get_write_buffer_size() if client and congested else 0)
+        if not engine.is_closing():
+            engine.pause_reading() if congested else engine.resume_reading()
+
+    def engine_congested(self, congested: bool) -> None:
+        if self._tunnel and (client := self._client.transport) and not client.is_closing():
+            client.pause_reading() if congested else client.resume_reading()
+
+    def feed_data(self, data: bytes) -> tuple[bool, bytes]:
+        """After an upgrade, aiohttp hands the client's bytes to this, as to a WebSocket parser."""
+        if not self._done.done() and not self._upstream.transport.is_closing():
+            self._upstream.transport.write(data)
+        return False, b""
+
+    def feed_eof(self) -> None:
+        pass
+
+    def _hold(self, size: int) -> None:
+        if size != self._held:
+            self._call.budget.hold(size - self._held)
+            self._held = size
+
+    def _finish(self, outcome: Outcome) -> None:
+        upstream = self._upstream
+        if upstream.receiver is not self:
+            return
+        if self._held:
+            self.client_congested(False)
+        upstream.receiver = self._client.sender = None
+        self._call.outcome = outcome
+        spotless = self._reusable and self._body is not None and not self._body.excess
+        if outcome is Outcome.WHOLE and spotless and not upstream.transport.get_write_buffer_size():
+            self._replica.pool.release(upstream)
+        else:
+            upstream.transport.abort()  # which is how the engine learns of a disconnect
+        if outcome is Outcome.CUT and not self._delimited:
+            self._client.reset()
+        if not self._done.done():
+            self._done.set_result(outcome)

@@ -1,0 +1,148 @@
+"""One engine at one address: its connections, its load and its health."""
+
+import asyncio
+import logging
+import os
+import ssl
+from collections.abc import Callable
+
+import aiohttp
+import msgspec
+
+from spectre.gateway.config import Address, Model, Url
+from spectre.gateway.endpoint import Endpoint
+from spectre.gateway.proxy.upstream import Pool
+from spectre.gateway.tls import client_context
+
+logger = logging.getLogger("spectre.proxy")
+
+CHECK_SECONDS = 2.0
+RECHECK_SECONDS = 0.25  # doubles, up to CHECK_SECONDS, while a replica stays down
+CHECK_TIMEOUT_SECONDS = 5.0
+FAILURES_TO_EJECT = 2
+_MAX_LISTING = 1 << 20
+
+
+class _Card(msgspec.Struct):
+    id: str
+
+
+class _Listing(msgspec.Struct):
+    data: list[_Card]
+
+
+def endpoint_of(model: Model, url: Url, host: str) -> Endpoint:
+    """The engine behind `url` at `host`, one of the addresses of its name."""
+    at = str(Url(url.scheme, Address(host, url.address.port), url.prefix))
+    if url.scheme == "http":
+        return Endpoint(at, model.key)
+    return Endpoint(at, model.key, client_context(model.ca), url.address.host)
+
+
+def describe(error: BaseException) -> str:
+    if isinstance(error, aiohttp.ClientConnectorCertificateError):
+        error = error.certificate_error
+    elif isinstance(error, aiohttp.ClientConnectorError):
+        error = error.os_error
+    if isinstance(error, ssl.SSLCertVerificationError):
+        return f"its certificate is refused ({error.verify_message}); see `ca_file`"
+    if isinstance(error, TimeoutError):
+        return "it does not answer in time"
+    if isinstance(error, ConnectionError) and error.errno:
+        return os.strerror(error.errno).lower()
+    return str(error)[:200] or type(error).__name__
+
+
+async def read_some(response: aiohttp.ClientResponse, limit: int = _MAX_LISTING) -> bytes:
+    try:
+        return await response.content.readexactly(limit)
+    except asyncio.IncompleteReadError as whole:
+        return whole.partial
+
+
+class Replica:
+    def __init__(
+        self,
+        model: str,
+        url: Url,
+        host: str,
+        endpoint: Endpoint,
+        changed: Callable[["Replica", bool], None],
+    ) -> None:
+        self.model = model
+        self.endpoint = endpoint
+        self.pool = Pool(Address(host, url.address.port), endpoint)
+        default_port = ":80" if url.scheme == "http" else ":443"
+        self.host = str(url.address).removesuffix(default_port)  # for the Host header
+        self.prefix = url.prefix.encode()
+        self.host_line = b" HTTP/1.1\r\nHost: %b\r\n" % self.host.encode()
+        # uvicorn takes the scheme of its redirects from X-Forwarded-Proto.
+        self.bases = tuple(f"{s}://{self.host}{url.prefix}".encode() for s in ("http", "https"))
+        self.in_flight = 0
+        self.requests = 0
+        self.healthy = False
+        self.problem: str | None = "not checked yet"
+        self.served_names: tuple[str, ...] = ()
+        self._changed = changed
+        self._checked = False
+        self._ejected = asyncio.Event()
+
+    def eject(self, problem: str) -> None:
+        was_healthy, self.healthy, self.problem = self.healthy, False, problem
+        if was_healthy or not self._checked:
+            self._checked = True
+            logger.warning("replica is down: %s", problem, extra=self._fields())
+            self.pool.trim(0)
+            self._ejected.set()
+            self._changed(self, was_healthy)
+
+    async def watch(self, session: aiohttp.ClientSession) -> None:
+        failures = 0
+        while True:
+            self._ejected.clear()
+            problem = await self._check(session)
+            failures = failures + 1 if problem else 0
+            if problem and (failures >= FAILURES_TO_EJECT or not self.healthy):
+                self.eject(problem)
+            elif not problem and not self.healthy:
+                self.served_names = await self._names(session)
+                self.healthy, self.problem, self._checked = True, None, True
+                logger.info("replica is up", extra=self._fields())
+                self._changed(self, False)
+            self.pool.trim()
+            pause = RECHECK_SECONDS * 2 ** min(failures - 1, 8) if failures else CHECK_SECONDS
+            try:
+                async with asyncio.timeout(min(pause, CHECK_SECONDS)):
+                    await self._ejected.wait()
+                await asyncio.sleep(RECHECK_SECONDS)
+            except TimeoutError:
+                pass
+
+    async def _get(self, session: aiohttp.ClientSession, path: str) -> tuple[int, bytes]:
+        options = self.endpoint.options({"Host": self.host})
+        async with (
+            asyncio.timeout(CHECK_TIMEOUT_SECONDS),
+            session.get(self.endpoint.url + path, **options) as response,
+        ):
+            return response.status, await read_some(response)
+
+    async def _check(self, session: aiohttp.ClientSession) -> str | None:
+        """SGLang's /health generates a token, so /ready is asked first."""
+        try:
+            for path in ("/ready", "/health"):
+                status, _ = await self._get(session, path)
+                if not 400 <= status < 500 and status != 501:
+                    return f"{path} answers {status}" if status >= 500 else None
+        except (aiohttp.ClientError, OSError) as error:
+            return describe(error)
+        return None  # it has neither route, but it does answer
+
+    async def _names(self, session: aiohttp.ClientSession) -> tuple[str, ...]:
+        try:
+            _, body = await self._get(session, "/v1/models")
+            return tuple(card.id for card in msgspec.json.decode(body, type=_Listing).data)
+        except (aiohttp.ClientError, OSError, ValueError, RecursionError):
+            return ()
+
+    def _fields(self) -> dict[str, str]:
+        return {"model": self.model, "replica": self.endpoint.url}

@@ -1,0 +1,232 @@
+"""One gateway process: its parts, its own routes, and how it starts and stops."""
+
+import asyncio
+import contextlib
+import json
+import logging
+import socket
+import ssl
+from collections.abc import Awaitable, Callable
+from importlib.metadata import version
+from typing import cast
+
+import aiohttp
+from aiohttp import web
+
+from spectre.gateway.accelerator import Accelerator, Tail, Target
+from spectre.gateway.config import Config
+from spectre.gateway.listeners import BACKLOG, Listeners
+from spectre.gateway.metrics import Metrics
+from spectre.gateway.proxy.client import Client
+from spectre.gateway.proxy.errors import GatewayError
+from spectre.gateway.proxy.fleet import Fleet, Service
+from spectre.gateway.proxy.handler import Proxy
+from spectre.gateway.status import Peers, Status, add
+from spectre.gateway.tls import server_context
+
+logger = logging.getLogger("spectre.gateway")
+
+OWN_PREFIX = "/spectre/"
+_METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+_DRAIN_POLL_SECONDS = 0.05
+_VERSION = version("spectre-gateway")
+
+Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
+
+
+class Gateway:
+    def __init__(self, config: Config, peers: Peers | None = None) -> None:
+        self.config = config
+        self.config_error: str | None = None
+        self.generation = 0
+        self.metrics = Metrics()
+        self._peers = peers
+        self._session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0, force_close=True),
+            cookie_jar=aiohttp.DummyCookieJar(),
+        )
+        self.accelerator = Accelerator(self.metrics.registry)
+        self.fleet = Fleet(self._session, self.metrics, self._configure_drafting)
+        self.proxy = Proxy(config, self.fleet, self._session, self.metrics, self.accelerator.tag)
+        self._tls: ssl.SSLContext | None = None
+        self._main = web.Server(self._handle, handler_cancellation=True)
+        self._status = web.Server(self._handle_status, handler_cancellation=True)
+        self._servers: list[asyncio.Server] = []  # the main one first
+
+    async def start(self, listeners: Listeners) -> None:
+        await self.apply(self.config)
+        front = None
+        if self.config.tls:
+            front = server_context(self.config.tls)
+            # Each handshake moves to the newest context, which is how certificates are renewed.
+            front.sni_callback = lambda connection, *_: setattr(connection, "context", self._tls)
+        await self._listen(self._main, listeners.main, front)
+        if listeners.status:
+            await self._listen(self._status, listeners.status, None)
+        if self._peers:
+            self._servers.append(
+                await asyncio.start_unix_server(self._tell_peer, self._peers.own_socket)
+            )
+
+    async def apply(self, config: Config) -> None:
+        await self.fleet.prepare(config)
+        self._tls = server_context(config.tls) if config.tls else None
+        # Nothing is awaited from here on, so no request sees half of each config.
+        self.config = config
+        self.proxy.apply(config)
+        self.fleet.apply(config)
+        self.generation += 1
+        self.report(None)
+
+    def report(self, config_error: str | None) -> None:
+        self.config_error = config_error
+        self.metrics.config_valid.set(config_error is None)
+
+    async def drain(self) -> None:
+        """Turns readiness off, accepts for a moment longer, and waits for open requests."""
+        self.proxy.draining = True
+        await asyncio.sleep(self.config.shutdown.delay)
+        self._servers[0].close()
+        await asyncio.sleep(_DRAIN_POLL_SECONDS)  # for requests on connections just accepted
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(self.config.shutdown.drain):
+                while self.proxy.budget.requests or self._unsent():
+                    await asyncio.sleep(_DRAIN_POLL_SECONDS)
+
+    async def close(self) -> None:
+        for server in self._servers:
+            server.close()
+        if self.proxy.budget.requests:
+            logger.warning("cutting %d open requests", self.proxy.budget.requests)
+        for connection in (*self._main.connections, *self._status.connections):
+            client = cast(Client, connection)
+            client.reset() if client.sender else client.force_close()
+        await asyncio.gather(self._main.shutdown(1), self._status.shutdown(1))
+        await self.fleet.close()
+        await self.accelerator.close()
+        await self._session.close()
+
+    def _unsent(self) -> bool:
+        transports = (connection.transport for connection in self._main.connections)
+        return any(transport and transport.get_write_buffer_size() for transport in transports)
+
+    async def _listen(
+        self, server: web.Server, sock: socket.socket, tls: ssl.SSLContext | None
+    ) -> None:
+        def accept() -> Client:
+            return Client(server, self.config.limits.headers)
+
+        loop = asyncio.get_running_loop()
+        self._servers.append(await loop.create_server(accept, sock=sock, ssl=tls, backlog=BACKLOG))
+
+    def _configure_drafting(self) -> None:
+        services = self.fleet.services
+        self.accelerator.configure(
+            [
+                Target(
+                    service.name,
+                    replica.endpoint,
+                    tuple(
+                        Tail(name, tail.endpoint)
+                        for name in service.config.drafters
+                        for tail in services[name].replicas
+                    ),
+                    service.config.mode,
+                    paused=service.config.speculate == 0,
+                )
+                for service in services.values()
+                if service.config.drafters
+                for replica in service.replicas
+            ]
+        )
+
+    async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
+        own = request.raw_path.startswith(OWN_PREFIX)
+        return await self._respond(request, self._public_route if own else self.proxy.handle)
+
+    async def _handle_status(self, request: web.BaseRequest) -> web.StreamResponse:
+        return await self._respond(request, self._own_route)
+
+    async def _respond(self, request: web.BaseRequest, handler: Handler) -> web.StreamResponse:
+        try:
+            response = await handler(request)
+        except GatewayError as error:
+            response = error.response()
+        if self.proxy.draining or not request.content.is_eof():
+            response.force_close()
+        else:
+            cast(Client, request.protocol).answered += 1
+        return response
+
+    async def _public_route(self, request: web.BaseRequest) -> web.Response:
+        if request.path not in ("/spectre/live", "/spectre/ready"):
+            if self.config.status_listen:
+                message = "status and metrics are on the gateway's `status_listen` address"
+                raise GatewayError(404, "not_found", message)
+            self.proxy.access.authenticate(request)
+        return await self._own_route(request)
+
+    async def _own_route(self, request: web.BaseRequest) -> web.Response:
+        if request.method not in ("GET", "HEAD"):
+            refusal = GatewayError(405, "method_not_allowed", "this route takes GET").response()
+            refusal.headers["Allow"] = "GET, HEAD"
+            return refusal
+        match request.path:
+            case "/spectre/live":
+                return web.json_response({"live": True})
+            case "/spectre/ready":
+                if reason := self._not_ready():
+                    raise GatewayError(503, "not_ready", reason)
+                return web.json_response({"ready": True})
+            case "/spectre/metrics":
+                return web.Response(
+                    body=self.metrics.render(), headers={"Content-Type": _METRICS_TYPE}
+                )
+            case "/spectre/status":
+                others = await self._peers.statuses() if self._peers else []
+                total = self.status()
+                for other in others:
+                    add(total, other)
+                return web.json_response(total)
+        raise GatewayError(404, "not_found", "try /spectre/live, ready, status or metrics")
+
+    def _not_ready(self) -> str | None:
+        if self.proxy.draining:
+            return "the gateway is shutting down"
+        if not any(r.healthy for service in self.fleet.services.values() for r in service.replicas):
+            return "no engine is healthy"
+        return None
+
+    def status(self) -> Status:
+        return {
+            "version": _VERSION,
+            "ready": self._not_ready() is None,
+            "workers": 1,
+            "in_flight": self.proxy.budget.requests,
+            "buffered_bytes": self.proxy.budget.buffered,
+            "config": {"generation": self.generation, "error": self.config_error},
+            "unresolved": dict(self.fleet.unresolved),
+            "models": {name: self._describe(each) for name, each in self.fleet.services.items()},
+        }
+
+    def _describe(self, service: Service) -> Status:
+        return {
+            "aliases": service.config.aliases,
+            "drafters": service.config.drafters,
+            "speculate": service.config.speculate,
+            "replicas": [
+                {
+                    "url": replica.endpoint.url,
+                    "healthy": replica.healthy,
+                    "problem": replica.problem,
+                    "in_flight": replica.in_flight,
+                    "requests": replica.requests,
+                    "speculation": self.accelerator.status(service.name, replica.endpoint.url),
+                }
+                for replica in service.replicas
+            ],
+        }
+
+    async def _tell_peer(self, _: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        writer.write(json.dumps(self.status()).encode())
+        writer.close()

@@ -1,0 +1,99 @@
+"""Runs one gateway under the operating system's signals, and keeps its config current."""
+
+import asyncio
+import contextlib
+import gc
+import logging
+import os
+import signal
+
+import uvloop
+
+from spectre.gateway import reload
+from spectre.gateway.config import Config
+from spectre.gateway.listeners import Listeners
+from spectre.gateway.reload import ConfigSource
+from spectre.gateway.server import Gateway
+from spectre.gateway.status import Peers
+from spectre.gateway.supervisor import SIGNALS
+
+logger = logging.getLogger("spectre.gateway")
+
+
+def run(
+    config: Config,
+    source: ConfigSource | None,
+    listeners: Listeners,
+    peers: Peers | None = None,
+    supervisor: int | None = None,
+) -> None:
+    uvloop.run(_serve(config, source, listeners, peers, supervisor))
+
+
+async def _serve(
+    config: Config,
+    source: ConfigSource | None,
+    listeners: Listeners,
+    peers: Peers | None,
+    supervisor: int | None,
+) -> None:
+    events = {number: asyncio.Event() for number in SIGNALS}
+    for number, event in events.items():
+        asyncio.get_running_loop().add_signal_handler(number, event.set)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
+
+    gateway = Gateway(config, peers)
+    await gateway.start(listeners)
+    gc.freeze()  # later collections, which pause every stream, skip the imported modules
+    scheme = "https" if config.tls else "http"
+    logger.info("listening on %s://%s", scheme, config.listen, extra={"models": [*config.models]})
+
+    async def terminate() -> None:
+        await events[signal.SIGTERM].wait()
+        logger.info("draining", extra={"in_flight": gateway.proxy.budget.requests})
+        await gateway.drain()
+        events[signal.SIGINT].set()
+
+    async def follow_supervisor() -> None:
+        while os.getppid() == supervisor:
+            await asyncio.sleep(reload.POLL_SECONDS)
+        events[signal.SIGTERM].set()
+
+    async with asyncio.TaskGroup() as group:
+        tasks = [group.create_task(terminate())]
+        if source:
+            tasks.append(group.create_task(keep_current(gateway, source, events[signal.SIGHUP])))
+        if supervisor:
+            tasks.append(group.create_task(follow_supervisor()))
+        await events[signal.SIGINT].wait()
+        for task in tasks:
+            task.cancel()
+    await gateway.close()
+    signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
+    logger.info("stopped")
+
+
+async def keep_current(gateway: Gateway, source: ConfigSource, hangup: asyncio.Event) -> None:
+    gateway.report(source.error)
+    while True:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(reload.POLL_SECONDS):
+                await hangup.wait()
+        asked = hangup.is_set()
+        hangup.clear()
+        try:
+            # In a thread: a network file system that hangs must not stop the streams.
+            if not asked and not await asyncio.to_thread(source.changed):
+                continue
+            if await asyncio.to_thread(source.reload):
+                await gateway.apply(source.config)
+            error = source.error
+        except Exception as failure:  # whatever a file holds, the old config serves on
+            logger.exception("the reload failed")
+            error = f"the reload failed: {failure!r}"
+        gateway.report(error)
+        gateway.metrics.reloads.labels("refused" if error else "applied").inc()
+        if error:
+            logger.error("config refused, the previous one stays: %s", error)
+        else:
+            logger.info("config reloaded", extra={"generation": gateway.generation})
