@@ -2,13 +2,21 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test lint types lock
+# SGLang starts in a third of the time once its bytecode is cached.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test exactness lint types lock
 
 demo: $(READY)
 	$(BIN)/spectre demo $(ARGS)
 
 test: $(READY)
 	$(BIN)/pytest $(ARGS)
+
+# On a GPU where there is one, with SGLang's own attention, CUDA graphs and overlap scheduler.
+exactness: $(READY)
+	$(BIN)/pytest tests/verify tests/engine/test_exactness.py tests/engine/test_sampling.py \
+		tests/engine/test_hard_cases.py $(ARGS)
 
 lint: types
 	$(BIN)/ruff check .

@@ -1,4 +1,4 @@
-"""Shortens a prompt by dropping its middle: instructions open a prompt, and the question ends it."""
+"""Shortens a prompt by dropping its middle: instructions open it, and the question ends it."""
 
 from collections.abc import Sequence
 from typing import TypeVar

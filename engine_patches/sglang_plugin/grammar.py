@@ -9,7 +9,7 @@ from .layout import Layout
 
 
 class GrammarMasks:
-    """Walks each grammar along its draft and back. The draft is cut where the grammar forbids it."""
+    """Walks each grammar along its draft and back, cutting the draft where it is forbidden."""
 
     def __init__(self, reqs: Sequence[Any], width: int, vocab_size: int, device: str) -> None:
         self._grammars = [None if req.finished() else req.grammar for req in reqs]

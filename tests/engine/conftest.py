@@ -1,0 +1,52 @@
+"""Engines that several modules share. Each takes half a minute to start and about 3 GB."""
+
+import itertools
+
+import pytest
+
+from tests.engine.servers import PLUGIN, SMALL, Engine, Gateway
+
+FEATURES = (
+    *("--enable-custom-logit-processor", "--enable-metrics", "--enable-cache-report"),
+    *("--tool-call-parser", "qwen25", "--chunked-prefill-size", "128"),
+)
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.path.parent.name == "engine":
+            item.add_marker(pytest.mark.engine)
+
+
+@pytest.fixture(scope="session")
+def new_log(tmp_path_factory):
+    folder, numbers = tmp_path_factory.mktemp("logs"), itertools.count()
+    return lambda name: folder / f"{next(numbers)}-{name}.log"
+
+
+@pytest.fixture(scope="session")
+def _pair(new_log):
+    with (
+        Engine(SMALL, *FEATURES, *PLUGIN, log=new_log("target")) as target,
+        Engine(SMALL, *FEATURES, "--enable-priority-scheduling", log=new_log("stock")) as stock,
+    ):
+        yield target.wait(), stock.wait()
+
+
+@pytest.fixture(scope="session")
+def target(_pair):
+    """SmolLM2-135M in float32, with the plugin."""
+    return _pair[0]
+
+
+@pytest.fixture(scope="session")
+def stock(_pair):
+    """The same without the plugin: the reference for every answer, and a tail."""
+    return _pair[1]
+
+
+@pytest.fixture(scope="module")
+def gateway(target, stock, new_log):
+    """Forced to draft: with a drafter as slow as its target, `auto` would rightly stop."""
+    with Gateway(target.url, stock.url, mode="ordinary", log=new_log("gateway")) as gateway:
+        yield gateway.wait_for_drafts()

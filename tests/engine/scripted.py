@@ -1,0 +1,129 @@
+"""Drafters that follow a script, on a real link to a real engine."""
+
+import asyncio
+import contextlib
+import random
+import secrets
+from collections import defaultdict
+from dataclasses import dataclass
+
+import aiohttp
+
+from spectre.engine_patches.protocol import TAG_HEADER, Closed, Draft, Opened, Verdict
+from spectre.gateway.endpoint import Endpoint
+from spectre.gateway.link import LinkError, connect
+
+KINDS = ("right", "wrong", "erratic")
+
+
+@dataclass
+class Followed:
+    name: str
+    prompt: tuple
+    output: list
+
+
+class Scripted:
+    """`answers` maps a request's name and prompt to the answers known for it.
+
+    The kind "silent" drafts nothing and records those answers. "right" replays them, "wrong" is
+    off at every token, and "erratic" is right, wrong, late, doubled, reordered and out of range.
+    """
+
+    def __init__(self, url, kind, answers=None, key=None):
+        self.kind, self.answers = kind, defaultdict(list) if answers is None else answers
+        self.verified, self.accepted = defaultdict(int), defaultdict(int)  # by name
+        self.open, self.steps, self.reasons, self.refusals = {}, [], [], []
+        self._endpoint, self._id = Endpoint(url, key), secrets.token_hex(8)
+        self._random, self._held = random.Random(7), []
+        self._linked = asyncio.Event()
+
+    def headers(self, name):
+        return {TAG_HEADER: f"{self._id}.{name}"}
+
+    async def __aenter__(self):
+        self.http = aiohttp.ClientSession(
+            self._endpoint.url, connector=aiohttp.TCPConnector(limit=0)
+        )
+        self._session = aiohttp.ClientSession()
+        self._task = asyncio.create_task(self._run())
+        await asyncio.wait_for(self._linked.wait(), 30)
+        return self
+
+    async def __aexit__(self, *_):
+        self._task.cancel()
+        with contextlib.suppress(asyncio.CancelledError):
+            await self._task
+        await self._session.close()
+        await self.http.close()
+
+    async def generate(self, name, body):
+        async with self.http.post("/generate", json=body, headers=self.headers(name)) as response:
+            assert response.status == 200, await response.text()
+            return await response.json()
+
+    async def all_closed(self):
+        async with asyncio.timeout(60):
+            while self.open:
+                await asyncio.sleep(0.05)
+
+    async def _run(self):
+        while True:
+            try:
+                async with connect(self._session, self._endpoint, self._id) as link:
+                    self.hello = link.hello
+                    self._linked.set()
+                    while True:
+                        for message in await link.receive():
+                            if drafts := self._react(message):
+                                link.send(tuple(drafts))
+            except LinkError as error:
+                self.refusals.append(error)
+                self.open.clear()
+                self._held.clear()
+                await asyncio.sleep(0.05)
+
+    def _react(self, message):
+        match message:
+            case Opened():
+                name = message.tag.partition(".")[2]
+                self.open[message.sequence] = Followed(name, message.prompt, list(message.output))
+                return self._drafts(message.sequence)
+            case Closed():
+                followed = self.open.pop(message.sequence)
+                self.reasons.append(message.reason)
+                if self.kind == "silent" and message.reason != "retracted":
+                    self.answers[followed.name, followed.prompt].append(followed.output)
+            case Verdict():
+                self.steps += [message] if message.step else []
+                for commit in message.commits:
+                    followed = self.open[commit.sequence]
+                    assert commit.position == len(followed.output)
+                    followed.output += commit.tokens
+                    self.verified[followed.name] += commit.verified
+                    self.accepted[followed.name] += len(commit.tokens) - 1
+                return [d for commit in message.commits for d in self._drafts(commit.sequence)]
+
+    def _drafts(self, sequence):
+        if self.kind == "silent":
+            return []
+        followed, rand, size = self.open[sequence], self._random, self.hello.vocab_size
+        at = len(followed.output)
+        known = self.answers.get((followed.name, followed.prompt), [])
+        right = next((answer[at : at + 16] for answer in known if answer[:at] == followed.output), [])
+        if self.kind == "right":
+            # Lengths vary, so that an answer's end falls at every place in a run.
+            return [Draft(sequence, at, tuple(right), rand.randint(3, 7), 1.0 if right else 0.0)]
+        if self.kind == "wrong":
+            wrong = [(token + 1) % size for token in right or [0]]
+            return [Draft(sequence, at, tuple(wrong), rand.randint(1, 2), 1.0)]
+        tokens = [t if rand.random() < 0.85 else rand.randrange(size) for t in right]
+        if rand.random() < 0.003:
+            tokens.append(rand.choice([-1, size, 1 << 40]))
+        position = max(0, at + rand.choice([0, 0, 0, 0, 0, 0, -1, 1, 1000]))
+        draft = Draft(sequence, position, tuple(tokens), rand.randint(0, 9), rand.choice([0, 0.02]))
+        self._held += [draft] * rand.choice([1, 1, 2])
+        rand.shuffle(self._held)
+        keep = rand.choice([0, 0, 0, 1, 3])
+        now, self._held = self._held[keep:], self._held[:keep]
+        return now

@@ -1,0 +1,167 @@
+"""Real SGLang servers and gateways, as child processes."""
+
+import contextlib
+import functools
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+from pathlib import Path
+
+import psutil
+import yaml
+from prometheus_client.parser import text_string_to_metric_families
+
+SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MEDIUM = "HuggingFaceTB/SmolLM2-360M-Instruct"
+PLUGIN = ("--speculative-algorithm", "SPECTRE")
+
+
+@functools.cache
+def on_gpu():
+    import torch
+
+    return torch.cuda.is_available()
+
+
+@functools.cache
+def snapshot(name):
+    from huggingface_hub import snapshot_download
+
+    return snapshot_download(name, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def until(condition, what, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"timed out waiting for {what}"
+        time.sleep(0.1)
+    return result
+
+
+class Server:
+    """Starts at once; `wait` until it is ready. Use it as a context manager."""
+
+    ready_path = "/ready"
+
+    def __init__(self, command, port, log, env=None):
+        self.url, self.port, self.log = f"http://127.0.0.1:{port}", port, Path(log)
+        self._command = [str(word) for word in command]
+        self._env = {**os.environ, **(env or {})}
+        self._env.pop("PYTHONDONTWRITEBYTECODE", None)
+        self.start()
+
+    def start(self):
+        with self.log.open("ab") as log:
+            self.process = subprocess.Popen(
+                self._command, env=self._env, stdout=log, stderr=log, start_new_session=True
+            )
+        return self
+
+    def wait(self):
+        def ready():
+            assert self.process.poll() is None, f"it exited:\n{self.output()[-4000:]}"
+            with contextlib.suppress(OSError):
+                return self.get(self.ready_path) is not None
+
+        until(ready, f"{self.url} to start", 500)
+        return self
+
+    def get(self, path):
+        with urllib.request.urlopen(self.url + path, timeout=30) as response:
+            return response.read().decode()
+
+    def post(self, path, body, headers=None):
+        headers = {"Content-Type": "application/json", **(headers or {})}
+        request = urllib.request.Request(self.url + path, json.dumps(body).encode(), headers)
+        with urllib.request.urlopen(request, timeout=300) as response:
+            text = response.read().decode()
+            return json.loads(text) if "json" in response.headers["Content-Type"] else text
+
+    def metric(self, name, path="/metrics", **labels):
+        """The sum of the samples that have these labels."""
+        return sum(
+            sample.value
+            for family in text_string_to_metric_families(self.get(path))
+            for sample in family.samples
+            if sample.name == name and labels.items() <= sample.labels.items()
+        )
+
+    def output(self):
+        return self.log.read_text(errors="replace")
+
+    def signal(self, number):
+        """To the server and all its children."""
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.process.pid, number)
+
+    def kill(self):
+        with contextlib.suppress(psutil.Error):
+            for child in psutil.Process(self.process.pid).children(recursive=True):
+                child.kill()
+        self.signal(signal.SIGKILL)
+        self.process.wait()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.kill()
+
+
+class Engine(Server):
+    """SGLang in float32, unless the flags say otherwise: a later flag wins."""
+
+    def __init__(self, model, *flags, log, env=None):
+        port, env = free_port(), {"OMP_NUM_THREADS": "1", **(env or {})}
+        path = model if Path(model).is_dir() else snapshot(model)
+        if on_gpu():  # of SGLang's GPU attention back ends, only this one takes float32
+            device = ["--attention-backend", "triton", "--mem-fraction-static", "0.5"]
+        else:
+            device, env["SPECTRE_CPU"] = ["--device", "cpu"], "1"
+        command = [Path(sys.executable).with_name("sglang"), "serve", "--model-path", path]
+        command += ["--port", port, "--dtype", "float32", "--served-model-name", "model"]
+        command += ["--max-total-tokens", 8192, "--context-length", 2048, *device, *flags]
+        super().__init__(command, port, log, env)
+
+
+class Gateway(Server):
+    """`spectre serve` with the models `target` and `drafter`; `settings` go to the target's."""
+
+    ready_path = "/spectre/ready"
+
+    def __init__(self, target_url, drafter_url, *, log, env=None, **settings):
+        port, config = free_port(), Path(log).with_suffix(".yaml")
+        models = {
+            "target": {"urls": [target_url], "drafters": ["drafter"], **settings},
+            "drafter": {"urls": [drafter_url]},
+        }
+        config.write_text(
+            yaml.safe_dump({"listen": f"127.0.0.1:{port}", "models": models}, sort_keys=False)
+        )
+        command = [sys.executable, "-m", "spectre.gateway", "serve", "--config", config]
+        super().__init__(command, port, log, env)
+
+    def speculation(self):
+        status = json.loads(self.get("/spectre/status"))
+        return status["models"]["target"]["replicas"][0]["speculation"]
+
+    def wait_for_drafts(self):
+        until(lambda: self.wait().speculation()["drafting"], "the link and the drafter")
+        return self
+
+    def metric(self, name, **labels):
+        return super().metric(name, "/spectre/metrics", **labels)
+
+    def accepted(self):
+        return self.metric("spectre_draft_tokens_accepted_total")
