@@ -39,6 +39,11 @@ def verify(
     if not len(batch.starts):
         nothing = logits.new_empty(0, dtype=torch.int32)
         return Accepted(nothing, nothing.view(0, batch.width))
+    if logits.is_cuda:
+        # Imported late: a CPU needs no Triton.
+        from . import kernel
+
+        return kernel.verify(logits, batch, floors)
     return sample_and_walk(host.sample, logits, batch, floors)
 
 
@@ -69,4 +74,8 @@ def find_floors(
         top_ps=top_ps,
         min_ps=min_ps,
     )
+    if logits.is_cuda:
+        from . import kernel
+
+        return kernel.find_floors(logits, temperatures, top_ks, top_ps, min_ps)
     return host_floors.find_floors(logits, temperatures, top_ks, top_ps, min_ps)

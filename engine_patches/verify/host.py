@@ -16,6 +16,8 @@ def without_nan(logits: Tensor) -> Tensor:
     return logits.float().nan_to_num(-math.inf, math.inf, -math.inf)
 
 
+# Most of the time goes to dispatching small operations, which this mode makes cheaper.
+@torch.inference_mode()
 def sample(
     logits: Tensor, temperatures: Tensor, seeds: Tensor, positions: Tensor, floors: Tensor | None
 ) -> Tensor:
@@ -38,13 +40,13 @@ def _draw(
     """Score only the groups whose bound reaches the best score."""
     if short := -logits.shape[1] % GROUP:
         logits = torch.nn.functional.pad(logits, (0, short), value=-math.inf)
-    logits = logits.unflatten(1, (-1, GROUP))
+    peaks = torch.max_pool1d(logits, [GROUP])[:, :, None]
+    logits = logits.reshape(len(logits), -1, GROUP)
     scale, floors = scale[:, None, None], floors[:, None, None]
     total = logits.shape[1]
 
     key = noise.row_key(seeds, positions)
     uniform, leader = noise.leaders(key, torch.arange(total, device=logits.device)[:, None])
-    peaks = logits.amax(2, keepdim=True)
     bounds = torch.where(peaks >= floors, peaks + scale * noise.ceiling(uniform), -math.inf)
 
     count = min(FIRST_TRY, total)

@@ -8,61 +8,67 @@ from torch import Tensor
 from .host import without_nan
 from .noise import scale
 
-# Top-p weighs tokens in buckets of 1/64 nat below the peak. All beyond 32 nats share the last.
-BUCKETS_PER_NAT = 64
-BUCKETS = 2048
+# Top-p weighs tokens in buckets, 32 for each halving of the probability. Tokens more than DEPTH
+# halvings below the peak count as that low: they weigh nothing, and denormal numbers are slow.
+BUCKETS_PER_HALVING = 32
+DEPTH = 64
 
 
 def find_floors(
     logits: Tensor, temperatures: Tensor, top_ks: Tensor, top_ps: Tensor, min_ps: Tensor
 ) -> Tensor:
+    """Row by row, which keeps the temporaries in the cache and lets each row skip its own rules."""
+    rules = zip(*(x.tolist() for x in (scale(temperatures), top_ks, top_ps, min_ps)), strict=True)
+    floors = [_floor(row, *rule) for row, rule in zip(logits, rules, strict=True)]
+    exact = torch.tensor(floors, dtype=torch.float64, device=logits.device)
+    rounded = exact.float()
+    # Upwards: at a tiny temperature the next float down is far less probable.
+    return torch.where(rounded < exact, rounded.nextafter(rounded.new_tensor(math.inf)), rounded)
+
+
+def _floor(row: Tensor, temperature: float, top_k: int, top_p: float, min_p: float) -> float:
     """Each rule keeps a prefix of the same ranking, so the joint floor is the highest of three."""
-    logits, temperatures = without_nan(logits), scale(temperatures)
-    peaks = logits.amax(1)
-    active = (temperatures > 0) & peaks.isfinite()
-    floors = _min_p_floors(peaks, temperatures, min_ps)
+    by_rank = 1 <= top_k < len(row)
+    if temperature == 0 or not (by_rank or top_p < 1 or min_p > 0):
+        return -math.inf
+    row = without_nan(row)
+    peak = float(row.amax())
+    if math.isinf(peak):
+        return -math.inf
 
-    by_k = active & (top_ks >= 1) & (top_ks < logits.shape[1])
-    if by_k.any():
-        ks = top_ks[by_k].long()
-        ranked = _rows(logits, by_k).topk(int(ks.max())).values
-        floors[by_k] = floors[by_k].maximum(ranked.gather(1, ks[:, None] - 1)[:, 0])
-
-    by_p = active & (top_ps < 1)
-    if by_p.any():
-        found = _top_p_floors(_rows(logits, by_p), peaks[by_p], temperatures[by_p], top_ps[by_p])
-        floors[by_p] = floors[by_p].maximum(found)
-    return torch.where(active, floors, -math.inf)
+    floor = peak + temperature * math.log(min(min_p, 1)) if min_p > 0 else -math.inf
+    ranked = row.topk(top_k).values if by_rank else None
+    if top_p < 1:
+        rate = math.log2(math.e) / max(temperature, 1e-30)
+        return max(floor, _top_p_floor(row, ranked, peak, rate, max(top_p, 0)))
+    return floor if ranked is None else max(floor, float(ranked[-1]))
 
 
-def _rows(logits: Tensor, chosen: Tensor) -> Tensor:
-    return logits if chosen.all() else logits[chosen]
+def _top_p_floor(
+    row: Tensor, ranked: Tensor | None, peak: float, rate: float, top_p: float
+) -> float:
+    """The last of the ranked logits that top-p keeps. The peak weighs 1.
+
+    Without a ranking from top-k, only the bucket in which the mass passes top_p is sorted.
+    """
+    halvings = _halvings(row, peak, rate)
+    weights = halvings.exp2()
+    limit = top_p * float(weights.sum())
+    if limit < 1:
+        return peak
+    if ranked is None:
+        buckets = halvings.mul_(-BUCKETS_PER_HALVING).long()
+        masses = weights.new_zeros(DEPTH * BUCKETS_PER_HALVING + 1, dtype=torch.float64)
+        through = masses.scatter_add_(0, buckets, weights.double()).cumsum(0)
+        # From this sum, so that rounding cannot put the limit past the last bucket.
+        limit = top_p * float(through[-1])
+        edge = int(torch.searchsorted(through, limit, right=True))
+        limit -= float(through[edge - 1]) if edge else 0
+        ranked = row.masked_select(buckets.short() == edge).sort(descending=True).values
+    before = _halvings(ranked[:-1], peak, rate).exp2().cumsum(0, dtype=torch.float64)
+    return float(ranked[torch.searchsorted(before, limit, right=True)])
 
 
-def _min_p_floors(peaks: Tensor, temperatures: Tensor, min_ps: Tensor) -> Tensor:
-    exact = peaks + temperatures.double() * min_ps.double().clamp(0, 1).log()
-    floors = exact.float()
-    # Rounded up: at a tiny temperature the next float down is far less probable.
-    return torch.where(floors < exact, floors.nextafter(peaks), floors)
-
-
-def _top_p_floors(logits: Tensor, peaks: Tensor, temperatures: Tensor, top_ps: Tensor) -> Tensor:
-    """Find the bucket in which the mass passes top_p, and sort that bucket alone."""
-    # The limit keeps exp away from denormal numbers, which are slow.
-    gaps = (logits - peaks[:, None]).div_(temperatures[:, None]).clamp_(min=-80)
-    weights = gaps.exp().double()
-    buckets = gaps.mul_(-BUCKETS_PER_NAT).clamp_(max=BUCKETS - 1).long()
-    masses = weights.new_zeros(len(logits), BUCKETS).scatter_add_(1, buckets, weights)
-    through = masses.cumsum(1)
-    limits = top_ps[:, None].clamp(min=0) * through[:, -1:]
-    edge = torch.searchsorted(through, limits, right=True)
-
-    rows, columns = (buckets == edge).nonzero(as_tuple=True)
-    places = torch.arange(len(rows), device=rows.device) - torch.searchsorted(rows, rows)
-    members = logits.new_full((len(logits), int(places.max()) + 1), -math.inf)
-    members[rows, places] = logits[rows, columns]
-    ranked = members.sort(descending=True).values
-    shares = ((ranked - peaks[:, None]) / temperatures[:, None]).exp().double()
-    before = (through - masses).gather(1, edge) + shares.cumsum(1) - shares
-    kept = (before <= limits) & (ranked > -math.inf)
-    return torch.where(kept, ranked, ranked[:, :1]).amin(1)
+def _halvings(logits: Tensor, peak: float, rate: float) -> Tensor:
+    """log2 of the probability over the peak's."""
+    return (logits - peak).mul_(rate).clamp_(min=-DEPTH)

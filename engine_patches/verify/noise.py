@@ -30,17 +30,26 @@ MAX_TEMPERATURE = 1e30
 CEILING_SLOPE = math.log(2) / 2**23
 CEILING_BASE = math.log(GROUP) + 127 * math.log(2) + 0.001
 
-_WORD = 0xFFFFFFFF
+# On small tensors, wrapping a Python integer costs more than the operation.
+_WORD, _WORD_BITS, _MULTIPLIER = (
+    torch.tensor(value, device="cpu") for value in (0xFFFFFFFF, 32, MULTIPLIER)
+)
 
 Key = tuple[Tensor, Tensor]
 
 
 def philox(left: Tensor, right: Tensor, key: Tensor) -> tuple[Tensor, Tensor]:
     """Philox2x32-10 on the low 32 bits of int64 tensors."""
-    # Only the word that is multiplied needs its high bits cleared.
-    for step in range(ROUNDS):
-        product = (left & _WORD) * MULTIPLIER
-        left, right = (product >> 32) ^ right ^ (key + step * KEY_STEP), product
+    left = left + torch.zeros_like(key)  # a copy in the result's shape, to work on in place
+    offsets = torch.arange(0, ROUNDS * KEY_STEP, KEY_STEP, device=key.device)
+    for round_key in (key[..., None] + offsets).unbind(-1):
+        # Only the word that is multiplied needs its high bits cleared.
+        left &= _WORD
+        left *= _MULTIPLIER
+        high = left >> _WORD_BITS
+        high ^= right
+        high ^= round_key
+        left, right = high, left
     return left & _WORD, right & _WORD
 
 
@@ -57,7 +66,7 @@ def leaders(key: Key, groups: Tensor) -> tuple[Tensor, Tensor]:
     """
     bits, place = philox(groups, *key)
     uniform = ((bits.float() + 0.5) * 2.0**-32).clamp(max=LARGEST_UNIFORM)
-    return uniform, place % GROUP
+    return uniform, place & (GROUP - 1)
 
 
 def ceiling(uniform: Tensor) -> Tensor:

@@ -1,0 +1,97 @@
+"""Launching the Triton kernels. Nothing here reads a device's memory, so a CUDA graph holds it."""
+
+import functools
+
+import torch
+from torch import Tensor
+
+from . import kernel_floors, kernel_sample, kernel_walk
+from .batch import Accepted, Batch
+
+# Bytes of logits for each program. Scoring costs the same in all, so a large split does the least
+# work for each byte, and a small one spreads a small batch over the card.
+SPLIT_BYTES = (8 * 1024, 32 * 1024, 64 * 1024)
+# A larger split is used once it gives each multiprocessor this many programs.
+PROGRAMS_TO_FILL = 4
+LOAD_BYTES = 16
+
+
+def verify(
+    logits: Tensor, batch: Batch, floors: Tensor | None = None, *, split_bytes: int | None = None
+) -> Accepted:
+    """Two launches. The result does not depend on split_bytes."""
+    sequences, width, vocab_size = len(batch.starts), batch.width, logits.shape[1]
+    run = _run(logits)
+    split = (split_bytes or _split_bytes(logits)) // logits.element_size()
+    splits = -(-vocab_size // split)
+    starts, lengths = batch.starts.contiguous(), batch.lengths.contiguous()
+    split_scores = logits.new_empty((sequences, width, splits), dtype=torch.float64)
+    split_tokens = logits.new_empty((sequences, width, splits), dtype=torch.int32)
+    counts = logits.new_empty(sequences, dtype=torch.int32)
+    committed = logits.new_empty((sequences, width), dtype=torch.int32)
+    with torch.cuda.device(logits.get_device()):
+        kernel_sample.sample_splits[(split_scores.numel(),)](
+            logits,
+            None if floors is None else floors.contiguous(),
+            starts,
+            lengths,
+            batch.temperatures.contiguous(),
+            batch.seeds.contiguous(),
+            batch.positions.contiguous(),
+            split_scores,
+            split_tokens,
+            logits.stride(0) // run,
+            vocab_size,
+            width,
+            SPLIT=split,
+            RUN=run,
+            num_warps=kernel_sample.WARPS,
+        )
+        kernel_walk.walk_drafts[(sequences,)](
+            split_scores,
+            split_tokens,
+            batch.tokens.contiguous(),
+            starts,
+            lengths,
+            counts,
+            committed,
+            width,
+            splits,
+            num_warps=kernel_walk.WARPS,
+        )
+    return Accepted(counts, committed)
+
+
+def find_floors(
+    logits: Tensor, temperatures: Tensor, top_ks: Tensor, top_ps: Tensor, min_ps: Tensor
+) -> Tensor:
+    floors = logits.new_empty(len(logits), dtype=torch.float32)
+    with torch.cuda.device(logits.get_device()):
+        kernel_floors.bisect_floors[(len(logits),)](
+            logits,
+            *(vector.contiguous() for vector in (temperatures, top_ks, top_ps, min_ps)),
+            floors,
+            logits.stride(0),
+            logits.shape[1],
+            num_warps=kernel_floors.WARPS,
+        )
+    return floors
+
+
+def _run(logits: Tensor) -> int:
+    run = LOAD_BYTES // logits.element_size()
+    return 1 if logits.data_ptr() % LOAD_BYTES or logits.stride(0) % run else run
+
+
+def _split_bytes(logits: Tensor) -> int:
+    programs = PROGRAMS_TO_FILL * _multiprocessors(logits.device)
+    largest = logits.numel() * logits.element_size() // programs
+    return max((size for size in SPLIT_BYTES if size <= largest), default=SPLIT_BYTES[0])
+
+
+@functools.cache
+def _multiprocessors(device: torch.device) -> int:
+    """1 under Triton's interpreter."""
+    if device.type != "cuda":
+        return 1
+    return int(torch.cuda.get_device_properties(device).multi_processor_count)
