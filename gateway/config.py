@@ -29,6 +29,10 @@ class Url:
     def __str__(self) -> str:
         return f"{self.scheme}://{self.address}{self.prefix}"
 
+    @property
+    def host_header(self) -> str:
+        return str(self.address).removesuffix(":80" if self.scheme == "http" else ":443")
+
 
 @dataclass(frozen=True)
 class Model:
@@ -82,4 +86,8 @@ class Config:
 
     @property
     def tails(self) -> set[str]:
-        return {name for model in self.models.values() for name in model.drafters}
+        """The drafters, and any other model that names one of their servers."""
+        models = self.models
+        drafters = {name for model in models.values() for name in model.drafters}
+        urls = {url for name in drafters for url in models[name].urls}
+        return {name for name, model in models.items() if urls.intersection(model.urls)}

@@ -33,6 +33,13 @@ LIMITS: Parsers = {
     "buffered": values.size,
 }
 SHUTDOWN: Parsers = {"delay": values.seconds, "drain": values.seconds}
+_HOMES = {
+    **dict.fromkeys(TLS_KEYS, "under `tls`"),
+    **dict.fromkeys(LIMITS, "under `limits`"),
+    **dict.fromkeys(SHUTDOWN, "under `shutdown`"),
+    **dict.fromkeys(MODEL_KEYS, "under a model"),
+    **dict.fromkeys(TOP_KEYS, "at the top, not indented"),
+}
 
 
 def read_file(path: Path) -> bytes:
@@ -68,7 +75,7 @@ class _Reader:
         self._read = read
 
     def config(self, root: Node) -> Config:
-        fields = root.fields(TOP_KEYS)
+        fields = root.fields(TOP_KEYS, _HOMES)
         models = fields["models"].fields() if "models" in fields else {}
         if not models:
             raise fields.get("models", root).error("needs `models`, with at least one model")
@@ -101,7 +108,7 @@ class _Reader:
         node = models[name]
         if not name or not name.isprintable():
             raise node.error("a model's name must be printable text")
-        fields = node.fields(MODEL_KEYS)
+        fields = node.fields(MODEL_KEYS, _HOMES)
         lists = {k: fields[k].values(parse) for k, parse in MODEL_LISTS.items() if k in fields}
         if not lists.get("urls"):
             raise node.error("needs `urls`, as in `urls: http://127.0.0.1:30000`")

@@ -7,8 +7,8 @@ Every scalar stays text until the key that owns it parses it, so a model may be 
 import json
 import os
 import re
-from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 import yaml
@@ -70,16 +70,29 @@ class Node:
             found.append(value)
         return tuple(found)
 
-    def fields(self, known: Collection[str] | None = None) -> dict[str, "Node"]:
+    def fields(
+        self, known: Collection[str] | None = None, elsewhere: Mapping[str, str] | None = None
+    ) -> dict[str, "Node"]:
+        """`elsewhere` says where keys belong that are right, but not here."""
         found: dict[str, Node] = {}
         layers = [self]
         for layer in layers:  # grows by each `<<`; earlier layers win
             if len(layers) > _MAX_MERGES:
                 raise self.error("`<<` merges a mapping into itself")
-            found = layer._own_fields(known, layers) | found
+            found = layer._own_fields(layers) | found
+        for name, node in found.items():
+            if known is not None and name not in known:
+                home = (elsewhere or {}).get(name)
+                hint = f"it belongs {home}" if home else nearest(name, known)
+                # In `{key:secret}` all of it is the name.
+                shown = name.partition(":")[0]
+                problem = f"unknown key {name!r}; {hint}"
+                if shown != name:
+                    problem = f"put a space after the colon of {shown!r}"
+                raise replace(node, place=self.place).error(problem)
         return found
 
-    def _own_fields(self, known: Collection[str] | None, layers: list["Node"]) -> dict[str, "Node"]:
+    def _own_fields(self, layers: list["Node"]) -> dict[str, "Node"]:
         if self.empty:
             return {}
         if not isinstance(self.tree, yaml.MappingNode):
@@ -91,8 +104,6 @@ class Node:
                 layers += self._at(value, key, self.place).items()
                 continue
             name = label._text()
-            if known is not None and name not in known:
-                raise label.error(f"unknown key {name!r}; {nearest(name, known)}")
             if name in own:
                 raise label.error(f"{name!r} is already set on line {own[name].line}")
             own[name] = self._at(value, key, f"{self.place}.{name}" if self.place else name)
@@ -111,6 +122,8 @@ class Node:
             raise self.error('has curly quotes; use straight ones (")')
         if "${" in text:
             raise self.error("has a `${` with no `}`; write `$${...}` for the characters")
+        if re.fullmatch(r"\$[A-Z_][A-Z0-9_]*", text):  # as a key, it would be one anyone can guess
+            raise self.error("write ${NAME} for a variable, with the braces")
         return _PLACEHOLDER.sub(self._expand, text).strip()
 
     def _expand(self, placeholder: re.Match[str]) -> str:
@@ -135,7 +148,8 @@ def parse(file: str, data: bytes) -> Node:
     text = _VARIABLE.sub(set_aside, _ODD_SPACE.sub(" ", decode(data)))
     text = re.sub(r"\r*\n|\r", "\n", text)
     # PyYAML refuses a tab anywhere between tokens, but only one in the indentation is ambiguous.
-    text = re.sub(r"(?m)^[ \t]+(?=#|$)", "", text)
+    indentation = r"(?m)^[ \t]+" if text.lstrip().startswith("{") else r"(?m)^[ \t]+(?=#|$)"
+    text = re.sub(indentation, "", text)
     text = re.sub(r"(?m)\S.*\t.*", lambda found: found[0].replace("\t", " "), text)
     try:
         documents = [d for d in yaml.compose_all(text, yaml.SafeLoader) if d.tag != _NULL]
@@ -158,7 +172,11 @@ def _syntax_error(file: str, text: str, error: yaml.MarkedYAMLError) -> ConfigEr
     """Without PyYAML's excerpt of the line, which may hold a key."""
     number = error.problem_mark.line if error.problem_mark else 0
     line = "".join(text.splitlines()[number : number + 1])
-    problem = f"not valid YAML: {error.problem}"
+    # A key that starts with * or ! is read as an alias or a tag, and would be quoted as one.
+    problem = re.sub(
+        r"(alias|tag handle) '.*", r"\1; put quotes round the value", str(error.problem)
+    )
+    problem = f"not valid YAML: {problem}"
     if line.lstrip(" ").startswith("\t"):
         problem = "is indented with a tab; YAML needs spaces"
     elif re.search(r"\[[0-9a-f]*:[0-9a-f:]+\]", line):

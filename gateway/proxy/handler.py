@@ -64,7 +64,7 @@ class Proxy:
             return error.response()
         except web.HTTPException as answer:
             call.status = answer.status
-            raise
+            return web.Response(status=answer.status)
         except Exception:
             call.status = 500
             raise

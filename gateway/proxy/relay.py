@@ -48,6 +48,7 @@ class Relay:
         self._reusable = False
         self._delimited = True  # whether the client can tell a cut from the end by the framing
         self._tunnel = False
+        self._paused = False  # the engine's socket, for a slow client
         self._held = 0
 
     async def run(self, head: bytes) -> Outcome:
@@ -156,6 +157,7 @@ class Relay:
 
     def client_congested(self, congested: bool) -> None:
         client, engine = self._client.transport, self._upstream.transport
+        self._paused = congested
         self._hold(client.get_write_buffer_size() if client and congested else 0)
         if not engine.is_closing():
             engine.pause_reading() if congested else engine.resume_reading()
@@ -182,7 +184,7 @@ class Relay:
         upstream = self._upstream
         if upstream.receiver is not self:
             return
-        if self._held:
+        if self._paused:
             self.client_congested(False)
         upstream.receiver = self._client.sender = None
         self._call.outcome = outcome

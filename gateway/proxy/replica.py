@@ -60,6 +60,28 @@ async def read_some(response: aiohttp.ClientResponse, limit: int = _MAX_LISTING)
         return whole.partial
 
 
+async def _get(
+    session: aiohttp.ClientSession, endpoint: Endpoint, host: str, path: str
+) -> tuple[int, bytes]:
+    async with (
+        asyncio.timeout(CHECK_TIMEOUT_SECONDS),
+        session.get(endpoint.url + path, **endpoint.options({"Host": host})) as response,
+    ):
+        return response.status, await read_some(response)
+
+
+async def health(session: aiohttp.ClientSession, endpoint: Endpoint, host: str) -> str | None:
+    """What is wrong, if anything. SGLang's /health generates a token, so /ready is asked first."""
+    try:
+        for path in ("/ready", "/health"):
+            status, _ = await _get(session, endpoint, host, path)
+            if not 400 <= status < 500 and status != 501:
+                return f"{path} answers {status}" if status >= 500 else None
+    except (aiohttp.ClientError, OSError) as error:
+        return describe(error)
+    return None  # it has neither route, but it does answer
+
+
 class Replica:
     def __init__(
         self,
@@ -72,8 +94,7 @@ class Replica:
         self.model = model
         self.endpoint = endpoint
         self.pool = Pool(Address(host, url.address.port), endpoint)
-        default_port = ":80" if url.scheme == "http" else ":443"
-        self.host = str(url.address).removesuffix(default_port)  # for the Host header
+        self.host = url.host_header
         self.prefix = url.prefix.encode()
         self.host_line = b" HTTP/1.1\r\nHost: %b\r\n" % self.host.encode()
         # uvicorn takes the scheme of its redirects from X-Forwarded-Proto.
@@ -100,7 +121,7 @@ class Replica:
         failures = 0
         while True:
             self._ejected.clear()
-            problem = await self._check(session)
+            problem = await health(session, self.endpoint, self.host)
             failures = failures + 1 if problem else 0
             if problem and (failures >= FAILURES_TO_EJECT or not self.healthy):
                 self.eject(problem)
@@ -118,28 +139,9 @@ class Replica:
             except TimeoutError:
                 pass
 
-    async def _get(self, session: aiohttp.ClientSession, path: str) -> tuple[int, bytes]:
-        options = self.endpoint.options({"Host": self.host})
-        async with (
-            asyncio.timeout(CHECK_TIMEOUT_SECONDS),
-            session.get(self.endpoint.url + path, **options) as response,
-        ):
-            return response.status, await read_some(response)
-
-    async def _check(self, session: aiohttp.ClientSession) -> str | None:
-        """SGLang's /health generates a token, so /ready is asked first."""
-        try:
-            for path in ("/ready", "/health"):
-                status, _ = await self._get(session, path)
-                if not 400 <= status < 500 and status != 501:
-                    return f"{path} answers {status}" if status >= 500 else None
-        except (aiohttp.ClientError, OSError) as error:
-            return describe(error)
-        return None  # it has neither route, but it does answer
-
     async def _names(self, session: aiohttp.ClientSession) -> tuple[str, ...]:
         try:
-            _, body = await self._get(session, "/v1/models")
+            _, body = await _get(session, self.endpoint, self.host, "/v1/models")
             return tuple(card.id for card in msgspec.json.decode(body, type=_Listing).data)
         except (aiohttp.ClientError, OSError, ValueError, RecursionError):
             return ()

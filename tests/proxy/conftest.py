@@ -11,6 +11,7 @@ import uvloop
 from spectre.gateway import config_file, server
 from spectre.gateway.listeners import Listeners
 from spectre.gateway.proxy import replica
+from tests.proxy.lookalike import Lookalike
 from tests.proxy.scripted import Engine, Front, free_port, until
 
 
@@ -54,6 +55,19 @@ async def engines():
 @pytest.fixture
 async def engine(engines):
     return await engines()
+
+
+@pytest.fixture
+async def lookalikes():
+    started = []
+
+    async def start(**traits):
+        started.append(await Lookalike(**traits).start())
+        return started[-1]
+
+    yield start
+    for each in started:
+        await each.stop()
 
 
 class InProcess(Front):

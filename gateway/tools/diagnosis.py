@@ -1,0 +1,181 @@
+"""What one server is, and what keeps it from its part in a config: plain, target or drafter."""
+
+import asyncio
+import contextlib
+import json
+import os
+from dataclasses import dataclass, field
+from typing import Any
+
+import aiohttp
+
+from spectre.engine_patches import protocol
+from spectre.gateway.config import Config, Url
+from spectre.gateway.drafters import sglang
+from spectre.gateway.drafters.base import DrafterError
+from spectre.gateway.endpoint import Endpoint
+from spectre.gateway.link import LinkError, probe_link
+from spectre.gateway.proxy.replica import describe, health, read_some
+
+TIMEOUT_SECONDS = 10.0
+_PLUGIN_FLAG = "--speculative-algorithm SPECTRE"
+_LOOKS = 4  # at /server_info, to see whether the same engine answers each time
+
+
+@dataclass
+class Report:
+    model: str
+    url: str
+    about: str = ""
+    fingerprint: str | None = None
+    faults: list[str] = field(default_factory=list)
+    advice: list[str] = field(default_factory=list)
+
+
+class Examination:
+    def __init__(
+        self,
+        session: aiohttp.ClientSession,
+        config: Config,
+        name: str,
+        url: Url,
+        endpoint: Endpoint,
+    ) -> None:
+        self._session, self._config, self._url, self._endpoint = session, config, url, endpoint
+        self._model = config.models[name]
+        self._is_target = bool(self._model.drafters)
+        self._is_tail = any(name in model.drafters for model in config.models.values())
+        self._report = Report(name, endpoint.url)
+        self._fault, self._advise = self._report.faults.append, self._report.advice.append
+
+    async def run(self) -> Report:
+        try:
+            await self._examine()
+        except (aiohttp.ClientError, OSError) as error:
+            self._fault(f"it cannot be reached: {describe(error)}")
+        return self._report
+
+    async def _examine(self) -> None:
+        if problem := await health(self._session, self._endpoint, self._url.host_header):
+            return self._fault(f"it is not up: {problem}")
+        status, listing = await self._get("/v1/models")
+        if status in (401, 403):
+            return await self._check_locked(status)
+        settings = await self._settings()
+        if front := await self._front(settings):
+            self._report.about = front
+            if self._is_target or self._is_tail:
+                self._fault(
+                    f"this is {front}, not an engine: list the engines behind it, or run one"
+                    " gateway beside each target"
+                )
+            return
+        if settings:
+            self._report.about = f"SGLang {settings.get('version')}, {settings['model_path']}"
+        else:
+            self._check_names(status, listing)
+        if self._is_target and not settings:
+            self._fault("only SGLang can verify drafts, and this is not it: drop `drafters`")
+        elif self._is_target:
+            await self._check_target(settings)
+        if self._is_tail:
+            await self._check_tail(settings)
+
+    async def _check_locked(self, status: int) -> None:
+        link_needs_key = self._is_target and not os.environ.get(protocol.LINK_KEY_VARIABLE)
+        if self._model.key:
+            self._fault(f"it answers {status} to this model's key: set the engine's own API key")
+        elif link_needs_key or self._is_tail or self._config.client_keys:
+            self._fault("it wants an API key: give this model `key` or `key_file`")
+        else:
+            self._report.about = "it takes only clients that bring its key"
+            if self._is_target:
+                await self._check_target({})
+
+    async def _settings(self) -> dict[str, Any]:
+        """Empty unless an SGLang engine answers."""
+        _, found = await self._get("/server_info")
+        return found if "model_path" in found else {}
+
+    async def _front(self, settings: dict[str, Any]) -> str | None:
+        """What stands between us and the engines, if anything does."""
+        if "live" in (await self._get("/spectre/live"))[1]:
+            return "another spectre gateway"
+        if "workers" in (await self._get("/workers"))[1]:
+            return "a router (sglang-router)"
+        if (await self._get("/health/liveliness"))[0] == 200 and not settings:
+            return "a router (LiteLLM)"
+        for _ in range(_LOOKS if settings else 0):
+            again = await self._settings()
+            if any(again.get(key) != settings.get(key) for key in ("random_seed", "startup_time")):
+                return "a load balancer, with several engines answering in turn"
+        return None
+
+    def _check_names(self, status: int, listing: dict[str, Any]) -> None:
+        """Bodies pass unchanged, and vLLM, unlike SGLang, refuses a name that it does not serve."""
+        cards = listing.get("data")
+        if not isinstance(cards, list):
+            return self._advise(f"/v1/models lists nothing (status {status}): is this an engine?")
+        served = [card.get("id") for card in cards if isinstance(card, dict)]
+        if self._report.model not in served:
+            self._advise(
+                f"it serves {str(served)[:200]}; if it refuses the name {self._report.model!r}, add"
+                " that to its --served-model-name"
+            )
+
+    async def _check_target(self, settings: dict[str, Any]) -> None:
+        try:
+            hello = await probe_link(self._session, self._endpoint)
+        except LinkError as error:
+            if error.code == "no_plugin" and settings:
+                self._explain_no_plugin(settings)
+            else:
+                self._fault(str(error))
+            # A stock engine has the vocabulary that it will have after the restart.
+            with contextlib.suppress(DrafterError):
+                fingerprint = await sglang.probe_fingerprint(self._session, self._endpoint)
+                self._report.fingerprint = fingerprint
+        else:
+            self._report.fingerprint = hello.fingerprint
+            self._report.about += f", verifies up to {max(hello.widths) - 1} drafted tokens a step"
+
+    def _explain_no_plugin(self, settings: dict[str, Any]) -> None:
+        algorithm = settings.get("speculative_algorithm")
+        if str(algorithm).upper() == "SPECTRE":
+            return self._fault(
+                f"it runs with {_PLUGIN_FLAG}, but {protocol.PATH} does not answer: see its log for"
+                " a plugin that failed to load, and look for a proxy in between"
+            )
+        self._fault(f"missing: {_PLUGIN_FLAG}, with spectre-gateway installed beside SGLang")
+        obstacles = [f"--speculative-algorithm {algorithm}"] if algorithm else []
+        if settings.get("frontend") == "rust":
+            obstacles.append("SGLANG_RUST_SERVER")
+        for obstacle in (*obstacles, *protocol.unsupported(settings)):
+            self._fault(f"in the way: {obstacle}")
+
+    async def _check_tail(self, settings: dict[str, Any]) -> None:
+        for name in ("is_embedding", "skip_tokenizer_init"):
+            if settings.get(name):
+                return self._fault(f"in the way of drafting: --{name.replace('_', '-')}")
+        try:
+            facts = await sglang.probe_engine(self._session, self._endpoint)
+        except DrafterError as error:
+            return self._fault(f"it cannot draft: {error}")
+        self._report.fingerprint = facts.fingerprint
+        if not settings.get("enable_priority_scheduling"):
+            self._advise("with --enable-priority-scheduling, drafts go ahead of its own queue")
+        if settings.get("disable_radix_cache"):
+            self._advise("with --disable-radix-cache, each draft call reads its whole prompt again")
+
+    async def _get(self, path: str) -> tuple[int, dict[str, Any]]:
+        """The status, and the body if it is a JSON object sent with a 200."""
+        options = self._endpoint.options({"Host": self._url.host_header})
+        async with (
+            asyncio.timeout(TIMEOUT_SECONDS),
+            self._session.get(self._endpoint.url + path, **options) as response,
+        ):
+            body = await read_some(response)
+        with contextlib.suppress(ValueError, RecursionError):
+            if response.status == 200 and isinstance(found := json.loads(body), dict):
+                return response.status, found
+        return response.status, {}

@@ -1,0 +1,103 @@
+"""The JSON Schema and the example configs agree with the loader."""
+
+import json
+from importlib.resources import files
+from pathlib import Path
+
+import pytest
+import yaml
+from jsonschema import Draft7Validator
+
+from spectre.gateway import config_file
+from spectre.gateway.cli import main
+from spectre.gateway.config import ConfigError
+
+ROOT = Path(__file__).parents[2]
+SCHEMA = json.loads(files("spectre.gateway").joinpath("config.schema.json").read_text())
+TOP, MODEL = SCHEMA["properties"], SCHEMA["definitions"]["model"]["properties"]
+valid = Draft7Validator(SCHEMA).is_valid
+
+
+def config(place, value):
+    settings = {"models": {"m": {"urls": 1}, "n": {"urls": 2}}}
+    *parents, key = place.replace("model.", "models.m.").split(".")
+    section = settings
+    for parent in parents:
+        section = section.setdefault(parent, {})
+    section[key] = value
+    return settings
+
+
+def test_the_schema_has_exactly_the_loaders_keys():
+    Draft7Validator.check_schema(SCHEMA)
+    assert set(TOP) == set(config_file.TOP_KEYS)
+    assert set(MODEL) == set(config_file.MODEL_KEYS)
+    assert set(TOP["tls"]["properties"]) == set(config_file.TLS_KEYS)
+    assert set(TOP["limits"]["properties"]) == set(config_file.LIMITS)
+    assert set(TOP["shutdown"]["properties"]) == set(config_file.SHUTDOWN)
+
+
+def test_the_schemas_defaults_are_the_loaders(load):
+    sections = {"": TOP, "model.": MODEL}
+    sections |= {f"{name}.": TOP[name]["properties"] for name in ("limits", "shutdown")}
+    defaults = {
+        prefix + key: rule["default"]
+        for prefix, rules in sections.items()
+        for key, rule in rules.items()
+        if "default" in rule
+    }
+    assert len(defaults) == 9
+    bare = load(json.dumps(config("model.urls", 1)))
+    for place, value in defaults.items():
+        assert load(json.dumps(config(place, value))) == bare, place
+
+
+VALUES = {  # place: (accepted, refused)
+    "listen": (
+        [80, "80", "0.0.0.0:80", "[::]:80", "http://a:80/", "${PORT}"],
+        [0, "a", [80], None],
+    ),
+    "default": (["n"], [["n"], "", None]),
+    "client_keys": (["k", ["k", 12], "${PORT}"], [[], None, "Bearer k", ["k", "k"], {"k": 1}]),
+    "open_routes": (["/flush_cache", ["a/b/"], [], None], ["/verify_tokens", "/a b", "*"]),
+    "tls": ([], [{"cert_file": "a"}, True]),
+    "limits": ([{}, None], [{"bodies": 2048}, 5]),
+    "limits.body": ([2048, "2048", "1.5 MiB", "64mb", "4k"], [64, "lots", "1TB", -1]),
+    "limits.requests": ([1, "10_000", "${PORT}"], [0, 1.5, "many"]),
+    "shutdown.drain": ([0, 1.5, "250ms", "10 min", "1H"], [-1, "soon", "1d"]),
+    "models": ([{"1.10": {"urls": 1}}], [{}, None, [], {"m": None}, {"m": {"url": 1}}]),
+    "model.urls": (
+        [1, "a", "a:1", ["https://a/v1/", "http://[::1]:1"], "http://a:${PORT}"],
+        [[], None, 70000, "ftp://a", "http://a b", "http://me:pw@a", [[1]], [1, 1]],
+    ),
+    "model.drafters": (["n", ["n"], [], None], [{"n": 1}, ["n", "n"]]),
+    "model.mode": (["auto", "Parallel"], ["fast", False, 1]),
+    "model.speculate": ([0, 0.5, 1, "10%", "0.1", True, "off"], [2, -0.1, "half", [1]]),
+    "model.key": (["sk-1", 123], ["a b", "", None]),
+    "model": ([], [{}]),
+}
+
+
+@pytest.mark.parametrize("place", VALUES)
+def test_the_schema_and_the_loader_take_and_refuse_the_same_values(load, monkeypatch, place):
+    monkeypatch.setenv("PORT", "80")
+    accepted, refused = VALUES[place]
+    for value in accepted:
+        assert valid(config(place, value)), value
+        load(json.dumps(config(place, value)))
+    for value in refused:
+        assert not valid(config(place, value)), value
+        with pytest.raises(ConfigError):
+            load(json.dumps(config(place, value)))
+
+
+@pytest.mark.parametrize("example", sorted(ROOT.glob("configs/*.yaml")), ids=lambda p: p.name)
+def test_an_example_passes_the_schema_and_spectre_check(example, monkeypatch, capsys):
+    for name in ("CLIENT_KEY", "ENGINE_KEY"):
+        monkeypatch.setenv(name, "hunter2")
+    text = example.read_text()
+    assert valid(yaml.safe_load(text))
+    assert (example.parent / text.partition("$schema=")[2].split()[0]).is_file()
+    assert main(["check", "--config", str(example), "--offline"]) == 0
+    printed = capsys.readouterr().out
+    assert "with drafts from" in printed and "hunter2" not in printed

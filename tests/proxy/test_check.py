@@ -1,0 +1,151 @@
+"""`spectre check` against servers of every kind. tests/engine/test_clients.py has real ones."""
+
+import asyncio
+import itertools
+import json
+
+import pytest
+
+from spectre.gateway.cli import main
+from spectre.gateway.tools import check as check_module
+from tests.proxy.scripted import answer, free_port
+
+
+@pytest.fixture
+def check(tmp_path, capsys):
+    async def check(models, *flags, **settings):
+        file = tmp_path / "checked.yaml"
+        file.write_text(json.dumps({"models": models, **settings}))
+        status = await asyncio.to_thread(main, ["check", "--config", str(file), *flags])
+        return status, "".join(capsys.readouterr())
+
+    return check
+
+
+def pair(target, tail, **more):
+    return {"big": {"urls": target.url, "drafters": "small", **more}, "small": {"urls": tail.url}}
+
+
+async def test_a_sound_fleet_passes_and_nothing_is_generated(check, lookalikes):
+    target = await lookalikes(plugin=True, key="k")
+    tail = await lookalikes(enable_priority_scheduling=True)
+    status, text = await check(pair(target, tail, key="k"))
+    assert status == 0
+    assert text.splitlines()[1:] == [
+        f"ok    big at {target.url}: SGLang 1.0, org/model, verifies up to 7 drafted tokens a step",
+        f"ok    small at {tail.url}: SGLang 1.0, org/model",
+    ]
+    assert not {"/generate", "/health"} & {*target.paths, *tail.paths}
+
+
+async def test_offline_probes_nothing_and_a_bad_file_fails(check, lookalikes):
+    server = await lookalikes()
+    assert (await check(pair(server, server), "--offline"))[0] == 0
+    status, text = await check({"big": {"url": server.url}})
+    assert status == 1 and "checked.yaml:1: models.big: unknown key 'url'; did you mean" in text
+    assert not server.paths
+
+
+async def test_a_stock_target_hears_all_that_its_restart_needs(check, lookalikes):
+    target = await lookalikes(speculative_algorithm="EAGLE", pp_size=2, frontend="rust")
+    status, text = await check(pair(target, await lookalikes(vocabulary=2)))
+    assert status == 1
+    for expected in (
+        f"FAULT big at {target.url}",
+        "missing: --speculative-algorithm SPECTRE",
+        "in the way: --speculative-algorithm EAGLE",
+        "in the way: --pp-size above 1",
+        "in the way: SGLANG_RUST_SERVER",
+        "has another vocabulary",
+    ):
+        assert expected in text
+
+
+@pytest.mark.parametrize(
+    ("target", "tail", "status", "expected"),
+    [
+        (
+            {"plugin": False, "speculative_algorithm": "SPECTRE"},
+            {},
+            1,
+            "plugin that failed to load",
+        ),
+        ({"key": "k"}, {}, 1, "it wants an API key"),
+        ({}, {"vocabulary": 2}, 1, "has another vocabulary"),
+        ({}, {"is_embedding": True}, 1, "in the way of drafting: --is-embedding"),
+        ({}, {"max_req_input_len": None}, 1, "it cannot draft"),
+        ({}, {}, 0, "advice: with --enable-priority-scheduling"),
+        ({}, {"disable_radix_cache": True}, 0, "advice: with --disable-radix-cache"),
+        ({}, {"model_path": "a\x1b[2J\nok"}, 0, r"a\x1b[2J\nok"),
+    ],
+)
+async def test_each_finding(check, lookalikes, target, tail, status, expected):
+    servers = await lookalikes(**{"plugin": True} | target), await lookalikes(**tail)
+    got, text = await check(pair(*servers))
+    assert got == status and expected in text
+
+
+async def test_a_key_is_needed_only_where_the_gateway_would_send_it(check, lookalikes):
+    model = {"urls": (await lookalikes(key="right")).url}
+    assert (await check({"m": model}))[0] == 0
+    assert (await check({"m": model}, client_keys="c"))[0] == 1
+    status, text = await check({"m": model | {"key": "hunter2"}})
+    assert status == 1 and "answers 401 to this model's key" in text and "hunter2" not in text
+
+
+async def test_a_link_key_is_enough_for_a_target(check, lookalikes, monkeypatch):
+    models = pair(await lookalikes(plugin=True, key="k", link_key="link"), await lookalikes())
+    for key, status, expected in (("link", 0, "verifies up to"), ("wrong", 1, "SPECTRE_LINK_KEY")):
+        monkeypatch.setenv("SPECTRE_LINK_KEY", key)
+        got, text = await check(models)
+        assert got == status and expected in text
+
+
+@pytest.mark.parametrize(
+    ("routes", "expected"),
+    [
+        ({"/workers": lambda: {"workers": []}}, "a router (sglang-router)"),
+        ({"/health/liveliness": lambda: "alive", "/server_info": dict}, "a router (LiteLLM)"),
+        ({"/spectre/live": lambda: {"live": True}}, "another spectre gateway"),
+        (
+            {
+                "/server_info": (
+                    {"model_path": "m", "random_seed": n} for n in itertools.count()
+                ).__next__
+            },
+            "a load balancer",
+        ),
+    ],
+)
+async def test_a_router_may_serve_a_model_but_is_no_target(check, lookalikes, routes, expected):
+    router = await lookalikes(plugin=True)
+    router.routes = routes
+    status, text = await check(pair(router, await lookalikes()))
+    assert status == 1 and f"this is {expected}" in text
+    assert (await check({"m": {"urls": router.url}}))[0] == 0
+
+
+async def test_another_engine_may_serve_a_model_but_is_no_target(check, engine, lookalikes):
+    status, text = await check(pair(engine, await lookalikes()))
+    assert status == 1 and "only SGLang can verify drafts" in text
+    status, text = await check({"m": {"urls": engine.url}})
+    assert status == 0 and "it serves ['org/engine']" in text
+    engine.routes["/v1/models"] = answer(b"<html>")
+    assert "is this an engine?" in (await check({"m": {"urls": engine.url}}))[1]
+
+
+async def test_every_server_that_is_down_is_named(check, engines, monkeypatch):
+    async def resolve(host):
+        if host == "absent.test":
+            raise OSError("no such name")
+        return (host,)
+
+    monkeypatch.setattr(check_module, "resolve", resolve)
+    starting, garbled = await engines(), await engines()
+    starting.routes["/ready"] = answer(status=503)
+    garbled.routes["/v1/models"] = b"SSH-2.0\r\n\r\n"
+    urls = [free_port(), starting.url, garbled.url, "absent.test:1"]
+    status, text = await check({"m": {"urls": urls}})
+    assert (status, text.count("FAULT")) == (1, 4)
+    for expected in ("connection refused", "/ready answers 503", "be reached", "no such name"):
+        assert expected in text
