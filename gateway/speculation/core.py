@@ -145,14 +145,12 @@ class Core:
         for track in self.tracks.values():
             sent = track.sent
             waits = plan.wait and track.tail is not None and track.warm
-            limit = plan.length or (
-                sent.limit if sent else 1
-            )  # what is drafted may as well be used
+            # When drafting is off, what has been drafted may as well be used.
+            limit = plan.length or (sent.limit if sent else 1)
             if sent is None:
                 news = bool(track.guess) or waits
             else:
-                rest = sent.tokens[len(track.output) - sent.position :]
-                news = bool(track.guess) and (rest != tuple(track.guess) or limit != sent.limit)
+                news = bool(track.guess) and (not track.engine_has_guess() or limit != sent.limit)
                 news |= waits != (sent.wait > 0)
             if news:
                 wait = self._planner.patience(track.tail or "", len(self.tracks)) if waits else 0.0

@@ -41,6 +41,11 @@ class Track:
         else:
             self.verifying = None
 
+    def engine_has_guess(self) -> bool:
+        """An equal end is not enough: the engine drops a draft that disagreed anywhere before."""
+        sent = self.sent
+        return sent is not None and sent.tokens == (*self.output[sent.position :], *self.guess)
+
     def room(self) -> int | None:
         """Tokens still worth guessing. An answer's last token is always the target's own."""
         if self.max_tokens is None:

@@ -1,0 +1,112 @@
+"""Transcripts of single rounds."""
+
+from spectre.engine_patches.protocol import Closed, Commit, Opened, Sampling, Verdict
+from spectre.gateway.speculation.core import Core
+from spectre.gateway.speculation.messages import (
+    Ask,
+    Call,
+    CallFailed,
+    Cancel,
+    Drafted,
+    Send,
+    TailsChanged,
+    Tally,
+)
+from spectre.gateway.speculation.planner import Planner
+
+
+def start(mode, tails=("a",)):
+    core = Core(Planner(mode), vocab_size=100)
+    core.handle(TailsChanged(tails))
+    return core
+
+
+def opened(sequence=1, max_tokens=None):
+    return Opened(tag="g.1", sequence=sequence, prompt=(9,), sampling=Sampling(0, max_tokens))
+
+
+def verdict(position, *tokens, verified=0):
+    return Verdict(commits=(Commit(1, position, tokens, verified),))
+
+
+def sent(commands):
+    drafts = [draft for c in commands if isinstance(c, Send) for draft in c.drafts]
+    return [(draft.position, draft.tokens, draft.wait > 0) for draft in drafts]
+
+
+def asks(commands):
+    return [ask for c in commands if isinstance(c, Call) for ask in c.asks]
+
+
+def test_ordinary_mode_drafts_after_each_verdict_while_the_target_waits():
+    core = start("ordinary")
+    assert asks(core.handle(opened())) == [Ask(1, (), 4)]
+    assert sent(core.handle(Drafted(1, {1: (10, 11, 12, 13)}, 0.1))) == [
+        (0, (10, 11, 12, 13), True)
+    ]
+    assert core.handle(verdict(0, 10)) == []
+    commands = core.handle(verdict(1, 11, 50, verified=3))
+    assert asks(commands) == [Ask(1, (10, 11, 50), 3)]
+    assert Tally("a", offered=3, accepted=1, rollbacks=1) in commands
+
+
+def test_parallel_mode_goes_on_from_the_draft_being_verified_and_never_waits():
+    core = start("parallel")
+    core.handle(opened())
+    assert sent(core.handle(Drafted(1, {1: (10, 11, 12, 13)}, 0.1))) == [
+        (0, (10, 11, 12, 13), False)
+    ]
+    assert asks(core.handle(verdict(0, 10))) == [Ask(1, (10, 11, 12, 13), 4)]
+    core.handle(verdict(1, 50, verified=3))
+    commands = core.handle(Drafted(2, {1: (14, 15, 16, 17)}, 0.1))
+    assert (sent(commands), asks(commands)) == ([], [Ask(1, (10, 50), 4)])
+
+
+def test_a_fresh_draft_is_sent_though_it_ends_like_the_one_rolled_back():
+    core = start("ordinary")
+    core.handle(opened())
+    core.handle(Drafted(1, {1: (10, 11, 12, 13)}, 0.1), verdict(0, 50))
+    assert sent(core.handle(Drafted(2, {1: (11, 12, 13)}, 0.1))) == [(1, (11, 12, 13), True)]
+
+
+def test_a_late_reply_is_used_from_where_it_still_agrees():
+    core = start("parallel")
+    core.handle(opened())
+    core.handle(verdict(0, 10), verdict(1, 11))
+    commands = core.handle(Drafted(1, {1: (10, 11, 12, 13)}, 0.1))
+    assert sent(commands) == [(2, (12, 13), False)]
+    assert Tally("a", late=2) in commands
+
+
+def test_a_draft_ends_before_an_id_that_the_target_lacks():
+    core = start("parallel")
+    core.handle(opened())
+    assert sent(core.handle(Drafted(1, {1: (10, 99, 100, 13)}, 0.1))) == [(0, (10, 99), False)]
+
+
+def test_sequences_share_one_call_for_each_tail():
+    calls = start("auto", ("a", "b")).handle(*map(opened, range(4)))
+    assert [(c.tail, [ask.sequence for ask in c.asks]) for c in calls] == [
+        ("a", [0, 2]),
+        ("b", [1, 3]),
+    ]
+
+
+def test_a_call_is_cancelled_when_its_last_sequence_closes():
+    core = start("auto")
+    core.handle(opened(1), opened(2))
+    assert core.handle(Closed(sequence=1, reason="abort")) == []
+    assert core.handle(Closed(sequence=2, reason="abort")) == [Cancel(1)]
+
+
+def test_nothing_is_drafted_past_the_answers_end():
+    assert asks(start("auto").handle(opened(max_tokens=3))) == [Ask(1, (), 2)]
+
+
+def test_the_target_stops_waiting_when_the_tail_is_gone_and_drafts_return_with_it():
+    core = start("ordinary")
+    core.handle(opened())
+    core.handle(Drafted(1, {1: (10, 11, 12, 13)}, 0.1))
+    core.handle(verdict(0, 50))
+    assert sent(core.handle(TailsChanged(()), CallFailed(2))) == [(1, (), False)]
+    assert asks(core.handle(verdict(1, 51), TailsChanged(("a",)))) == [Ask(1, (50, 51), 4)]

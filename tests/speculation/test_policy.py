@@ -1,0 +1,39 @@
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from spectre.gateway.speculation.estimates import DraftTime, StepTime
+from spectre.gateway.speculation.policy import threshold
+
+seconds = st.floats(0.001, 1)
+
+
+@settings(derandomize=True)
+@given(st.floats(1.01, 8), st.integers(2, 16), seconds, seconds)
+def test_the_threshold_is_the_papers_and_the_two_rates_meet_there(tokens, width, target, draft):
+    ordinary_round = target + (width - 1) * draft
+    share = threshold(tokens, ordinary_round, target)
+    assert share == pytest.approx((width - 1) * tokens * draft / ((tokens - 1) * ordinary_round))
+    assert ((1 - share) * tokens + share) / target == pytest.approx(tokens / ordinary_round)
+
+
+def test_a_tail_too_slow_to_hide_rules_parallel_mode_out():
+    assert threshold(2.0, ordinary_round=1.0, parallel_round=1.1) < 0
+
+
+def test_drafts_that_gain_nothing_are_not_waited_for():
+    assert threshold(1.0, ordinary_round=1.1, parallel_round=1.0) == 1
+
+
+def test_a_machine_that_slows_down_moves_widths_that_were_not_tried_since():
+    time = StepTime()
+    for rows, cost in [(1, 0.1), (4, 0.2)] * 10 + [(4, 0.4)] * 20:
+        time.observe(rows, cost)
+    assert (time.predict(1), time.predict(4)) == pytest.approx((0.2, 0.4), rel=0.02)
+
+
+def test_one_stalled_call_barely_moves_the_draft_time():
+    time = DraftTime()
+    time.observe(1, 4, 0.04)
+    time.observe(1, 4, 30.0)
+    assert 0.01 < time.predict(1) < 0.012
