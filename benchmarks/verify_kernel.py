@@ -18,7 +18,6 @@ from torch import Tensor
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from engine_patches.verify import Accepted, Batch, find_floors, reference, verify
-from engine_patches.verify.walk import walk
 
 GPU = torch.cuda.is_available()
 DEVICE = "cuda" if GPU else "cpu"
@@ -37,7 +36,7 @@ def parse_arguments() -> argparse.Namespace:
     )
     for name, meaning, on_gpu, on_cpu in (
         ("batch", "sequences", [1, 16, 64, 256], [1]),
-        ("width", "rows of each sequence", [2, 8, 16], [4]),
+        ("width", "rows of each sequence", [2, 8, 16], [1, 2, 4, 8]),
         ("vocab", "vocabulary sizes", [32_000, 128_256, 256_000], [49_152]),
     ):
         default = on_gpu if GPU else on_cpu
@@ -56,11 +55,11 @@ def positive(text: str) -> int:
 
 
 def make_inputs(sequences: int, width: int, vocab: int, dtype: torch.dtype) -> tuple[Tensor, Batch]:
-    """Logits about as spread as a language model's, and greedy drafts."""
+    """Logits about as spread as a language model's, and no drafts yet."""
     logits = torch.randn(sequences * width, vocab, dtype=dtype, device=DEVICE).mul_(3)
     index = torch.arange(sequences, device=DEVICE)
     return logits, Batch(
-        tokens=logits.argmax(1).roll(1),
+        tokens=index.new_zeros(len(logits)),
         starts=(index * width).int(),
         lengths=torch.full_like(index, width).int(),
         temperatures=torch.full((sequences,), TEMPERATURE, device=DEVICE),
@@ -70,11 +69,20 @@ def make_inputs(sequences: int, width: int, vocab: int, dtype: torch.dtype) -> t
     )
 
 
+def with_right_drafts(logits: Tensor, batch: Batch) -> Batch:
+    """The worst case for a CPU, which stops at a rejection. A GPU samples every row anyway."""
+    rows = torch.arange(len(logits), device=DEVICE)
+    owners, steps = rows // batch.width, rows % batch.width
+    keys = batch.temperatures[owners], batch.seeds[owners], batch.positions[owners] + steps
+    draws = verify(logits, Batch(rows, rows.int(), torch.ones_like(rows).int(), *keys, 1)).tokens
+    return batch._replace(tokens=draws[:, 0].long().roll(1))
+
+
 def eager(logits: Tensor, batch: Batch) -> Accepted:
     """The cheapest plain torch: its own random numbers, so no seeds, and no care for NaN."""
     scaled = logits.view(len(batch.starts), batch.width, -1) / batch.temperatures[:, None, None]
     gumbel = -torch.rand_like(scaled).log_().neg_().log_()
-    return walk((scaled + gumbel).argmax(2).flatten(), batch)
+    return reference.walk((scaled + gumbel).argmax(2).flatten(), batch)
 
 
 def flashinfer_side(logits: Tensor, batch: Batch) -> Side:
@@ -92,7 +100,7 @@ def flashinfer_side(logits: Tensor, batch: Batch) -> Side:
 
 
 def make_sides(logits: Tensor, batch: Batch, skip: list[str]) -> dict[str, Side]:
-    greedy = batch._replace(temperatures=torch.zeros_like(batch.temperatures))
+    greedy = with_right_drafts(logits, batch._replace(temperatures=0 * batch.temperatures))
     rules = [
         torch.full((len(logits),), value, device=DEVICE)
         for value in (TEMPERATURE, 1 << 30, TOP_P, 0.0)
@@ -188,6 +196,7 @@ def main() -> None:
     over_eager, shares = [], []
     for shape in itertools.product(options.batch, options.width, options.vocab):
         logits, batch = make_inputs(*shape, getattr(torch, options.dtype))
+        batch = with_right_drafts(logits, batch)
         check(logits, batch)
         sides = make_sides(logits, batch, options.skip)
         times: dict[str, list[float]] = {name: [] for name in sides}

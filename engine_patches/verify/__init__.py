@@ -9,7 +9,6 @@ from torch import Tensor
 
 from . import host, host_floors
 from .batch import Accepted, Batch, check_vectors, without_padding
-from .walk import sample_and_walk
 
 __all__ = ["Accepted", "Batch", "find_floors", "verify"]
 
@@ -44,7 +43,7 @@ def verify(
         from . import kernel
 
         return kernel.verify(logits, batch, floors)
-    return sample_and_walk(host.sample, logits, batch, floors)
+    return host.verify(logits, batch, floors)
 
 
 def find_floors(

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 LOGIT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+INTEGER_VECTORS = ("tokens", "starts", "lengths", "seeds", "positions", "top_ks")
 
 
 class Batch(NamedTuple):
@@ -16,7 +17,7 @@ class Batch(NamedTuple):
 
     tokens: Tensor  # int64 [R]: each row's input: the last committed token, then the draft
     starts: Tensor  # int32 [B]: each sequence's first row, ascending
-    lengths: Tensor  # int32 [B]: rows in use, from 1 to width
+    lengths: Tensor  # int32 [B]: rows in use, up to width; with 0, nothing is committed
     temperatures: Tensor  # float32 [B]: 0 is greedy
     seeds: Tensor  # int64 [B]
     positions: Tensor  # int64 [B]: position of the token that the first row samples
@@ -46,7 +47,11 @@ def without_padding(logits: Tensor, vocab_size: int | None) -> Tensor:
 def check_vectors(length: int, device: torch.device, **vectors: Tensor | None) -> None:
     """Check what the host can see. Looking at values would synchronise with a GPU."""
     for name, vector in vectors.items():
-        if vector is not None and (vector.shape != (length,) or vector.device != device):
+        if vector is None:
+            continue
+        if name in INTEGER_VECTORS and vector.dtype not in (torch.int32, torch.int64):
+            raise ValueError(f"{name} must be int32 or int64, not {vector.dtype}")
+        if vector.shape != (length,) or vector.device != device:
             raise ValueError(
                 f"{name} must have shape [{length}] on {device}, "
                 f"not {list(vector.shape)} on {vector.device}"

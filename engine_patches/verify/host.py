@@ -1,65 +1,87 @@
-"""Sampling in torch, for devices on which reading a value costs nothing."""
+"""Verification on a CPU, where reading a value costs nothing and each torch call costs much.
+
+So it goes row by row, never looks past a rejection, and does the small sums in Python.
+"""
 
 import math
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
-from . import noise
+from . import host_noise, noise
+from .batch import Accepted, Batch
 from .noise import GROUP
 
 # At most GROUP groups stay in the running on average, so a second try is rare.
 FIRST_TRY = 4 * GROUP
+LOWEST = torch.finfo(torch.float32).min
+
+
+def verify(logits: Tensor, batch: Batch, floors: Tensor | None) -> Accepted:
+    inputs = batch.tokens.tolist()
+    row_floors = [-math.inf] * len(inputs) if floors is None else floors.tolist()
+    heats = noise.scale(batch.temperatures)
+    fields = batch.starts, batch.lengths, heats, batch.seeds, batch.positions
+    counts, committed = [], []
+    for start, length, heat, seed, position in zip(*(x.tolist() for x in fields), strict=True):
+        if not (start >= 0 and 0 <= length <= min(batch.width, len(inputs) - start)):
+            raise ValueError(
+                f"a sequence with start {start} and length {length} does not fit "
+                f"{len(inputs)} rows of width {batch.width}"
+            )
+        draws: list[int] = []
+        for row in range(start, start + length):
+            if draws and draws[-1] != inputs[row]:
+                break
+            draws.append(_draw(logits[row], heat, seed, position + len(draws), row_floors[row]))
+        counts.append(len(draws))
+        committed.append(draws + [0] * (batch.width - len(draws)))
+    return Accepted(*(logits.new_tensor(x, dtype=torch.int32) for x in (counts, committed)))
 
 
 def without_nan(logits: Tensor) -> Tensor:
     return logits.float().nan_to_num(-math.inf, math.inf, -math.inf)
 
 
-# Most of the time goes to dispatching small operations, which this mode makes cheaper.
-@torch.inference_mode()
-def sample(
-    logits: Tensor, temperatures: Tensor, seeds: Tensor, positions: Tensor, floors: Tensor | None
-) -> Tensor:
-    if floors is None:
-        floors = torch.full((len(logits),), -math.inf, device=logits.device)
-    logits, scale = without_nan(logits), noise.scale(temperatures)
-    sampled = scale > 0
-    if sampled.all():
-        return _draw(logits, scale, seeds, positions, floors)
-    peaks, draws = logits.max(1)
-    draws = torch.where(peaks >= floors, draws, 0)
-    if sampled.any():
-        draws[sampled] = _draw(*(x[sampled] for x in (logits, scale, seeds, positions, floors)))
-    return draws
+@torch.inference_mode()  # makes each call into torch cheaper
+def _draw(row: Tensor, heat: float, seed: int, position: int, floor: float) -> int:
+    row, floor = without_nan(row), max(floor, LOWEST)
+    if heat > 0:
+        return _sample(row, heat, host_noise.row_key(seed, position), floor)
+    peak, token = row.max(0)
+    return int(token) if float(peak) >= floor else 0
 
 
-def _draw(
-    logits: Tensor, scale: Tensor, seeds: Tensor, positions: Tensor, floors: Tensor
-) -> Tensor:
-    """Score only the groups whose bound reaches the best score."""
-    if short := -logits.shape[1] % GROUP:
-        logits = torch.nn.functional.pad(logits, (0, short), value=-math.inf)
-    peaks = torch.max_pool1d(logits, [GROUP])[:, :, None]
-    logits = logits.reshape(len(logits), -1, GROUP)
-    scale, floors = scale[:, None, None], floors[:, None, None]
-    total = logits.shape[1]
+def _sample(row: Tensor, heat: float, key: host_noise.Key, floor: float) -> int:
+    """Score only the tokens whose bound reaches the best score so far."""
+    best, winner = -math.inf, 0
+    for bound, group in _by_bound(row, heat, key, floor):
+        first = group * GROUP
+        if bound < best:
+            break
+        if bound == best and first > winner:  # noise is lost beside a huge logit, so many can tie
+            continue
+        shortest, leader = host_noise.shortest_wait(key, group)
+        most = -heat * math.log(shortest)
+        for token, logit in enumerate(row[first : first + GROUP].tolist(), first):
+            if logit >= floor and logit + most >= best:
+                further = 0 if token == leader else host_noise.further_wait(key, token)
+                score = logit - heat * math.log(shortest + further)
+                if score > best or (score == best and token < winner):
+                    best, winner = score, token
+    return winner
 
-    key = noise.row_key(seeds, positions)
-    uniform, leader = noise.leaders(key, torch.arange(total, device=logits.device)[:, None])
-    bounds = torch.where(peaks >= floors, peaks + scale * noise.ceiling(uniform), -math.inf)
 
-    count = min(FIRST_TRY, total)
-    while True:
-        # In order of id, so that ties go to the lowest.
-        groups = bounds.topk(count, 1, sorted=False).indices.sort(1).values
-        values = logits.gather(1, groups.expand(-1, -1, GROUP))
-        gumbel = noise.gumbel(key, groups, uniform.gather(1, groups), leader.gather(1, groups))
-        scores = torch.where(values >= floors, values + scale.double() * gumbel, -math.inf)
-        best, index = scores.flatten(1).max(1, keepdim=True)
-        rivals = (bounds >= best[:, None].float()) & (bounds > -math.inf)
-        needed = int(rivals.sum(1).max())
-        if needed <= count:
-            draws = groups[:, :, 0].gather(1, index // GROUP) * GROUP + index % GROUP
-            return torch.where(best > -math.inf, draws, 0)[:, 0]
-        count = needed
+def _by_bound(
+    row: Tensor, heat: float, key: host_noise.Key, floor: float
+) -> Iterator[tuple[float, int]]:
+    """The groups that reach the floor, each with an upper bound of its scores, highest first."""
+    peaks = torch.max_pool1d(row[None], [GROUP], ceil_mode=True)[0]
+    groups = (peaks >= floor).nonzero()[:, 0]
+    uniform, _ = noise.leaders((groups.new_tensor(key[0]), groups.new_tensor(key[1])), groups)
+    bounds = peaks.index_select(0, groups).double().add_(noise.ceiling(uniform), alpha=heat)
+    # The second try starts over, since equal bounds may come in another order.
+    for count in sorted({min(FIRST_TRY, len(groups)), len(groups)}):
+        highest, places = bounds.topk(count)
+        yield from zip(highest.tolist(), groups.index_select(0, places).tolist(), strict=True)

@@ -16,13 +16,16 @@ PROGRAMS_TO_FILL = 4
 LOAD_BYTES = 16
 
 
-def verify(
-    logits: Tensor, batch: Batch, floors: Tensor | None = None, *, split_bytes: int | None = None
-) -> Accepted:
+def verify(logits: Tensor, batch: Batch, floors: Tensor | None = None) -> Accepted:
+    _compile_all(logits.device, logits.dtype, _run(logits))
+    return launch(logits, batch, floors, _split_bytes(logits))
+
+
+def launch(logits: Tensor, batch: Batch, floors: Tensor | None, split_bytes: int) -> Accepted:
     """Two launches. The result does not depend on split_bytes."""
-    sequences, width, vocab_size = len(batch.starts), batch.width, logits.shape[1]
+    (rows, vocab_size), sequences, width = logits.shape, len(batch.starts), batch.width
     run = _run(logits)
-    split = (split_bytes or _split_bytes(logits)) // logits.element_size()
+    split = split_bytes // logits.element_size()
     splits = -(-vocab_size // split)
     starts, lengths = batch.starts.contiguous(), batch.lengths.contiguous()
     split_scores = logits.new_empty((sequences, width, splits), dtype=torch.float64)
@@ -40,6 +43,7 @@ def verify(
             batch.positions.contiguous(),
             split_scores,
             split_tokens,
+            rows,
             logits.stride(0) // run,
             vocab_size,
             width,
@@ -55,6 +59,7 @@ def verify(
             lengths,
             counts,
             committed,
+            rows,
             width,
             splits,
             num_warps=kernel_walk.WARPS,
@@ -76,6 +81,22 @@ def find_floors(
             num_warps=kernel_floors.WARPS,
         )
     return floors
+
+
+@functools.cache
+def _compile_all(device: torch.device, dtype: torch.dtype, run: int) -> None:
+    """Pay for every variant at the first call, not with a stall when a batch first needs one.
+
+    With no rows, Triton compiles and loads a kernel and launches nothing.
+    """
+    logits = torch.empty((0, LOAD_BYTES + (run == 1)), dtype=dtype, device=device)
+    ints, longs, floats = (
+        logits.new_empty(0, dtype=each) for each in (torch.int32, torch.int64, torch.float32)
+    )
+    batch = Batch(longs, ints, ints, floats, longs, longs, width=1)
+    for floors in (None, find_floors(logits, floats, ints, floats, floats)):
+        for split_bytes in SPLIT_BYTES:
+            launch(logits, batch, floors, split_bytes)
 
 
 def _run(logits: Tensor) -> int:

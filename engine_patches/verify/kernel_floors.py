@@ -33,7 +33,7 @@ def bisect_floors(
     heat = scale(tl.load(temperatures + row))
     top_k = tl.load(top_ks + row)
     top_k = tl.where((top_k >= 1) & (top_k < vocab_size), top_k, vocab_size).to(tl.int32)
-    top_p = tl.maximum(tl.load(top_ps + row).to(tl.float32), 0.0)
+    top_p = tl.load(top_ps + row).to(tl.float32)
     min_p = tl.minimum(tl.maximum(tl.load(min_ps + row).to(tl.float32), 0.0), 1.0)
 
     floor = -INF
@@ -43,7 +43,7 @@ def bisect_floors(
         if tl.abs(peak) < INF:
             rate = LOG2_E / tl.maximum(heat, 1e-30)
             total, low = _weigh(logits, vocab_size, peak, rate, heat * tl.log(min_p))
-            limit = tl.where(top_p < 1, top_p * total, INF)
+            limit = tl.where(top_p < 1, tl.maximum(top_p, 0.0) * total, INF)
 
             # What fails on part of the row fails on all of it. So the shortlist's floor is a lower
             # bound, and is the answer unless three kept tokens share one of its columns.

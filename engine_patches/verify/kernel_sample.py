@@ -16,7 +16,7 @@ ROUND = tl.constexpr(32)
 
 # Each specialisation is a compilation in mid-service, so only the logits' alignment counts.
 @triton.jit(
-    do_not_specialize=["runs_per_row", "vocab_size", "width"],
+    do_not_specialize=["row_count", "runs_per_row", "vocab_size", "width"],
     do_not_specialize_on_alignment=[
         "floors",
         "starts",
@@ -36,6 +36,7 @@ def sample_splits(
     positions: tl.tensor,
     split_scores: tl.tensor,
     split_tokens: tl.tensor,
+    row_count: tl.tensor,
     runs_per_row: tl.tensor,
     vocab_size: tl.tensor,
     width: tl.tensor,
@@ -48,9 +49,10 @@ def sample_splits(
     """
     slot, splits = tl.program_id(0), tl.cdiv(vocab_size, SPLIT)
     sequence, step, split = slot // splits // width, slot // splits % width, slot % splits
-    if step >= tl.load(lengths + sequence):
+    start, length = span(starts, lengths, sequence, row_count, width)
+    if step >= length:
         return
-    row = tl.load(starts + sequence).to(tl.int64) + step
+    row = start + step
     logits += row * runs_per_row * RUN
     floor = -INF if floors is None else tl.load(floors + row)
     heat = scale(tl.load(temperatures + sequence))
@@ -87,6 +89,23 @@ def sample_splits(
 
     tl.store(split_scores + slot, best)
     tl.store(split_tokens + slot, token)
+
+
+@triton.jit
+def span(
+    starts: tl.tensor,
+    lengths: tl.tensor,
+    sequence: tl.tensor,
+    row_count: tl.tensor,
+    width: tl.tensor,
+) -> tuple[tl.tensor, tl.tensor]:
+    """A sequence's first row, in int64 for the offsets, and its length: 0 if it does not fit.
+
+    The host cannot check these values, and a read out of bounds would end the CUDA context.
+    """
+    start, length = tl.load(starts + sequence).to(tl.int64), tl.load(lengths + sequence)
+    fits = (start >= 0) & (length >= 0) & (length <= width) & (length <= row_count - start)
+    return start, tl.where(fits, length, 0).to(tl.int32)
 
 
 @triton.jit

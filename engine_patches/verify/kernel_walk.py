@@ -4,7 +4,7 @@
 import triton
 import triton.language as tl
 
-from .kernel_sample import INF, NO_TOKEN
+from .kernel_sample import INF, NO_TOKEN, span
 
 WARPS = 4
 STEPS = tl.constexpr(16)
@@ -12,7 +12,7 @@ SPLITS = tl.constexpr(32)
 
 
 @triton.jit(
-    do_not_specialize=["width", "splits"],
+    do_not_specialize=["row_count", "width", "splits"],
     do_not_specialize_on_alignment=["tokens", "starts", "lengths"],
 )
 def walk_drafts(
@@ -23,13 +23,13 @@ def walk_drafts(
     lengths: tl.tensor,
     counts: tl.tensor,
     committed: tl.tensor,
+    row_count: tl.tensor,
     width: tl.tensor,
     splits: tl.tensor,
 ) -> None:
     """One program for each sequence. It loops, so that one binary serves every shape."""
     sequence = tl.program_id(0)
-    start = tl.load(starts + sequence)
-    length = tl.minimum(tl.load(lengths + sequence).to(tl.int32), width)
+    start, length = span(starts, lengths, sequence, row_count, width)
     count = length
     for first in range(0, width, STEPS):
         steps = first + tl.arange(0, STEPS)

@@ -6,7 +6,8 @@ each other token waits a further Exp(1). Exponentials have no memory, so the res
 Exp(1), as if drawn one by one. The gain is that one hash bounds the noise of a whole group, and
 nearly every group is ruled out by its largest logit and that bound.
 
-kernel_noise.py is the same in Triton. A change to either changes every seeded answer.
+kernel_noise.py is the same in Triton, and host_noise.py in plain Python. A change to the noise
+changes every seeded answer.
 """
 
 import math
@@ -15,6 +16,7 @@ import torch
 from torch import Tensor
 
 GROUP = 16
+WORD = 0xFFFFFFFF
 ROUNDS = 10
 MULTIPLIER = 0xD256D193
 KEY_STEP = 0x9E3779B9
@@ -32,7 +34,7 @@ CEILING_BASE = math.log(GROUP) + 127 * math.log(2) + 0.001
 
 # On small tensors, wrapping a Python integer costs more than the operation.
 _WORD, _WORD_BITS, _MULTIPLIER = (
-    torch.tensor(value, device="cpu") for value in (0xFFFFFFFF, 32, MULTIPLIER)
+    torch.tensor(value, device="cpu") for value in (WORD, 32, MULTIPLIER)
 )
 
 Key = tuple[Tensor, Tensor]

@@ -7,11 +7,27 @@ from torch import Tensor
 
 from . import noise
 from .batch import Accepted, Batch
-from .walk import sample_and_walk
 
 
 def verify(logits: Tensor, batch: Batch, floors: Tensor | None = None) -> Accepted:
-    return sample_and_walk(sample, logits, batch, floors)
+    rows = torch.arange(len(logits), device=logits.device)
+    starts = batch.starts.long()
+    # Padding is sampled as if it belonged to a sequence; the walk never looks at its draws.
+    owners = (torch.searchsorted(starts, rows, right=True) - 1).clamp(min=0)
+    seeds, positions = batch.seeds[owners].long(), batch.positions[owners] + rows - starts[owners]
+    return walk(sample(logits, batch.temperatures[owners], seeds, positions, floors), batch)
+
+
+def walk(draws: Tensor, batch: Batch) -> Accepted:
+    """Commit each sequence's draws, up to the first that differs from the draft."""
+    steps = torch.arange(batch.width, device=draws.device)
+    rows = batch.starts[:, None] + steps
+    last = len(draws) - 1
+    drawn = draws[rows.clamp(max=last)]
+    drafted = batch.tokens[(rows + 1).clamp(max=last)]
+    agrees = (drawn == drafted) & (steps + 1 < batch.lengths[:, None])
+    counts = (torch.where(agrees, batch.width - 1, steps).amin(1) + 1).minimum(batch.lengths)
+    return Accepted(counts.int(), torch.where(steps < counts[:, None], drawn, 0).int())
 
 
 def gumbel(seeds: Tensor, positions: Tensor, vocab_size: int) -> Tensor:

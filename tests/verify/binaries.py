@@ -4,6 +4,7 @@
 """
 
 import contextlib
+import functools
 import itertools
 import re
 import subprocess
@@ -27,6 +28,7 @@ class Binary(NamedTuple):
     registers: int
     spilled_bytes: int
     ptx: str
+    programs: int
 
 
 @contextlib.contextmanager
@@ -38,9 +40,11 @@ def compiling_for(architecture, kernels=KERNELS):
     driver.get_current_target.return_value = GPUTarget("cuda", architecture, 32)
 
     def compile_only(run):
-        return lambda *args, **options: binaries.append(
-            describe(run(*args, **{**options, "warmup": True}))
-        )
+        def record(*args, grid, **options):
+            compiled = run(*args, grid=grid, **{**options, "warmup": True})
+            binaries.append(Binary(compiled.name, *usage(compiled), compiled.asm["ptx"], grid[0]))
+
+        return record
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.object(triton.runtime.driver, "_active", driver))
@@ -49,20 +53,21 @@ def compiling_for(architecture, kernels=KERNELS):
         yield binaries
 
 
-def describe(compiled):
+@functools.cache
+def usage(compiled):
+    """Registers, and bytes spilled."""
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(compiled.asm["cubin"])
         file.flush()
         command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
-        usage = dict(re.findall(r"(\w+):(\d+)", subprocess.check_output(command, text=True)))
-    spilled = int(usage["STACK"]) + int(usage["LOCAL"])
-    return Binary(compiled.name, int(usage["REG"]), spilled, compiled.asm["ptx"])
+        used = dict(re.findall(r"(\w+):(\d+)", subprocess.check_output(command, text=True)))
+    return int(used["REG"]), int(used["STACK"]) + int(used["LOCAL"])
 
 
 def launch(dtype, vocab_size, split_bytes, with_floors):
     logits, ones = torch.zeros(2, vocab_size, dtype=dtype), torch.ones(2)
     floors = kernel.find_floors(logits, ones, ones.int(), ones, ones) if with_floors else None
-    kernel.verify(logits, make_batch([2], [1.0]), floors, split_bytes=split_bytes)
+    kernel.launch(logits, make_batch([2], [1.0]), floors, split_bytes)
 
 
 def main():
@@ -71,8 +76,8 @@ def main():
     for architecture, *variant in itertools.product(ARCHITECTURES, *variants):
         with compiling_for(architecture) as binaries:
             launch(*variant)
-        usage = (f"{each.name} {each.registers} ({each.spilled_bytes} B)" for each in binaries)
-        print(f"sm_{architecture}", *variant, *usage, sep="\t", flush=True)
+        cells = (f"{each.name} {each.registers} ({each.spilled_bytes} B)" for each in binaries)
+        print(f"sm_{architecture}", *variant, *cells, sep="\t", flush=True)
         spills += sum(each.spilled_bytes for each in binaries)
     raise SystemExit(f"{spills} bytes spilled" if spills else 0)
 

@@ -6,6 +6,7 @@ These tests import the folder by its own name, so that they need no install on a
 import math
 import os
 import random
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -24,10 +25,12 @@ DEVICE = "cuda" if GPU else "cpu"
 
 if KERNEL_RUNS and not GPU:
     import numpy as np
-    from triton.runtime.interpreter import InterpreterBuilder
+    from triton.runtime.interpreter import InterpreterBuilder, interpreter_builder
 
     # A GPU's maximum ignores NaN, and so does Triton 3.8's interpreter. That of 3.6 passes it on.
     InterpreterBuilder.create_maxnumf = lambda self, a, b: self.binary_op(a, b, np.fmax)
+    # These checks take a third of the time, and outside debug mode their results are dropped.
+    interpreter_builder.options = replace(interpreter_builder.options, sanitize_overflow=False)
 
 
 def move(value, device):
@@ -48,7 +51,11 @@ def on_device(function):
     return call
 
 
-KERNEL = SimpleNamespace(verify=on_device(kernel.verify), find_floors=on_device(kernel.find_floors))
+KERNEL = SimpleNamespace(
+    verify=on_device(kernel.verify),
+    launch=on_device(kernel.launch),
+    find_floors=on_device(kernel.find_floors),
+)
 IMPLEMENTATIONS = [pytest.param(public, id="torch")]
 if KERNEL_RUNS:
     IMPLEMENTATIONS.append(pytest.param(KERNEL, id="kernel"))

@@ -33,9 +33,17 @@ def test_an_empty_batch_gives_an_empty_answer():
         (lambda: verify(LOGITS[:1], BATCH), r"tokens must have shape \[1\]"),
         (lambda: verify(LOGITS, BATCH._replace(seeds=BATCH.seeds.to("meta"))), "seeds .* on meta"),
         (lambda: verify(LOGITS, BATCH._replace(width=0)), "width must be at least 1"),
-        (lambda: find_floors(LOGITS, ONES, ONES[:1], ONES, ONES), "top_ks must have shape"),
+        (lambda: verify(LOGITS, BATCH._replace(seeds=ONES)), "seeds must be int32 or int64"),
+        (lambda: find_floors(LOGITS, ONES, ONES[:1].int(), ONES, ONES), "top_ks must have shape"),
     ],
 )
 def test_bad_arguments_are_named(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+@pytest.mark.parametrize(("start", "length"), [(-1, 1), (3, 2), (0, 3), (0, -1)])
+def test_on_a_cpu_a_sequence_that_does_not_fit_is_named(start, length):
+    batch = make_batch([length], [0], starts=[start], rows=4)._replace(width=2)
+    with pytest.raises(ValueError, match=f"start {start} and length {length} does not fit"):
+        verify(torch.eye(4), batch)

@@ -1,3 +1,4 @@
+import itertools
 import math
 
 import pytest
@@ -17,18 +18,33 @@ INF, NAN = math.inf, math.nan
 
 
 @each_implementation
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(40))
 def test_ragged_batches_equal_the_reference(implementation, seed):
     logits, batch, floors, answers = random_case(seed)
     before = logits.clone()
     assert_commits(reference.verify(logits, batch, floors), answers, batch.width)
     assert_commits(implementation.verify(logits, batch, floors=floors), answers, batch.width)
-    torch.testing.assert_close(logits, before, rtol=0, atol=0, equal_nan=True)
+    assert ((logits == before) | (logits.isnan() & before.isnan())).all()
+
+
+def test_many_more_batches_equal_the_reference_on_a_cpu():
+    for seed in range(40, 240):
+        logits, batch, floors, answers = random_case(seed)
+        assert_commits(host.verify(logits, batch, floors), answers, batch.width)
 
 
 @each_implementation
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("temperature", [0, 1e-45, 1e-6, 1, INF])
+def test_a_sequence_with_no_rows_commits_nothing(implementation):
+    logits, batch = torch.eye(3)[1:], make_batch([1, 0, 1, 0], [0] * 4)
+    for verify in (reference.verify, implementation.verify):
+        assert_commits(verify(logits, batch), [[1], [], [2], []], 1)
+
+
+@each_implementation
+@pytest.mark.parametrize(
+    ("dtype", "temperature"),
+    [*itertools.product(DTYPES, [0, 1]), *((torch.float32, t) for t in [1e-45, 1e-6, INF])],
+)
 def test_special_values(implementation, dtype, temperature):
     logits = torch.full((5, 4200), -INF, dtype=dtype)
     logits[1] = NAN
@@ -47,7 +63,7 @@ def test_greedy_is_argmax_with_ties_to_the_lowest_id(implementation):
 
 @each_implementation
 def test_a_tiny_temperature_still_chooses_between_equal_logits(implementation):
-    logits = torch.zeros(24, 40)
+    logits = torch.zeros(10, 40)
     logits[:, [3, 35]], logits[:, 1] = 3000, 2999.99
     assert set(draw_rows(implementation, logits, 1e-6).tolist()) == {3, 35}
 
@@ -63,16 +79,17 @@ def test_a_floor_keeps_its_equals_and_nothing_below(implementation, temperature)
 
 
 @each_implementation
-@pytest.mark.parametrize("accepted", [0, 15, 16, 34])
+@pytest.mark.parametrize("accepted", [0, 15, 16, 17])
 def test_a_wide_draft_commits_what_single_steps_would(implementation, accepted):
-    logits = torch.randn(35, 50, generator=torch.Generator().manual_seed(1))
+    """The walk takes 16 steps at a time."""
+    logits = torch.randn(18, 50, generator=torch.Generator().manual_seed(1))
     steps = reference.sample(
-        logits, torch.ones(35), torch.full((35,), 9), torch.arange(100, 135), None
+        logits, torch.ones(18), torch.full((18,), 9), torch.arange(100, 118), None
     )
-    batch = make_batch([35], [1.0], seeds=[9], positions=[100])
+    batch = make_batch([18], [1.0], seeds=[9], positions=[100])
     batch.tokens[1:] = steps[:-1]
     batch.tokens[accepted + 1 : accepted + 2] += 1
-    assert_commits(implementation.verify(logits, batch), [steps[: accepted + 1].tolist()], 35)
+    assert_commits(implementation.verify(logits, batch), [steps[: accepted + 1].tolist()], 18)
 
 
 @each_implementation

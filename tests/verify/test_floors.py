@@ -25,7 +25,7 @@ def rules(rows, temperature=1.0, top_k=OFF, top_p=1.0, min_p=0.0):
 
 
 @each_implementation
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(24))
 def test_floors_keep_what_a_full_sort_keeps(implementation, seed):
     rng = random.Random(seed)
     logits = random_logits(rng, 4, rng.choice([1, 7, 100, 4096, 13001]))

@@ -44,22 +44,31 @@ def test_the_kernel_has_the_same_noise(seed, position):
 
 @pytest.mark.parametrize("split_bytes", kernel.SPLIT_BYTES)
 @pytest.mark.parametrize(
-    ("dtype", "vocab_size"), [(torch.bfloat16, 151_936), (torch.float32, 50_257)]
+    ("dtype", "vocab_size"), [(torch.bfloat16, 128_256), (torch.float32, 20_011)]
 )
 def test_the_kernel_gives_one_answer_at_every_split(split_bytes, dtype, vocab_size):
     logits = torch.randn(2, vocab_size, generator=torch.Generator().manual_seed(0)).to(dtype) * 3
     logits[0, [vocab_size // 2, -1]] = 50
     batch = make_batch([1, 1], [0, 1.5])
     answers = reference.verify(logits, batch).tokens.tolist()
-    assert_commits(KERNEL.verify(logits, batch, split_bytes=split_bytes), answers, 1)
+    assert_commits(KERNEL.launch(logits, batch, None, split_bytes), answers, 1)
 
 
 def test_the_kernel_reaches_rows_past_2_to_the_31_elements():
-    # Only the two rows are touched, so on a CPU this takes next to no memory.
+    # Only three rows are touched, so on a CPU this takes next to no memory.
     logits = torch.empty(2**31 + 32, dtype=torch.bfloat16, device=DEVICE)
     logits = logits.as_strided((3, 32), (2**30, 1))
     logits[:] = torch.eye(32)[[4, 9, 20]]
     assert draw_rows(KERNEL, logits, 0).tolist() == [4, 9, 20]
+    ones = torch.ones(3)
+    logits[2] *= 5
+    assert KERNEL.find_floors(logits, ones, ones.int(), ones, 0 * ones).tolist() == [1, 1, 5]
+
+
+@pytest.mark.parametrize(("start", "length"), [(-1, 1), (3, 2), (2**31 - 1, 2), (0, 3), (0, -1)])
+def test_the_kernel_commits_nothing_for_a_sequence_that_does_not_fit(start, length):
+    batch = make_batch([1, length], [0, 0], starts=[1, start], rows=4)._replace(width=2)
+    assert_commits(KERNEL.verify(torch.eye(4), batch), [[1], []], 2)
 
 
 @pytest.mark.skipif(not GPU, reason="needs a GPU")

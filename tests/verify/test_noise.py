@@ -5,8 +5,8 @@ import math
 import pytest
 import torch
 
-from engine_patches.verify import Batch, noise, reference, verify
-from tests.verify.cases import DEVICE
+from engine_patches.verify import Batch, host_noise, noise, reference, verify
+from tests.verify.cases import DEVICE, GPU
 
 SIGNIFICANCE = 1e-4
 WORD = 2**32 - 1
@@ -26,14 +26,23 @@ def draw(logits, temperature, seeds, positions, device="cpu"):
     return verify(logits.to(device).expand(count, -1), batch).tokens[:, 0].cpu()
 
 
+def draw_many(logits, temperature, seeds, positions):
+    """A CPU goes row by row, which is too slow here. Other tests hold it to the reference."""
+    if GPU:
+        return draw(logits, temperature, seeds, positions, DEVICE)
+    temperatures = torch.full((len(seeds),), temperature)
+    return reference.sample(logits.expand(len(seeds), -1), temperatures, seeds, positions, None)
+
+
 def keep_top_bits(monkeypatch, bits):
-    philox, mask = noise.philox, WORD ^ (WORD >> bits)
+    mask = WORD ^ (WORD >> bits)
+    for module in (noise, host_noise):
 
-    def coarse(left, right, key):
-        first, second = philox(left, right, key)
-        return first & mask, second
+        def coarse(left, right, key, philox=module.philox):
+            first, second = philox(left, right, key)
+            return first & mask, second
 
-    monkeypatch.setattr(noise, "philox", coarse)
+        monkeypatch.setattr(module, "philox", coarse)
 
 
 @pytest.mark.parametrize(
@@ -46,6 +55,17 @@ def keep_top_bits(monkeypatch, bits):
 )
 def test_the_hash_is_philox(words, expected):
     assert tuple(map(int, noise.philox(*map(torch.tensor, words)))) == expected
+    assert host_noise.philox(*words) == expected
+
+
+@pytest.mark.parametrize(("seed", "position"), [(0, 0), (-1, 5), (2**62 + 3, 2**31 + 1)])
+def test_plain_python_has_the_same_noise(seed, position):
+    key = host_noise.row_key(seed, position)
+    expected = reference.gumbel(torch.tensor([seed]), torch.tensor([position]), 2048)[0]
+    for token, gumbel in enumerate(expected.tolist()):
+        shortest, leader = host_noise.shortest_wait(key, token // noise.GROUP)
+        wait = shortest + (token != leader) * host_noise.further_wait(key, token)
+        assert -math.log(wait) == pytest.approx(gumbel, abs=1e-5)
 
 
 def test_seeded_answers_stay_the_same_between_releases():
@@ -53,7 +73,7 @@ def test_seeded_answers_stay_the_same_between_releases():
     assert draw(torch.zeros(1000), 1.0, seeds, positions).tolist() == [673, 685, 403, 31]
 
 
-def softmax_p(by, temperature=0.7, device="cpu"):
+def softmax_p(by, temperature=0.7):
     logits = torch.randn(32, generator=torch.Generator().manual_seed(0))
     counting, fixed = torch.arange(80_000), torch.full((80_000,), 3)
     keys = {
@@ -61,13 +81,13 @@ def softmax_p(by, temperature=0.7, device="cpu"):
         "high": (counting << 32, fixed),
         "position": (fixed, counting),
     }
-    observed = draw(logits, temperature, *keys[by], device).bincount(minlength=32)
+    observed = draw_many(logits, temperature, *keys[by]).bincount(minlength=32)
     return chi_square_p(observed, torch.softmax(logits / 0.7, 0))
 
 
 @pytest.mark.parametrize("by", ["seed", "high", "position"])
 def test_draws_follow_the_softmax(by):
-    assert softmax_p(by, device=DEVICE) > SIGNIFICANCE
+    assert softmax_p(by) > SIGNIFICANCE
 
 
 def test_a_temperature_that_is_5_percent_off_is_caught():
