@@ -59,7 +59,7 @@ class Desk:
     def __init__(self, replica: int, max_width: int) -> None:
         self._next_number = replica << 40  # data-parallel replicas share the links
         self._max_width = max_width
-        self._gateways: set[str] = set()
+        self.links: dict[str, int] = {}  # each gateway's, by number
         self._by_sequence: dict[Sequence, Followed] = {}
         self._by_number: dict[int, Followed] = {}
         self._step_seconds = 0.0
@@ -69,8 +69,11 @@ class Desk:
     def following(self) -> int:
         return len(self._by_number)
 
-    def link_changed(self, gateway: str, up: bool) -> None:
-        (self._gateways.add if up else self._gateways.discard)(gateway)
+    def link_changed(self, gateway: str, link: int | None) -> None:
+        self.outbox.pop(gateway, None)
+        self.links.pop(gateway, None)
+        if link is not None:
+            self.links[gateway] = link
         for followed in self._by_number.values():
             if followed.gateway == gateway:
                 followed.draft, followed.may_wait = None, False
@@ -161,7 +164,7 @@ class Desk:
         self._post(followed.gateway, Closed(sequence=followed.number, reason=reason))
 
     def _post(self, gateway: str, message: Message) -> None:
-        if gateway in self._gateways:
+        if gateway in self.links:
             self.outbox[gateway].append(message)
 
 

@@ -9,7 +9,7 @@ class LinkChanged(BaseReq, kw_only=True):  # type: ignore[misc,call-arg]
     """HTTP process to rank 0."""
 
     gateway: str
-    up: bool
+    link: int | None  # the number of the gateway's new link; None when it has none
 
 
 class LinkInput(BaseReq, kw_only=True):  # type: ignore[misc,call-arg]
@@ -23,6 +23,7 @@ class LinkOutput(BaseReq, kw_only=True):  # type: ignore[misc,call-arg]
     """Rank 0 to the HTTP process: frames to pass on, and the sequences that they concern."""
 
     gateway: str
+    link: int
     frames: bytes
     running: list[int]
     closed: list[int]

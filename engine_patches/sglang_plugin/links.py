@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import logging
 from collections.abc import AsyncIterator, Callable
 
@@ -20,8 +21,8 @@ DRAFTS_PER_STEP = 32
 
 
 class Link:
-    def __init__(self) -> None:
-        self.gateway = ""
+    def __init__(self, number: int) -> None:
+        self.number, self.gateway = number, ""
         self.backlog = bytearray()
         self.credit: dict[int, int] = {}  # by open sequence
         self.wake = asyncio.Event()
@@ -53,7 +54,7 @@ class Links:
 
         self._hello, self._to_scheduler, self._stopping = hello, to_scheduler, stopping
         self._links: dict[str, Link] = {}
-        self._connections = 0
+        self._connections, self._numbers = 0, itertools.count()
         self._fault = ""
         self._faults = Counter(
             "spectre_plugin_faults", "Faults that turned speculation off", registry=None
@@ -61,7 +62,9 @@ class Links:
 
     def deliver(self, output: ipc.LinkOutput) -> None:
         try:
-            if link := self._links.get(output.gateway):
+            link = self._links.get(output.gateway)
+            # What was meant for an earlier link could open a sequence that is never closed.
+            if link and link.number == output.link:
                 link.credit.update(dict.fromkeys(output.running, DRAFTS_PER_STEP))
                 for sequence in output.closed:
                     link.credit.pop(sequence, None)
@@ -86,7 +89,7 @@ class Links:
     async def serve(self, receive: Receive, send: Send) -> None:
         if self._connections >= MAX_LINKS:
             raise Refused(429, "too_many_links", f"this engine already has {MAX_LINKS} links")
-        link = Link()
+        link = Link(next(self._numbers))
         self._connections += 1
         writer = asyncio.create_task(self._write(link, send))
         reader = asyncio.create_task(self._read(link, receive))
@@ -104,7 +107,7 @@ class Links:
     def _detach(self, link: Link) -> None:
         if self._links.get(link.gateway) is link:
             del self._links[link.gateway]
-            self._to_scheduler(ipc.LinkChanged(gateway=link.gateway, up=False))
+            self._to_scheduler(ipc.LinkChanged(gateway=link.gateway, link=None))
 
     async def _read(self, link: Link, receive: Receive) -> None:
         try:
@@ -135,7 +138,7 @@ class Links:
         link.gateway = hello.gateway
         self._links[link.gateway] = link
         link.push(frame(self._hello))
-        self._to_scheduler(ipc.LinkChanged(gateway=link.gateway, up=True))
+        self._to_scheduler(ipc.LinkChanged(gateway=link.gateway, link=link.number))
 
     def _pass_on(self, link: Link, message: Drafts) -> None:
         drafts = []

@@ -44,7 +44,7 @@ def penalize(logits: torch.Tensor, reqs: Sequence[Any], layout: Layout) -> None:
     if drafted:
         counts.index_put_(to_device(drafted, torch.int64, device).unbind(1), one, accumulate=True)
 
-    frequency, presence, repetition = to_device(settings, torch.float32, device).split(1, dim=1)
+    frequency, presence, repetition = to_device(settings, torch.float32, device).T[:, :, None]
     index, seen = to_device(rows, torch.int64, device), counts > 0
     values = logits[index] - (counts * frequency + seen * presence)
     scaled = torch.where(values < 0, values * repetition, values / repetition)

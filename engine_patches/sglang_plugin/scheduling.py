@@ -93,7 +93,7 @@ class Receiver:
                     if isinstance(message, ipc.LinkInput):
                         desk.offer(message.gateway, message.drafts)
                     elif isinstance(message, ipc.LinkChanged):
-                        desk.link_changed(message.gateway, message.up)
+                        desk.link_changed(message.gateway, message.link)
                 self._flush(desk)
         return [message for message in messages if not isinstance(message, ours)]
 
@@ -116,7 +116,9 @@ class Receiver:
             running = [m.sequence for m in messages if isinstance(m, Opened)]
             running += [c.sequence for m in messages if isinstance(m, Verdict) for c in m.commits]
             closed = [m.sequence for m in messages if isinstance(m, Closed)]
-            frames = b"".join(map(frame, messages))
+            link, frames = desk.links[gateway], b"".join(map(frame, messages))
             self._send(
-                ipc.LinkOutput(gateway=gateway, frames=frames, running=running, closed=closed)
+                ipc.LinkOutput(
+                    gateway=gateway, link=link, frames=frames, running=running, closed=closed
+                )
             )

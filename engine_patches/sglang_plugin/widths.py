@@ -33,6 +33,9 @@ class Widths:
         self._runner = runner
         self._widths = verify_widths(runner.model_config)
         self._narrow: dict[int, tuple[Any, Any]] = {}
+        # SGLang's LoRA and multimodal positions take all sequences to be equally wide.
+        needs_padding = get_lora().enable_lora or runner.model_config.model_is_mrope
+        self.ragged = any_width() and not needs_padding
 
     def at_least(self, rows: int) -> int:
         return next(width for width in self._widths if width >= rows)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from sglang.srt.managers.utils import GenerationBatchResult
 from sglang.srt.model_executor.forward_batch_info import ForwardMode
-from sglang.srt.runtime_context import get_device, get_lora, get_schedule, get_spec
+from sglang.srt.runtime_context import get_device, get_schedule, get_spec
 from sglang.srt.speculative import spec_utils
 from sglang.srt.speculative.base_spec_worker import BaseSpecWorker
 from sglang.srt.speculative.ngram_info import NgramVerifyInput
@@ -143,8 +143,8 @@ class SpectreWorker(BaseSpecWorker):  # type: ignore[misc]
         started = time.monotonic()
         sequences = [sequence_of(req) for req in batch.reqs]
         drafts, grammars = self._drafts(batch)
-        # LoRA and SGLang's reading of hidden states take all sequences to be equally wide.
-        ragged = widths.any_width() and not (get_lora().enable_lora or batch.return_hidden_states)
+        # SGLang reads hidden states as if all sequences were equally wide.
+        ragged = self._widths.ragged and not batch.return_hidden_states
         padded_to = None if ragged else self._widths.at_least(1 + max(map(len, drafts)))
         layout = Layout(drafts, self.device, padded_to)
         tokens = layout.tokens([sequence.output[-1] for sequence in sequences])

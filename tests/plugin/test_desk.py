@@ -14,7 +14,7 @@ from tests.speculation.world import Req
 def following(output=(10, 11), length=50):
     desk, req = Desk(0, max_width=5), Req("r", length)
     for gateway in ("gateway", "other"):
-        desk.link_changed(gateway, True)
+        desk.link_changed(gateway, 0)
     desk.open(req)
     sequence_of(req).output.extend(output)
     desk.commit([(sequence_of(req), list(output), 0)], Step(0.1, 1, 1, 1), now=100.0)
@@ -64,8 +64,7 @@ def test_the_wait_is_capped_and_a_frozen_drafter_costs_only_one():
 
 def test_a_new_link_is_told_the_answer_so_far():
     desk, _ = following()
-    desk.outbox.clear()
-    desk.link_changed("gateway", True)
+    desk.link_changed("gateway", 1)
     (message,) = desk.outbox["gateway"]
     assert isinstance(message, Opened)
     assert (message.prompt, message.output) == ((1, 2), (10, 11))

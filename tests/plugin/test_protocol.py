@@ -22,7 +22,11 @@ FROM_GATEWAY = [
 FROM_ENGINE = [
     {"type": "hello", "versions": [1], "fingerprint": "f", "vocab_size": 9, "widths": [1, 3]},
     {
-        **{"type": "opened", "tag": "g.1", "sequence": 1, "prompt": [5], "output": [6]},
+        "type": "opened",
+        "tag": "g.1",
+        "sequence": 1,
+        "prompt": [5],
+        "output": [6],
         "sampling": {"temperature": 0.5, "max_tokens": 7, "constrained": True},
         "cache_salt": "s",
     },

@@ -38,7 +38,10 @@ class Req:
         self.origin_input_ids = self.origin_input_ids_unpadded = [1, 2]
         self.sampling_params = SimpleNamespace(
             **dict.fromkeys(("custom_params", "sampling_seed", "stop_token_ids")),
-            **{"max_new_tokens": length, "ignore_eos": False, "temperature": 0, "top_k": 1},
+            max_new_tokens=length,
+            ignore_eos=False,
+            temperature=0,
+            top_k=1,
         )
         current_tag.set(tag)
         attach_note(self)
@@ -60,7 +63,7 @@ class World:
         self._streams, self._widths, self._faults = streams, list(widths), faults
         self._events, self._order, self._tail_free = [], itertools.count(), 0.0
         self._random = random.Random(0)
-        self.desk.link_changed("gateway", True)
+        self.desk.link_changed("gateway", 0)
         self.core.handle(TailsChanged(("tail",)))
 
     def rate(self, length=1500):
