@@ -72,18 +72,42 @@ class StepTime:
 
 
 class DraftTime:
-    """Seconds per draft token by sequences in the call, with its overhead and the network."""
+    """Seconds per draft call, by the sequences in it and the tokens asked for."""
 
     def __init__(self) -> None:
-        self._by_batch: dict[int, float] = {}
+        self._by_batch: dict[int, _Line] = {}
 
     def observe(self, batch: int, tokens: int, seconds: float) -> None:
-        sample = max(seconds, 1e-6) / tokens
-        known = self._by_batch.setdefault(_bucket(batch), sample)
+        seconds = max(seconds, 1e-6)
+        line = self._by_batch.setdefault(_bucket(batch), _Line(tokens, seconds))
         # A call may have queued behind someone's prefill, so one sample moves it only so far.
-        self._by_batch[_bucket(batch)] = known * min(sample / known, 2.0) ** 0.25
+        line.observe(tokens, min(seconds, 2 * line.at(tokens)))
 
-    def predict(self, batch: float) -> float:
+    def predict(self, batch: float, tokens: int) -> float:
         if not self._by_batch:
             return 0.0
-        return self._by_batch[min(self._by_batch, key=lambda size: abs(size - batch))]
+        return self._by_batch[min(self._by_batch, key=lambda size: abs(size - batch))].at(tokens)
+
+
+@dataclass(slots=True)
+class _Line:
+    """Least squares that forgets. The intercept is a call's overhead, with the network."""
+
+    tokens: float  # the means
+    seconds: float
+    variance: float = 0.0
+    covariance: float = 0.0
+
+    def observe(self, tokens: int, seconds: float, weight: float = 0.2) -> None:
+        more_tokens, more_seconds = tokens - self.tokens, seconds - self.seconds
+        self.tokens += weight * more_tokens
+        self.seconds += weight * more_seconds
+        self.variance = (1 - weight) * (self.variance + weight * more_tokens**2)
+        self.covariance = (1 - weight) * (self.covariance + weight * more_tokens * more_seconds)
+
+    def at(self, tokens: int) -> float:
+        # While all calls are equally long, the overhead is taken to be half a token's time.
+        assumed, doubt = self.seconds / (self.tokens + 0.5), 0.1
+        slope = (self.covariance + doubt * assumed) / (self.variance + doubt)
+        slope = min(max(slope, 0.0), self.seconds / self.tokens)
+        return self.seconds + slope * (tokens - self.tokens)

@@ -24,7 +24,7 @@ class Planner:
         self.step_time = StepTime()
         self.draft_times: defaultdict[str, DraftTime] = defaultdict(DraftTime)
         self._rounds = 0
-        self._batch = 1
+        self._batch, self._longest = 1, 0
         self.set_widths((FIRST_LENGTH + 1,))
 
     def set_widths(self, widths: Sequence[int]) -> None:
@@ -43,6 +43,7 @@ class Planner:
     def observe(self, step: Step) -> None:
         self.step_time.observe(step.rows, step.seconds)
         self._batch = step.batch
+        self._longest = max(self._longest, step.width - 1)
         self._rounds += 1
 
     @property
@@ -55,7 +56,7 @@ class Planner:
             return
         outlook = self._outlook(tracks)
         # One length further at a time: past what was measured, the step time is only a hope.
-        reach = 1 + sum(length <= self.plan.length for length in self._lengths)
+        reach = 1 + sum(length <= self._longest for length in self._lengths)
         plan = policy.choose(outlook, self._lengths[: max(reach, 2)], self.mode)
         every = TRY_EVERY if plan.length else TRY_EVERY_WHEN_OFF
         if self._rounds % every == 0:
@@ -67,7 +68,7 @@ class Planner:
 
     def patience(self, tail: str, sequences: int) -> float:
         """How long the target may wait: a stale call may have to end before the fresh one."""
-        call = (self.plan.length + 1) * self.draft_times[tail].predict(sequences)
+        call = self.draft_times[tail].predict(sequences, self.plan.length + 1)
         return 1.0 if self.mode == "ordinary" or not call else 0.02 + 3 * call
 
     def _outlook(self, tracks: Sequence[Track]) -> policy.Outlook:
@@ -86,5 +87,5 @@ class Planner:
             sequences=ours,
             batch=batch,
             step=step,
-            draft_token=lambda size: max(time.predict(size / len(times)) for time in times),
+            call=lambda size, tokens: max(t.predict(size / len(times), tokens) for t in times),
         )

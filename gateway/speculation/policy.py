@@ -28,7 +28,7 @@ class Outlook:
     sequences: int  # that we draft for
     batch: int  # all that the engine runs
     step: Callable[[float], float]  # seconds, by mean draft length
-    draft_token: Callable[[float], float]  # seconds, by sequences in the call
+    call: Callable[[float, int], float]  # seconds, by sequences and tokens in a draft call
 
 
 def threshold(tokens: float, ordinary_round: float, parallel_round: float) -> float:
@@ -57,12 +57,12 @@ def appraise(outlook: Outlook, length: int, mode: Mode) -> tuple[float, Plan]:
     rolled_back = (1 - holds) / (1 - holds + right)
 
     step = outlook.step(length)
-    ahead_call = (length + 1) * outlook.draft_token(ours)
+    ahead_call = outlook.call(ours, length + 1)
     # Where it hides behind the step, drafting ahead spares ordinary mode the wait in each round
     # that has no rollback.
     ahead = mode == "auto" and ahead_call <= step
     waiting = max(1.0, ours * (1 - holds)) if ahead else ours
-    wait = length * outlook.draft_token(waiting) * (1 - holds**ours if ahead else 1)
+    wait = outlook.call(waiting, length) * (1 - holds**ours if ahead else 1)
     ordinary_round = step + wait
     if ours == 1:
         parallel_step = rolled_back * outlook.step(0) + (1 - rolled_back) * step

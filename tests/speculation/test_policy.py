@@ -36,4 +36,11 @@ def test_one_stalled_call_barely_moves_the_draft_time():
     time = DraftTime()
     time.observe(1, 4, 0.04)
     time.observe(1, 4, 30.0)
-    assert 0.01 < time.predict(1) < 0.012
+    assert 0.04 < time.predict(1, 4) < 0.05
+
+
+def test_a_calls_overhead_is_told_from_its_tokens():
+    time = DraftTime()
+    for tokens in [2, 5] * 20:
+        time.observe(1, tokens, 0.1 + 0.01 * tokens)
+    assert (time.predict(1, 1), time.predict(1, 7)) == pytest.approx((0.11, 0.17), rel=0.03)

@@ -23,8 +23,11 @@ WORLDS = {
     "good guesser": {"step": cpu, "call": lambda n: 0.02 + 0.03 * n, "acceptance": 0.95},
     "poor guesser": {"step": cpu, "call": lambda n: 0.02 + 0.03 * n, "acceptance": 0.4},
     "padded batch": {
-        **{"step": memory_bound, "call": lambda n: 0.002 + 0.004 * n, "acceptance": 0.76},
-        **{"streams": 8, "widths": (1, 3, 5, 8)},
+        "step": memory_bound,
+        "call": lambda n: 0.002 + 0.004 * n,
+        "acceptance": 0.76,
+        "streams": 8,
+        "widths": (1, 3, 5, 8),
     },
 }
 
