@@ -86,7 +86,7 @@ class CpuAttention(TorchNativeAttnBackend):  # type: ignore[misc]
     ) -> torch.Tensor:
         widths, totals, table_rows = (column.tolist() for column in self._columns)
         outputs = []
-        for query, total, row in zip(queries.split(widths), totals, table_rows, strict=True):
+        for query, total, row in zip(torch.split(queries, widths), totals, table_rows, strict=True):
             slots = self.req_to_token_pool.req_to_token[row, :total].long()
             visible = torch.ones(len(query), total, dtype=torch.bool).tril(total - len(query))
             if (window := _window(layer)) is not None:

@@ -50,10 +50,12 @@ class CpuPlatform(CpuSRTPlatform):  # type: ignore[misc]
         from sglang.srt.mem_cache import allocation
         from sglang.srt.runtime_context import get_lora, get_parallel
 
-        from . import layers, llama
+        from . import layers, llama, pinning
 
         allocation.assign_req_to_token_pool_func = _assign_slots
         lora = bool(get_lora().enable_lora)
+        if lora:
+            pinning.turn_off()
         layers.pack(model, head=not lora)  # LoRA's head reads the plain matrix
         if not lora and get_parallel().tp_size == get_parallel().pp_size == 1:
             llama.fuse(model)
@@ -77,6 +79,6 @@ def _assign_slots(
     batch_size: int,
 ) -> None:
     """Stands in for a Triton helper: table[row, start:end] takes the next slots, row by row."""
-    pieces = slots.split((ends - starts).tolist())
+    pieces = torch.split(slots, (ends - starts).tolist())
     for row, start, piece in zip(rows.tolist(), starts.tolist(), pieces, strict=True):
         table[row, start : start + len(piece)] = piece
