@@ -15,8 +15,8 @@ test: $(READY)
 
 # On a GPU where there is one, with SGLang's own attention, CUDA graphs and overlap scheduler.
 exactness: $(READY)
-	$(BIN)/pytest tests/verify tests/engine/test_exactness.py tests/engine/test_sampling.py \
-		tests/engine/test_hard_cases.py $(ARGS)
+	SPECTRE_TEST_NO_FORK=1 $(BIN)/pytest tests/verify tests/engine/miniature \
+		tests/engine/test_exactness.py tests/engine/test_endpoint.py $(ARGS)
 
 lint: types
 	$(BIN)/ruff check .

@@ -20,7 +20,6 @@ PERSON = {
     "additionalProperties": False,
 }
 TOOL = {"type": "function", "function": {"name": "add_person", "parameters": PERSON}}
-LENGTH_KEYS = ("max_tokens", "max_new_tokens")
 
 
 @dataclass
@@ -63,6 +62,12 @@ def _processor():
 def greedy_cases():
     streamed = {"stream": True, "stream_options": {"include_usage": True}}
     schema = {"type": "json_schema", "json_schema": {"name": "person", "schema": PERSON}}
+    tool = {
+        "tools": [TOOL],
+        "tool_choice": "required",
+        "parallel_tool_calls": False,
+        "max_tokens": 80,
+    }
     comma, seven = 28, 39
     return {
         "plain": chat(),
@@ -86,27 +91,30 @@ def greedy_cases():
         "frequency-penalty": completion(frequency_penalty=1.5, logprobs=1),
         "presence-penalty": completion(presence_penalty=2.0, logprobs=1),
         "repetition-penalty": completion(repetition_penalty=1.6, logprobs=1),
-        "all-penalties": chat(
-            frequency_penalty=-0.4, presence_penalty=0.7, repetition_penalty=1.2, logprobs=True
-        ),
+        # Not with the third: stock SGLang's order for those can change from start to start.
+        "two-penalties": chat(frequency_penalty=-0.4, presence_penalty=0.7, logprobs=True),
         "logit-bias": completion(logit_bias={str(comma): -100, "30": 4}),
         "logprobs": chat(logprobs=True, top_logprobs=3),
         "logprobs-streamed": chat(logprobs=True, top_logprobs=2, **streamed),
         "logprobs-echo": completion(logprobs=2, echo=True),
-        "logprobs-of-ids": native(return_logprob=True, logprob_start_len=0, token_ids_logprob=[1, 28]),
+        "logprobs-of-ids": native(
+            return_logprob=True, logprob_start_len=0, token_ids_logprob=[1, 28]
+        ),
         "top-k-one": chat(temperature=1.0, top_k=1),
         "samples": chat(n=3),
         "batch": completion([COUNTING, "The capital of France is", "def add(a, b):"]),
         "json-schema": chat("Describe a person in JSON.", response_format=schema, max_tokens=48),
         "json-penalized": chat(
-            "A person:", response_format=schema, repetition_penalty=1.3, logprobs=True, max_tokens=48
+            "A person:",
+            response_format=schema,
+            repetition_penalty=1.3,
+            logprobs=True,
+            max_tokens=48,
         ),
         "regex": native("My number is ", {"regex": r"\d{3}-\d{4} \((home|work)\)"}),
         "ebnf": native("Is it? ", {"ebnf": 'root ::= ("yes, " | "no, "){4} "and that is all"'}),
-        "tool-call": chat("Add Ann.", tools=[TOOL], tool_choice="required", max_tokens=64),
-        "tool-call-streamed": chat(
-            "Add Ann.", tools=[TOOL], tool_choice="required", max_tokens=64, **streamed
-        ),
+        "tool-call": chat("Add Ann.", **tool),
+        "tool-call-streamed": chat("Add Ann.", **tool, **streamed),
         "emoji": completion("🦒🦒🦒🦒🦒🦒", max_tokens=18, **streamed),
         "chunked-prefill": chat(LONG),
         "custom-processor": native(

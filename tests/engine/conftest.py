@@ -1,4 +1,4 @@
-"""Engines that several modules share. Each takes half a minute to start and about 3 GB."""
+"""Engines that several modules share. Each takes about 2 GB."""
 
 import itertools
 

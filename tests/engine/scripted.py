@@ -110,7 +110,9 @@ class Scripted:
         followed, rand, size = self.open[sequence], self._random, self.hello.vocab_size
         at = len(followed.output)
         known = self.answers.get((followed.name, followed.prompt), [])
-        right = next((answer[at : at + 16] for answer in known if answer[:at] == followed.output), [])
+        right = next(
+            (answer[at : at + 16] for answer in known if answer[:at] == followed.output), []
+        )
         if self.kind == "right":
             # Lengths vary, so that an answer's end falls at every place in a run.
             return [Draft(sequence, at, tuple(right), rand.randint(3, 7), 1.0 if right else 0.0)]

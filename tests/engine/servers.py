@@ -10,22 +10,26 @@ import subprocess
 import sys
 import time
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests.engine.forked import CPU_ENVIRONMENT, Forked
+
+NO_FORK_VARIABLE = "SPECTRE_TEST_NO_FORK"  # start engines as a user would: slower
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MEDIUM = "HuggingFaceTB/SmolLM2-360M-Instruct"
 PLUGIN = ("--speculative-algorithm", "SPECTRE")
 
 
 @functools.cache
-def on_gpu():
+def gpus():
     import torch
 
-    return torch.cuda.is_available()
+    return 0 if os.environ.get("SPECTRE_CPU") == "1" else torch.cuda.device_count()
 
 
 @functools.cache
@@ -33,6 +37,12 @@ def snapshot(name):
     from huggingface_hub import snapshot_download
 
     return snapshot_download(name, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+
+
+def two_cores():
+    """Where SGLang puts two ranks or replicas on a CPU."""
+    cores = sorted(os.sched_getaffinity(0))
+    return {"SGLANG_CPU_OMP_THREADS_BIND": f"{cores[0]}|{cores[-1]}"}
 
 
 def free_port():
@@ -63,10 +73,13 @@ class Server:
 
     def start(self):
         with self.log.open("ab") as log:
-            self.process = subprocess.Popen(
-                self._command, env=self._env, stdout=log, stderr=log, start_new_session=True
-            )
+            self.process = self._spawn(log)
         return self
+
+    def _spawn(self, log):
+        return subprocess.Popen(
+            self._command, env=self._env, stdout=log, stderr=log, start_new_session=True
+        )
 
     def wait(self):
         def ready():
@@ -87,6 +100,10 @@ class Server:
         with urllib.request.urlopen(request, timeout=300) as response:
             text = response.read().decode()
             return json.loads(text) if "json" in response.headers["Content-Type"] else text
+
+    def post_all(self, path, bodies):
+        with ThreadPoolExecutor(64) as pool:
+            return list(pool.map(lambda body: self.post(path, body), bodies))
 
     def metric(self, name, path="/metrics", **labels):
         """The sum of the samples that have these labels."""
@@ -110,6 +127,9 @@ class Server:
             for child in psutil.Process(self.process.pid).children(recursive=True):
                 child.kill()
         self.signal(signal.SIGKILL)
+        if self.process.poll() is None:  # it may not have its own group yet
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.process.pid, signal.SIGKILL)
         self.process.wait()
 
     def __enter__(self):
@@ -123,16 +143,26 @@ class Engine(Server):
     """SGLang in float32, unless the flags say otherwise: a later flag wins."""
 
     def __init__(self, model, *flags, log, env=None):
-        port, env = free_port(), {"OMP_NUM_THREADS": "1", **(env or {})}
+        port, env = free_port(), env or {}
         path = model if Path(model).is_dir() else snapshot(model)
-        if on_gpu():  # of SGLang's GPU attention back ends, only this one takes float32
+        if gpus():  # of SGLang's GPU attention back ends, only this one takes float32
             device = ["--attention-backend", "triton", "--mem-fraction-static", "0.5"]
+            if "SPECTRE" not in flags:  # under overlap, stock penalties lag one token behind
+                device.append("--disable-overlap-schedule")
         else:
-            device, env["SPECTRE_CPU"] = ["--device", "cpu"], "1"
+            device, env = ["--device", "cpu"], CPU_ENVIRONMENT | env
         command = [Path(sys.executable).with_name("sglang"), "serve", "--model-path", path]
         command += ["--port", port, "--dtype", "float32", "--served-model-name", "model"]
         command += ["--max-total-tokens", 8192, "--context-length", 2048, *device, *flags]
         super().__init__(command, port, log, env)
+
+    def _spawn(self, log):
+        if gpus() or os.environ.get(NO_FORK_VARIABLE):
+            return super()._spawn(log)
+        return Forked(self._command, self._env, self.log)
+
+    def settings(self):
+        return json.loads(self.get("/server_info"))
 
 
 class Gateway(Server):

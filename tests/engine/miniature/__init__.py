@@ -1,0 +1,1 @@
+"""The engine's hard cases, on real engines with tiny random models."""

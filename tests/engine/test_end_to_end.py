@@ -1,0 +1,193 @@
+"""The main job, through the official client: a 360M target, a stock 135M tail and the gateway."""
+
+import functools
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import psutil
+import pytest
+
+from tests.engine.cases import STORY
+from tests.engine.servers import MEDIUM, PLUGIN, SMALL, Engine, Gateway, until
+from tests.engine.wire import Wire
+
+KEY = "the-engines-key"
+TAIL_WINDOW = 112
+QUESTIONS = [STORY, "Write a Python function that reverses a string.", "Why is the sky blue?"]
+
+
+@pytest.fixture(scope="module")
+def engines(new_log):
+    tail_flags = "--enable-priority-scheduling", "--enable-metrics", "--context-length", TAIL_WINDOW
+    with (
+        Engine(MEDIUM, *PLUGIN, "--api-key", KEY, log=new_log("360m")) as target,
+        Engine(SMALL, *tail_flags, log=new_log("tail")) as tail,
+    ):
+        yield target.wait(), tail.wait()
+
+
+@pytest.fixture(scope="module")
+def tail(engines):
+    return engines[1]
+
+
+@pytest.fixture(scope="module")
+def wire(engines):
+    wire = Wire(engines[0].port)
+    yield wire
+    wire.close()
+
+
+@pytest.fixture(scope="module")
+def gateway(wire, tail, new_log):
+    with Gateway(wire.url, tail.url, mode="ordinary", key=KEY, log=new_log("gateway")) as gateway:
+        yield gateway.wait_for_drafts()
+
+
+def ask(server, question, tokens=24, model="target", **extra):
+    client = openai.OpenAI(base_url=f"{server.url}/v1", api_key=KEY, max_retries=0)
+    return client.chat.completions.create(
+        model=model,
+        messages=[{"role": "user", "content": question}],
+        max_tokens=tokens,
+        **{"temperature": 0, "logprobs": True} | extra,
+    )
+
+
+def tokens_of(choice):
+    return [entry.token for entry in choice.logprobs.content] if choice.logprobs else []
+
+
+def answer(server, question, tokens=24, **extra):
+    return tokens_of(ask(server, question, tokens, **extra).choices[0])
+
+
+@pytest.fixture(scope="module")
+def own(engines):
+    """The target's own answer, with no gateway."""
+    return functools.cache(functools.partial(answer, engines[0]))
+
+
+@pytest.mark.parametrize("mode", ["ordinary", "parallel", "auto"])
+def test_greedy_answers_are_the_targets_own(engines, own, new_log, mode):
+    urls = (engine.url for engine in engines)
+    with Gateway(*urls, mode=mode, key=KEY, log=new_log(mode)) as gateway:
+        gateway.wait_for_drafts()
+        assert answer(gateway, STORY, 40) == own(STORY, 40)
+        with ThreadPoolExecutor() as pool:
+            together = list(pool.map(functools.partial(answer, gateway), QUESTIONS))
+        assert together == list(map(own, QUESTIONS))
+        assert gateway.metric("spectre_draft_calls_total", outcome="ok") > 0
+        # How many drafts arrive in time in the other modes is a matter of speed.
+        if mode == "ordinary":
+            assert 30 < gateway.accepted() < gateway.metric("spectre_draft_tokens_offered_total")
+            assert gateway.metric("spectre_rollbacks_total") > 0
+        until(lambda: gateway.metric("spectre_sequences") == 0, "all sequences to close")
+        assert psutil.Process(gateway.process.pid).memory_info().rss < 150e6
+
+
+def test_a_sampled_answer_uses_drafts_and_the_header_turns_them_off(gateway):
+    sampled, before = {"temperature": 0.7, "seed": 1}, gateway.accepted()
+    plain = answer(gateway, STORY, **sampled, extra_headers={"x-spectre": "off"})
+    assert gateway.accepted() == before
+    assert answer(gateway, STORY, **sampled) == plain
+    assert gateway.accepted() > before
+
+
+def test_draft_calls_carry_the_priority_and_reuse_the_tails_cache(gateway, tail):
+    def counts():
+        return [tail.metric(f"sglang:{kind}_tokens_total") for kind in ("prompt", "cached")]
+
+    before = counts()
+    answer(gateway, QUESTIONS[2])
+    prompt, cached = (now - then for now, then in zip(counts(), before, strict=True))
+    assert cached > 0.75 * prompt > 0
+    assert tail.metric("sglang:prompt_tokens_total", priority=str(1 << 30)) > 0
+
+
+def test_the_tails_own_users_are_served_too(gateway, tail):
+    assert answer(gateway, STORY, 8, model="drafter") == answer(tail, STORY, 8)
+
+
+def test_a_prompt_and_an_answer_that_overflow_the_tails_window_get_drafts(gateway, own):
+    question = "The harbour keeps a ledger of ships and tides. " * 9 + "Count from 1 to 40."
+    before = gateway.accepted()
+    reply = ask(gateway, question, 40)
+    assert reply.usage.prompt_tokens > TAIL_WINDOW
+    assert tokens_of(reply.choices[0]) == own(question, 40)
+    assert gateway.accepted() > before + 10
+    assert gateway.metric("spectre_draft_calls_total", outcome="rejected") == 0
+
+
+def interrupted(gateway):
+    """A streamed answer's tokens, in two parts: until a draft has been accepted, and the rest."""
+    before, tokens = gateway.accepted(), []
+    stream = ask(gateway, STORY, 40, stream=True)
+    for chunk in stream:
+        tokens += tokens_of(chunk.choices[0])
+        if gateway.accepted() > before:
+            break
+    assert len(tokens) < 30
+    return tokens, (token for chunk in stream for token in tokens_of(chunk.choices[0]))
+
+
+def drafting_resumes(gateway, own):
+    before = gateway.wait_for_drafts().accepted()
+    assert answer(gateway, STORY) == own(STORY)
+    assert gateway.accepted() > before
+
+
+def test_a_dropped_link(gateway, wire, own):
+    start, rest = interrupted(gateway)
+    with wire.links_cut():
+        assert [*start, *rest] == own(STORY, 40)
+        assert not gateway.speculation()["linked"]
+    drafting_resumes(gateway, own)
+
+
+def test_a_frozen_tail(gateway, tail, own):
+    start, rest = interrupted(gateway)
+    tail.signal(signal.SIGSTOP)
+    try:
+        assert [*start, *rest] == own(STORY, 40)
+    finally:
+        tail.signal(signal.SIGCONT)
+    drafting_resumes(gateway, own)
+
+
+def test_a_killed_tail(gateway, tail, own):
+    start, rest = interrupted(gateway)
+    tail.kill()
+    try:
+        assert [*start, *rest] == own(STORY, 40)
+        assert "drafter" in gateway.speculation()["problem"]
+    finally:
+        tail.start().wait()
+    drafting_resumes(gateway, own)
+
+
+def proxied_plainly(gateway, expected, advice):
+    until(lambda: advice in (gateway.wait().speculation()["problem"] or ""), "the problem")
+    for _ in range(2):
+        assert answer(gateway, STORY, 8) == expected
+    assert gateway.accepted() == 0
+    assert gateway.output().count(advice) == 1
+
+
+def test_a_drafter_with_another_vocabulary(engines, own, new_log):
+    with (
+        Engine("openai-community/gpt2", "--context-length", 512, log=new_log("gpt2")) as gpt2,
+        Gateway(engines[0].url, gpt2.wait().url, key=KEY, log=new_log("other")) as gateway,
+    ):
+        proxied_plainly(gateway, own(STORY, 8), "use a drafter from the target's family")
+
+
+def test_a_target_without_the_plugin(tail, new_log):
+    with Gateway(tail.url, tail.url, log=new_log("stock")) as gateway:
+        proxied_plainly(gateway, answer(tail, STORY, 8), "--speculative-algorithm SPECTRE")
+
+
+def test_a_gateway_without_the_engines_key(engines, own, new_log):
+    with Gateway(*(engine.url for engine in engines), log=new_log("keyless")) as gateway:
+        proxied_plainly(gateway, own(STORY, 8), "give this model the engine's API key")

@@ -1,0 +1,89 @@
+"""Every kind of request, mixed in one batch, against a stock engine without the plugin."""
+
+import asyncio
+
+import aiohttp
+import pytest
+
+from tests.engine.cases import ask, greedy_cases, roughly
+from tests.engine.scripted import KINDS, Scripted
+
+CASES = greedy_cases()
+
+
+async def ask_all(http, cases, headers=lambda name: None):
+    answers = await asyncio.gather(*(ask(http, cases[name], headers(name)) for name in cases))
+    return dict(zip(cases, answers, strict=True))
+
+
+@pytest.fixture(scope="module")
+def runs(target, stock):
+    """For each drafter, and for "stock" and "untagged": its answers, and the drafter."""
+
+    async def direct(engine):
+        async with aiohttp.ClientSession(engine.url) as http:
+            return await ask_all(http, CASES), None
+
+    async def drafted(kind, cases, answers=None):
+        async with Scripted(target.url, kind, answers) as drafter:
+            result = await ask_all(drafter.http, cases, drafter.headers)
+            await drafter.all_closed()
+        return result, drafter
+
+    async def run_all():
+        running_on = {name: case.running_on() for name, case in CASES.items()}
+        reference, (_, recorder) = await asyncio.gather(
+            direct(stock), drafted("silent", running_on)
+        )
+        results = {"stock": reference, "untagged": await direct(target)}
+        return results | {kind: await drafted(kind, CASES, recorder.answers) for kind in KINDS}
+
+    return asyncio.run(run_all())
+
+
+@pytest.mark.parametrize("kind", ["untagged", *KINDS])
+@pytest.mark.parametrize("name", CASES)
+def test_answer_equals_the_stock_engines(runs, name, kind):
+    assert runs[kind][0][name] == roughly(runs["stock"][0][name])
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_right_drafts_are_accepted(runs, name):
+    assert (runs["right"][1].accepted[name] > 0) == CASES[name].drafted
+
+
+def test_wrong_drafts_are_verified_and_rejected(runs):
+    drafter = runs["wrong"][1]
+    assert drafter.verified["plain"] >= 15
+    assert drafter.accepted["plain"] == drafter.accepted["logprobs"] == 0
+
+
+def test_one_step_mixes_draft_lengths_and_requests_without_a_draft(runs):
+    lengths = [{c.verified for c in verdict.commits} for verdict in runs["erratic"][1].steps]
+    assert any(0 in step and len(step) > 2 for step in lengths)
+
+
+def test_an_id_out_of_range_costs_only_the_link(runs):
+    drafter = runs["erratic"][1]
+    assert drafter.refusals
+    assert all("out of the range" in str(error) for error in drafter.refusals)
+    assert sum(drafter.accepted.values()) > 50
+
+
+def test_the_cases_end_as_their_names_say(runs):
+    answers = runs["stock"][0]
+
+    def end(name):
+        choice = answers[name]["choices"][0]
+        return choice["finish_reason"], choice["matched_stop"]
+
+    assert end("end-of-sequence") == end("end-before-stop") == ("stop", 2)
+    assert end("stop-string") == ("stop", " 8")
+    assert end("two-stops") == ("stop", "7,")
+    assert end("token-before-string") == ("stop", 39)
+    assert end("tool-call")[0] == "tool_calls"
+    assert answers["end-of-sequence"]["usage"]["completion_tokens"] < 22
+    assert answers["min-tokens"]["usage"]["completion_tokens"] >= 22
+    assert "🦒" in answers["emoji"]["text"]
+    for name in ("frequency-penalty", "presence-penalty", "repetition-penalty", "logit-bias"):
+        assert not answers[name]["choices"][0]["text"].startswith(" 5, 6, 7, 8, 9, 10, 11")

@@ -1,0 +1,34 @@
+"""What the plugin refuses to start with."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from tests.engine.servers import PLUGIN, SMALL, Engine
+
+
+def test_a_setting_that_cannot_work_stops_the_engine_by_name(new_log):
+    with Engine(SMALL, *PLUGIN, "--tokenizer-worker-num", 2, log=new_log("refused")) as engine:
+        assert engine.process.wait(500) != 0
+    assert "SPECTRE does not work with --tokenizer-worker-num above 1" in engine.output()
+
+
+@pytest.mark.parametrize("width", [1, 65])
+def test_a_width_out_of_range(width):
+    from spectre.engine_patches.sglang_plugin.algorithm import settle_settings
+
+    with pytest.raises(ValueError, match="--speculative-num-draft-tokens from 2 to 64"):
+        settle_settings(SimpleNamespace(speculative_num_draft_tokens=width))
+
+
+def test_a_missing_hook_is_named_and_another_version_is_warned_of(monkeypatch, caplog):
+    from sglang.srt.layers import sampler
+
+    from spectre.engine_patches.sglang_plugin import hooks
+
+    monkeypatch.setattr(hooks, "version", lambda _: "9.9")
+    hooks.check()
+    assert "this is 9.9" in caplog.text
+    monkeypatch.delattr(sampler, "apply_custom_logit_processor")
+    with pytest.raises(RuntimeError, match=r"9\.9, which lacks \S+apply_custom_logit_processor\."):
+        hooks.check()
