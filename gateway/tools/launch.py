@@ -80,12 +80,12 @@ class Launch:
             env |= {"SPECTRE_CPU": "1", "OMP_NUM_THREADS": str(len(self.cores(role)))}
         return Server(role, self.command(role), env, self.cores(role), logs)
 
-    def start_gateway(self, logs: Path) -> Server:
+    def start_gateway(self, logs: Path, port: int | None = None) -> Server:
         models = {
             "target": {"urls": [self.url("target")], "drafters": ["drafter"], "mode": self.mode},
             "drafter": {"urls": [self.url("drafter")]},
         }
-        config = {"listen": f"{machine.HOST}:{self.port}", "models": models}
+        config = {"listen": f"{machine.HOST}:{port or self.port}", "models": models}
         path = logs / "gateway.yaml"
         path.write_text(yaml.safe_dump(config, sort_keys=False))
         command = [*PYTHON, "-m", "spectre.gateway", "serve", "--config", str(path)]

@@ -50,6 +50,7 @@ class Workload:
     concurrency: int = 1
     repeats: int = 1
     warm: bool = False
+    salt: str | None = None  # one for all requests, so that a later run finds the prompts cached
 
     def waves(self) -> list[list[Prompt]]:
         starts = range(0, len(self.prompts), self.concurrency)
@@ -73,7 +74,7 @@ class Run:
         # every time, whenever the number of sides divides the number of groups.
         turns: dict[str, int] = {}
         for wave in self._work.waves():
-            shared_salts = [_salt() for _ in wave]
+            shared_salts = [self._work.salt or _salt() for _ in wave]
             turn = turns.get(wave[0].group, len(turns))
             turns[wave[0].group] = turn + self._work.repeats
             if self._work.warm:
@@ -82,7 +83,8 @@ class Run:
             for repeat in range(self._work.repeats):
                 first = (turn + repeat) % len(sides)
                 for side in sides[first:] + sides[:first]:
-                    salts = shared_salts if self._work.warm else [_salt() for _ in wave]
+                    shared = self._work.warm or self._work.salt
+                    salts = shared_salts if shared else [_salt() for _ in wave]
                     await self._time(side, wave, salts, repeat)
 
     async def _greet(self, side: Side) -> None:
