@@ -1,6 +1,6 @@
 """Verification on a CPU, where reading a value costs nothing and each torch call costs much.
 
-So it goes row by row, never looks past a rejection, and does the small sums in Python.
+So torch only bounds the scores. Python scores the few tokens left, and stops at a rejection.
 """
 
 import math
@@ -20,7 +20,11 @@ LOWEST = torch.finfo(torch.float32).min
 
 def verify(logits: Tensor, batch: Batch, floors: Tensor | None) -> Accepted:
     inputs = batch.tokens.tolist()
-    row_floors = [-math.inf] * len(inputs) if floors is None else floors.tolist()
+    # A floor of LOWEST keeps out -inf and NaN.
+    if floors is None:
+        floors = logits.new_full([len(inputs)], LOWEST, dtype=torch.float32)
+    else:
+        floors = floors.float().clamp(min=LOWEST)
     heats = noise.scale(batch.temperatures)
     fields = batch.starts, batch.lengths, heats, batch.seeds, batch.positions
     counts, committed = [], []
@@ -30,11 +34,12 @@ def verify(logits: Tensor, batch: Batch, floors: Tensor | None) -> Accepted:
                 f"a sequence with start {start} and length {length} does not fit "
                 f"{len(inputs)} rows of width {batch.width}"
             )
-        draws: list[int] = []
-        for row in range(start, start + length):
-            if draws and draws[-1] != inputs[row]:
-                break
-            draws.append(_draw(logits[row], heat, seed, position + len(draws), row_floors[row]))
+        rows, draws = slice(start, start + length), []
+        with torch.inference_mode():  # makes each call into torch cheaper
+            for draw in _draws(logits[rows], floors[rows], heat, seed, position) if length else ():
+                draws.append(draw)
+                if len(draws) < length and draw != inputs[start + len(draws)]:
+                    break
         counts.append(len(draws))
         committed.append(draws + [0] * (batch.width - len(draws)))
     return Accepted(*(logits.new_tensor(x, dtype=torch.int32) for x in (counts, committed)))
@@ -44,21 +49,40 @@ def without_nan(logits: Tensor) -> Tensor:
     return logits.float().nan_to_num(-math.inf, math.inf, -math.inf)
 
 
-@torch.inference_mode()  # makes each call into torch cheaper
-def _draw(row: Tensor, heat: float, seed: int, position: int, floor: float) -> int:
-    row, floor = without_nan(row), max(floor, LOWEST)
-    if heat > 0:
-        return _sample(row, heat, host_noise.row_key(seed, position), floor)
+def _draws(rows: Tensor, floors: Tensor, heat: float, seed: int, position: int) -> Iterator[int]:
+    if heat == 0:
+        yield from map(_argmax, rows, floors.tolist())
+        return
+    keys = [host_noise.row_key(seed, position + step) for step in range(len(rows))]
+    bounds = _bounds(rows, floors, heat, keys)
+    for step, floor in enumerate(floors.tolist()):
+        yield _sample(rows[step], bounds[step], floor, heat, keys[step])
+
+
+def _argmax(row: Tensor, floor: float) -> int:
     peak, token = row.max(0)
+    if math.isnan(peak):
+        peak, token = without_nan(row).max(0)
     return int(token) if float(peak) >= floor else 0
 
 
-def _sample(row: Tensor, heat: float, key: host_noise.Key, floor: float) -> int:
+def _bounds(rows: Tensor, floors: Tensor, heat: float, keys: list[host_noise.Key]) -> Tensor:
+    """An upper bound of the scores in each group of each row."""
+    peaks = torch.max_pool1d(rows.float(), [GROUP], ceil_mode=True)
+    if math.isnan(peaks.amax()):
+        peaks = torch.max_pool1d(without_nan(rows), [GROUP], ceil_mode=True)
+    left, right = torch.tensor(keys, device=rows.device).split_with_sizes([1, 1], 1)
+    uniform, _ = noise.leaders((left, right), torch.arange(peaks.shape[1], device=rows.device))
+    allowed = torch.where(peaks >= floors[:, None], peaks, -math.inf)
+    return allowed.double().add_(noise.ceiling(uniform), alpha=heat)
+
+
+def _sample(row: Tensor, bounds: Tensor, floor: float, heat: float, key: host_noise.Key) -> int:
     """Score only the tokens whose bound reaches the best score so far."""
     best, winner = -math.inf, 0
-    for bound, group in _by_bound(row, heat, key, floor):
+    for bound, group in _highest_first(bounds):
         first = group * GROUP
-        if bound < best:
+        if bound < best or bound == -math.inf:
             break
         if bound == best and first > winner:  # noise is lost beside a huge logit, so many can tie
             continue
@@ -73,15 +97,8 @@ def _sample(row: Tensor, heat: float, key: host_noise.Key, floor: float) -> int:
     return winner
 
 
-def _by_bound(
-    row: Tensor, heat: float, key: host_noise.Key, floor: float
-) -> Iterator[tuple[float, int]]:
-    """The groups that reach the floor, each with an upper bound of its scores, highest first."""
-    peaks = torch.max_pool1d(row[None], [GROUP], ceil_mode=True)[0]
-    groups = (peaks >= floor).nonzero()[:, 0]
-    uniform, _ = noise.leaders((groups.new_tensor(key[0]), groups.new_tensor(key[1])), groups)
-    bounds = peaks.index_select(0, groups).double().add_(noise.ceiling(uniform), alpha=heat)
+def _highest_first(bounds: Tensor) -> Iterator[tuple[float, int]]:
     # The second try starts over, since equal bounds may come in another order.
-    for count in sorted({min(FIRST_TRY, len(groups)), len(groups)}):
-        highest, places = bounds.topk(count)
-        yield from zip(highest.tolist(), groups.index_select(0, places).tolist(), strict=True)
+    for count in sorted({min(FIRST_TRY, len(bounds)), len(bounds)}):
+        highest, groups = bounds.topk(count)
+        yield from zip(highest.tolist(), groups.tolist(), strict=True)
