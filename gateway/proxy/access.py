@@ -1,7 +1,5 @@
 """Who may send what, and whose key the engine sees."""
 
-from hashlib import sha256
-
 from aiohttp import web
 
 from spectre.gateway.config import Config
@@ -17,12 +15,16 @@ Headers = list[tuple[bytes, bytes]]
 
 class Access:
     def __init__(self, config: Config) -> None:
-        # Looking up a digest tells a timer nothing about the keys.
-        self._digests = {sha256(key.encode()).digest() for key in config.client_keys}
+        # A set compares contents only once Python's secretly keyed hash has matched, so the time
+        # of a lookup tells nothing about the keys.
+        self._keys = {key.encode() for key in config.client_keys}
+        self._usual = {f"Bearer {key}" for key in config.client_keys}
         self._open_routes = config.open_routes
 
     def authenticate(self, request: web.BaseRequest) -> None:
-        if self._digests and not any(map(self._is_client_key, _offered(request))):
+        if not self._keys or request.headers.get("Authorization") in self._usual:
+            return
+        if not any(map(self._is_client_key, _offered(request))):
             message = "send a key of this gateway as `Authorization: Bearer KEY` or `x-api-key`"
             raise GatewayError(401, "invalid_api_key", message)
 
@@ -35,7 +37,7 @@ class Access:
 
     def credentials(self, request: web.BaseRequest, route: Route, key: str | None) -> Headers:
         """The engine's key is lent only to a client whom the gateway has checked itself."""
-        if not self._digests:
+        if not self._keys:
             return _offered(request)
         # An engine may echo a TRACE, key and all.
         unvouched = request.method == "TRACE" or _is_preflight(request)
@@ -49,7 +51,7 @@ class Access:
             scheme, _, value = value.partition(b" ")
             if scheme.lower() != b"bearer":
                 return False
-        return sha256(value.strip()).digest() in self._digests
+        return value.strip() in self._keys
 
 
 def _offered(request: web.BaseRequest) -> Headers:

@@ -3,7 +3,7 @@
 import json
 import re
 import zlib
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 from msgspec import Raw
@@ -20,7 +20,7 @@ _FORM_MODEL = re.compile(
 )
 
 
-class Envelope(NamedTuple):
+class Envelope(msgspec.Struct, frozen=True, gc=False):
     model: str | None = None
     prefix: bytes = b""  # the start of the prompt, as the client wrote it
     previous_response: str | None = None
@@ -94,19 +94,16 @@ def _lenient(body: bytes) -> Envelope:
 
 
 def _envelope(fields: _Fields) -> Envelope:
-    priorities = [_value(fields.priority)]
+    claims = [fields.priority] if fields.priority else []
     if fields.parameters and memoryview(fields.parameters)[0] == ord("{"):
-        priorities.append(_value(_decode(fields.parameters).priority))
+        claims.append(_decode(fields.parameters).priority)
+    priorities = tuple(c for c in map(_value, claims) if c is not None) if claims else ()
     prompt = fields.messages or fields.prompt or fields.input or fields.text or fields.input_ids
     prefix = bytes(memoryview(prompt)[:MAX_PREFIX])
     if preamble := fields.system or fields.instructions:
         prefix = (bytes(memoryview(preamble)[:MAX_PREFIX]) + prefix)[:MAX_PREFIX]
-    return Envelope(
-        _text(fields.model),
-        prefix,
-        _text(fields.previous_response_id),
-        tuple(claim for claim in priorities if claim is not None),
-    )
+    previous = _text(fields.previous_response_id) if fields.previous_response_id else None
+    return Envelope(_text(fields.model), prefix, previous, priorities)
 
 
 def _value(raw: Raw) -> Any:

@@ -33,7 +33,9 @@ class Service:
 
     def usable(self) -> list[Replica]:
         """With none healthy, all are tried: one may have come up since its last check."""
-        return [replica for replica in self.replicas if replica.healthy] or list(self.replicas)
+        if len(self.replicas) == 1:
+            return [*self.replicas]
+        return [replica for replica in self.replicas if replica.healthy] or [*self.replicas]
 
 
 class Fleet:

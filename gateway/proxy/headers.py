@@ -1,5 +1,7 @@
 """Headers as RFC 9110 has an intermediary pass them: in order, as spelt, repeats kept apart."""
 
+from collections.abc import Sequence
+
 from aiohttp import web
 
 from spectre.engine_patches.protocol import TAG_HEADER
@@ -21,8 +23,8 @@ def connection_options(value: bytes) -> set[bytes]:
     return {option.strip() for option in value.lower().split(b",")}
 
 
-def lines(headers: Headers) -> bytes:
-    return b"".join([b"%b: %b\r\n" % header for header in headers])
+def lines(headers: Sequence[tuple[bytes, bytes]]) -> bytes:
+    return b"\r\n".join(map(b": ".join, headers)) + b"\r\n" if headers else b""
 
 
 def wants_websocket(request: web.BaseRequest) -> bool:
@@ -40,21 +42,18 @@ def forwarded(request: web.BaseRequest, limit: int) -> bytes:
     kept: Headers = []
     chain: list[bytes] = []
     options: set[bytes] = set()
-    size = len(request.raw_path)
+    if len(request.raw_path) + len(lines(request.raw_headers)) > limit:
+        raise headers_too_large(limit)
     for header in request.raw_headers:
-        name, value = header[0].lower(), header[1]
-        size += len(name) + len(value) + 4
-        if name not in _NOT_FORWARDED:
-            if name == b"max-forwards" and request.method in ("OPTIONS", "TRACE"):
-                header = (header[0], _one_hop_less(value))
+        if (name := header[0].lower()) not in _NOT_FORWARDED:
             kept.append(header)
         elif name == b"connection":
-            options |= connection_options(value)
+            options |= connection_options(header[1])
         elif name == b"x-forwarded-for":
-            chain.append(value)
-    if size > limit:
-        raise headers_too_large(limit)
-    if options - _HOP_BY_HOP:
+            chain.append(header[1])
+    if request.method in ("OPTIONS", "TRACE"):
+        kept = [(n, _one_hop_less(v) if n.lower() == b"max-forwards" else v) for n, v in kept]
+    if options and not options <= _HOP_BY_HOP:
         kept = [header for header in kept if header[0].lower() not in options]
 
     headers = request.headers
@@ -66,7 +65,7 @@ def forwarded(request: web.BaseRequest, limit: int) -> bytes:
         kept.append((b"X-Forwarded-Proto", request.scheme.encode()))
     if "X-Forwarded-Host" not in headers and (host := headers.get("Host")):
         kept.append((b"X-Forwarded-Host", host.encode(errors="surrogateescape")))
-    if wants_websocket(request):
+    if options and wants_websocket(request):
         kept += [(b"Connection", b"Upgrade"), (b"Upgrade", b"websocket")]
     return lines(kept)
 

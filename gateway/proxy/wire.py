@@ -5,7 +5,8 @@ it into an engine's image changes the parser that uvicorn picks there.
 """
 
 import re
-from typing import NamedTuple
+
+import msgspec
 
 from spectre.gateway.proxy.access import Headers
 from spectre.gateway.proxy.headers import connection_options
@@ -21,7 +22,7 @@ class WireError(Exception):
     """The engine's answer is not HTTP."""
 
 
-class Head(NamedTuple):
+class Head(msgspec.Struct, frozen=True, gc=False):
     status: int
     reason: bytes  # with the space before it
     headers: Headers
@@ -84,8 +85,7 @@ class SizedBody(Body):
     __slots__ = ("_left",)
 
     def __init__(self, length: int) -> None:
-        super().__init__()
-        self._left = length
+        self.done, self.excess, self._left = False, 0, length
 
     def feed(self, data: bytes) -> bytes:
         self._left -= len(data)
@@ -107,6 +107,11 @@ class ChunkedBody(Body):
     def feed(self, data: bytes) -> bytes:
         if self._line:
             data, self._line = self._line + data, b""
+        elif not (self._left or self._trailers):
+            # Nearly every read of a stream is one whole chunk.
+            line, _, rest = data.partition(b"\r\n")
+            if line == b"%x" % (len(rest) - 2) and len(rest) > 2 and rest[-1] == 10:
+                return rest[:-2]
         pieces = []
         at, end, left = 0, len(data), self._left
         while at < end:
