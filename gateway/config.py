@@ -43,6 +43,7 @@ class Model:
     aliases: tuple[str, ...] = ()
     key: str | None = field(default=None, repr=False)
     ca: str | None = field(default=None, repr=False)  # PEM text
+    named: bool = True  # False where the name is ours, and no client knew the model by it
 
 
 @dataclass(frozen=True)

@@ -59,9 +59,10 @@ def _arguments(argv: list[str]) -> argparse.Namespace:
 
 
 def _config_from_flags(args: argparse.Namespace) -> Config:
-    models = {"target": Model((args.target,), drafters=("drafter",) if args.drafter else ())}
+    drafters = ("drafter",) if args.drafter else ()
+    models = {"target": Model((args.target,), drafters, named=False)}
     if args.drafter:
-        models["drafter"] = Model(tuple(args.drafter))
+        models["drafter"] = Model(tuple(args.drafter), named=False)
     config = Config(models)
     return dataclasses.replace(config, listen=Address("127.0.0.1", args.port or config.listen.port))
 

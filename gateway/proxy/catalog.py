@@ -27,6 +27,8 @@ async def answer(services: list[Service], inquiry: Inquiry, wanted: str) -> web.
             own = {card["id"]: card for card in _cards(reply)}
             plain = {"object": "model", "created": 0, "owned_by": "spectre"}
             base = next(iter(own.values()), plain)
+            if not service.config.named:  # first, for clients that take the first they see
+                cards |= {name: card for name, card in own.items() if name not in cards}
             for name in (service.name, *service.config.aliases):
                 cards[name] = own.get(name, base) | {"id": name}
             served = own | served

@@ -67,8 +67,8 @@ def _lines(report: Report) -> Iterator[str]:
 def main(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(
         prog="spectre check",
-        description="Validates a config file, then probes each of its servers. It generates no"
-        " token and changes nothing. The exit status is 1 if it finds a fault.",
+        description="Validates a config file, then probes each of its servers. It changes nothing"
+        " on them. The exit status is 1 if it finds a fault.",
     )
     parser.add_argument("--config", type=Path, required=True, metavar="FILE")
     parser.add_argument("--offline", action="store_true", help="probe no server")

@@ -72,8 +72,7 @@ class Examination:
             return
         if settings:
             self._report.about = f"SGLang {settings.get('version')}, {settings['model_path']}"
-        else:
-            self._check_names(status, listing)
+        self._check_names(status, listing)
         if self._is_target and not settings:
             self._fault("only SGLang can verify drafts, and this is not it: drop `drafters`")
         elif self._is_target:
@@ -112,15 +111,15 @@ class Examination:
         return None
 
     def _check_names(self, status: int, listing: dict[str, Any]) -> None:
-        """Bodies pass unchanged, and vLLM, unlike SGLang, refuses a name that it does not serve."""
+        """Bodies pass unchanged. vLLM checks the name on every route, SGLang on /v1/responses."""
         cards = listing.get("data")
         if not isinstance(cards, list):
             return self._advise(f"/v1/models lists nothing (status {status}): is this an engine?")
         served = [card.get("id") for card in cards if isinstance(card, dict)]
         if self._report.model not in served:
             self._advise(
-                f"it serves {str(served)[:200]}; if it refuses the name {self._report.model!r}, add"
-                " that to its --served-model-name"
+                f"it serves {str(served)[:200]}, and may refuse the name {self._report.model!r}"
+                " (SGLang does on /v1/responses): match the config to its --served-model-name"
             )
 
     async def _check_target(self, settings: dict[str, Any]) -> None:

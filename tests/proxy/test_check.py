@@ -29,6 +29,8 @@ def pair(target, tail, **more):
 async def test_a_sound_fleet_passes_and_nothing_is_generated(check, lookalikes):
     target = await lookalikes(plugin=True, key="k")
     tail = await lookalikes(enable_priority_scheduling=True)
+    target.routes["/v1/models"] = lambda: {"data": [{"id": "big"}]}
+    tail.routes["/v1/models"] = lambda: {"data": [{"id": "small"}]}
     status, text = await check(pair(target, tail, key="k"))
     assert status == 0
     assert text.splitlines()[1:] == [
@@ -74,6 +76,7 @@ async def test_a_stock_target_hears_all_that_its_restart_needs(check, lookalikes
         ({}, {"vocabulary": 2}, 1, "has another vocabulary"),
         ({}, {"is_embedding": True}, 1, "in the way of drafting: --is-embedding"),
         ({}, {"max_req_input_len": None}, 1, "it cannot draft"),
+        ({}, {}, 0, "advice: it serves ['org/model'], and may refuse the name 'big'"),
         ({}, {}, 0, "advice: with --enable-priority-scheduling"),
         ({}, {"disable_radix_cache": True}, 0, "advice: with --disable-radix-cache"),
         ({}, {"model_path": "a\x1b[2J\nok"}, 0, r"a\x1b[2J\nok"),

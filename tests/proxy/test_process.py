@@ -50,6 +50,8 @@ async def test_flags_serve_a_target_and_a_drafter_on_loopback(launch, engine, ta
         (model, 200, "r-1") for model in ("target", "drafter", "target")
     ]
     assert "secret" not in front.log.read_text()
+    listed = [card["id"] for card in (await front.ask("/v1/models")).json["data"]]
+    assert listed == ["org/engine", "target", "org/tail", "drafter"]
 
 
 async def test_a_reload_keeps_streams_and_a_bad_file_changes_nothing(launch, engine, tail):
