@@ -1,0 +1,151 @@
+"""The gateway beside nginx, sglang-router and LiteLLM, in front of one scripted backend.
+
+Each proxy has the same core to itself; the load and the backend share another. The proxies take
+turns in every round, and those that wait are suspended.
+"""
+
+import argparse
+import contextlib
+import signal
+import sys
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from statistics import median
+from typing import NamedTuple
+
+import uvloop
+
+from benchmarks.proxy import load, servers
+from benchmarks.proxy.load import Rate, Requests, spread
+from benchmarks.proxy.servers import Server
+
+
+class Load(NamedTuple):
+    connections: int = 32
+    flood_streams: int = 64
+    paced_streams: int = 200
+
+
+PACED_STEP = 0.02
+# This fills LiteLLM's core, and it keeps up with the paced streams. With more, a measurement would
+# end on a backlog of half-done work, and count it short.
+LOADS = {"litellm": Load(4, 2, 8)}
+PROXIES: dict[str, Callable[[Path, Server, int], Server]] = {
+    "spectre": lambda folder, backend, core: servers.Gateway(folder, [backend], core),
+    "nginx": servers.nginx,
+    "sglang-router": servers.router,
+    "litellm": servers.litellm,
+}
+
+
+class Turn(NamedTuple):
+    alone: Requests  # one request at a time
+    loaded: Rate
+    flood: Rate  # the backend writes events as fast as it can
+    paced: Rate  # one event for each stream and step, so that no read brings two
+    megabytes: float  # with the paced streams open
+
+
+async def _events(server: Server, count: int, step: float, seconds: int) -> tuple[Rate, float]:
+    async with load.streams(server, count, step) as opened:
+        return await load.events(server, opened, seconds), server.megabytes()
+
+
+def _settle(server: Server) -> None:
+    """Waits out the work that the last measurement left behind."""
+    for _ in range(100):
+        before = server.cpu_seconds()
+        time.sleep(0.1)
+        if server.cpu_seconds() - before < 0.005:
+            return
+
+
+def _turn(server: Server, size: Load, seconds: int, folder: Path) -> Turn:
+    _settle(server)
+    alone = load.requests(server, 1, seconds, folder)
+    loaded = load.requests(server, size.connections, seconds, folder).rate
+    _settle(server)
+    paced, megabytes = uvloop.run(_events(server, size.paced_streams, PACED_STEP, seconds))
+    _settle(server)
+    flood, _ = uvloop.run(_events(server, size.flood_streams, 0, seconds))
+    _settle(server)
+    return Turn(alone, loaded, flood, paced, megabytes)
+
+
+@contextlib.contextmanager
+def _only(server: Server, proxies: list[Server]) -> Iterator[None]:
+    waiting = [p for proxy in proxies if proxy is not server for p in proxy.family()]
+    for process in waiting:
+        process.send_signal(signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        for process in waiting:
+            process.send_signal(signal.SIGCONT)
+
+
+def measure(names: list[str], rounds: int, seconds: int) -> dict[str, list[Turn]]:
+    ours, theirs = servers.take_cores()
+    with servers.workspace() as (folder, stack):
+        backend = stack.enter_context(servers.backend(folder, ours)).wait()
+        proxies = {n: stack.enter_context(PROXIES[n](folder, backend, theirs)) for n in names}
+        for proxy in proxies.values():
+            load.requests(proxy.wait(), 4, 3, folder)  # warm-up
+        sides = {"direct": backend, **proxies}
+        turns: dict[str, list[Turn]] = {name: [] for name in sides}
+        for number in range(rounds):
+            for name, server in sides.items():
+                print(f"round {number + 1} of {rounds}: {name}", file=sys.stderr)
+                with _only(server, list(proxies.values())):
+                    turns[name].append(_turn(server, LOADS.get(name, Load()), seconds, folder))
+        return turns
+
+
+def report(turns: dict[str, list[Turn]]) -> int:
+    def pairs(name: str, other: str) -> Iterator[tuple[Turn, Turn]]:
+        return zip(turns[name], turns[other], strict=True)
+
+    rows: dict[str, tuple[Callable[[Turn, Turn], float], int]] = {
+        "Added latency, p50, ms": (lambda t, direct: t.alone.p50_ms - direct.alone.p50_ms, 3),
+        "Added latency, p99, ms": (lambda t, direct: t.alone.p99_ms - direct.alone.p99_ms, 3),
+        "Requests a second": (lambda t, _: t.loaded.per_second, 0),
+        "its core in use, %": (lambda t, _: t.loaded.busy * 100, 0),
+        "Events a second, flood": (lambda t, _: t.flood.per_second, 0),
+        "its core in use, flood, %": (lambda t, _: t.flood.busy * 100, 0),
+        "Events a second, paced": (lambda t, _: t.paced.per_second, 0),
+        "CPU for each paced event, µs": (lambda t, _: t.paced.cpu_microseconds, 1),
+        "Memory, MB": (lambda t, _: t.megabytes, 0),
+    }
+    lines = [["", *turns]]
+    for title, (figure, digits) in rows.items():
+        cells = ([figure(*pair) for pair in pairs(name, "direct")] for name in turns)
+        lines.append([title, *(spread(values, digits) for values in cells)])
+    load.table(lines)
+
+    added = [a.alone.p50_ms - b.alone.p50_ms for a, b in pairs("spectre", "direct")]
+    targets = {f"under 0.5 ms added at the median: {spread(added, 3)}": median(added) < 0.5}
+    ratios: list[tuple[str, str, Callable[[Turn], float], float]] = [
+        ("litellm", "request rate", lambda t: t.loaded.per_second, 10),
+        ("sglang-router", "event rate", lambda t: t.flood.per_second, 0.5),
+        ("sglang-router", "events per CPU second", lambda t: 1 / t.paced.cpu_microseconds, 0.5),
+    ]
+    for rival, what, rate, least in ratios:
+        if rival in turns:
+            found = [rate(a) / rate(b) for a, b in pairs("spectre", rival)]
+            targets[f"{least}x {rival}'s {what}: {spread(found, 2)}"] = median(found) >= least
+    return load.judge(targets)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--seconds", type=int, default=2, help="of each measurement")
+    parser.add_argument("--skip", nargs="+", default=[], choices=list(PROXIES)[1:])
+    args = parser.parse_args()
+    names = [name for name in PROXIES if name not in args.skip]
+    return report(measure(names, args.rounds, args.seconds))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
