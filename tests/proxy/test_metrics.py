@@ -1,7 +1,5 @@
 import json
 import logging
-import re
-from pathlib import Path
 
 import pytest
 
@@ -63,13 +61,6 @@ async def test_only_successful_answers_are_timed(front, engine):
     assert await front.metric("spectre_time_to_first_token_seconds_count", model="big") == 2
     assert await front.metric("spectre_e2e_request_latency_seconds_count", arm="plain") == 2
     assert await front.metric("spectre_requests_total", route="/v1/chat/completions") == 4
-
-
-def test_the_manual_lists_exactly_the_proxys_metrics():
-    families = Metrics().registry.collect()
-    names = {each.name + "_total" * (each.type == "counter") for each in families}
-    manual = (Path(__file__).parents[2] / "docs/gateway.md").read_text()
-    assert set(re.findall(r"^\| `(spectre_\w+)`", manual, re.M)) == names
 
 
 def test_foreign_text_stays_on_its_log_line():

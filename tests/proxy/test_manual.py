@@ -1,0 +1,91 @@
+"""The reference tables of docs/gateway.md and docs/config.md against the code."""
+
+import inspect
+import json
+import re
+from pathlib import Path
+
+import pytest
+from prometheus_client import CollectorRegistry
+
+from spectre.gateway import config_file, serve, server
+from spectre.gateway.draft_metrics import DraftMetrics
+from spectre.gateway.metrics import Metrics
+from spectre.gateway.proxy.routes import GENERATION
+
+ROOT = Path(__file__).parents[2]
+
+
+def section(page, title):
+    """Up to the next heading."""
+    text = (ROOT / "docs" / page).read_text()
+    return re.search(rf"^#+ {title}\n(.*?)(?=^#+ |\Z)", text, re.M | re.S)[1]
+
+
+def rows(page, title):
+    """The cells of the section's table rows, without their headers and backticks."""
+    lines = re.findall(r"^\| .*(?=\n(?!\|-))", section(page, title), re.M)
+    return [[cell.strip(" `") for cell in line.split("|")[1:-1]] for line in lines]
+
+
+def test_flags(capsys):
+    with pytest.raises(SystemExit):
+        serve.main(["--help"])
+    flags = set(re.findall(r"--[a-z-]+", capsys.readouterr().out)) - {"--help"}
+    assert {row[0].split()[0] for row in rows("gateway.md", "Flags")} == flags
+
+
+def test_routes():
+    own = set(re.findall(r'case "(/spectre/\w*)"', inspect.getsource(server)))
+    assert {row[0] for row in rows("gateway.md", "Routes")} == own
+    drafted = re.findall(r"`(/[\w/]+)`", section("gateway.md", "Routes that get drafts"))
+    assert drafted == [*GENERATION]
+
+
+def test_errors():
+    source = "".join(path.read_text() for path in (ROOT / "gateway").rglob("*.py"))
+    raised = set(re.findall(r'GatewayError\(\s*(\d+),\s*"(\w+)"', source))
+    listed = {(row[0], row[1]) for row in rows("gateway.md", "Errors")}
+    assert listed | {("501", "invalid_http")} == raised
+
+
+def test_metrics():
+    def labels_by_name(registry):
+        return {
+            each._name + "_total" * (each._type == "counter"): ", ".join(each._labelnames)
+            for each in registry._collector_to_names
+        }
+
+    DraftMetrics(drafting := CollectorRegistry())
+    proxy, drafts = labels_by_name(Metrics().registry), labels_by_name(drafting)
+    listed = {row[0]: row[1] for row in rows("gateway.md", "Metrics")}
+    assert proxy.items() < listed.items() <= (proxy | drafts).items()
+
+
+async def test_status(front):
+    def keys(status):
+        model = status["models"]["big"]
+        return [set(part) for part in (status, status["config"], model, model["replicas"][0])]
+
+    example = json.loads(section("gateway.md", "Status").split("```")[1].removeprefix("json"))
+    assert keys(example) == keys((await front.ask("/spectre/status")).json)
+
+
+def test_config_keys_and_their_defaults():
+    top, model = ({row[0]: row[1] for row in rows("config.md", t)} for t in ("Keys", "Of a model"))
+    nested = {"tls": config_file.TLS_KEYS, "limits": config_file.LIMITS}
+    nested["shutdown"] = config_file.SHUTDOWN
+    names = {f"{parent}.{key}" for parent, keys in nested.items() for key in keys}
+    assert set(top) == names | set(config_file.TOP_KEYS) - set(nested)
+    assert set(model) == set(config_file.MODEL_KEYS)
+
+    def load(settings):
+        return config_file.load(Path("spectre.yaml"), lambda _: json.dumps(settings).encode())
+
+    stated = {"models": {"m": {k: v for k, v in model.items() if v} | {"urls": 1}}}
+    for name, default in top.items():
+        parent, _, key = name.rpartition(".")
+        if default not in ("", "required"):
+            (stated.setdefault(parent, {}) if parent else stated)[key] = default
+    assert len(stated["limits"]) == len(config_file.LIMITS)
+    assert load(stated) == load({"models": {"m": {"urls": 1}}})
