@@ -73,6 +73,5 @@ def _floors(logits: torch.Tensor, settings: list[Any], layout: Layout) -> torch.
         to_device(top_ks, torch.int32, device),
         to_device([params.top_p for params in limits], torch.float32, device),
         to_device([params.min_p for params in limits], torch.float32, device),
-        max_top_k=max(top_ks) if max(top_ks) < logits.shape[1] else None,
     )
     return floors

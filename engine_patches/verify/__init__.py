@@ -54,15 +54,12 @@ def find_floors(
     min_ps: Tensor,
     *,
     vocab_size: int | None = None,
-    max_top_k: int | None = None,
 ) -> Tensor:
     """For each row, a float32 that the logits kept by top-k, top-p and min-p reach, and no others.
 
     The rule is SGLang's. With p = softmax(logits / temperature) in descending order, a token stays
     if its rank is under top_k, the mass before it is at most top_p, and p >= min_p * max(p). Ties
     with the last one kept stay too. Greedy rows get -inf.
-
-    max_top_k is a promise that no row's top_k is larger. It never changes the result.
     """
     logits = without_padding(logits, vocab_size)
     check_vectors(

@@ -12,7 +12,7 @@ ONES = torch.ones(2, device=DEVICE)
 @pytest.mark.parametrize("logits", [LOGITS, LOGITS.T.contiguous().T], ids=["rows", "columns"])
 def test_a_padded_vocabulary_is_left_out(logits):
     assert verify(logits, BATCH, vocab_size=3).tokens.tolist() == [[1], [0]]
-    floors = find_floors(logits, ONES, ONES.int(), ONES, 0 * ONES, vocab_size=3, max_top_k=1)
+    floors = find_floors(logits, ONES, ONES.int(), ONES, 0 * ONES, vocab_size=3)
     assert floors.tolist() == [2.0, 3.0]
 
 
