@@ -19,7 +19,10 @@ PERSON = {
     "required": ["name", "job", "retired"],
     "additionalProperties": False,
 }
-TOOL = {"type": "function", "function": {"name": "add_person", "parameters": PERSON}}
+TOOL = {
+    "type": "function",
+    "function": {"name": "add_person", "parameters": PERSON, "strict": True},
+}
 
 
 @dataclass

@@ -44,7 +44,9 @@ def test_one_shot_agrees_with_a_transformers_forward_pass(target):
     tokenizer = transformers.AutoTokenizer.from_pretrained(snapshot(SMALL))
     for text in (COUNTING, STORY, "x"):
         context = tokenizer.encode(text)
-        greedy = model.generate(torch.tensor([context]), do_sample=False, max_new_tokens=5)
+        greedy = model.generate(
+            torch.tensor([context]), do_sample=False, max_new_tokens=5, eos_token_id=VOCAB_SIZE
+        )
         right = greedy[0, len(context) :].tolist()
         for kept in (0, 2, len(right)):
             draft = [token + (at == kept) for at, token in enumerate(right)]
