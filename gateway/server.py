@@ -21,6 +21,7 @@ from spectre.gateway.proxy.client import Client
 from spectre.gateway.proxy.errors import GatewayError
 from spectre.gateway.proxy.fleet import Fleet, Service
 from spectre.gateway.proxy.handler import Proxy
+from spectre.gateway.proxy.headers import wants_websocket
 from spectre.gateway.status import Peers, Status, add
 from spectre.gateway.tls import server_context
 
@@ -152,7 +153,8 @@ class Gateway:
             response = await handler(request)
         except GatewayError as error:
             response = error.response()
-        if self.proxy.draining or not request.content.is_eof():
+        # After a declined upgrade, older versions of aiohttp read no further request.
+        if self.proxy.draining or not request.content.is_eof() or wants_websocket(request):
             response.force_close()
         else:
             cast(Client, request.protocol).answered += 1

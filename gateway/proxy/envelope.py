@@ -59,7 +59,7 @@ def peek(body: bytes, content_type: str, encoding: str | None) -> Envelope:
             return _envelope(_decode(body))
         except (msgspec.DecodeError, UnicodeDecodeError):
             return _lenient(body)
-    except (RecursionError, ValueError, zlib.error):
+    except (RecursionError, ValueError, msgspec.DecodeError, zlib.error):
         return Envelope(opaque=True)
 
 

@@ -132,6 +132,8 @@ class Relay:
                 self._reframe = None if head.chunked else _chunk
             else:
                 self._reframe, self._delimited, call.keep_alive = bytes, False, False
+        if head.status != 101 and headers.wants_websocket(request):
+            call.keep_alive = False
         call.answered(head, self._replica)
         if not call.keep_alive and not self._tunnel:
             kept.append((b"Connection", b"close"))

@@ -143,7 +143,7 @@ class Replica:
         try:
             _, body = await _get(session, self.endpoint, self.host, "/v1/models")
             return tuple(card.id for card in msgspec.json.decode(body, type=_Listing).data)
-        except (aiohttp.ClientError, OSError, ValueError, RecursionError):
+        except (aiohttp.ClientError, OSError, ValueError, RecursionError, msgspec.DecodeError):
             return ()
 
     def _fields(self) -> dict[str, str]:

@@ -236,7 +236,8 @@ async def test_a_declined_upgrade_opens_no_tunnel(front, engine):
     client = await front.connect()
     upgrade = request("/v1/realtime", headers={"Connection": "Upgrade", "Upgrade": "websocket"})
     await client.send(upgrade + request("/verify_tokens", b"{}"))
-    assert (await client.message()).status == 403
-    assert (await client.message()).error == (403, "route_closed")
+    got = await client.message()
+    assert (got.status, got.get("connection")) == (403, "close")
+    assert await client.rest() == b""
     await until(lambda: engine.seen)
     assert [seen.target for seen in engine.seen] == ["/v1/realtime"]
