@@ -51,11 +51,11 @@ class _Supervisor:
             self._reap()
 
     def _pass_on(self, number: int) -> None:
-        for pid in self._workers:
-            os.kill(pid, number)
         if number == signal.SIGHUP:
             self._follow_config(at_once=True)
-        else:
+        for pid in self._workers:
+            os.kill(pid, number)
+        if number != signal.SIGHUP:
             self._stopping = True
             for listeners in self._listeners:
                 listeners.close()

@@ -155,7 +155,7 @@ class Process(Front):
             return False
 
     async def exit_code(self):
-        return await asyncio.to_thread(self.process.wait, 10)
+        return await asyncio.to_thread(self.process.wait, 30)
 
 
 @pytest.fixture

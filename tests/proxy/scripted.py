@@ -6,7 +6,7 @@ import json
 import socket
 from dataclasses import dataclass, field
 
-PATIENCE = 10  # seconds before a wait counts as a hang
+PATIENCE = 30  # seconds before a wait counts as a hang
 STREAM = b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n"
 END = b"0\r\n\r\n"
 

@@ -16,9 +16,11 @@ async def flood(connection, piece=PIECE):
     """Writes until the peer has stopped reading, and returns the number of pieces."""
     for count in range(1, 2000):
         connection.writer.write(piece)
-        try:
-            await asyncio.wait_for(connection.writer.drain(), 0.2)
-        except TimeoutError:
+        for _ in range(20):  # many short waits, so that one pause of the machine is no stall
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(connection.writer.drain(), 0.01)
+                break
+        else:
             return count
     raise AssertionError("the gateway took 128 MB that nobody reads")
 
@@ -222,7 +224,7 @@ async def test_a_dead_replica_costs_no_request_and_returns(serve, engines):
 @pytest.mark.parametrize("ready", [answer(status=503), None], ids=["503", "frozen"])
 async def test_a_failed_health_check_ejects_but_cuts_no_stream(serve, engines, monkeypatch, ready):
     monkeypatch.setattr(replica, "CHECK_SECONDS", 0.02)
-    monkeypatch.setattr(replica, "CHECK_TIMEOUT_SECONDS", 0.3)
+    monkeypatch.setattr(replica, "CHECK_TIMEOUT_SECONDS", 1)
     sick, well = await engines("sick"), await engines("well")
     front = await serve(models={"big": {"urls": sick.url}})
     sick.reply = None

@@ -38,9 +38,12 @@ async def test_large_headers_are_a_431(front, engine, path, headers):
     assert len(engine.seen) == 1
 
 
-async def test_endless_headers_are_refused_before_they_end(front):
-    client = await front.begin(body=bytes(200_000))
-    assert (await client.message()).status == 200
+@pytest.mark.parametrize(
+    "first", [{"body": bytes(200_000)}, {"method": "OPTIONS", "headers": {"Max-Forwards": 0}}]
+)
+async def test_endless_headers_are_refused_before_they_end(front, first):
+    client = await front.begin(**first)
+    assert (await client.message()).status in (200, 204)
     await client.send(request(headers={f"A{n}": "b" * 30_000 for n in range(3)})[:-2])
     assert (await client.message()).error == (431, "headers_too_large")
 

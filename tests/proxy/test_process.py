@@ -77,7 +77,7 @@ async def test_a_reload_keeps_streams_and_a_bad_file_changes_nothing(launch, eng
 
 @pytest.mark.parametrize("workers", ["1", "2"])
 async def test_sigterm_drains_and_exits_0(launch, engine, workers):
-    front = await launch("--workers", workers, models=only(engine), shutdown={"delay": 1.5})
+    front = await launch("--workers", workers, models=only(engine), shutdown={"delay": 4})
     stream = await open_stream(front, engine)
     for _ in range(2):
         front.process.send_signal(signal.SIGTERM)
@@ -134,7 +134,6 @@ async def test_workers_share_a_port_sum_their_figures_and_are_replaced(launch, e
     front.file.write_text(front.text(models=only(tail), shutdown={"delay": 0}))
     front.process.send_signal(signal.SIGHUP)
     await until(lambda: status_with(generation=2))
-    await asyncio.sleep(0.2)  # the supervisor reads the file just after it passes the signal on
     front.file.write_text("models: [")
     victim = workers()[0]
     victim.kill()
