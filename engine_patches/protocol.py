@@ -58,6 +58,12 @@ class Draft(Struct, frozen=True, omit_defaults=True):
     tokens: Annotated[tuple[int, ...], Meta(max_length=MAX_DRAFT_TOKENS)]
     limit: Count = MAX_DRAFT_TOKENS  # verify at most this many in one step
     wait: Seconds = 0.0  # how long the target may wait for the next, once this one is used up
+    # Entry i replaces `limit` for a step that starts with i of these tokens committed.
+    limits: Annotated[tuple[Count, ...], Meta(max_length=MAX_DRAFT_TOKENS)] = ()
+
+    def limit_at(self, position: int) -> int:
+        passed = position - self.position
+        return self.limits[passed] if 0 <= passed < len(self.limits) else self.limit
 
 
 class Drafts(Message, frozen=True, kw_only=True, tag="draft"):

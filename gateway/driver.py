@@ -126,8 +126,10 @@ class Driver:
             requests = [Request(ask.sequence, ask.continuation, ask.count) for ask in asks]
             replies = await loan.drafter.draft(requests)
             seconds, outcome = time.monotonic() - started, "ok"
-            tokens = {ask.sequence: tuple(r) for ask, r in zip(asks, replies, strict=True)}
-            event: Event = Drafted(call.call, tokens, seconds)
+            guesses = {ask.sequence: guess for ask, guess in zip(asks, replies, strict=True)}
+            tokens = {sequence: guess.tokens for sequence, guess in guesses.items()}
+            confidences = {sequence: guess.confidences for sequence, guess in guesses.items()}
+            event: Event = Drafted(call.call, tokens, seconds, confidences)
             self._metrics.call_seconds.labels(source).inc(seconds)
             loan.watch.succeeded()
         except DraftRejected:

@@ -44,7 +44,7 @@ class Followed:
         room: int = self.req.sampling_params.max_new_tokens - len(output) - 1
         return room
 
-    def usable(self) -> tuple[int, ...]:
+    def rest(self) -> tuple[int, ...]:
         """The rest of the newest draft, if it agrees with all that was committed since."""
         draft, output = self.draft, self.sequence.output
         if draft is None or draft.position > len(output):
@@ -52,7 +52,11 @@ class Followed:
         passed = len(output) - draft.position
         if passed >= len(draft.tokens) or draft.tokens[:passed] != tuple(output[draft.position :]):
             return ()
-        return draft.tokens[passed : passed + max(0, min(draft.limit, self.room))]
+        return draft.tokens[passed:]
+
+    def usable(self) -> tuple[int, ...]:
+        limit = self.draft.limit_at(len(self.sequence.output)) if self.draft else 0
+        return self.rest()[: max(0, min(limit, self.room))]
 
 
 class Desk:
@@ -135,7 +139,7 @@ class Desk:
         cap = min(MAX_WAIT_CAP, max(MIN_WAIT_CAP, WAIT_STEPS * self._step_seconds))
         longest = 0.0
         for followed in self._by_number.values():
-            if followed.draft and followed.may_wait and followed.room > 0 and not followed.usable():
+            if followed.draft and followed.may_wait and followed.room > 0 and not followed.rest():
                 left = followed.committed_at + min(followed.draft.wait, cap) - now
                 followed.may_wait = left > 0  # a frozen drafter costs one wait, not one a step
                 longest = max(longest, left)

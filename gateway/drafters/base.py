@@ -30,12 +30,18 @@ class Request:
     count: int
 
 
+@dataclass(frozen=True, slots=True)
+class Guess:
+    tokens: tuple[int, ...]
+    confidences: tuple[float, ...] = ()  # the drafter's probability for each, where it gives them
+
+
 class Drafter(Protocol):
     """Greedy guesses, in the target's token ids."""
 
     def open(self, stream: int, prompt: Sequence[int], cache_salt: str | None) -> None: ...
 
-    async def draft(self, requests: Sequence[Request]) -> list[list[int]]:
+    async def draft(self, requests: Sequence[Request]) -> list[Guess]:
         """One call for all requests. Cancelling the task cancels the work."""
 
     def close(self, stream: int) -> None: ...

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from spectre.compression.head_tail import head_and_tail
 
-from .base import Drafter, Request
+from .base import Drafter, Guess, Request
 
 # The paper keeps a tenth. Up to this length a tail's prefill hides behind the target's, so
 # shortening it would only cost acceptance.
@@ -38,7 +38,7 @@ class Compressed:
         self._streams.pop(stream, None)
         self._drafter.close(stream)
 
-    async def draft(self, requests: Sequence[Request]) -> list[list[int]]:
+    async def draft(self, requests: Sequence[Request]) -> list[Guess]:
         return await self._drafter.draft([self._fit(request) for request in requests])
 
     def _fit(self, request: Request) -> Request:

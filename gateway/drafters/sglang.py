@@ -1,6 +1,7 @@
 """Drafts from a stock SGLang server, through /generate with token ids."""
 
 from collections.abc import Sequence
+from math import exp
 from typing import Any, TypeVar
 
 import aiohttp
@@ -9,7 +10,7 @@ import msgspec
 from spectre.engine_patches import protocol
 
 from ..endpoint import Endpoint
-from .base import DRAFT_PRIORITY, DrafterError, DraftRejected, EngineFacts, Request
+from .base import DRAFT_PRIORITY, DrafterError, DraftRejected, EngineFacts, Guess, Request
 
 PROBE_TIMEOUT = aiohttp.ClientTimeout(total=10)
 DRAFT_TIMEOUT = aiohttp.ClientTimeout(total=30, sock_connect=5)  # a first call holds the prefill
@@ -19,8 +20,17 @@ MAX_VOCABULARY = 1 << 21
 T = TypeVar("T")
 
 
+class _Meta(msgspec.Struct, frozen=True):
+    output_token_logprobs: tuple[tuple[float | None, int, str | None], ...] = ()
+
+
 class _Generated(msgspec.Struct):
-    output_ids: list[int]
+    output_ids: tuple[int, ...]
+    meta_info: _Meta = _Meta()
+
+    def guess(self) -> Guess:
+        logprobs = [entry[0] for entry in self.meta_info.output_token_logprobs]
+        return Guess(self.output_ids, tuple(exp(min(p, 0)) for p in logprobs if p is not None))
 
 
 class _Tokens(msgspec.Struct):
@@ -52,7 +62,7 @@ class SglangDrafter:
     def close(self, stream: int) -> None:
         self._streams.pop(stream, None)
 
-    async def draft(self, requests: Sequence[Request]) -> list[list[int]]:
+    async def draft(self, requests: Sequence[Request]) -> list[Guess]:
         streams = [self._streams[request.stream] for request in requests]
         body = {
             "input_ids": [
@@ -64,6 +74,7 @@ class SglangDrafter:
                 {"temperature": 0, "max_new_tokens": request.count, "ignore_eos": True}
                 for request in requests
             ],
+            "return_logprob": True,
             **self._priority,
         }
         replies = await _fetch(
@@ -71,7 +82,7 @@ class SglangDrafter:
         )
         if len(replies) != len(requests):
             raise DrafterError(f"/generate gave {len(replies)} answers to {len(requests)} prompts")
-        return [reply.output_ids for reply in replies]
+        return [reply.guess() for reply in replies]
 
     def _known(self, ids: Sequence[int]) -> list[int]:
         """An id past the tail's embedding table would kill it; the target's may be longer."""

@@ -1,7 +1,7 @@
 """The rounds of speculation for one link: events in, commands out."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 
@@ -48,7 +48,8 @@ class Core:
                 case Opened():
                     commands += self._close(event.sequence)
                     if len(self.tracks) < MAX_SEQUENCES:
-                        track = Track(event.sequence, list(event.output), event.sampling.max_tokens)
+                        most, sampled = event.sampling.max_tokens, event.sampling.temperature > 0
+                        track = Track(event.sequence, list(event.output), most, sampled)
                         self.tracks[event.sequence] = track
                 case Verdict():
                     commands += self._verdict(event)
@@ -78,8 +79,9 @@ class Core:
 
     def _commit(self, track: Track, commit: Commit) -> Iterator[Command]:
         right, wrong = agreement(track.guess, commit.tokens)
-        self._learn(track, right, wrong)
+        self._planner.learn(track, track.confidences, right, wrong)
         track.output += commit.tokens
+        track.confidences = [] if wrong else track.confidences[right:]
         track.guess = [] if wrong else track.guess[right:]
         track.step_begins()
         if track.guessed_by and (commit.verified or wrong):
@@ -102,16 +104,20 @@ class Core:
                 continue  # it goes on from a guess that has been rolled back
             passed = track.output[len(ask.continuation) :]
             right, wrong = agreement(tokens, passed)
-            self._learn(track, right, wrong)
+            confidences = self._confidences(reply, ask.sequence, len(tokens))
+            self._planner.learn(track, confidences, right, wrong)
             if passed:
                 yield Tally(tail, late=min(len(passed), len(tokens)))
             if not wrong:
                 track.guess += tokens[right:]
+                track.confidences += confidences[right:]
                 track.guessed_by = tail
 
-    def _learn(self, track: Track, right: int, wrong: int) -> None:
-        track.acceptance.observe(right, wrong)
-        self._planner.acceptance.observe(right, wrong)
+    def _confidences(self, reply: Drafted, sequence: int, count: int) -> Sequence[float]:
+        given = reply.confidences.get(sequence, ())[:count]
+        if len(given) == count and all(0 <= confidence <= 1 for confidence in given):
+            return given
+        return [self._planner.usual_acceptance] * count
 
     def _finish(self, call: int) -> Iterator[tuple[Track, Ask, int]]:
         if pending := self._pending.pop(call, None):
@@ -154,9 +160,8 @@ class Core:
                 news |= waits != (sent.wait > 0)
             if news:
                 wait = self._planner.patience(track.tail or "", len(self.tracks)) if waits else 0.0
-                track.sent = Draft(
-                    track.sequence, len(track.output), tuple(track.guess), limit, wait
-                )
+                guess, limits = tuple(track.guess), self._planner.limits(track)
+                track.sent = Draft(track.sequence, len(track.output), guess, limit, wait, limits)
                 drafts.append(track.sent)
                 if track.verifying is None:
                     track.step_begins()
@@ -189,9 +194,12 @@ class Core:
         if track.verifying is None:
             goal = plan.length
         elif plan.ahead or not (track.guess or track.verifying):
-            goal = track.verifying + 1 + plan.length  # this step's draft, its own token, the next
+            # This step's draft, its own token, and the next draft.
+            goal = track.verifying + 1 + max(plan.length, plan.depth)
         else:
             return 0
         room = track.room()
         wanted = min(goal, MAX_DRAFT_TOKENS) - len(track.guess)
+        if track.verifying is not None:  # more would not be back before the step ends
+            wanted = min(wanted, 1 + max(plan.length, plan.depth))
         return max(0, wanted if room is None else min(wanted, room))

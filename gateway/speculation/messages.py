@@ -10,11 +10,12 @@ Mode = Literal["auto", "ordinary", "parallel"]
 
 
 class Drafted(Struct, frozen=True):
-    """A call's reply: the tokens for each sequence."""
+    """A call's reply: for each sequence the tokens, and the probability that it gave each."""
 
     call: int
     tokens: dict[int, tuple[int, ...]]
     seconds: float
+    confidences: dict[int, tuple[float, ...]] = {}
 
 
 class CallFailed(Struct, frozen=True):

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from spectre.engine_patches.protocol import MAX_DRAFT_TOKENS, Step
 
 from . import policy
-from .estimates import Acceptance, DraftTime, StepTime
+from .estimates import Acceptance, Calibration, DraftTime, StepTime
 from .messages import Mode
 from .track import Track
 
@@ -21,6 +21,7 @@ class Planner:
     def __init__(self, mode: Mode) -> None:
         self.mode = mode
         self.acceptance = Acceptance(memory=1024)
+        self._calibrations = Calibration(), Calibration()  # for greedy and for sampled answers
         self.step_time = StepTime()
         self.draft_times: defaultdict[str, DraftTime] = defaultdict(DraftTime)
         self._rounds = 0
@@ -46,6 +47,11 @@ class Planner:
         self._longest = max(self._longest, step.width - 1)
         self._rounds += 1
 
+    def learn(self, track: Track, confidences: Sequence[float], right: int, wrong: int) -> None:
+        track.acceptance.observe(right, wrong)
+        self.acceptance.observe(right, wrong)
+        self._calibrations[track.sampled].observe(confidences, right, wrong)
+
     @property
     def usual_acceptance(self) -> float:
         return self.acceptance.rate(FIRST_ACCEPTANCE, PRIOR_WEIGHT)
@@ -65,6 +71,17 @@ class Planner:
             length = self._lengths[min(max(at, 0), len(self._lengths) - 1)]
             plan = policy.appraise(outlook, length, self.mode)[1]
         self.plan = plan
+
+    def limits(self, track: Track) -> tuple[int, ...]:
+        """For a step that starts at each token of the guess, how many to verify."""
+        if not (prices := self.plan.prices):
+            return ()
+        chances = list(map(self._calibrations[track.sampled].chance, track.confidences))
+        least = int(self.mode != "auto")
+        return tuple(
+            max(least, policy.worth_verifying(chances[at : at + len(prices)], prices))
+            for at in range(len(chances))
+        )
 
     def patience(self, tail: str, sequences: int) -> float:
         """How long the target may wait: a stale call may have to end before the fresh one."""
@@ -88,4 +105,5 @@ class Planner:
             batch=batch,
             step=step,
             call=lambda size, tokens: max(t.predict(size / len(times), tokens) for t in times),
+            rows_cost=self._ragged or batch == 1,
         )

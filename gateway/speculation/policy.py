@@ -1,7 +1,9 @@
 """How long a draft to ask for, and whether the target waits for it. Pure functions."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate
+from operator import mul
 
 from .messages import Mode
 
@@ -13,6 +15,9 @@ class Plan:
     length: int  # draft tokens a step; 0 turns drafting off
     wait: bool  # for a fresh draft after a rollback (ordinary), or take one token (parallel)
     ahead: bool  # the drafter goes on from the draft that is being verified
+    depth: int = 0  # how far ahead, where more than `length` hides behind a step
+    # What verifying 1, 2, ... tokens of one sequence costs, in tokens that the time is worth.
+    prices: tuple[float, ...] = ()
 
     @property
     def mode(self) -> str:
@@ -29,6 +34,7 @@ class Outlook:
     batch: int  # all that the engine runs
     step: Callable[[float], float]  # seconds, by mean draft length
     call: Callable[[float, int], float]  # seconds, by sequences and tokens in a draft call
+    rows_cost: bool  # one sequence's shorter draft makes the step cheaper: it is not padded out
 
 
 def threshold(tokens: float, ordinary_round: float, parallel_round: float) -> float:
@@ -77,6 +83,21 @@ def appraise(outlook: Outlook, length: int, mode: Mode) -> tuple[float, Plan]:
     return tokens / ordinary_round, Plan(length, wait=True, ahead=ahead)
 
 
-def choose(outlook: Outlook, lengths: Iterable[int], mode: Mode) -> Plan:
+def choose(outlook: Outlook, lengths: Sequence[int], mode: Mode) -> Plan:
     rate, plan = max((appraise(outlook, n, mode) for n in lengths), key=lambda pair: pair[0])
-    return OFF if mode == "auto" and rate < MARGIN / outlook.step(0) else plan
+    plain, ours = outlook.step(0), outlook.sequences
+    if mode == "auto" and rate < MARGIN / plain:
+        return OFF
+    if not outlook.rows_cost:
+        return plan
+    counts = range(1, max(lengths) + 1)
+    depth = max((n for n in counts if outlook.call(ours, n + 1) <= plain), default=0)
+    prices = tuple(rate * outlook.batch / ours * (outlook.step(n) - plain) for n in counts)
+    return replace(plan, depth=depth, prices=prices)
+
+
+def worth_verifying(chances: Sequence[float], prices: Sequence[float]) -> int:
+    """How many of a guess's tokens bring the most accepted tokens beyond their price."""
+    gains = accumulate(accumulate(chances, mul))
+    profits = [0.0, *(gain - price for gain, price in zip(gains, prices, strict=False))]
+    return profits.index(max(profits))

@@ -21,7 +21,9 @@ class Track:
     sequence: int
     output: list[int]
     max_tokens: int | None
+    sampled: bool
     guess: list[int] = field(default_factory=list)
+    confidences: list[float] = field(default_factory=list)  # the drafter's, for each of those
     acceptance: Acceptance = field(default_factory=lambda: Acceptance(memory=32))
     tail: str | None = None
     guessed_by: str | None = None  # the tail whose tokens the engine holds
@@ -37,7 +39,7 @@ class Track:
         if self.sent is None:
             self.verifying = 0
         elif self.guess or not self.sent.wait:
-            self.verifying = min(len(self.guess), self.sent.limit)
+            self.verifying = min(len(self.guess), self.sent.limit_at(len(self.output)))
         else:
             self.verifying = None
 

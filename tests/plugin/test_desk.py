@@ -31,6 +31,8 @@ def following(output=(10, 11), length=50):
         (Draft(1, 3, (13,)), None),
         (Draft(1, 2, (12, 13), limit=1), (12,)),
         (Draft(1, 2, (1, 2, 3, 4, 5, 6)), (1, 2, 3, 4)),
+        (Draft(1, 1, (11, 12, 13, 14), limit=1, limits=(3, 2)), (12, 13)),
+        (Draft(1, 1, (11, 12, 13, 14), limit=1, limits=(3,)), (12,)),
         (Draft(2, 2, (12,)), None),
     ],
 )
@@ -60,6 +62,12 @@ def test_the_wait_is_capped_and_a_frozen_drafter_costs_only_one():
     assert desk.patience(100.5) == 0
     desk.commit([(sequence_of(req), [], 0)], None, now=101.0)
     assert desk.patience(101.0) == 0
+
+
+def test_a_draft_that_is_not_worth_verifying_is_not_waited_on():
+    desk, _ = following()
+    desk.offer("gateway", [Draft(1, 2, (12,), wait=1, limits=(0,))])
+    assert (desk.patience(100.0), dict(desk.plan())) == (0, {})
 
 
 def test_a_new_link_is_told_the_answer_so_far():

@@ -16,7 +16,10 @@ FROM_GATEWAY = [
     {"type": "hello", "versions": [1], "gateway": "g", "capabilities": ["x"]},
     {
         "type": "draft",
-        "drafts": [{"sequence": 1, "position": 2, "tokens": [3, 4], "limit": 1, "wait": 0.5}],
+        "drafts": [
+            {"sequence": 1, "position": 2, "tokens": [3, 4], "limit": 1, "wait": 0.5},
+            {"sequence": 2, "position": 0, "tokens": [3, 4], "limits": [2, 0]},
+        ],
     },
 ]
 FROM_ENGINE = [

@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from spectre.gateway.speculation.estimates import DraftTime, StepTime
-from spectre.gateway.speculation.policy import threshold
+from spectre.gateway.speculation.policy import threshold, worth_verifying
 
 seconds = st.floats(0.001, 1)
 
@@ -23,6 +23,13 @@ def test_a_tail_too_slow_to_hide_rules_parallel_mode_out():
 
 def test_drafts_that_gain_nothing_are_not_waited_for():
     assert threshold(1.0, ordinary_round=1.1, parallel_round=1.0) == 1
+
+
+def test_a_guess_is_verified_as_far_as_it_pays():
+    prices = 0.4, 0.8, 1.2
+    assert worth_verifying([0.9, 0.9, 0.3], prices) == 2
+    assert worth_verifying([0.3, 0.9, 0.9], prices) == 0
+    assert worth_verifying([0.3, 0.9, 0.9], (0, 0, 0.5)) == 2
 
 
 def test_a_machine_that_slows_down_moves_widths_that_were_not_tried_since():

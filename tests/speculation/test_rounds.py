@@ -73,6 +73,17 @@ def test_it_starts_again_once_they_do():
     assert world.rate(300) > 1.8 / cpu(1)
 
 
+def test_the_drafters_confidence_spares_rows_where_they_are_dear():
+    rates = []
+    for confides in (False, True):
+        world = World(
+            "auto", step=lambda r: 0.15 + 0.08 * r, call=lambda n: 0.03 * n, acceptance=0.75
+        )
+        world.confides = confides
+        rates.append(world.rate())
+    assert rates[1] > 1.05 * rates[0]
+
+
 def test_a_forced_mode_drafts_though_it_does_not_pay():
     world = World("ordinary", step=compute_bound, call=lambda n: 0.02 * n, acceptance=0.5)
     assert world.rate(200) < 0.9 / compute_bound(1)

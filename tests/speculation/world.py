@@ -54,6 +54,8 @@ class Req:
 class World:
     """`step(rows)` and `call(tokens)` give seconds. The true token at position n is n % 997."""
 
+    confides = True  # the tail says how sure it is
+
     def __init__(self, mode, *, step, call, acceptance, streams=1, widths=range(1, 9), faults=0.0):
         self.planner = Planner(mode)
         self.planner.set_widths(widths)
@@ -68,7 +70,7 @@ class World:
 
     def rate(self, length=1500):
         """Runs one answer on each stream, and returns the tokens a second of one."""
-        started = self.now
+        seconds_in_all = 0.0
         running = [Req(str(next(self._order)), length) for _ in range(self._streams)]
         for req in running:
             self.desk.open(req)
@@ -76,6 +78,7 @@ class World:
         self._advance(self.now + 1.0)
         self._commit(running, {}, None)
         while running := [req for req in running if not req.finished()]:
+            started = self.now
             while (patience := self.desk.patience(self.now)) > 0:
                 self._advance(min([self.now + patience + 1e-9, *(e[0] for e in self._events[:1])]))
             drafts = {rid: tokens for rid, (_, tokens) in self.desk.plan()}
@@ -87,9 +90,9 @@ class World:
             self._advance(self.now + seconds)
             self._commit(running, drafts, Step(seconds, len(running), width, rows))
             self.modes[self.planner.plan.mode] += 1
-        seconds = self.now - started - 1.0
+            seconds_in_all += len(running) * (self.now - started)
         self._advance(self.now + 60)
-        return length / seconds
+        return length * self._streams / seconds_in_all
 
     def _commit(self, running, drafts, step):
         runs = []
@@ -122,8 +125,11 @@ class World:
     def _draft(self, call):
         seconds = self._call(max(ask.count for ask in call.asks))
         self._tail_free = max(self._tail_free, self.now) + seconds
-        tokens = {ask.sequence: tuple(self._guesses(ask)) for ask in call.asks}
-        reply, rand = Drafted(call.call, tokens, self._tail_free - self.now), self._random
+        guesses = {ask.sequence: list(zip(*self._guesses(ask), strict=True)) for ask in call.asks}
+        tokens = {sequence: guess[0] for sequence, guess in guesses.items()}
+        confidences = {sequence: guess[1] for sequence, guess in guesses.items() if self.confides}
+        reply = Drafted(call.call, tokens, self._tail_free - self.now, confidences)
+        rand = self._random
         if rand.random() >= self._faults:
             return self._at(self._tail_free, self._tell, reply)
         garbage = {
@@ -138,8 +144,10 @@ class World:
         start = len(ask.continuation)
         lost = any(t != at % 997 for at, t in enumerate(ask.continuation[-20:], max(0, start - 20)))
         for at in range(start, start + ask.count):
-            lost |= random.Random(at * 7919 + ask.sequence).random() >= self._acceptance
-            yield 998 if lost else at % 997
+            rand = random.Random(at * 7919 + ask.sequence)
+            chance = rand.betavariate(1e-9 + self._acceptance, 1 - self._acceptance)
+            lost |= rand.random() >= chance
+            yield 998 if lost else at % 997, chance**2  # too modest: it needs calibrating
 
     def _at(self, time, action, *arguments):
         heapq.heappush(self._events, (time, next(self._order), action, arguments))
