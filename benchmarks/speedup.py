@@ -9,24 +9,28 @@ import argparse
 import asyncio
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import aiohttp
 import msgspec
+import psutil
 
 from spectre.gateway.endpoint import Endpoint
 from spectre.gateway.tools import demo, machine, models, prompts, stream
 from spectre.gateway.tools.launch import Launch
+from spectre.gateway.tools.prompts import Prompt
 from spectre.gateway.tools.report import report
 from spectre.gateway.tools.servers import Server
 from spectre.gateway.tools.tables import render
 from spectre.gateway.tools.trials import Run, Side, Workload
 
 MODES = ("auto", "ordinary", "parallel")
+BODY = {"model": "target", "max_tokens": 96, "temperature": 0}
+SALT = "benchmark"  # one for all suites, so that each engine prefills a prompt only once
 SCHEMA = {
     "type": "object",
     "properties": {
@@ -37,14 +41,31 @@ SCHEMA = {
     "additionalProperties": False,
 }
 JSON = {"type": "json_schema", "json_schema": {"name": "reply", "schema": SCHEMA}}
-# Each suite: the sides beside the baseline, the streams, and what it changes in a greedy request.
-# The first always runs: it times the prefills, and leaves the prompts cached for the others.
-SUITES: dict[str, tuple[tuple[str, ...], int, dict[str, Any]]] = {
-    "first-token": (("auto",), 1, {"max_tokens": 4}),
-    "greedy": (MODES, 1, {}),
-    "sampled": (("auto",), 1, {"temperature": 0.7}),
-    "json": (("auto",), 1, {"response_format": JSON}),
-    "streams": (("auto",), 4, {}),
+SHORT = 1000  # characters; longer prompts are prefilled untimed, on both halves of the machine
+
+
+@dataclass(frozen=True)
+class Suite:
+    changes: dict[str, Any]  # to a greedy request
+    pick: Callable[[list[Prompt]], list[Prompt]]
+    modes: tuple[str, ...] = ("auto",)
+    streams: int = 1
+
+
+def short(chosen: list[Prompt]) -> list[Prompt]:
+    return [p for p in chosen if sum(len(str(m["content"])) for m in p.messages) <= SHORT]
+
+
+def half(chosen: list[Prompt]) -> list[Prompt]:
+    return chosen[: len(chosen) // 2]
+
+
+SUITES = {
+    "first-token": Suite({"max_tokens": 2}, short),  # first, while the caches are cold
+    "greedy": Suite({}, list, MODES),
+    "sampled": Suite({"temperature": 0.7}, half),
+    "json": Suite({"response_format": JSON}, half),
+    "streams": Suite({}, lambda chosen: chosen[:8], streams=4),
 }
 
 
@@ -96,22 +117,49 @@ async def await_ready(session: aiohttp.ClientSession, name: str, url: str, serve
     raise server.failure()
 
 
-async def measure(args: argparse.Namespace, servers: dict[str, tuple[str, Server]]) -> None:
+def pin(url: str, cores: list[int]) -> None:
+    """Moves the engine that this process started on that port."""
+    port = url.rpartition(":")[2]
+    (engine,) = (p for p in psutil.Process().children(recursive=True) if port in p.cmdline())
+    for process in (engine, *engine.children(recursive=True)):
+        for thread in process.threads():
+            os.sched_setaffinity(thread.id, cores)
+
+
+async def prefill(
+    session: aiohttp.ClientSession, launch: Launch, urls: dict[str, str], chosen: list[Prompt]
+) -> None:
+    async def read(url: str) -> None:
+        for prompt in chosen:
+            body = BODY | {"messages": prompt.messages, "max_tokens": 4, "cache_salt": SALT}
+            await stream.ask(session, Endpoint(url), body)
+
+    pin(urls["stock"], launch.other_cores)
+    await asyncio.gather(read(urls["stock"]), read(urls["ordinary"]))
+    pin(urls["stock"], launch.target_cores)
+
+
+async def measure(
+    args: argparse.Namespace, launch: Launch, servers: dict[str, tuple[str, Server]]
+) -> None:
     chosen = prompts.choose(prompts.load(args.prompts), args.per_group)
+    urls = {name: url for name, (url, _) in servers.items()}
     async with stream.client() as session:
         for name, (url, server) in servers.items():
             await await_ready(session, name, url, server)
-        await asyncio.sleep(5)  # SGLang's own warm-up request
-        for suite in dict.fromkeys(["first-token", *(args.suites or SUITES)]):
-            names, streams, changes = SUITES[suite]
-            sides = [Side(name, Endpoint(servers[name][0])) for name in ("stock", *names)]
-            body = {"model": "target", "max_tokens": 96, "temperature": 0} | changes
-            work = Workload(chosen, body, streams, salt="benchmark")
+        for name, suite in SUITES.items():
+            if args.suites and name not in args.suites:
+                continue
+            picked = suite.pick(chosen)
+            if name != "first-token":
+                await prefill(session, launch, urls, picked)
+            sides = [Side(side, Endpoint(urls[side])) for side in ("stock", *suite.modes)]
+            work = Workload(picked, BODY | suite.changes, suite.streams, salt=SALT)
             await Run(session, work, lambda _: None).measure(sides)
             result = report(work, sides, interrupted=False)
-            print(f"\n# {suite}\n{render(result)}", flush=True)
+            print(f"\n# {name}\n{render(result)}", flush=True)
             if args.json:
-                (args.json / f"{suite}.json").write_bytes(msgspec.json.encode(result))
+                (args.json / f"{name}.json").write_bytes(msgspec.json.encode(result))
 
 
 def main() -> None:
@@ -135,7 +183,7 @@ def main() -> None:
     logs = Path(tempfile.mkdtemp(prefix="spectre-speedup-"))
     print(f"Logs are in {logs}", flush=True)
     with deployment(launch, logs) as servers:
-        asyncio.run(measure(args, servers))
+        asyncio.run(measure(args, launch, servers))
 
 
 if __name__ == "__main__":
