@@ -1,5 +1,6 @@
 """Drafts from a stock SGLang server, through /generate with token ids."""
 
+import secrets
 from collections.abc import Sequence
 from math import exp
 from typing import Any, TypeVar
@@ -16,6 +17,9 @@ PROBE_TIMEOUT = aiohttp.ClientTimeout(total=10)
 DRAFT_TIMEOUT = aiohttp.ClientTimeout(total=30, sock_connect=5)  # a first call holds the prefill
 MAX_REPLY = 16 << 20
 MAX_VOCABULARY = 1 << 21
+# Secret, or the tail's own users could send the same salt, and read a target's prompts off the
+# count of cached tokens.
+_SALT = secrets.token_urlsafe(12)
 
 T = TypeVar("T")
 
@@ -56,8 +60,7 @@ class SglangDrafter:
             self._priority["priority"] = DRAFT_PRIORITY
 
     def open(self, stream: int, prompt: Sequence[int], cache_salt: str | None) -> None:
-        # Always salted, so that the tail's own users cannot time their way to a target's prompts.
-        self._streams[stream] = self._known(prompt), f"spectre:{cache_salt or ''}"
+        self._streams[stream] = self._known(prompt), f"{_SALT}:{cache_salt or ''}"
 
     def close(self, stream: int) -> None:
         self._streams.pop(stream, None)

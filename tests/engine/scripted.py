@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import random
 import secrets
 from collections import defaultdict
@@ -36,7 +37,7 @@ class Scripted:
         self.open, self.steps, self.reasons, self.refusals = {}, [], [], []
         self._endpoint, self._id = Endpoint(url, key), secrets.token_hex(8)
         self._random, self._held = random.Random(7), []
-        self._linked = asyncio.Event()
+        self._linked, self._count = asyncio.Event(), itertools.count()
 
     def headers(self, name):
         return {TAG_HEADER: f"{self._id}.{name}"}
@@ -120,7 +121,7 @@ class Scripted:
             wrong = [(token + 1) % size for token in right or [0]]
             return [Draft(sequence, at, tuple(wrong), rand.randint(1, 2), 1.0)]
         tokens = [t if rand.random() < 0.85 else rand.randrange(size) for t in right]
-        if rand.random() < 0.003:
+        if next(self._count) % 300 == 150:
             tokens.append(rand.choice([-1, size, 1 << 40]))
         position = max(0, at + rand.choice([0, 0, 0, 0, 0, 0, -1, 1, 1000]))
         draft = Draft(sequence, position, tuple(tokens), rand.randint(0, 9), rand.choice([0, 0.02]))

@@ -143,8 +143,6 @@ def test_models_and_errors_reach_the_client_as_its_own_types(gateway, stock):
 
 
 def test_follow_ups_find_their_response_among_replicas(target, stock, new_log):
-    if not stock.settings()["enable_response_store"]:
-        pytest.skip("the engines need --enable-response-store")
     replicas = {"urls": [target.url, stock.url], "speculate": 0}
     with Gateway(target.url, stock.url, log=new_log("replicas"), **replicas) as gateway:
         until(lambda: gateway.wait().metric("spectre_replicas_healthy") == 3, "both replicas")

@@ -110,6 +110,13 @@ def test_the_tails_own_users_are_served_too(gateway, tail):
     assert answer(gateway, STORY, 8, model="drafter") == answer(tail, STORY, 8)
 
 
+def test_they_cannot_find_a_targets_prompt_in_the_tails_cache(gateway, tail):
+    ids = list(range(2000, 2020))
+    body = {"input_ids": ids, "sampling_params": {"max_new_tokens": 4, "temperature": 0}}
+    gateway.post("/generate", body, {"Authorization": f"Bearer {KEY}"})
+    assert tail.post("/generate", body)["meta_info"]["cached_tokens"] == 0
+
+
 def test_a_prompt_and_an_answer_that_overflow_the_tails_window_get_drafts(gateway, own):
     question = "The harbour keeps a ledger of ships and tides. " * 9 + "Count from 1 to 40."
     before = gateway.accepted()

@@ -115,6 +115,15 @@ async def test_mangled_bodies_are_answered_and_do_no_harm(target):
     still_serving(target)
 
 
+def test_the_plugin_keeps_the_default_capacity(target, stock):
+    def capacity(engine):
+        settings = engine.settings()
+        running = settings["internal_states"][0]["effective_max_running_requests_per_dp"]
+        return running, settings["max_total_num_tokens"]
+
+    assert capacity(target) == capacity(stock)
+
+
 async def test_without_the_flag_the_installed_plugin_adds_nothing(stock):
     assert (await post(stock, b"{}"))[0] == 404
     assert "spectre_" not in stock.get("/metrics")
