@@ -6,10 +6,8 @@ import re
 from pathlib import Path
 
 import pytest
-from prometheus_client import CollectorRegistry
 
 from spectre.gateway import config_file, serve, server
-from spectre.gateway.draft_metrics import DraftMetrics
 from spectre.gateway.metrics import Metrics
 from spectre.gateway.proxy.routes import GENERATION
 
@@ -56,10 +54,9 @@ def test_metrics():
             for each in registry._collector_to_names
         }
 
-    DraftMetrics(drafting := CollectorRegistry())
-    proxy, drafts = labels_by_name(Metrics().registry), labels_by_name(drafting)
+    proxy = labels_by_name(Metrics().registry)
     listed = {row[0]: row[1] for row in rows("gateway.md", "Metrics")}
-    assert proxy.items() < listed.items() <= (proxy | drafts).items()
+    assert listed == proxy
 
 
 async def test_status(front):
