@@ -19,22 +19,31 @@ class Wire:
         self._cut = True
         try:
             while self._links:
-                _close(self._links.pop())
+                _shut(self._links.pop())
             yield
         finally:
             self._cut = False
 
     def close(self):
-        _close(self._listener)
+        _shut(self._listener)
+        self._listener.close()
 
     def _accept(self):
         with contextlib.suppress(OSError):
             while True:
                 client, _ = self._listener.accept()
                 engine = socket.create_connection(("127.0.0.1", self._port))
-                for ends in ((client, engine), (engine, client)):
-                    ends[1].setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                    threading.Thread(target=self._copy, args=ends, daemon=True).start()
+                threading.Thread(target=self._join, args=(client, engine), daemon=True).start()
+
+    def _join(self, client, engine):
+        """The only place that closes the two, once neither direction uses them."""
+        with client, engine:
+            for end in (client, engine):
+                end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            back = threading.Thread(target=self._copy, args=(engine, client), daemon=True)
+            back.start()
+            self._copy(client, engine)
+            back.join()
 
     def _copy(self, source, sink):
         with contextlib.suppress(OSError):
@@ -44,11 +53,10 @@ class Wire:
                         break
                     self._links.append(source)
                 sink.sendall(data)
-        _close(source)
-        _close(sink)
+        _shut(source)
+        _shut(sink)
 
 
-def _close(connection):
+def _shut(connection):
     with contextlib.suppress(OSError):
         connection.shutdown(socket.SHUT_RDWR)
-    connection.close()
