@@ -77,7 +77,7 @@ def greedy_cases():
         "streamed": chat(**streamed),
         "end-of-sequence": chat(GREETING, max_tokens=40),
         "ignore-eos": chat(GREETING, ignore_eos=True, max_tokens=32),
-        "min-tokens": chat(GREETING, min_tokens=22, max_tokens=40),
+        "min-tokens": chat(GREETING, min_tokens=30, max_tokens=40),
         # The stop string lies past the end of sequence, in the same run.
         "end-before-stop": chat(GREETING, stop=["\n"], max_tokens=40, skip_special_tokens=False),
         "stop-string": completion(stop=[" 8"]),

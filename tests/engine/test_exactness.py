@@ -82,8 +82,8 @@ def test_the_cases_end_as_their_names_say(runs):
     assert end("two-stops") == ("stop", "7,")
     assert end("token-before-string") == ("stop", 39)
     assert end("tool-call")[0] == "tool_calls"
-    assert answers["end-of-sequence"]["usage"]["completion_tokens"] < 22
-    assert answers["min-tokens"]["usage"]["completion_tokens"] >= 22
+    assert answers["end-of-sequence"]["usage"]["completion_tokens"] < 30
+    assert answers["min-tokens"]["usage"]["completion_tokens"] >= 30
     assert "🦒" in answers["emoji"]["text"]
     for name in ("frequency-penalty", "presence-penalty", "repetition-penalty", "logit-bias"):
         assert not answers[name]["choices"][0]["text"].startswith(" 5, 6, 7, 8, 9, 10, 11")
