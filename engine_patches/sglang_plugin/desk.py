@@ -17,7 +17,7 @@ from ..protocol import (
     Step,
     Verdict,
 )
-from .sequence import Sequence, sequence_of, stop_tokens
+from .sequence import Sequence, sequence_of, stop_tokens, temperature_of
 
 # One link may hold up everyone's next step for this many steps' time, within these bounds (s).
 WAIT_STEPS, MIN_WAIT_CAP, MAX_WAIT_CAP = 4, 0.1, 1.0
@@ -152,7 +152,7 @@ class Desk:
 
     def _announce(self, followed: Followed) -> None:
         req, params = followed.req, followed.req.sampling_params
-        temperature = params.temperature if params.top_k > 1 else 0.0
+        temperature = temperature_of(params)
         opened = Opened(
             tag=followed.sequence.tag,
             sequence=followed.number,

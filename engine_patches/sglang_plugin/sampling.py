@@ -14,7 +14,7 @@ from .. import verify
 from .grammar import GrammarMasks
 from .layout import Layout, to_device
 from .penalties import forbid_early_stops, penalize
-from .sequence import sequence_of
+from .sequence import sequence_of, temperature_of
 
 
 def choose(
@@ -35,7 +35,7 @@ def choose(
 
     settings = [req.sampling_params for req in reqs]
     sequences = [sequence_of(req) for req in reqs]
-    temperatures = [params.temperature if params.top_k > 1 else 0.0 for params in settings]
+    temperatures = [temperature_of(params) for params in settings]
     step = verify.Batch(
         tokens=tokens,
         starts=layout.starts_tensor,

@@ -39,6 +39,12 @@ def begin(req: Any, entropy: object) -> Sequence:
     return sequence
 
 
+def temperature_of(params: Any) -> float:
+    """0 for a greedy request, which SGLang stores as temperature 1 with top-k 1."""
+    temperature: float = params.temperature if params.top_k > 1 else 0.0
+    return temperature
+
+
 def stop_tokens(req: Any) -> set[int]:
     tokenizer = req.tokenizer
     sets = req.sampling_params.stop_token_ids, req.eos_token_ids
