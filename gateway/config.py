@@ -5,6 +5,8 @@ from pathlib import Path
 from typing import Literal
 
 Mode = Literal["auto", "ordinary", "parallel"]
+EngineKind = Literal["auto", "sglang", "vllm", "llama.cpp", "openai"]
+Method = Literal["auto", "none", "head_tail", "query", "llmlingua"]
 
 
 class ConfigError(Exception):
@@ -35,6 +37,24 @@ class Url:
 
 
 @dataclass(frozen=True)
+class Compression:
+    """How a model's prompts are shortened for its drafters."""
+
+    method: Method = "auto"
+    keep: float | None = None  # a share of every long prompt; None: as much as pays
+    model: str | None = None  # for llmlingua: a hub name, a folder, or one of the config's models
+
+
+@dataclass(frozen=True)
+class Lending:
+    """The terms on which a model drafts for others."""
+
+    state: Literal["on", "drain", "off"] = "on"
+    max_slowdown: float = 0.1  # 1: no budget
+    draft_steps: int = 10  # in a row, before its own users get a turn
+
+
+@dataclass(frozen=True)
 class Model:
     urls: tuple[Url, ...]
     drafters: tuple[str, ...] = ()
@@ -44,6 +64,11 @@ class Model:
     key: str | None = field(default=None, repr=False)
     ca: str | None = field(default=None, repr=False)  # PEM text
     named: bool = True  # False where the name is ours, and no client knew the model by it
+    engine: EngineKind = "auto"
+    tokenizer: str | None = None  # a file, a folder, a hub name, or tiktoken:ENCODING
+    window: int | None = None  # in tokens; None: as the engine says
+    compression: Compression = Compression()
+    lending: Lending = Lending()
 
 
 @dataclass(frozen=True)

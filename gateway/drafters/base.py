@@ -1,10 +1,12 @@
-"""The interface of a drafter."""
+"""The interfaces of a drafter, and of the engine behind it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 DRAFT_PRIORITY = 1 << 30  # on SGLang the larger wins
+
+Kind = Literal["sglang", "vllm", "llama.cpp", "openai"]
 
 
 class DrafterError(Exception):
@@ -17,10 +19,25 @@ class DraftRejected(DrafterError):
 
 @dataclass(frozen=True)
 class EngineFacts:
-    fingerprint: str
-    vocab_size: int
-    window: int  # prompt and answer together, in tokens
+    fingerprint: str | None  # None: it takes only text
+    vocab_size: int  # 0 where it takes only text
+    window: int  # prompt and answer together, in its own tokens
     settings: dict[str, Any] = field(repr=False)
+    kind: Kind = "sglang"
+    model: str = ""  # the hub name, folder or file that it says it serves
+    slots: int | None = None  # requests that it runs at once
+    cache_tokens: int | None = None  # its KV pool
+    prefix_cache: bool = True  # False where it has none, or where that is unknown
+    plugin: bool = False  # it has our drafter plugin
+
+
+@dataclass(frozen=True, slots=True)
+class Load:
+    """Requests in an engine now, whoever sent them."""
+
+    running: int
+    waiting: int = 0
+    drafts: int | None = None  # how many of all those are draft calls, where it can tell
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,17 +48,65 @@ class Request:
 
 
 @dataclass(frozen=True, slots=True)
+class Usage:
+    """What the tail counted for one request, in its own tokens."""
+
+    prompt: int = 0
+    cached: int = 0  # of the prompt
+    generated: int = 0
+
+
+@dataclass(frozen=True, slots=True)
 class Guess:
     tokens: tuple[int, ...]
     confidences: tuple[float, ...] = ()  # the drafter's probability for each, where it gives them
+    reading: bool = False  # the call went to the prompt, so its time says nothing about drafting
+    usage: Usage = field(default=Usage(), compare=False)
 
 
 class Drafter(Protocol):
-    """Greedy guesses, in the target's token ids."""
+    """Greedy guesses. A wrapper passes on `reading` and `usage`, and a guess may be empty."""
 
-    def open(self, stream: int, prompt: Sequence[int], cache_salt: str | None) -> None: ...
+    def open(self, stream: int, prompt: Sequence[int], cache_salt: str | None) -> None:
+        """Also replaces an open stream's prompt. A call may be running meanwhile."""
 
     async def draft(self, requests: Sequence[Request]) -> list[Guess]:
         """One call for all requests. Cancelling the task cancels the work."""
 
-    def close(self, stream: int) -> None: ...
+    def close(self, stream: int) -> None:
+        """Also for a stream that is not open, or is in a running call."""
+
+
+@dataclass(frozen=True, slots=True)
+class Completion:
+    text: str
+    # The same text in the tail's tokens, each with its probability, where the engine gives them.
+    pieces: tuple[tuple[str, float], ...] = ()
+    usage: Usage = field(default=Usage(), compare=False)
+
+
+class Engine(Protocol):
+    """One probed server. Every method raises DrafterError, and nothing else, when it fails."""
+
+    facts: EngineFacts
+
+    def drafter(self) -> Drafter:
+        """In its own token ids, and only where it has a fingerprint. One for each target."""
+
+    async def complete(self, text: str, count: int, cache_salt: str | None) -> Completion:
+        """A greedy continuation of at most `count` tokens, marked as a draft call."""
+
+    async def unchanged(self) -> bool:
+        """Cheaply: whether it still serves the model that was probed."""
+
+    async def load(self) -> Load | None:
+        """None where it does not say."""
+
+    async def tokenize(self, text: str) -> list[int]:
+        """Adds no special tokens, and reads those that are written out."""
+
+    async def detokenize(self, runs: Sequence[Sequence[int]]) -> list[str]:
+        """The text of each run, with special tokens written out."""
+
+    async def render(self, messages: Sequence[dict[str, str]]) -> str | None:
+        """Its chat template's prompt for the next answer. None if it has none or will not say."""
