@@ -1,54 +1,55 @@
-"""Shows a drafter only the head and tail of a long context. The target always has all of it."""
+"""Shows a drafter a shortened prompt. The target always has all of it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from spectre.compression.head_tail import head_and_tail
 
+from .. import config
+from ..vocabulary.base import Vocabulary
 from .base import Drafter, Guess, Request
 
-# The paper keeps a tenth. Up to this length a tail's prefill hides behind the target's, so
-# shortening it would only cost acceptance.
-KEPT_SHARE, ALWAYS_KEPT = 0.1, 2048
-# How much of the drafter's window a context fills after a cut. The rest is for the answer: each
-# further cut costs the drafter a prefill.
-FILL = 0.75
+
+@dataclass(frozen=True, slots=True)
+class Pace:
+    """What has been measured of one target and one tail. None: not yet."""
+
+    tail_prefill: float | None = None  # tokens a second
+    target_prefill: float | None = None
+    target_step: float | None = None  # seconds
+    tail_token: float | None = None  # seconds for a draft token
+    cache_tokens: int | None = None  # the most that one stream should keep in the tail's KV pool
 
 
-@dataclass(slots=True)
-class _Stream:
-    prompt: list[int]
-    cache_salt: str | None
-    folded: int = 0  # tokens of the continuation that have become part of `prompt`
+class Compressor:
+    """One for each target model."""
+
+    def __init__(self, settings: config.Compression) -> None:
+        self.settings = settings
+
+    async def close(self) -> None:
+        """Ends any worker process."""
 
 
 class Compressed:
-    def __init__(self, drafter: Drafter, window: int) -> None:
+    def __init__(
+        self,
+        drafter: Drafter,
+        compressor: Compressor,
+        vocabulary: Vocabulary | None,
+        window: int,
+        pace: Callable[[], Pace],
+    ) -> None:
         self._drafter, self._window = drafter, window
-        self._streams: dict[int, _Stream] = {}
 
     def open(self, stream: int, prompt: Sequence[int], cache_salt: str | None) -> None:
-        budget = max(ALWAYS_KEPT, int(len(prompt) * KEPT_SHARE))
+        budget = max(2048, len(prompt) // 10)
         if min(budget, len(prompt)) >= self._window:
-            budget = int(self._window * FILL)
-        self._streams[stream] = state = _Stream(head_and_tail(prompt, budget), cache_salt)
-        self._drafter.open(stream, state.prompt, cache_salt)
+            budget = self._window * 3 // 4
+        self._drafter.open(stream, head_and_tail(prompt, budget), cache_salt)
 
     def close(self, stream: int) -> None:
-        self._streams.pop(stream, None)
         self._drafter.close(stream)
 
     async def draft(self, requests: Sequence[Request]) -> list[Guess]:
-        return await self._drafter.draft([self._fit(request) for request in requests])
-
-    def _fit(self, request: Request) -> Request:
-        state, whole = self._streams[request.stream], request.continuation
-        count = min(request.count, max(1, self._window // 16))
-        if len(state.prompt) + len(whole) - state.folded + count >= self._window:
-            # The newest tokens may be guesses that a rollback takes back, so they stay outside.
-            loose = min(len(whole) - state.folded, self._window // 8)
-            settled = whole[state.folded : len(whole) - loose]
-            state.prompt = head_and_tail([*state.prompt, *settled], int(self._window * FILL))
-            state.folded += len(settled)
-            self._drafter.open(request.stream, state.prompt, state.cache_salt)
-        return Request(request.stream, whole[state.folded :], count)
+        return await self._drafter.draft(requests)
