@@ -7,6 +7,7 @@ from typing import Literal
 Mode = Literal["auto", "ordinary", "parallel"]
 EngineKind = Literal["auto", "sglang", "vllm", "llama.cpp", "openai"]
 Method = Literal["auto", "none", "head_tail", "query", "llmlingua"]
+Lend = Literal["on", "drain", "off"]
 
 
 class ConfigError(Exception):
@@ -42,16 +43,7 @@ class Compression:
 
     method: Method = "auto"
     keep: float | None = None  # a share of every long prompt; None: as much as pays
-    model: str | None = None  # for llmlingua: a hub name, a folder, or one of the config's models
-
-
-@dataclass(frozen=True)
-class Lending:
-    """The terms on which a model drafts for others."""
-
-    state: Literal["on", "drain", "off"] = "on"
-    max_slowdown: float = 0.1  # 1: no budget
-    draft_steps: int = 10  # in a row, before its own users get a turn
+    model: str | None = None  # for llmlingua: a hub name or a folder
 
 
 @dataclass(frozen=True)
@@ -68,7 +60,9 @@ class Model:
     tokenizer: str | None = None  # a file, a folder, a hub name, or tiktoken:ENCODING
     window: int | None = None  # in tokens; None: as the engine says
     compression: Compression = Compression()
-    lending: Lending = Lending()
+    lend: Lend = "on"
+    max_slowdown: float = 0.1  # 1: no budget
+    draft_steps: int = 10  # in a row, before its own users get a turn
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import Any
 
 from spectre.gateway import config_values as values
 from spectre.gateway import config_yaml
-from spectre.gateway.config import Config, ConfigError, Limits, Model, Shutdown, Tls
+from spectre.gateway.config import Compression, Config, ConfigError, Limits, Model, Shutdown, Tls
 from spectre.gateway.config_yaml import Node
 from spectre.gateway.tls import client_context, server_context
 
@@ -22,9 +22,20 @@ TOP_KEYS = (
     *("models", "default", "tls", "client_keys", "client_keys_file", "open_routes"),
     *("limits", "shutdown"),
 )
-MODEL_VALUES: Parsers = {"mode": values.mode, "speculate": values.share, "key": values.key}
+MODEL_VALUES: Parsers = {
+    "mode": values.mode,
+    "speculate": values.share,
+    "key": values.key,
+    "engine": values.engine,
+    "window": values.window,
+    "lend": values.lend,
+    "max_slowdown": values.slowdown,
+    "draft_steps": values.count,
+}
 MODEL_LISTS: Parsers = {"urls": values.url, "drafters": values.name, "aliases": values.name}
-MODEL_KEYS = (*MODEL_LISTS, *MODEL_VALUES, "key_file", "ca_file")
+MODEL_KEYS = (*MODEL_LISTS, *MODEL_VALUES, "key_file", "ca_file", "tokenizer", "compression")
+COMPRESSION_VALUES: Parsers = {"method": values.method, "keep": values.kept_share}
+COMPRESSION_KEYS = (*COMPRESSION_VALUES, "model")
 TLS_KEYS = ("cert_file", "key_file")
 LIMITS: Parsers = {
     "body": values.size,
@@ -34,6 +45,7 @@ LIMITS: Parsers = {
 }
 SHUTDOWN: Parsers = {"delay": values.seconds, "drain": values.seconds}
 _HOMES = {
+    **dict.fromkeys(COMPRESSION_VALUES, "under a model's `compression`"),
     **dict.fromkeys(TLS_KEYS, "under `tls`"),
     **dict.fromkeys(LIMITS, "under `limits`"),
     **dict.fromkeys(SHUTDOWN, "under `shutdown`"),
@@ -128,7 +140,32 @@ class _Reader:
                 raise file.error("the file has more than one key")
         if file := fields.get("ca_file"):
             settings["ca"] = self._authority(file)
+        if source := fields.get("tokenizer"):
+            settings["tokenizer"] = self._path_or_name(source)
+        if section := fields.get("compression"):
+            settings["compression"] = self._compression(section)
         return Model(**settings)
+
+    def _compression(self, node: Node) -> Compression:
+        fields = node.fields(COMPRESSION_KEYS, _HOMES)
+        settings = _parsed(fields, COMPRESSION_VALUES)
+        if model := fields.get("model"):
+            if settings.get("method") != "llmlingua":
+                raise model.error("only `method: llmlingua` uses a model")
+            settings["model"] = self._path_or_name(model)
+        if settings.get("method") == "none" and "keep" in fields:
+            raise fields["keep"].error("`method: none` keeps all that fits; leave `keep` out")
+        return Compression(**settings)
+
+    def _path_or_name(self, node: Node) -> str:
+        """What exists beside the config is a path; anything else is a name on the model hub."""
+        text = node.value(values.name)
+        path = self._folder / os.path.expanduser(text)
+        if os.path.exists(path):
+            return str(path.absolute())
+        if text.startswith(("/", ".", "~")) or text.endswith((".json", ".tiktoken", ".model")):
+            raise node.error(f"{path} does not exist")
+        return text
 
     def _client_keys(self, fields: dict[str, Node]) -> tuple[str, ...]:
         keys: tuple[str, ...] = ()

@@ -4,10 +4,12 @@ import difflib
 import ipaddress
 import re
 from collections.abc import Iterable
-from typing import get_args
+from typing import TypeVar, get_args
 from urllib.parse import urlsplit
 
-from spectre.gateway.config import Address, Mode, Url
+from spectre.gateway.config import Address, EngineKind, Lend, Method, Mode, Url
+
+Word = TypeVar("Word", bound=str)
 
 _BYTES = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30}
 _SECONDS = {"": 1.0, "ms": 0.001, "s": 1.0, "m": 60.0, "min": 60.0, "h": 3600.0}
@@ -87,23 +89,66 @@ def route(text: str) -> str:
     return "/" + text.strip("/")
 
 
+def _one_of(text: str, what: str, words: tuple[Word, ...]) -> Word:
+    for word in words:
+        if text.lower() == word:
+            return word
+    raise ValueError(f"unknown {what} {text!r}; {nearest(text, words)}")
+
+
 def mode(text: str) -> Mode:
-    modes: tuple[Mode, ...] = get_args(Mode)
-    for known in modes:
-        if text.lower() == known:
-            return known
-    hint = "`speculate: 0` stops drafts" if text.lower() in _SWITCH else nearest(text, modes)
-    raise ValueError(f"unknown mode {text!r}; {hint}")
-
-
-def share(text: str) -> float:
     if text.lower() in _SWITCH:
-        return _SWITCH[text.lower()]
+        raise ValueError(f"unknown mode {text!r}; `speculate: 0` stops drafts")
+    modes: tuple[Mode, ...] = get_args(Mode)
+    return _one_of(text, "mode", modes)
+
+
+def engine(text: str) -> EngineKind:
+    kinds: tuple[EngineKind, ...] = get_args(EngineKind)
+    return _one_of(text, "engine", kinds)
+
+
+def method(text: str) -> Method:
+    methods: tuple[Method, ...] = get_args(Method)
+    return _one_of(text, "method", methods)
+
+
+def lend(text: str) -> Lend:
+    if text.lower() in _SWITCH:
+        return "on" if _SWITCH[text.lower()] else "off"
+    states: tuple[Lend, ...] = get_args(Lend)
+    return _one_of(text, "state", states)
+
+
+def _fraction(text: str) -> float:
     if found := re.fullmatch(rf"{_NUMBER}\s*(%?)", text):
         value = float(found[1]) / (100 if found[2] else 1)
         if value <= 1:
             return value
     raise ValueError(f"{text!r} is not a share from 0 to 1, such as 0.1 or 10%")
+
+
+def kept_share(text: str) -> float:
+    if not (value := _fraction(text)):
+        raise ValueError("a drafter needs some of the prompt; give a share such as 25%")
+    return value
+
+
+def slowdown(text: str) -> float:
+    """Not a switch, and not a bare 1: `off` and "one percent" must not lift the budget."""
+    if (value := _fraction(text)) == 1 and "%" not in text:
+        raise ValueError("write 1% for one percent, or 100% for no budget")
+    return value
+
+
+def window(text: str) -> int:
+    if (value := count(text)) < 32:
+        raise ValueError(f"a window of {value} tokens is too short to draft in; the least is 32")
+    return value
+
+
+def share(text: str) -> float:
+    return _SWITCH[text.lower()] if text.lower() in _SWITCH else _fraction(text)
 
 
 def count(text: str) -> int:

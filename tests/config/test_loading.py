@@ -220,3 +220,23 @@ def test_a_damaged_file_loads_or_is_refused_but_never_crashes(tmp_path_factory, 
         assert config_file.load(path, lambda _: text.encode()).models
     except ConfigError as error:
         assert str(error).startswith(f"{path}:")
+
+
+def test_a_tokenizer_is_a_path_beside_the_config_or_else_a_hub_name(load, tmp_path):
+    def source(text):
+        return load(f"models: {{m: {{urls: 1, tokenizer: {text}}}}}").models["m"].tokenizer
+
+    (tmp_path / "org").mkdir()
+    assert (source("org"), source("org/model")) == (str(tmp_path / "org"), "org/model")
+    for missing in ("./model", "tokenizer.json"):
+        with pytest.raises(ConfigError, match="does not exist"):
+            source(missing)
+
+
+@pytest.mark.parametrize(
+    ("section", "cause"),
+    [("{model: org/m}", "only `method: llmlingua`"), ("{method: none, keep: 10%}", "leave `keep`")],
+)
+def test_compression_settings_that_would_do_nothing_are_refused(load, section, cause):
+    with pytest.raises(ConfigError, match=cause):
+        load(f"models: {{m: {{urls: 1, compression: {section}}}}}")

@@ -35,18 +35,20 @@ def test_the_schema_has_exactly_the_loaders_keys():
     assert set(TOP["tls"]["properties"]) == set(config_file.TLS_KEYS)
     assert set(TOP["limits"]["properties"]) == set(config_file.LIMITS)
     assert set(TOP["shutdown"]["properties"]) == set(config_file.SHUTDOWN)
+    assert set(MODEL["compression"]["properties"]) == set(config_file.COMPRESSION_KEYS)
 
 
 def test_the_schemas_defaults_are_the_loaders(load):
     sections = {"": TOP, "model.": MODEL}
     sections |= {f"{name}.": TOP[name]["properties"] for name in ("limits", "shutdown")}
+    sections["model.compression."] = MODEL["compression"]["properties"]
     defaults = {
         prefix + key: rule["default"]
         for prefix, rules in sections.items()
         for key, rule in rules.items()
         if "default" in rule
     }
-    assert len(defaults) == 9
+    assert len(defaults) == 14
     bare = load(json.dumps(config("model.urls", 1)))
     for place, value in defaults.items():
         assert load(json.dumps(config(place, value))) == bare, place
@@ -73,6 +75,16 @@ VALUES = {  # place: (accepted, refused)
     "model.drafters": (["n", ["n"], [], None], [{"n": 1}, ["n", "n"]]),
     "model.mode": (["auto", "Parallel"], ["fast", False, 1]),
     "model.speculate": ([0, 0.5, 1, "10%", "0.1", True, "off"], [2, -0.1, "half", [1]]),
+    "model.engine": (["vLLM", "llama.cpp", "openai"], ["llamacpp", "llamaxcpp", 1]),
+    "model.tokenizer": (["org/model", "tiktoken:o200k_base"], ["", None, ["a"]]),
+    "model.window": ([32, "4_096"], [8, "long", 1.5]),
+    "model.lend": ([True, False, "Drain", "off"], ["never", 1]),
+    "model.max_slowdown": ([0, 0.05, "5%", "100%"], [1, 10, "off", False, -0.1]),
+    "model.draft_steps": ([1, "20"], [0, "often"]),
+    "model.compression": (
+        [None, {}, {"method": "llmlingua", "model": "org/model", "keep": "25%"}, {"keep": 1}],
+        ["query", {"method": "zip"}, {"keep": 0}, {"keep": 2}, {"ratio": 0.5}],
+    ),
     "model.key": (["sk-1", 123], ["a b", "", None]),
     "model": ([], [{}]),
 }

@@ -74,6 +74,9 @@ def test_config_keys_and_their_defaults():
     nested["shutdown"] = config_file.SHUTDOWN
     names = {f"{parent}.{key}" for parent, keys in nested.items() for key in keys}
     assert set(top) == names | set(config_file.TOP_KEYS) - set(nested)
+    model |= {row[0]: row[1] for row in rows("config.md", "Of a drafter")}
+    compression = {key: model.pop(f"compression.{key}") for key in config_file.COMPRESSION_KEYS}
+    model["compression"] = {key: value for key, value in compression.items() if value}
     assert set(model) == set(config_file.MODEL_KEYS)
 
     def load(settings):
