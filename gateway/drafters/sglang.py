@@ -1,9 +1,11 @@
-"""Drafts from a stock SGLang server, through /generate with token ids."""
+"""A stock SGLang server, through /generate."""
 
+import asyncio
+import contextlib
 import secrets
 from collections.abc import Sequence
-from math import exp
-from typing import Any, TypeVar
+from functools import partial
+from typing import Any
 
 import aiohttp
 import msgspec
@@ -11,151 +13,217 @@ import msgspec
 from spectre.engine_patches import protocol
 
 from ..endpoint import Endpoint
-from .base import DRAFT_PRIORITY, DrafterError, DraftRejected, EngineFacts, Guess, Request
+from .base import (
+    DRAFT_PRIORITY,
+    Completion,
+    Drafter,
+    DrafterError,
+    DraftRejected,
+    EngineFacts,
+    Guess,
+    Load,
+    Usage,
+)
+from .calls import Call, IdDrafter, completion, counted, salt
+from .http import DRAFT_TIMEOUT, LOAD_TIMEOUT, Count, NotOffered, Tokens, fetch, positive, read
+from .vocab_size import find_vocab_size
 
-PROBE_TIMEOUT = aiohttp.ClientTimeout(total=10)
-DRAFT_TIMEOUT = aiohttp.ClientTimeout(total=30, sock_connect=5)  # a first call holds the prefill
-MAX_REPLY = 16 << 20
-MAX_VOCABULARY = 1 << 21
-# Secret, or the tail's own users could send the same salt, and read a target's prompts off the
-# count of cached tokens.
-_SALT = secrets.token_urlsafe(12)
-
-T = TypeVar("T")
+MAX_ABORTS = 64  # on their way at once; the others' requests end by themselves, a little later
 
 
 class _Meta(msgspec.Struct, frozen=True):
     output_token_logprobs: tuple[tuple[float | None, int, str | None], ...] = ()
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
 
 
 class _Generated(msgspec.Struct):
     output_ids: tuple[int, ...]
+    text: str = ""
     meta_info: _Meta = _Meta()
 
-    def guess(self) -> Guess:
-        logprobs = [entry[0] for entry in self.meta_info.output_token_logprobs]
-        return Guess(self.output_ids, tuple(exp(min(p, 0)) for p in logprobs if p is not None))
+    def logprobs(self) -> list[float | None]:
+        return [entry[0] for entry in self.meta_info.output_token_logprobs]
 
-
-class _Tokens(msgspec.Struct):
-    tokens: list[int]
+    def usage(self) -> Usage:
+        meta = self.meta_info
+        return counted(meta.prompt_tokens, meta.cached_tokens, len(self.output_ids))
 
 
 class _Texts(msgspec.Struct):
     text: list[str]
 
 
-class SglangDrafter:
+class _Rank(msgspec.Struct):
+    num_running_reqs: Count
+    num_waiting_reqs: Count = 0
+
+
+class _Loads(msgspec.Struct):
+    loads: list[_Rank]
+
+
+class SglangEngine:
     def __init__(
         self, session: aiohttp.ClientSession, endpoint: Endpoint, facts: EngineFacts
     ) -> None:
-        self._session, self._endpoint, self._facts = session, endpoint, facts
-        self._streams: dict[int, tuple[list[int], str]] = {}
-        # The tag is ignored where priorities are off, unless the server is set to refuse it.
-        self._priority: dict[str, int] = {}
-        if facts.settings.get("enable_priority_scheduling"):
-            reversed_order = facts.settings.get("schedule_low_priority_values_first")
-            self._priority["priority"] = -DRAFT_PRIORITY if reversed_order else DRAFT_PRIORITY
-        elif not facts.settings.get("abort_on_priority_when_disabled"):
-            self._priority["priority"] = DRAFT_PRIORITY
+        self.facts = facts
+        self._session, self._endpoint = session, endpoint
+        self._fetch = partial(fetch, session, endpoint)
+        self._aborts: set[asyncio.Task[None]] = set()
+        self._marks = marks(facts.settings)
 
-    def open(self, stream: int, prompt: Sequence[int], cache_salt: str | None) -> None:
-        self._streams[stream] = self._known(prompt), f"{_SALT}:{cache_salt or ''}"
+    def drafter(self) -> Drafter:
+        return _Drafter(self)
 
-    def close(self, stream: int) -> None:
-        self._streams.pop(stream, None)
-
-    async def draft(self, requests: Sequence[Request]) -> list[Guess]:
-        streams = [self._streams[request.stream] for request in requests]
+    async def complete(self, text: str, count: int, cache_salt: str | None) -> Completion:
+        sampling = {"temperature": 0, "max_new_tokens": count}
         body = {
-            "input_ids": [
-                (prompt + self._known(request.continuation)) or [0]
-                for (prompt, _), request in zip(streams, requests, strict=True)
-            ],
-            "cache_salt": [salt for _, salt in streams],
-            "sampling_params": [
-                {"temperature": 0, "max_new_tokens": request.count, "ignore_eos": True}
-                for request in requests
-            ],
-            "return_logprob": True,
-            **self._priority,
+            "text": [text],
+            "cache_salt": [salt(cache_salt)],
+            "sampling_params": [sampling | {"skip_special_tokens": False, "no_stop_trim": True}],
+            "return_text_in_logprobs": True,
         }
-        replies = await _fetch(
-            self._session, self._endpoint, "/generate", body, list[_Generated], DRAFT_TIMEOUT
-        )
-        if len(replies) != len(requests):
-            raise DrafterError(f"/generate gave {len(replies)} answers to {len(requests)} prompts")
-        return [reply.guess() for reply in replies]
+        (reply,) = await self.generate(body, 1)
+        pieces = [entry[2] or "" for entry in reply.meta_info.output_token_logprobs]
+        return completion(reply.text, count, pieces, reply.logprobs(), reply.usage())
 
-    def _known(self, ids: Sequence[int]) -> list[int]:
-        """An id past the tail's embedding table would kill it; the target's may be longer."""
-        size = self._facts.vocab_size
-        return list(ids) if max(ids, default=0) < size else [i for i in ids if i < size]
+    async def generate(self, body: dict[str, Any], prompts: int) -> list[_Generated]:
+        # All of one width, because an abort takes every request whose id starts with the given.
+        ids = [f"spectre-draft-{secrets.token_hex(12)}" for _ in range(prompts)]
+        body = body | self._marks | {"rid": ids, "return_logprob": True}
+        try:
+            replies = await self._fetch("/generate", body, list[_Generated], DRAFT_TIMEOUT)
+        except asyncio.CancelledError:
+            # SGLang looks for a closed connection only every few seconds.
+            for rid in ids[: MAX_ABORTS - len(self._aborts)]:
+                task = asyncio.create_task(self._abort(rid))
+                self._aborts.add(task)
+                task.add_done_callback(self._aborts.discard)
+            raise
+        if len(replies) != prompts:
+            raise DrafterError(f"/generate gave {len(replies)} answers to {prompts} prompts")
+        return replies
+
+    async def _abort(self, rid: str) -> None:
+        if not self._session.closed:
+            with contextlib.suppress(DrafterError):
+                await read(self._session, self._endpoint, "/abort_request", {"rid": rid})
+
+    async def unchanged(self) -> bool:
+        return await probe_fingerprint(self._session, self._endpoint) == self.facts.fingerprint
+
+    async def load(self) -> Load | None:
+        try:
+            ranks = (await self._fetch("/v1/loads?include=core", None, _Loads, LOAD_TIMEOUT)).loads
+        except NotOffered:
+            return None
+        running = sum(rank.num_running_reqs for rank in ranks)
+        return Load(running, sum(rank.num_waiting_reqs for rank in ranks)) if ranks else None
+
+    async def tokenize(self, text: str) -> list[int]:
+        return await _tokenize(self._session, self._endpoint, text)
+
+    async def detokenize(self, runs: Sequence[Sequence[int]]) -> list[str]:
+        return await _detokenize(self._session, self._endpoint, runs)
+
+    async def render(self, messages: Sequence[dict[str, str]]) -> str | None:
+        try:
+            ids = (await self._fetch("/tokenize", {"messages": list(messages)}, Tokens)).tokens
+        except (DraftRejected, NotOffered):
+            return None
+        return (await self.detokenize([ids]))[0]
+
+
+class _Drafter(IdDrafter):
+    def __init__(self, engine: SglangEngine) -> None:
+        super().__init__(engine.facts.vocab_size)
+        self._engine = engine
+
+    async def _generate(self, calls: Sequence[Call]) -> list[Guess]:
+        body = {
+            "input_ids": [call.ids for call in calls],
+            "cache_salt": [call.salt for call in calls],
+            # Here ignore_eos only goes on past the end of a turn; it does not bar that token.
+            "sampling_params": [
+                {"temperature": 0, "max_new_tokens": call.count, "ignore_eos": True}
+                for call in calls
+            ],
+        }
+        replies = await self._engine.generate(body, len(calls))
+        return [
+            self._guess(call, reply.output_ids, reply.logprobs(), reply.usage())
+            for call, reply in zip(calls, replies, strict=True)
+        ]
+
+
+def marks(settings: dict[str, Any]) -> dict[str, Any]:
+    """What tells a draft call from the tail's own, to its scheduler and in its metrics."""
+    if settings.get("enable_priority_scheduling"):  # its metrics then have a priority label
+        reversed_order = settings.get("schedule_low_priority_values_first")
+        return {"priority": -DRAFT_PRIORITY if reversed_order else DRAFT_PRIORITY}
+    if settings.get("abort_on_priority_when_disabled"):
+        return {"log_metrics": False}
+    return {"log_metrics": False, "priority": DRAFT_PRIORITY}
+
+
+async def probe(session: aiohttp.ClientSession, endpoint: Endpoint, name: str) -> SglangEngine:
+    """Generates nothing, so it is safe on a target."""
+    settings = await fetch(session, endpoint, "/server_info", None, dict[str, Any])
+    if not (window := positive(settings.get("max_req_input_len"))):
+        error = DrafterError if "model_path" in settings else NotOffered
+        raise error("/server_info gives no max_req_input_len: is this an SGLang engine?")
+
+    async def has_text(ids: range) -> bool:
+        return any(await _detokenize(session, endpoint, [[i] for i in ids]))
+
+    facts = EngineFacts(
+        await probe_fingerprint(session, endpoint),
+        await find_vocab_size(has_text),
+        window,
+        settings,
+        model=str(settings.get("tokenizer_path") or settings.get("model_path") or ""),
+        slots=_slots(settings),
+        cache_tokens=positive(settings.get("max_total_num_tokens")),
+        prefix_cache=not settings.get("disable_radix_cache"),
+    )
+    return SglangEngine(session, endpoint, facts)
 
 
 async def probe_fingerprint(session: aiohttp.ClientSession, endpoint: Endpoint) -> str:
-    body = {"prompt": protocol.FINGERPRINT_TEXT, "add_special_tokens": False}
-    return protocol.fingerprint(
-        (await _fetch(session, endpoint, "/tokenize", body, _Tokens)).tokens
-    )
+    return protocol.fingerprint(await _tokenize(session, endpoint, protocol.FINGERPRINT_TEXT))
 
 
+def _slots(settings: dict[str, Any]) -> int | None:
+    match settings.get("internal_states"):
+        case [{"effective_max_running_requests_per_dp": int(each)}, *others]:
+            return positive(each * (1 + len(others)))
+    return positive(settings.get("max_running_requests"))
+
+
+async def _tokenize(session: aiohttp.ClientSession, endpoint: Endpoint, text: str) -> list[int]:
+    body = {"prompt": text, "add_special_tokens": False}
+    return (await fetch(session, endpoint, "/tokenize", body, Tokens)).tokens
+
+
+async def _detokenize(
+    session: aiohttp.ClientSession, endpoint: Endpoint, runs: Sequence[Sequence[int]]
+) -> list[str]:
+    if not runs:
+        return []
+    body = {"tokens": [list(run) for run in runs], "skip_special_tokens": False}
+    texts = (await fetch(session, endpoint, "/detokenize", body, _Texts)).text
+    if len(texts) != len(runs):
+        raise DrafterError(f"/detokenize gave {len(texts)} texts for {len(runs)} runs")
+    return texts
+
+
+# Until gateway/tails.py uses `probe.probe`.
 async def probe_engine(session: aiohttp.ClientSession, endpoint: Endpoint) -> EngineFacts:
-    settings = await _fetch(session, endpoint, "/server_info", None, dict[str, Any])
-    window = settings.get("max_req_input_len")
-    if not isinstance(window, int) or window < 1:
-        raise DrafterError("/server_info gives no max_req_input_len: is this an SGLang engine?")
-    fingerprint = await probe_fingerprint(session, endpoint)
-    return EngineFacts(fingerprint, await _vocab_size(session, endpoint), window, settings)
+    return (await probe(session, endpoint, "")).facts
 
 
-async def _vocab_size(session: aiohttp.ClientSession, endpoint: Endpoint) -> int:
-    """No route states it, but an id past the end decodes to nothing, or to an error."""
-
-    async def exists(first: int) -> bool:
-        # Some ids inside a vocabulary have no text either, so this looks at a few.
-        body = {"tokens": [[first + i] for i in range(8)], "skip_special_tokens": False}
-        try:
-            return any((await _fetch(session, endpoint, "/detokenize", body, _Texts)).text)
-        except DraftRejected:
-            return False
-
-    low, high = 0, MAX_VOCABULARY
-    while high - low > 1:
-        middle = (low + high) // 2
-        low, high = (middle, high) if await exists(middle) else (low, middle)
-    return high
-
-
-async def _fetch(
-    session: aiohttp.ClientSession,
-    endpoint: Endpoint,
-    path: str,
-    body: object,
-    shape: type[T],
-    timeout: aiohttp.ClientTimeout = PROBE_TIMEOUT,
-) -> T:
-    method, data = ("GET", None) if body is None else ("POST", msgspec.json.encode(body))
-    options = endpoint.options({"Content-Type": "application/json"})
-    try:
-        async with session.request(
-            method, endpoint.url + path, data=data, timeout=timeout, **options
-        ) as response:
-            if response.status == 400:
-                raise DraftRejected(f"{path} answered 400")
-            if response.status in (401, 403):
-                raise DrafterError(f"{path} answered {response.status}: set this model's key")
-            if response.status != 200:
-                raise DrafterError(f"{path} answered {response.status}")
-            reply = bytearray()
-            async for chunk in response.content.iter_any():
-                reply += chunk
-                if len(reply) > MAX_REPLY:
-                    raise DrafterError(f"{path} answered with over {MAX_REPLY} bytes")
-        return msgspec.json.decode(reply, type=shape)
-    except TimeoutError:
-        raise DrafterError(f"{path} gave no answer in time") from None
-    except (aiohttp.ClientError, OSError) as error:
-        raise DrafterError(f"{path} cannot be reached: {error}") from None
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise DrafterError(f"{path} did not answer as SGLang does: {error}") from None
+def SglangDrafter(
+    session: aiohttp.ClientSession, endpoint: Endpoint, facts: EngineFacts
+) -> Drafter:
+    return SglangEngine(session, endpoint, facts).drafter()

@@ -1,0 +1,113 @@
+"""What draft calls have in common on every engine: the context sent, and the reply believed."""
+
+import asyncio
+import hmac
+import secrets
+from collections.abc import Awaitable, Iterable, Sequence
+from dataclasses import dataclass
+from itertools import takewhile
+from math import exp
+from typing import TypeVar
+
+from .base import Completion, Guess, Request, Usage
+
+MAX_TOKEN_LENGTH = 256  # characters
+MAX_COUNT = 1 << 24  # of tokens or requests; any more is garbage
+_SECRET = secrets.token_bytes(16)
+
+T = TypeVar("T")
+
+
+def salt(tenant: str | None) -> str:
+    """Secret, or the tail's own users could send it, and read a prompt off the cached count."""
+    name = (tenant or "").encode(errors="backslashreplace")
+    return hmac.digest(_SECRET, name, "sha256")[:16].hex()
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    stream: int
+    ids: list[int]
+    count: int
+    salt: str
+
+
+class IdDrafter:
+    """Keeps the prompts for an engine that is sent the whole context every time."""
+
+    def __init__(self, vocab_size: int) -> None:
+        self._vocab_size = vocab_size
+        self._streams: dict[int, tuple[list[int], str]] = {}
+
+    def open(self, stream: int, prompt: Sequence[int], cache_salt: str | None) -> None:
+        self._streams[stream] = self._known(prompt), salt(cache_salt)
+
+    def close(self, stream: int) -> None:
+        self._streams.pop(stream, None)
+
+    async def draft(self, requests: Sequence[Request]) -> list[Guess]:
+        calls = []
+        for request in requests:
+            if request.count > 0 and request.stream in self._streams:
+                prompt, cache_salt = self._streams[request.stream]
+                ids = (prompt + self._known(request.continuation)) or [0]
+                calls.append(Call(request.stream, ids, request.count, cache_salt))
+        guesses = await self._generate(calls) if calls else []
+        by_stream = {call.stream: guess for call, guess in zip(calls, guesses, strict=True)}
+        return [by_stream.get(request.stream, Guess(())) for request in requests]
+
+    async def _generate(self, calls: Sequence[Call]) -> list[Guess]:
+        raise NotImplementedError
+
+    def _guess(
+        self, call: Call, ids: Sequence[int], logprobs: Sequence[float | None], usage: Usage
+    ) -> Guess:
+        """Cut at the count asked for, and at the first id that is none."""
+        tokens = tuple(takewhile(lambda i: 0 <= i < self._vocab_size, ids[: call.count]))
+        return Guess(tokens, _probabilities(logprobs, len(tokens)), usage=usage)
+
+    def _known(self, ids: Sequence[int]) -> list[int]:
+        """An id past the tail's embedding table would kill it; the target's may be longer."""
+        size = self._vocab_size
+        return list(ids) if max(ids, default=0) < size else [i for i in ids if i < size]
+
+
+def completion(
+    text: str, count: int, pieces: Sequence[str], logprobs: Sequence[float | None], usage: Usage
+) -> Completion:
+    """Pieces count only where they spell the text, which they may not inside a character."""
+    spelled = "".join(pieces) == text
+    if spelled:
+        pieces = pieces[:count]
+        text = "".join(pieces)
+    if not spelled or len(text) > count * MAX_TOKEN_LENGTH:
+        return Completion(text[: count * MAX_TOKEN_LENGTH], usage=usage)
+    probabilities = _probabilities(logprobs, len(pieces))
+    return Completion(text, tuple(zip(pieces, probabilities, strict=False)), usage)
+
+
+def counted(prompt: int | None, cached: int | None, generated: int | None) -> Usage:
+    """Fit for a counter, whatever the tail said."""
+    prompt, cached, generated = (
+        n if n and 0 < n < MAX_COUNT else 0 for n in (prompt, cached, generated)
+    )
+    return Usage(prompt, min(cached, prompt), generated)
+
+
+async def together(calls: Iterable[Awaitable[T]]) -> list[T]:
+    """Like `asyncio.gather`, but the first failure cancels the others."""
+    first, *others = calls
+    if not others:
+        return [await first]
+    tasks = [asyncio.ensure_future(call) for call in (first, *others)]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
+
+
+def _probabilities(logprobs: Sequence[float | None], count: int) -> tuple[float, ...]:
+    """One for each token, or none at all."""
+    known = tuple(exp(min(p, 0)) for p in logprobs[:count] if p is not None)
+    return known if len(known) == count else ()

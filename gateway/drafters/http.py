@@ -1,0 +1,97 @@
+"""One bounded HTTP call to an engine, in which every failure is a DrafterError."""
+
+from typing import Annotated, TypeVar
+
+import aiohttp
+import msgspec
+
+from ..endpoint import Endpoint
+from .base import DrafterError, DraftRejected
+
+PROBE_TIMEOUT = aiohttp.ClientTimeout(total=10)
+DRAFT_TIMEOUT = aiohttp.ClientTimeout(total=30, sock_connect=5)  # a first call holds the prefill
+LOAD_TIMEOUT = aiohttp.ClientTimeout(total=5)
+MAX_REPLY = 16 << 20
+
+T = TypeVar("T")
+Count = Annotated[int, msgspec.Meta(ge=0, lt=1 << 31)]
+
+
+class Tokens(msgspec.Struct):
+    tokens: list[Count]
+
+
+class NotOffered(DrafterError):
+    """The server is up, but has no such route for us, or means something else by it."""
+
+
+async def fetch(
+    session: aiohttp.ClientSession,
+    endpoint: Endpoint,
+    path: str,
+    body: object,
+    shape: type[T],
+    timeout: aiohttp.ClientTimeout = PROBE_TIMEOUT,
+) -> T:
+    """A GET where `body` is None, else a POST. The reply is JSON of that shape."""
+    reply = await read(session, endpoint, path, body, timeout)
+    try:
+        try:
+            return msgspec.json.decode(reply, type=shape)
+        except UnicodeDecodeError:  # a guess may end inside a character
+            return msgspec.json.decode(reply.decode(errors="replace"), type=shape)
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise NotOffered(f"{path} did not answer as expected: {error}") from None
+
+
+async def read(
+    session: aiohttp.ClientSession,
+    endpoint: Endpoint,
+    path: str,
+    body: object,
+    timeout: aiohttp.ClientTimeout = PROBE_TIMEOUT,
+) -> bytearray:
+    try:
+        method, data = ("GET", None) if body is None else ("POST", msgspec.json.encode(body))
+    except UnicodeEncodeError:
+        raise DraftRejected(f"{path} cannot be sent text that is not valid Unicode") from None
+    options = endpoint.options({"Content-Type": "application/json"})
+    options |= {"data": data, "timeout": timeout}
+    try:
+        try:
+            response = await session.request(method, endpoint.url + path, **options)
+        except (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError) as error:
+            if isinstance(error, aiohttp.ClientConnectorError):
+                raise
+            # Engines close a kept connection after 5 s, and may do so just as we use it.
+            response = await session.request(method, endpoint.url + path, **options)
+        async with response:
+            if response.status != 200:
+                raise _refusal(path, response.status)
+            reply = bytearray()
+            async for chunk in response.content.iter_any():
+                reply += chunk
+                if len(reply) > MAX_REPLY:
+                    raise DrafterError(f"{path} answered with over {MAX_REPLY} bytes")
+            return reply
+    except TimeoutError:
+        raise DrafterError(f"{path} gave no answer in time") from None
+    except (aiohttp.ClientResponseError, aiohttp.ClientPayloadError):  # these quote the reply
+        raise DrafterError(f"{path} answered with broken HTTP") from None
+    except (aiohttp.ClientError, OSError) as error:
+        raise DrafterError(f"{path} cannot be reached: {error}") from None
+
+
+def positive(value: object) -> int | None:
+    """A size that a server states, where it can be one."""
+    return value if type(value) is int and 0 < value < 1 << 40 else None
+
+
+def _refusal(path: str, status: int) -> DrafterError:
+    """The body is left unread: engines quote the prompt in it."""
+    text = f"{path} answered {status}"
+    if status in (400, 413, 422):
+        return DraftRejected(text)
+    if status in (401, 403):
+        return NotOffered(f"{text}: set this model's key")
+    return NotOffered(text) if status in (404, 405, 501) or status < 400 else DrafterError(text)
