@@ -6,6 +6,7 @@ import math
 import os
 import re
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -15,6 +16,7 @@ from tqdm import tqdm
 
 from spectre.gateway.endpoint import Endpoint
 from spectre.gateway.tools import prompts, stream
+from spectre.gateway.tools.natives import NativeUser
 from spectre.gateway.tools.report import report
 from spectre.gateway.tools.signals import run_until_signalled
 from spectre.gateway.tools.tables import render
@@ -24,10 +26,14 @@ from spectre.gateway.tools.trials import Run, Side, Workload
 KEY_VARIABLE = "SPECTRE_API_KEY"
 OWN_FIELDS = ("messages", "stream", "stream_options", "cache_salt", "n")
 LENGTH_FIELDS = ("max_tokens", "max_completion_tokens")
+NATIVE_LOAD = 0.25
 
 
 def main(argv: list[str]) -> int:
-    args = _parser().parse_args(argv)
+    parser = _parser()
+    args = parser.parse_args(argv)
+    if args.native_load and not args.native:
+        parser.error("--native-load needs --native, the tail's model")
     try:
         return _bench(args)
     except ToolError as error:
@@ -41,6 +47,9 @@ def _bench(args: argparse.Namespace) -> int:
     body |= {"max_tokens": args.max_tokens, "temperature": args.temperature} | args.extra_body
     chosen = prompts.choose(prompts.load(args.prompts), args.per_group)
     work = Workload(chosen, body, args.concurrency, args.repeats, args.warm)
+    if args.native:
+        user = NativeUser(args.native, sides[1].server)
+        work = replace(work, native=user, native_loads=args.native_load or (NATIVE_LOAD,))
     if args.json:
         _check_output(args.json, args.prompts)
 
@@ -56,11 +65,12 @@ def _bench(args: argparse.Namespace) -> int:
         print(render(result))
     if signal is not None:
         return 128 + signal
-    return 1 if any(side.failures for side in sides) else 0
+    native_failed = any(spell.errors for side in sides for spell in side.spells)
+    return 1 if native_failed or any(side.failures for side in sides) else 0
 
 
 async def _measure(work: Workload, sides: list[Side]) -> None:
-    total = len(work.prompts) * work.repeats * len(sides)
+    total = len(work.prompts) * work.repeats * len(sides) * max(1, len(work.native_loads))
     log = not sys.stderr.isatty()  # which keeps every redraw
     interval = 30 if log else 0.1
     with tqdm(total=total, unit="answer", leave=log, mininterval=interval, smoothing=0) as bar:
@@ -69,7 +79,7 @@ async def _measure(work: Workload, sides: list[Side]) -> None:
 
 
 def _sides(main: tuple[str | None, str], against: list[tuple[str | None, str]]) -> list[Side]:
-    """The baseline comes first."""
+    """The baseline comes first, and --url second."""
     key = os.environ.get(KEY_VARIABLE, "").strip() or None
     if key and not (key.isascii() and key.isprintable()):
         raise ToolError(f"{KEY_VARIABLE} holds characters that a header cannot carry")
@@ -126,6 +136,14 @@ def _parser() -> argparse.ArgumentParser:
     add("--repeats", type=_count, default=1, metavar="N", help="of each prompt (default: 1)")
     add("--warm", action="store_true", help="prefill each prompt first, untimed")
     add("--extra-body", type=_extra_body, default={}, metavar="JSON", help="added to each request")
+    add("--native", metavar="MODEL", help="also play a native user of this tail, and measure both")
+    add(
+        "--native-load",
+        type=shares,
+        metavar="PERCENT,...",
+        help="how much of the time that user keeps the tail busy; several make a sweep"
+        " (default: 25)",
+    )
     add("--json", type=Path, metavar="FILE", help="also write the result here")
     return parser
 
@@ -149,6 +167,15 @@ def _count(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"expected a whole number from 1 up, got {text!r}")
     return int(text)
+
+
+def shares(text: str) -> tuple[float, ...]:
+    words = [word.strip().removesuffix("%") for word in text.split(",")]
+    if not all(word.isdecimal() and int(word) <= 100 for word in words):
+        raise argparse.ArgumentTypeError(
+            f"expected whole percentages from 0 to 100, like 0,25,50, got {text!r}"
+        )
+    return tuple(dict.fromkeys(int(word) / 100 for word in words))
 
 
 def _temperature(text: str) -> float:

@@ -7,12 +7,13 @@ import shutil
 import signal
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import aiohttp
 
 from spectre.gateway.endpoint import Endpoint
-from spectre.gateway.tools import machine, models, showcase, stream
+from spectre.gateway.tools import llama_cpp, machine, models, showcase, stream
 from spectre.gateway.tools.deployment import Deployment
 from spectre.gateway.tools.launch import ROLES, Launch
 from spectre.gateway.tools.signals import run_until_signalled
@@ -23,7 +24,7 @@ DRAFTER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def main(argv: list[str]) -> int:
-    args = _parser().parse_args(argv)
+    args = _arguments(argv)
     try:
         launch = _prepare(args)
         logs = Path(tempfile.mkdtemp(prefix="spectre-demo-"))
@@ -45,9 +46,20 @@ def _prepare(args: argparse.Namespace) -> Launch:
     if importlib.util.find_spec("sglang") is None:
         raise ToolError("the demo needs SGLang: pip install 'spectre-gateway[sglang]'")
     _check_ports(args.port)
-    found = {"target": models.find(args.target), "drafter": models.find(args.drafter)}
+    on_llama_cpp = args.drafter_engine == "llama.cpp"
+    if on_llama_cpp:
+        llama_cpp.find_server()
+    find_drafter = llama_cpp.find_gguf if llama_cpp.is_gguf(args.drafter) else models.find
+    found = {"target": models.find(args.target), "drafter": find_drafter(args.drafter)}
     launch = Launch(
-        found, args.dtype, args.mode, args.port, *machine.split_cores(), machine.free_gpu_memory()
+        found,
+        args.dtype,
+        args.mode,
+        args.port,
+        *machine.split_cores(),
+        machine.free_gpu_memory(),
+        args.drafter_engine,
+        args.drafter_plugin,
     )
     launch.check_memory()
     on_cpu = launch.gpu_memory is None
@@ -57,8 +69,10 @@ def _prepare(args: argparse.Namespace) -> Launch:
         )
     if on_cpu and launch.target_cores == launch.other_cores:
         note("warning: the target and the drafter share one core, so drafts will gain little")
-    for model in found.values():
-        models.download(model)
+    models.download(found["drafter"])
+    if on_llama_cpp:
+        launch = replace(launch, models=found | {"drafter": llama_cpp.as_gguf(found["drafter"])})
+    models.download(found["target"])
     _check_ports(args.port)  # a download can take long
     for role, model in found.items():
         place = f"CPU {', '.join(map(str, launch.cores(role)))}" if on_cpu else "the GPU"
@@ -101,6 +115,19 @@ def _invitation(url: str) -> str:
     )
 
 
+def _arguments(argv: list[str]) -> argparse.Namespace:
+    parser = _parser()
+    args = parser.parse_args(argv)
+    if llama_cpp.is_gguf(args.drafter):
+        if args.drafter_engine == "sglang":
+            parser.error("a .gguf drafter needs --drafter-engine llama.cpp")
+        args.drafter_engine = "llama.cpp"
+    args.drafter_engine = args.drafter_engine or "sglang"
+    if args.drafter_plugin and args.drafter_engine != "sglang":
+        parser.error("--drafter-plugin is a plugin for SGLang, and the drafter is on llama.cpp")
+    return args
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="spectre demo",
@@ -110,11 +137,22 @@ def _parser() -> argparse.ArgumentParser:
     )
     add = parser.add_argument
     add("--target", default=TARGET, metavar="MODEL", help=f"hub name or folder (default: {TARGET})")
-    add("--drafter", default=DRAFTER, metavar="MODEL", help=f"likewise (default: {DRAFTER})")
+    add(
+        "--drafter",
+        default=DRAFTER,
+        metavar="MODEL",
+        help=f"likewise, or a .gguf file (default: {DRAFTER})",
+    )
+    add(
+        "--drafter-engine",
+        choices=["sglang", "llama.cpp"],
+        help="llama.cpp needs llama-server (default: sglang, or llama.cpp for a .gguf file)",
+    )
+    add("--drafter-plugin", action="store_true", help="turn our plugin on in an SGLang drafter")
     add(
         "--dtype",
         choices=list(models.DTYPE_BYTES),
-        help="of both engines (default: bfloat16 on a CPU, the model's own on a GPU)",
+        help="of the SGLang engines (default: bfloat16 on a CPU, the model's own on a GPU)",
     )
     add(
         "--mode",

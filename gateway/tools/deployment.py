@@ -32,9 +32,9 @@ class Deployment:
         for roles in self._launch.engine_order():
             for role in roles:
                 self._servers.append(self._launch.start_engine(role, self._logs))
-            await self._await_ready(self._servers[-len(roles) :], "/ready")
+            await self._await_ready(self._servers[-len(roles) :])
         self._servers.append(self._launch.start_gateway(self._logs))
-        await self._await_ready(self._servers[-1:], "/spectre/ready")
+        await self._await_ready(self._servers[-1:])
 
     async def await_drafting(self) -> str | None:
         """Returns why there will be no drafts, or None once there are."""
@@ -72,14 +72,14 @@ class Deployment:
         for server in self._servers:
             server.wait()
 
-    async def _await_ready(self, servers: list[Server], path: str) -> None:
+    async def _await_ready(self, servers: list[Server]) -> None:
         waiting = list(servers)
         with tqdm(bar_format="{desc} {elapsed}", leave=False, disable=None) as clock:
             noted = 0.0
             async for seconds in self._ticks():
                 for server in list(waiting):
                     url = self._launch.url(server.name)
-                    if await self._get(url + path, json=False):
+                    if await self._get(self._launch.ready_url(server.name), json=False):
                         waiting.remove(server)
                         note(f"The {server.name} is up at {url} after {seconds:.0f} s")
                 if not waiting:

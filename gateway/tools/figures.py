@@ -65,11 +65,11 @@ def figures(trials: list[Trial], baseline: list[Trial] | None) -> Figures:
     return Figures(
         answers=len(trials),
         tokens=sum(trial.answer.tokens for trial in trials),
-        decode_rate=_divide(*_sums(trials, _decode_rate)),
-        throughput=_divide(*_sums(trials, _throughput)),
-        first_token_seconds=_divide(*_sums(trials, _first_token)),
-        inter_token_p50_seconds=_percentile(gaps, 0.5) if gaps else None,
-        inter_token_p99_seconds=_percentile(gaps, 0.99) if gaps else None,
+        decode_rate=divide(*_sums(trials, _decode_rate)),
+        throughput=divide(*_sums(trials, _throughput)),
+        first_token_seconds=divide(*_sums(trials, _first_token)),
+        inter_token_p50_seconds=percentile(gaps, 0.5) if gaps else None,
+        inter_token_p99_seconds=percentile(gaps, 0.99) if gaps else None,
         tokens_per_step=statistics.fmean(tokens for tokens, _ in steps) if steps else None,
         against_baseline=None if baseline is None else _compare(trials, baseline),
     )
@@ -102,13 +102,13 @@ def _ratio(pairs: list[tuple[Trial, Trial]], measure: Measure) -> Ratio | None:
         choices = random.Random(0).choices
         samples = (_pooled(choices(rows, k=len(rows))) for _ in range(RESAMPLES))
         ratios = sorted(ratio for ratio in samples if ratio is not None)
-        interval = _percentile(ratios, 0.025), _percentile(ratios, 0.975)
+        interval = percentile(ratios, 0.025), percentile(ratios, 0.975)
     return Ratio(value, interval, min(singles), max(singles))
 
 
 def _pooled(rows: list[tuple[float, float, float, float]]) -> float | None:
     ours, per_ours, theirs, per_theirs = map(sum, zip(*rows, strict=True))
-    return _divide(ours * per_theirs, theirs * per_ours)
+    return divide(ours * per_theirs, theirs * per_ours)
 
 
 def _sums(trials: list[Trial], measure: Measure) -> Fraction:
@@ -116,9 +116,9 @@ def _sums(trials: list[Trial], measure: Measure) -> Fraction:
     return sum(top for top, _ in fractions), sum(bottom for _, bottom in fractions)
 
 
-def _divide(top: float, bottom: float) -> float | None:
+def divide(top: float, bottom: float) -> float | None:
     return top / bottom if top and bottom else None
 
 
-def _percentile(ordered: list[float], share: float) -> float:
+def percentile(ordered: list[float], share: float) -> float:
     return ordered[max(0, math.ceil(share * len(ordered)) - 1)]

@@ -4,10 +4,11 @@ import os
 import sysconfig
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import yaml
 
-from spectre.gateway.tools import machine
+from spectre.gateway.tools import llama_cpp, machine
 from spectre.gateway.tools.models import Model
 from spectre.gateway.tools.servers import PYTHON, Server
 from spectre.gateway.tools.terminal import ToolError
@@ -30,12 +31,20 @@ class Launch:
     target_cores: list[int]
     other_cores: list[int]
     gpu_memory: int | None  # None: on the CPU
+    drafter_engine: str = "sglang"
+    drafter_plugin: bool = False
+    kv_tokens: int = KV_TOKENS  # of each engine
 
     def url(self, role: str) -> str:
         return f"http://{machine.HOST}:{self._port(role)}"
 
+    def ready_url(self, role: str) -> str:
+        if role == "gateway":
+            return f"{self.url(role)}/spectre/ready"
+        return self.url(role) + ("/ready" if self._is_sglang(role) else "/health")
+
     def check_memory(self) -> None:
-        host = 2 * ENGINE_BYTES
+        host = ENGINE_BYTES * sum(map(self._is_sglang, self.models))
         if self.gpu_memory is None:
             host += sum(map(self._model_bytes, self.models))
         else:
@@ -48,12 +57,16 @@ class Launch:
 
     def command(self, role: str) -> list[str]:
         model = self.models[role]
+        if not self._is_sglang(role):
+            address = ["--host", machine.HOST, "--port", str(self._port(role)), "--alias", role]
+            own = llama_cpp.flags(model, self.kv_tokens, len(self.other_cores))
+            return [llama_cpp.find_server(), *address, *own]
         flags = {
             "model-path": model.folder,
             "served-model-name": role,
             "host": machine.HOST,
             "port": self._port(role),
-            "max-total-tokens": KV_TOKENS,
+            "max-total-tokens": self.kv_tokens,
             "context-length": model.context,
             "dtype": self.dtype,
             "speculative-algorithm": "SPECTRE" if role == "target" else None,
@@ -78,16 +91,20 @@ class Launch:
         }
         if self.gpu_memory is None:
             env |= {"SPECTRE_CPU": "1", "OMP_NUM_THREADS": str(len(self.cores(role)))}
+        if role == "drafter" and self.drafter_plugin:
+            env["SPECTRE_DRAFTER"] = "1"
         return Server(role, self.command(role), env, self.cores(role), logs)
 
-    def start_gateway(self, logs: Path, port: int | None = None) -> Server:
+    def gateway_config(self) -> dict[str, Any]:
         models = {
             "target": {"urls": [self.url("target")], "drafters": ["drafter"], "mode": self.mode},
             "drafter": {"urls": [self.url("drafter")]},
         }
-        config = {"listen": f"{machine.HOST}:{port or self.port}", "models": models}
+        return {"listen": f"{machine.HOST}:{self.port}", "models": models}
+
+    def start_gateway(self, logs: Path) -> Server:
         path = logs / "gateway.yaml"
-        path.write_text(yaml.safe_dump(config, sort_keys=False))
+        path.write_text(yaml.safe_dump(self.gateway_config(), sort_keys=False))
         command = [*PYTHON, "-m", "spectre.gateway", "serve", "--config", str(path)]
         return Server("gateway", command, {}, self.cores("gateway"), logs)
 
@@ -96,11 +113,14 @@ class Launch:
             return sorted(os.sched_getaffinity(0))
         return self.target_cores if role == "target" else self.other_cores
 
+    def _is_sglang(self, role: str) -> bool:
+        return role == "target" or self.drafter_engine == "sglang"
+
     def _port(self, role: str) -> int:
         return self.port + ROLES.index(role)
 
     def _model_bytes(self, role: str) -> int:
-        return self.models[role].memory(self.dtype or "bfloat16", KV_TOKENS)
+        return self.models[role].memory(self.dtype or "bfloat16", self.kv_tokens)
 
     def _gpu_bytes(self, *roles: str) -> int:
         return sum(self._model_bytes(role) + GPU_ENGINE_BYTES for role in roles)

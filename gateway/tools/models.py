@@ -18,7 +18,7 @@ MAX_CONTEXT = 4096
 @dataclass(frozen=True)
 class Model:
     name: str
-    folder: Path
+    folder: Path  # or a GGUF file
     config: dict[str, Any]
     stored_bytes: int
     missing: tuple[str, ...] = ()  # weight files still on the hub
@@ -31,7 +31,8 @@ class Model:
         """Bytes of weights and KV pool."""
         stored = self.config.get("dtype") or self.config.get("torch_dtype") or "float32"
         growth = DTYPE_BYTES[dtype] / DTYPE_BYTES.get(str(stored), 2)
-        weights = self.stored_bytes * (1 if "quantization_config" in self.config else growth)
+        quantized = "quantization_config" in self.config or self.folder.is_file()
+        weights = self.stored_bytes * (1 if quantized else growth)
         heads = self._size("num_attention_heads", "n_head") or 1
         head_size = self._size("head_dim") or self._size("hidden_size", "n_embd") // heads
         layer = 2 * (self._size("num_key_value_heads") or heads) * head_size * DTYPE_BYTES[dtype]

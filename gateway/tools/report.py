@@ -6,6 +6,7 @@ from typing import Any
 
 from spectre.gateway.tools import counters
 from spectre.gateway.tools.figures import Figures, figures
+from spectre.gateway.tools.mixed import LoadFigures, load_figures
 from spectre.gateway.tools.trials import Side, Trial, Workload
 
 FORMAT = 1
@@ -21,6 +22,7 @@ class SideReport:
     counters: list[dict[str, Any]]
     requests: list[dict[str, Any]]
     failures: list[dict[str, Any]]
+    native_loads: list[LoadFigures]
 
 
 @dataclass(frozen=True)
@@ -41,8 +43,12 @@ def report(work: Workload, sides: list[Side], *, interrupted: bool) -> Report:
         "repeats": work.repeats,
         "warm": work.warm,
         "body": work.body,
+        "native": work.native and work.native.model,
     }
     warnings = [warning for side in reports for warning in _too_fast(side)]
+    for side in sides:
+        if errors := [error for spell in side.spells for error in spell.errors]:
+            warnings.append(f"{side.name}: {len(errors)} native requests failed: {errors[0]}")
     if not sides[0].drafts and not sides[0].is_gateway and sides[0].trials:
         warnings.append("the URL has no /spectre/metrics: unless it is a gateway, nothing drafted")
     if last := len(work.prompts) % work.concurrency:
@@ -72,6 +78,7 @@ def _side(side: Side, baseline: Side, groups: list[str]) -> SideReport:
             {"prompt": failure.prompt.place, "repeat": failure.repeat, "error": failure.error}
             for failure in side.failures
         ],
+        native_loads=load_figures(side, None if side is baseline else baseline),
     )
 
 
@@ -81,6 +88,7 @@ def _request(trial: Trial) -> dict[str, Any]:
         "prompt": trial.prompt.place,
         "group": trial.prompt.group,
         "repeat": trial.repeat,
+        "native_load": trial.native_load,
         "prompt_tokens": answer.prompt_tokens,
         "answer_sha256": hashlib.sha256(answer.text.encode()).hexdigest(),
         "arrivals": [(round(arrival.seconds, 6), arrival.tokens) for arrival in answer.arrivals],

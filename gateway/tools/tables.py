@@ -12,6 +12,7 @@ MAX_ERRORS_SHOWN = 5  # for each side
 def render(report: Report) -> str:
     baseline, *others = report.sides
     blocks = [_speeds(report.sides), _ratios(others, baseline.name), _profiles(report.sides)]
+    blocks.append(_native_loads(report.sides))
     blocks.append([line for side in report.sides for line in _failures(side)])
     blocks.append([f"warning: {warning}" for warning in report.warnings])
     return "\n\n".join("\n".join(map(printable, block)) for block in blocks if block)
@@ -77,7 +78,7 @@ def _profiles(sides: list[SideReport]) -> list[str]:
             _milliseconds(profile.wait_seconds),
             _number(profile.draft_calls_per_step),
             _milliseconds(profile.draft_call_seconds),
-            "-" if profile.accepted_share is None else f"{profile.accepted_share:.0%}",
+            _percent(profile.accepted_share),
         ]
         for side in sides
         if (profile := side.profile)
@@ -85,6 +86,43 @@ def _profiles(sides: list[SideReport]) -> list[str]:
     return (
         ["The mean round, by the gateway's counters:", *_table(rows, names=1)] if rows[1:] else []
     )
+
+
+def _native_loads(sides: list[SideReport]) -> list[str]:
+    rows = [
+        ["", "", "target", "", "native", "", "decode", "", "first token", ""],
+        [
+            "load",
+            "side",
+            "decode",
+            "95%",
+            "answers",
+            "busy",
+            "tokens/s",
+            "kept",
+            "p50 ms",
+            "p99 ms",
+        ],
+    ]
+    parts = [(part, side.name) for side in sides for part in side.native_loads]
+    for part, name in sorted(parts, key=lambda pair: pair[0].load):
+        against, native = part.target.against_baseline, part.native
+        decode = against.decode_rate if against else None
+        rows.append(
+            [
+                _percent(part.load),
+                name,
+                _times(decode),
+                _range(decode.interval if decode else None),
+                str(native.answers),
+                _percent(native.busy_share),
+                _number(native.decode_rate),
+                _percent(native.decode_rate_kept),
+                _milliseconds(native.first_token_p50_seconds),
+                _milliseconds(native.first_token_p99_seconds),
+            ]
+        )
+    return ["With a native user on the tail:", *_table(rows, names=2)] if parts else []
 
 
 def _failures(side: SideReport) -> list[str]:
@@ -113,6 +151,10 @@ def _table(rows: list[list[str]], names: int) -> list[str]:
 
 def _number(value: float | None) -> str:
     return "-" if value is None else f"{value:.2f}"
+
+
+def _percent(share: float | None) -> str:
+    return "-" if share is None else f"{share:.0%}"
 
 
 def _milliseconds(seconds: float | None) -> str:

@@ -10,6 +10,7 @@ import aiohttp
 
 from spectre.gateway.endpoint import Endpoint
 from spectre.gateway.tools import counters
+from spectre.gateway.tools.natives import NativeUser, Spell
 from spectre.gateway.tools.prompts import Messages, Prompt
 from spectre.gateway.tools.stream import Answer, AnswerError, ask
 from spectre.gateway.tools.terminal import ToolError
@@ -23,6 +24,7 @@ class Trial:
     repeat: int
     answer: Answer
     wall_seconds: float  # its share of its wave's time
+    native_load: float | None = None
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,8 @@ class Side:
     trials: list[Trial] = field(default_factory=list)
     failures: list[Failure] = field(default_factory=list)
     growth: counters.Counters = field(default_factory=dict)  # during its timed waves
+    native_server: Endpoint | None = None  # None: itself if a gateway, else the user's own
+    spells: list[Spell] = field(default_factory=list)  # the native user's, one for each wave
 
 
 @dataclass(frozen=True)
@@ -51,6 +55,8 @@ class Workload:
     repeats: int = 1
     warm: bool = False
     salt: str | None = None  # one for all requests, so that a later run finds the prompts cached
+    native: NativeUser | None = None
+    native_loads: tuple[float, ...] = ()  # shares of the time
 
     def waves(self) -> list[list[Prompt]]:
         starts = range(0, len(self.prompts), self.concurrency)
@@ -69,7 +75,13 @@ class Run:
 
     async def measure(self, sides: list[Side]) -> None:
         for side in sides:
-            await self._greet(side)
+            await self.greet(side)
+        if self._work.native:
+            await self._work.native.calibrate(self._session)
+        for index, load in enumerate(self._work.native_loads or (None,)):
+            await self._alternate(sides, load, index * self._work.repeats)
+
+    async def _alternate(self, sides: list[Side], load: float | None, first_repeat: int) -> None:
         # Each group rotates by itself: one count for all would give a group the same order
         # every time, whenever the number of sides divides the number of groups.
         turns: dict[str, int] = {}
@@ -80,14 +92,14 @@ class Run:
             if self._work.warm:
                 for side in sides:
                     await self._send(side, wave, shared_salts, max_tokens=WARM_TOKENS)
-            for repeat in range(self._work.repeats):
+            for repeat in range(first_repeat, first_repeat + self._work.repeats):
                 first = (turn + repeat) % len(sides)
                 for side in sides[first:] + sides[:first]:
                     shared = self._work.warm or self._work.salt
                     salts = shared_salts if shared else [_salt() for _ in wave]
-                    await self._time(side, wave, salts, repeat)
+                    await self.time(side, wave, salts, repeat, load)
 
-    async def _greet(self, side: Side) -> None:
+    async def greet(self, side: Side) -> None:
         """An engine's first request is slow, and a wrong URL or key should not cost a run."""
         hello = [{"role": "user", "content": "Count from one to ten."}]
         reply = await self._ask(side, hello, _salt(), max_tokens=WARM_TOKENS)
@@ -95,14 +107,23 @@ class Run:
             raise ToolError(f"{side.name} ({side.server.url}) failed a first request: {reply}")
         side.is_gateway = await counters.read(self._session, side.server) is not None
 
-    async def _time(self, side: Side, wave: list[Prompt], salts: list[str], repeat: int) -> None:
+    async def time(
+        self, side: Side, wave: list[Prompt], salts: list[str], repeat: int, load: float | None
+    ) -> None:
         before = await self._counters(side)
-        replies = await self._send(side, wave, salts)
+        if load is None or not (user := self._work.native):
+            replies = await self._send(side, wave, salts)
+        else:
+            server = side.native_server or (side.server if side.is_gateway else user.server)
+            seed = f"{wave[0].place}/{repeat}"  # the same for every side
+            async with user.at_work(self._session, server, load, seed) as spell:
+                replies = await self._send(side, wave, salts)
+            side.spells.append(spell)
         durations = [reply.seconds for reply in replies if isinstance(reply, Answer)]
         for prompt, reply in zip(wave, replies, strict=True):
             if isinstance(reply, Answer):
                 share = max(durations) * reply.seconds / sum(durations)
-                side.trials.append(Trial(prompt, repeat, reply, share))
+                side.trials.append(Trial(prompt, repeat, reply, share, load))
             else:
                 side.failures.append(Failure(prompt, repeat, str(reply)))
         self._done(len(wave))

@@ -1,0 +1,49 @@
+"""llama.cpp's server as the demo's drafter."""
+
+import os
+import shutil
+import sysconfig
+from dataclasses import replace
+from pathlib import Path
+
+from spectre.gateway.tools import gguf
+from spectre.gateway.tools.models import Model
+from spectre.gateway.tools.terminal import ToolError
+
+SLOTS = 4
+
+
+def find_server() -> str:
+    folders = [*os.get_exec_path(), sysconfig.get_path("scripts")]
+    if found := shutil.which("llama-server", path=os.pathsep.join(folders)):
+        return found
+    raise ToolError(
+        "there is no llama-server on PATH. Install llama.cpp, or build it with `make llama`"
+    )
+
+
+def is_gguf(name: str) -> bool:
+    return name.lower().endswith(".gguf")
+
+
+def find_gguf(name: str) -> Model:
+    path = Path(name).expanduser()
+    try:
+        with path.open("rb") as file:
+            if file.read(4) != b"GGUF":
+                raise ToolError(f"{path} is not a GGUF file")
+    except OSError as error:
+        raise ToolError(f"cannot read {path}: {error.strerror}") from None
+    return Model(name, path.absolute(), {}, path.stat().st_size)
+
+
+def as_gguf(model: Model) -> Model:
+    return model if model.folder.is_file() else replace(model, folder=gguf.convert(model.folder))
+
+
+def flags(model: Model, kv_tokens: int, threads: int) -> list[str]:
+    return [
+        *("--model", str(model.folder), "--threads", str(threads)),
+        *("--ctx-size", str(kv_tokens), "--parallel", str(SLOTS), "--kv-unified"),
+        "--metrics",
+    ]
