@@ -1,0 +1,49 @@
+"""A model's tokens as bytes, and its way of turning text and messages into them."""
+
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+
+Message = dict[str, str]
+Render = Callable[[Sequence[Message]], Awaitable[str | None]]
+
+# Text that merges with nothing. Put first, it takes the space that SentencePiece adds to a text.
+ANCHOR = "\N{SNOWMAN}"
+
+
+class VocabularyError(Exception):
+    """The text names the cause, and holds nothing of any prompt."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Vocabulary:
+    # By id. A special token is written out, and an id with no text is empty. The model's own
+    # table may be padded further.
+    pieces: Sequence[bytes]
+    special: frozenset[int]
+    tokenize: Callable[[str], Awaitable[list[int]]] = field(kw_only=True)  # as Engine.tokenize
+    render: Render = field(kw_only=True)  # as Engine.render
+    start: tuple[int, ...] = ()  # what goes before a plain text
+    end: int | None = None  # the end of a text
+    anchor: tuple[int, ...] = ()  # the ids of ANCHOR, where a text gains a leading space
+    # Fills in `pieces`, for an engine that is too slow to be asked for all of them.
+    fetch: Callable[[Sequence[int]], Awaitable[None]] | None = None
+
+    def spell(self, ids: Iterable[int]) -> list[bytes]:
+        pieces, size = self.pieces, len(self.pieces)
+        return [pieces[token] if 0 <= token < size else b"" for token in ids]
+
+    async def look_up(self, ids: Sequence[int]) -> list[bytes]:
+        """As `spell`, also for pieces that have yet to be fetched."""
+        if self.fetch:
+            await self.fetch(ids)
+        return self.spell(ids)
+
+    async def encode(self, text: str) -> list[int]:
+        """The ids of a text that goes on from another, so no space is added before it."""
+        if not text:
+            return []
+        if self.anchor:
+            ids = await self.tokenize(ANCHOR + text)
+            if tuple(ids[: len(self.anchor)]) == self.anchor:
+                return ids[len(self.anchor) :]
+        return await self.tokenize(text)

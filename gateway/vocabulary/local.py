@@ -1,0 +1,95 @@
+"""A tokenizer and a chat template in this process. Neither is built until it is first used."""
+
+import asyncio
+import contextlib
+import json
+import sys
+import threading
+from collections.abc import Sequence
+from datetime import datetime
+from functools import cached_property
+from typing import TYPE_CHECKING, NoReturn
+
+import msgspec
+
+from . import files
+from .base import Message, VocabularyError
+from .encoders import Encoder, open_encoder
+
+if TYPE_CHECKING:
+    from jinja2 import Template
+
+READ_SECONDS = 300  # a download is part of it
+INLINE = 512  # characters that take less time to tokenize than to hand to a thread
+
+
+class Local:
+    def __init__(self, found: files.Found) -> None:
+        self.found = found
+        self._encoder: Encoder | None = None
+        self._opening = threading.Lock()
+
+    async def tokenize(self, text: str) -> list[int]:
+        if self._encoder and len(text) <= INLINE:
+            return self._encoder.encode(text)
+        return await asyncio.to_thread(lambda: self._open().encode(text))
+
+    async def render(self, messages: Sequence[Message]) -> str | None:
+        return await asyncio.to_thread(self._render, messages) if self.found.template else None
+
+    def _open(self) -> Encoder:
+        with self._opening:
+            try:
+                self._encoder = self._encoder or open_encoder(*self.found.encoder)
+            except Exception as error:  # `tokenizers` raises nothing narrower
+                source = self.found.encoder[0]
+                raise VocabularyError(f"tokenizer {source} can no longer be read") from error
+            return self._encoder
+
+    def _render(self, messages: Sequence[Message]) -> str | None:
+        try:
+            return self._template.render(
+                self.found.names, messages=list(messages), add_generation_prompt=True
+            )
+        except Exception:  # a template is a program, and refuses messages by raising
+            return None
+
+    @cached_property
+    def _template(self) -> "Template":
+        """In the environment that `transformers` gives it."""
+        from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+        def refuse(reason: str) -> NoReturn:
+            raise ValueError(reason)
+
+        sandbox = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        )
+        sandbox.filters["tojson"] = lambda value, **how: json.dumps(
+            value, **{"ensure_ascii": False, **how}
+        )
+        helpers = {"raise_exception": refuse, "strftime_now": lambda f: datetime.now().strftime(f)}
+        return sandbox.from_string(self.found.template or "", helpers)
+
+
+async def read_files(wanted: files.Wanted) -> Local:
+    pipe, nowhere = asyncio.subprocess.PIPE, asyncio.subprocess.DEVNULL
+    try:
+        child = await asyncio.create_subprocess_exec(
+            sys.executable, "-P", "-m", files.__name__, stdin=pipe, stdout=pipe, stderr=nowhere
+        )
+        try:
+            async with asyncio.timeout(READ_SECONDS):
+                output, _ = await child.communicate(msgspec.msgpack.encode(wanted))
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                child.kill()
+            await child.wait()
+        reply: files.Found | str = msgspec.msgpack.decode(output, type=files.Found | str)
+    except TimeoutError:
+        reply = f"it was not read within {READ_SECONDS} s"
+    except (OSError, msgspec.DecodeError) as error:
+        reply = f"the process that reads it failed ({error})"
+    if isinstance(reply, str):
+        raise VocabularyError(f"tokenizer {wanted.source}: {reply}")
+    return Local(reply)

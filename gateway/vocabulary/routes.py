@@ -1,0 +1,114 @@
+"""Learns a vocabulary from an engine's tokenize and detokenize routes.
+
+The routes speak text, and hide two things: the space before a text's first token, and bytes that
+are only a part of a character. So each token is decoded between others that bring those out.
+"""
+
+import contextlib
+import re
+from collections.abc import Sequence
+from itertools import product
+
+from ..drafters.base import DraftRejected, Engine
+from .base import ANCHOR, VocabularyError
+from .chat import PROBE
+
+BATCH = 1024  # runs in a call: an engine decodes them on the loop that streams its answers
+LOST = "\N{REPLACEMENT CHARACTER}"
+ENDS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>")
+# No route says which tokens are special. Ordinary ones do not have brackets around a word.
+SPECIAL = re.compile(rb"<[^\s<>]*[A-Za-z][^\s<>]*>|\[/?[A-Z_]{3,}\]")
+# A character of four bytes from an unused plane, which no vocabulary has merged, starts so.
+LEAD = 0xF1
+# Some lead bytes allow only a low byte after them, and some only a high one.
+FILLERS = (range(0x81, 0x90), range(0xB1, 0xC0))
+
+
+class Table:
+    """What has been learnt. The replicas of a model share it."""
+
+    def __init__(self, size: int) -> None:
+        self.pieces = [b""] * size
+        self.special: set[int] = set()
+        self.anchor: tuple[int, ...] = ()
+        self.end: int | None = None
+        self._known = bytearray(size)
+        self._before: tuple[int, ...] = ()
+        self._before_text = ""
+        self._fillers: list[tuple[int, int]] = []  # the ids of LEAD and of a byte that can follow
+
+    async def begin(self, engine: Engine) -> None:
+        self._before = tuple(await engine.tokenize("a"))
+        self._before_text = (await _decode(engine, [self._before]))[0]
+        for choices in FILLERS:
+            for byte in choices:
+                ids = (await engine.tokenize(bytes([LEAD, byte, byte, byte]).decode()))[-4:]
+                if len(ids) == 4 and ids[0] != ids[1] == ids[2] == ids[3]:
+                    self._fillers.append((ids[0], ids[1]))
+                    break
+        if (await _decode(engine, [self._before * 2]))[0].endswith(" a"):
+            self.anchor = tuple(await engine.tokenize(ANCHOR))
+        for name in ENDS:
+            ids = await engine.tokenize(name)
+            if len(ids) == 1 and 0 <= ids[0] < len(self.pieces) and self.end is None:
+                self.end = ids[0]
+                await self.fetch(engine, ids)
+
+    async def fetch_all(self, engine: Engine) -> None:
+        for first in range(0, len(self.pieces), BATCH):
+            await self.fetch(engine, range(first, first + BATCH))
+
+    async def fetch_markers(self, engine: Engine) -> None:
+        if text := await engine.render(PROBE):
+            await self.fetch(engine, await engine.tokenize(text))
+
+    async def fetch(self, engine: Engine, ids: Sequence[int]) -> None:
+        known = self._known
+        wanted = [i for i in dict.fromkeys(ids) if 0 <= i < len(known) and not known[i]]
+        texts = dict(zip(wanted, await self._after(engine, [(i,) for i in wanted]), strict=True))
+        found = {token: text.encode() for token, text in texts.items() if LOST not in text}
+        found |= await self._parts(engine, {i: t for i, t in texts.items() if LOST in t})
+        for token in wanted:
+            self.pieces[token], known[token] = found.get(token, b""), True
+            if SPECIAL.fullmatch(self.pieces[token]):
+                self.special.add(token)
+
+    async def _parts(self, engine: Engine, texts: dict[int, str]) -> dict[int, bytes]:
+        """Tries known bytes before and after each token until all its characters are whole."""
+        found: dict[int, bytes] = {}
+        for (lead, filler), after, before in product(self._fillers, range(4), range(4)):
+            left = (lead, *[filler] * (before - 1)) if before else ()
+            tried = [
+                token
+                for token, text in texts.items()
+                if token not in found
+                and (not before or text.startswith(LOST * (4 - before)))
+                and (not after or text.endswith(LOST))
+            ]
+            runs = [(*left, token, *[filler] * after) for token in tried]
+            for token, text in zip(tried, await self._after(engine, runs), strict=True):
+                if LOST not in text:
+                    whole = text.encode()
+                    found[token] = whole[before : len(whole) - after]
+        # What is left is the replacement character itself, or a byte that UTF-8 never uses.
+        for token, text in texts.items():
+            if token not in found and (await engine.tokenize(text))[-1:] == [token]:
+                found[token] = text.encode()
+        return found
+
+    async def _after(self, engine: Engine, runs: Sequence[Sequence[int]]) -> list[str]:
+        texts = await _decode(engine, [(*self._before, *run) for run in runs])
+        return [text.removeprefix(self._before_text) for text in texts]
+
+
+async def _decode(engine: Engine, runs: Sequence[Sequence[int]]) -> list[str]:
+    """An engine may refuse a whole call over one id that has no token."""
+    if not runs:
+        return []
+    with contextlib.suppress(DraftRejected):
+        texts = await engine.detokenize(runs)
+        if len(texts) != len(runs):
+            raise VocabularyError(f"the engine gave {len(texts)} texts for {len(runs)} runs of ids")
+        return texts
+    half = len(runs) // 2
+    return await _decode(engine, runs[:half]) + await _decode(engine, runs[half:]) if half else [""]
