@@ -1,34 +1,27 @@
 """Shows a drafter a shortened prompt. The target always has all of it."""
 
+import asyncio
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from spectre.compression.head_tail import head_and_tail
 
-from .. import config
 from ..vocabulary.base import Vocabulary
+from .allowance import Pace, allowance
 from .base import Drafter, Guess, Request
+from .compressor import Compressor
+
+__all__ = ["Compressed", "Compressor", "Pace"]
+
+NOT_YET = Guess((), reading=True)
+MEMORY = 0.9  # of the mean context, for each call
 
 
-@dataclass(frozen=True, slots=True)
-class Pace:
-    """What has been measured of one target and one tail. None: not yet."""
-
-    tail_prefill: float | None = None  # tokens a second
-    target_prefill: float | None = None
-    target_step: float | None = None  # seconds
-    tail_token: float | None = None  # seconds for a draft token
-    cache_tokens: int | None = None  # the most that one stream should keep in the tail's KV pool
-
-
-class Compressor:
-    """One for each target model."""
-
-    def __init__(self, settings: config.Compression) -> None:
-        self.settings = settings
-
-    async def close(self) -> None:
-        """Ends any worker process."""
+@dataclass(slots=True)
+class _Stream:
+    shown: asyncio.Future[None] | None = None  # set while the drafter has no version yet
+    length: int = 0  # of the version that it has
+    task: asyncio.Task[None] | None = None
 
 
 class Compressed:
@@ -40,16 +33,63 @@ class Compressed:
         window: int,
         pace: Callable[[], Pace],
     ) -> None:
-        self._drafter, self._window = drafter, window
+        self._drafter, self._compressor, self._vocabulary = drafter, compressor, vocabulary
+        self._window, self._pace = window, pace
+        self._streams: dict[int, _Stream] = {}
+        self._context = 0.0  # the mean of recent calls: the length at which the pace was measured
 
     def open(self, stream: int, prompt: Sequence[int], cache_salt: str | None) -> None:
-        budget = max(2048, len(prompt) // 10)
-        if min(budget, len(prompt)) >= self._window:
-            budget = self._window * 3 // 4
-        self._drafter.open(stream, head_and_tail(prompt, budget), cache_salt)
+        self._forget(stream)
+        self._streams[stream] = state = _Stream()
+        settings = self._compressor.settings
+        budget = allowance(len(prompt), settings, self._window, self._pace(), self._context)
+
+        def show(version: Sequence[int]) -> None:
+            state.length = len(version)
+            _release(state)
+            self._drafter.open(stream, version, cache_salt)
+
+        async def shorten(vocabulary: Vocabulary) -> None:
+            async for version in self._compressor.versions(prompt, budget, vocabulary, cache_salt):
+                show(version)
+
+        if len(prompt) <= budget:
+            show(prompt)
+        elif self._vocabulary is None:
+            show(head_and_tail(prompt, budget))
+        else:
+            state.shown = asyncio.get_running_loop().create_future()
+            state.task = asyncio.create_task(shorten(self._vocabulary))
 
     def close(self, stream: int) -> None:
+        self._forget(stream)
         self._drafter.close(stream)
 
     async def draft(self, requests: Sequence[Request]) -> list[Guess]:
-        return await self._drafter.draft(requests)
+        """A stream whose prompt is still being shortened holds up no other."""
+        states = [self._streams.get(request.stream) for request in requests]
+        ready = {i: state for i, state in enumerate(states) if state and not state.shown}
+        if not ready:
+            # Waiting keeps the caller from asking again in a tight loop.
+            if pending := [state.shown for state in states if state and state.shown]:
+                await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
+            return [NOT_YET if state else Guess(()) for state in states]
+        answers = await self._drafter.draft([requests[i] for i in ready])
+        guesses = dict(zip(ready, answers, strict=True))
+        for i, state in ready.items():
+            if not guesses[i].reading:
+                context = state.length + len(requests[i].continuation)
+                self._context = MEMORY * (self._context or context) + (1 - MEMORY) * context
+        return [guesses.get(i, NOT_YET if state else Guess(())) for i, state in enumerate(states)]
+
+    def _forget(self, stream: int) -> None:
+        if state := self._streams.pop(stream, None):
+            _release(state)
+            if state.task:
+                state.task.cancel()
+
+
+def _release(state: _Stream) -> None:
+    if state.shown:
+        state.shown.set_result(None)
+        state.shown = None
