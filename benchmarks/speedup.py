@@ -1,36 +1,26 @@
-"""The headline figures: the demo's deployment against stock SGLang on the target's own cores.
+"""The headline figures: each kind of tail against stock SGLang on the target's own cores.
 
-    python benchmarks/speedup.py --prompts question.jsonl [--json FOLDER] [SUITE ...]
+    python -m benchmarks.speedup --prompts question.jsonl [SUITE ...] [--tails TAIL ...]
 
-It takes about 19 GiB. docs/benchmarks.md has the method and the results.
+All tails are sides of one run. docs/benchmarks.md has the method and the results.
 """
 
 import argparse
-import asyncio
-import os
-import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
-from pathlib import Path
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
-import aiohttp
-import msgspec
-import psutil
-
-from spectre.gateway.endpoint import Endpoint
-from spectre.gateway.tools import demo, machine, models, prompts, stream
-from spectre.gateway.tools.launch import Launch
+from benchmarks import results, rig
+from benchmarks.results import milliseconds, number, percent
+from benchmarks.sides import TAILS, Gateway, Servers
+from spectre.gateway.tools import counters, prompts, stream
 from spectre.gateway.tools.prompts import Prompt
-from spectre.gateway.tools.report import report
-from spectre.gateway.tools.servers import Server
-from spectre.gateway.tools.tables import render
+from spectre.gateway.tools.report import Report, report
+from spectre.gateway.tools.terminal import ToolError, note
 from spectre.gateway.tools.trials import Run, Side, Workload
 
 MODES = ("auto", "ordinary", "parallel")
-BODY = {"model": "target", "max_tokens": 96, "temperature": 0}
-SALT = "benchmark"  # one for all suites, so that each engine prefills a prompt only once
+TEXT_TAILS = {"text": "llama.cpp", "text-sglang": "sglang"}  # these, with `engine: openai`
 SCHEMA = {
     "type": "object",
     "properties": {
@@ -41,15 +31,15 @@ SCHEMA = {
     "additionalProperties": False,
 }
 JSON = {"type": "json_schema", "json_schema": {"name": "reply", "schema": SCHEMA}}
-SHORT = 1000  # characters; longer prompts are prefilled untimed, on both halves of the machine
+SHORT = 1000  # characters
 
 
 @dataclass(frozen=True)
 class Suite:
     changes: dict[str, Any]  # to a greedy request
     pick: Callable[[list[Prompt]], list[Prompt]]
-    modes: tuple[str, ...] = ("auto",)
     streams: int = 1
+    cold: bool = False
 
 
 def short(chosen: list[Prompt]) -> list[Prompt]:
@@ -61,129 +51,122 @@ def half(chosen: list[Prompt]) -> list[Prompt]:
 
 
 SUITES = {
-    "first-token": Suite({"max_tokens": 2}, short),  # first, while the caches are cold
-    "greedy": Suite({}, list, MODES),
+    "greedy": Suite({}, list),
+    "first-token": Suite({"max_tokens": 2}, short, cold=True),
     "sampled": Suite({"temperature": 0.7}, half),
     "json": Suite({"response_format": JSON}, half),
     "streams": Suite({}, lambda chosen: chosen[:8], streams=4),
 }
 
 
-class StockLaunch(Launch):
-    def command(self, role: str) -> list[str]:
-        words = super().command(role)
-        at = words.index("--speculative-algorithm")
-        return words[:at] + words[at + 2 :]
+class PrimedRun(Run):
+    """A side's tail reads the prompts just before they are timed."""
+
+    def __init__(self, held: rig.Rig, work: Workload, gateways: dict[str, Gateway]) -> None:
+        super().__init__(held.session, work, lambda _: None)
+        self._gateways = gateways
+
+    async def time(self, side: Side, wave: list[Prompt], *rest: Any) -> None:
+        if side.name in self._gateways:
+            await self._gateways[side.name].prime(wave)
+        done = len(side.trials)
+        await super().time(side, wave, *rest)
+        for trial in side.trials[done:]:
+            if (answer := trial.answer).decode_tokens:
+                rate = answer.decode_tokens / answer.decode_seconds
+                note(f"  {trial.prompt.group}, {side.name}: {rate:.2f} tokens/s")
 
 
-@contextmanager
-def deployment(launch: Launch, logs: Path) -> Iterator[dict[str, tuple[str, Server]]]:
-    """Each side's URL and server."""
-    with ExitStack() as stack:
-
-        def keep(server: Server) -> Server:
-            stack.callback(server.wait)
-            stack.callback(server.stop)
-            return server
-
-        def folder(name: str) -> Path:
-            (logs / name).mkdir()
-            return logs / name
-
-        stock = StockLaunch(**vars(launch) | {"port": launch.port + 10})
-        sides = {
-            "stock": (stock.url("target"), keep(stock.start_engine("target", folder("stock"))))
-        }
-        for role in ("target", "drafter"):
-            keep(launch.start_engine(role, logs))
-        for index, mode in enumerate(MODES):
-            port = launch.port + 20 + index
-            server = replace(launch, mode=mode).start_gateway(folder(mode), port)
-            sides[mode] = f"http://{machine.HOST}:{port}", keep(server)
-        yield sides
-
-
-async def await_ready(session: aiohttp.ClientSession, name: str, url: str, server: Server) -> None:
-    path, sign = ("/ready", b"") if name == "stock" else ("/spectre/status", b'"drafting":true')
-    async with asyncio.timeout(900):
-        while not server.exited():
+async def start(args: argparse.Namespace, servers: Servers) -> dict[str, Gateway]:
+    """A gateway for each side. Sides share an SGLang tail, for memory's sake, and no other."""
+    kinds = {name: TAILS[TEXT_TAILS.get(name, name)] for name in args.tails}
+    large = list({kind: None for kind in kinds.values() if kind.engine == "sglang"})
+    shared = dict(zip(large, await servers.tails(*large), strict=True))
+    gateways = {}
+    for name, kind in kinds.items():
+        for mode in args.modes:
+            tail = shared.get(kind) or (await servers.tails(kind))[0]
+            side = name if mode == "auto" else f"{name}, {mode}"
+            drafter = {"engine": "openai"} if name in TEXT_TAILS else {}
             try:
-                async with session.get(url + path) as response:
-                    if response.ok and sign in (await response.read()).replace(b" ", b""):
-                        return
-            except aiohttp.ClientError:
-                pass
-            await asyncio.sleep(1)
-    raise server.failure()
+                gateways[side] = await servers.gateway(tail, {"mode": mode}, drafter)
+            except (ToolError, stream.AnswerError) as error:
+                print(f"**{side} is left out**: {error}", flush=True)
+    if not gateways:
+        raise ToolError("no side is drafting")
+    return gateways
 
 
-def pin(url: str, cores: list[int]) -> None:
-    """Moves the engine that this process started on that port."""
-    port = url.rpartition(":")[2]
-    (engine,) = (p for p in psutil.Process().children(recursive=True) if port in p.cmdline())
-    for process in (engine, *engine.children(recursive=True)):
-        for thread in process.threads():
-            os.sched_setaffinity(thread.id, cores)
+def show(name: str, result: Report, sides: list[Side]) -> None:
+    columns = ["Side", "Tokens/s", "Speed-up (95%)", "Tokens a step", "Accepted", "Step ms"]
+    columns += ["Wait ms", "Call ms", "First draft ms", "First token ms", "Throughput", "Equal"]
+    results.head(name, columns)
+    for side, measured in zip(result.sides, sides, strict=True):
+        overall, profile = side.overall, side.profile
+        drafts = counters.total(measured.growth, "first_drafts")
+        first = counters.total(measured.growth, "first_draft_seconds") / drafts if drafts else None
+        results.row(
+            [
+                side.name,
+                number(overall.decode_rate),
+                results.speed_up(overall, interval=True),
+                number(overall.tokens_per_step),
+                percent(profile and profile.accepted_share),
+                milliseconds(profile and profile.step_seconds),
+                milliseconds(profile and profile.wait_seconds),
+                milliseconds(profile and profile.draft_call_seconds),
+                milliseconds(first),
+                milliseconds(overall.first_token_seconds),
+                number(overall.throughput),
+                results.equal(overall),
+            ]
+        )
+    baseline, *others = result.sides
+    columns = [column for side in others for column in (side.name, "Its tokens a step")]
+    results.head(f"{name}, by group (worst to best prompt)", ["Group", "Stock tokens/s", *columns])
+    for group, plain in baseline.groups.items():
+        parts = [side.groups[group] for side in others]
+        cells = [c for p in parts for c in (results.speed_up(p), number(p.tokens_per_step))]
+        results.row([group, number(plain.decode_rate), *cells])
+    for side in result.sides:
+        if side.failures:
+            print(f"\n**{side.name}: {len(side.failures)} failed**: {side.failures[0]['error']}")
 
 
-async def prefill(
-    session: aiohttp.ClientSession, launch: Launch, urls: dict[str, str], chosen: list[Prompt]
-) -> None:
-    async def read(url: str) -> None:
-        for prompt in chosen:
-            body = BODY | {"messages": prompt.messages, "max_tokens": 4, "cache_salt": SALT}
-            await stream.ask(session, Endpoint(url), body)
-
-    pin(urls["stock"], launch.other_cores)
-    await asyncio.gather(read(urls["stock"]), read(urls["ordinary"]))
-    pin(urls["stock"], launch.target_cores)
-
-
-async def measure(
-    args: argparse.Namespace, launch: Launch, servers: dict[str, tuple[str, Server]]
-) -> None:
+async def measure(args: argparse.Namespace, held: rig.Rig) -> None:
     chosen = prompts.choose(prompts.load(args.prompts), args.per_group)
-    urls = {name: url for name, (url, _) in servers.items()}
-    async with stream.client() as session:
-        for name, (url, server) in servers.items():
-            await await_ready(session, name, url, server)
-        for name, suite in SUITES.items():
-            if args.suites and name not in args.suites:
-                continue
+    with Servers(held) as servers:
+        gateways = await start(args, servers)
+        for name in args.suites or SUITES:
+            suite = SUITES[name]
             picked = suite.pick(chosen)
-            if name != "first-token":
-                await prefill(session, launch, urls, picked)
-            sides = [Side(side, Endpoint(urls[side])) for side in ("stock", *suite.modes)]
-            work = Workload(picked, BODY | suite.changes, suite.streams, salt=SALT)
-            await Run(session, work, lambda _: None).measure(sides)
-            result = report(work, sides, interrupted=False)
-            print(f"\n# {name}\n{render(result)}", flush=True)
-            if args.json:
-                (args.json / f"{name}.json").write_bytes(msgspec.json.encode(result))
+            if not suite.cold:
+                await held.prefill(picked)
+            sides = [Side("stock", held.stock), *(g.side(side) for side, g in gateways.items())]
+            body = rig.BODY | {"max_tokens": args.max_tokens} | suite.changes
+            work = Workload(picked, body, suite.streams, salt=None if suite.cold else rig.SALT)
+            interrupted = True
+            try:
+                await PrimedRun(held, work, {} if suite.cold else gateways).measure(sides)
+                interrupted = False
+            finally:
+                result = report(work, sides, interrupted=interrupted)
+                results.save(args.json, "-".join([name, *args.tails]), result)
+                show(f"{name} (interrupted)" if interrupted else name, result, sides)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("suites", nargs="*", metavar="SUITE", help=", ".join(SUITES))
-    parser.add_argument("--prompts", type=Path, help="default: those built into spectre bench")
-    parser.add_argument("--per-group", type=int, default=2)
-    parser.add_argument("--port", type=int, default=8100, help="it uses 23 ports from here")
-    parser.add_argument("--json", type=Path, metavar="FOLDER")
+    parser = rig.parser(__doc__)
+    results.add_options(parser, max_tokens=96)
+    add = parser.add_argument
+    add("suites", nargs="*", metavar="SUITE", help=f"{', '.join(SUITES)} (default: all)")
+    add("--tails", nargs="+", choices=[*TAILS, *TEXT_TAILS], default=["llama.cpp"])
+    add("--modes", nargs="+", choices=MODES, default=["auto"], help="a side for each, and tail")
+    add("--per-group", type=int, default=2)
     args = parser.parse_args()
     if unknown := set(args.suites) - set(SUITES):
         parser.error(f"no such suite: {', '.join(sorted(unknown))}")
-    if args.json:
-        args.json.mkdir(parents=True, exist_ok=True)
-
-    found = {"target": models.find(demo.TARGET), "drafter": models.find(demo.DRAFTER)}
-    for model in found.values():
-        models.download(model)
-    launch = Launch(found, None, "auto", args.port, *machine.split_cores(), gpu_memory=None)
-    os.sched_setaffinity(0, launch.cores("gateway"))
-    logs = Path(tempfile.mkdtemp(prefix="spectre-speedup-"))
-    print(f"Logs are in {logs}", flush=True)
-    with deployment(launch, logs) as servers:
-        asyncio.run(measure(args, launch, servers))
+    rig.run(args, measure)
 
 
 if __name__ == "__main__":

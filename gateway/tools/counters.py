@@ -18,6 +18,8 @@ NAMES = frozenset(
         "draft_tokens_accepted",
         "draft_calls",
         "draft_call_seconds",
+        "first_drafts",
+        "first_draft_seconds",
         "target_steps",
         "target_tokens",
         "target_step_seconds",
@@ -71,20 +73,21 @@ def add_growth(sums: Counters, before: Counters | None, after: Counters | None) 
             sums[series] = sums.get(series, 0) + growth
 
 
-def profile(counters: Counters) -> Profile | None:
-    def total(short: str) -> float:
-        return sum(v for (name, _), v in counters.items() if name == f"spectre_{short}_total")
+def total(counters: Counters, short: str) -> float:
+    return sum(v for (name, _), v in counters.items() if name == f"spectre_{short}_total")
 
-    steps, calls = total("target_steps"), total("draft_calls")
-    offered = total("draft_tokens_offered")
+
+def profile(counters: Counters) -> Profile | None:
+    steps, calls = total(counters, "target_steps"), total(counters, "draft_calls")
+    offered = total(counters, "draft_tokens_offered")
     if not steps:
         return None
     return Profile(
         steps=round(steps),
-        tokens_per_step=total("target_tokens") / steps,
-        step_seconds=total("target_step_seconds") / steps,
-        wait_seconds=total("target_wait_seconds") / steps,
+        tokens_per_step=total(counters, "target_tokens") / steps,
+        step_seconds=total(counters, "target_step_seconds") / steps,
+        wait_seconds=total(counters, "target_wait_seconds") / steps,
         draft_calls_per_step=calls / steps,
-        draft_call_seconds=total("draft_call_seconds") / calls if calls else None,
-        accepted_share=total("draft_tokens_accepted") / offered if offered else None,
+        draft_call_seconds=total(counters, "draft_call_seconds") / calls if calls else None,
+        accepted_share=total(counters, "draft_tokens_accepted") / offered if offered else None,
     )

@@ -31,6 +31,7 @@ class Server:
                 start_new_session=True,  # a signal to the demo's group must spare the keeper
             )
         assert self._keeper.stdin
+        self.pid = self._keeper.pid
         self._lifeline = self._keeper.stdin
         self._lifeline.write(json.dumps({"command": command, "cores": cores}).encode() + b"\n")
         self._lifeline.flush()

@@ -1,0 +1,240 @@
+"""A benchmark's own servers, beside the rig and off the target's cores: tails and gateways."""
+
+import asyncio
+import contextlib
+import itertools
+import socket
+import tempfile
+import time
+from collections import deque
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import psutil
+import yaml
+
+from benchmarks.rig import BODY, SALT, Rig, await_ready
+from spectre.gateway.endpoint import Endpoint
+from spectre.gateway.tools import counters, demo, llama_cpp, machine, models, showcase, stream
+from spectre.gateway.tools.launch import GIB, Launch
+from spectre.gateway.tools.prompts import Prompt
+from spectre.gateway.tools.servers import PYTHON, Server
+from spectre.gateway.tools.terminal import ToolError, note
+from spectre.gateway.tools.trials import Side
+
+GATEWAY = [*PYTHON, "-m", "spectre.gateway"]
+LINK_SECONDS = 90
+WARM_UP_TOKENS = 40
+POLL_SECONDS = 0.25
+IDLE_SECONDS = 2  # at under IDLE_SHARE of a core: the work is over
+IDLE_SHARE = 0.2
+SGLANG_TAIL_BYTES = 2 * GIB
+
+
+@dataclass(frozen=True)
+class TailKind:
+    engine: str
+    model: str = demo.DRAFTER
+    plugin: bool = False
+
+
+TAILS = {
+    "llama.cpp": TailKind("llama.cpp"),
+    "sglang": TailKind("sglang"),
+    "sglang-plugin": TailKind("sglang", plugin=True),
+    "gpt2": TailKind("sglang", "openai-community/gpt2"),
+}
+
+
+class Process:
+    """A server, with all that it has started."""
+
+    def __init__(self, server: Server, url: str) -> None:
+        self.server, self.endpoint = server, Endpoint(url)
+
+    def stop(self) -> None:
+        self.server.stop()
+        self.server.wait()
+
+    def signal(self, number: int) -> None:
+        for process in self._processes():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.send_signal(number)
+
+    def cpu_seconds(self, *, own: bool = True) -> float:
+        """`own`: count the first process too, and not only its children."""
+        seconds = 0.0
+        for process in self._processes()[0 if own else 1 :]:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                seconds += sum(process.cpu_times()[:2])
+        return seconds
+
+    def _processes(self) -> list[psutil.Process]:
+        if self.server.exited():
+            return []
+        return psutil.Process(self.server.pid).children(recursive=True)
+
+
+class Tail(Process):
+    def __init__(self, launch: Launch, logs: Path) -> None:
+        self.launch, self._logs = launch, logs
+        super().__init__(launch.start_engine("drafter", logs), launch.url("drafter"))
+
+    def restart(self) -> None:
+        self.stop()
+        self.server = self.launch.start_engine("drafter", self._logs)
+
+
+class Activity:
+    """Tells from a process's CPU time when it has gone idle."""
+
+    def __init__(self) -> None:
+        self._samples: deque[tuple[float, float]] = deque()
+
+    def idle(self, cpu_seconds: float) -> bool:
+        now = time.monotonic()
+        self._samples.append((now, cpu_seconds))
+        while len(self._samples) > 1 and now - self._samples[1][0] >= IDLE_SECONDS:
+            self._samples.popleft()
+        since, used = self._samples[0]
+        return now - since >= IDLE_SECONDS and cpu_seconds - used < IDLE_SHARE * (now - since)
+
+
+class Gateway(Process):
+    def __init__(self, rig: Rig, tail: Tail, server: Server, url: str) -> None:
+        super().__init__(server, url)
+        self.tail, self._session = tail, rig.session
+
+    def side(self, name: str) -> Side:
+        return Side(name, self.endpoint, is_gateway=True)
+
+    async def warm_up(self) -> None:
+        """It learns as it runs, so it first answers a prompt that is not measured."""
+        await await_ready(self._session, f"{self.endpoint.url}/spectre/ready", self.server)
+        deadline = time.monotonic() + LINK_SECONDS
+        while not (state := await self.speculation()).get("drafting"):
+            if time.monotonic() > deadline:
+                raise self.server.failure(f"is not drafting: {state.get('problem')}")
+            await asyncio.sleep(POLL_SECONDS)
+        await self._ask([{"role": "user", "content": showcase.WARM_UP}], WARM_UP_TOKENS)
+
+    async def speculation(self) -> dict[str, Any]:
+        async with self._session.get(f"{self.endpoint.url}/spectre/status") as response:
+            status = await response.json()
+        return status["models"]["target"]["replicas"][0].get("speculation") or {}
+
+    async def counters(self) -> counters.Counters:
+        return await counters.read(self._session, self.endpoint) or {}
+
+    async def prime(self, wave: list[Prompt]) -> float | None:
+        """Keeps the prompts open until each has had a draft, so that the tail has read them.
+
+        A new prompt is read behind the target's own prefill, which the rig's cache has removed.
+        Returns the mean time to the first draft, or None if the gateway made none.
+        """
+        before, activity = await self.counters(), Activity()
+        asking = [asyncio.create_task(self._ask(p.messages, 512, ignore_eos=True)) for p in wave]
+        try:
+            while True:
+                await asyncio.sleep(POLL_SECONDS)
+                growth: counters.Counters = {}
+                counters.add_growth(growth, before, await self.counters())
+                drafts = counters.total(growth, "first_drafts")
+                if drafts >= len(wave):
+                    return counters.total(growth, "first_draft_seconds") / drafts
+                if activity.idle(self.tail.cpu_seconds() + self.cpu_seconds()):
+                    return None
+                if any(task.done() for task in asking):
+                    return None
+        finally:
+            for task in asking:
+                task.cancel()
+            await asyncio.gather(*asking, return_exceptions=True)
+            await self._await_no_sequences()
+
+    async def _await_no_sequences(self) -> None:
+        for _ in range(40):
+            await asyncio.sleep(POLL_SECONDS)
+            if not (await self.speculation()).get("sequences"):
+                return
+
+    async def _ask(self, messages: Any, tokens: int, **more: Any) -> stream.Answer:
+        body = BODY | {"messages": messages, "max_tokens": tokens, "cache_salt": SALT} | more
+        return await stream.ask(self._session, self.endpoint, body)
+
+
+class Servers(contextlib.AbstractContextManager["Servers"]):
+    """Starts servers, and stops at its end those that are left."""
+
+    def __init__(self, rig: Rig) -> None:
+        self._rig = rig
+        self._ports = itertools.count(rig.port + 20)
+        self._started: list[Process] = []
+        self.logs = Path(tempfile.mkdtemp(prefix="spectre-benchmark-"))
+        note(f"The logs of tails and gateways are in {self.logs}")
+
+    def __exit__(self, *_: object) -> None:
+        for process in self._started:
+            process.server.stop()
+        for process in self._started:
+            process.server.wait()
+
+    async def tails(self, *kinds: TailKind) -> list[Tail]:
+        needed = SGLANG_TAIL_BYTES * sum(kind.engine == "sglang" for kind in kinds)
+        if needed > (free := machine.free_memory()):
+            raise ToolError(
+                f"these tails need {needed / GIB:.1f} GiB, and {free / GIB:.1f} GiB is free:"
+                " measure fewer SGLang tails in one run"
+            )
+        tails = [self._tail(kind) for kind in kinds]
+        for tail in tails:
+            await await_ready(self._rig.session, tail.launch.ready_url("drafter"), tail.server)
+        return tails
+
+    async def gateway(
+        self,
+        tail: Tail,
+        target: dict[str, Any] | None = None,
+        drafter: dict[str, Any] | None = None,
+        command: list[str] = GATEWAY,
+    ) -> Gateway:
+        """Warmed up. `target` and `drafter` are added to those models' settings."""
+        port = self._port()
+        config = replace(tail.launch, port=port).gateway_config()
+        config["models"]["target"] |= {"urls": [self._rig.plugin.url]} | (target or {})
+        config["models"]["drafter"] |= {"urls": [tail.endpoint.url]} | (drafter or {})
+        path = self.logs / f"gateway-{port}.yaml"
+        path.write_text(yaml.safe_dump(config, sort_keys=False))
+        words = [*command, "serve", "--config", str(path)]
+        server = Server(path.stem, words, {}, self._rig.state.other_cores, self.logs)
+        gateway = Gateway(self._rig, tail, server, f"http://{config['listen']}")
+        self._started.append(gateway)
+        try:
+            await gateway.warm_up()
+        except (ToolError, stream.AnswerError):
+            gateway.stop()
+            raise
+        return gateway
+
+    def _tail(self, kind: TailKind) -> Tail:
+        model = models.find(kind.model)
+        models.download(model)
+        if kind.engine == "llama.cpp":
+            model = llama_cpp.as_gguf(model)
+        state, port = self._rig.state, self._port()
+        cores = state.target_cores, state.other_cores
+        # A launch puts its drafter two ports after its own.
+        launch = Launch(
+            {"drafter": model}, None, "auto", port - 2, *cores, None, kind.engine, kind.plugin
+        )
+        (logs := self.logs / f"tail-{port}").mkdir()
+        self._started.append(tail := Tail(launch, logs))
+        return tail
+
+    def _port(self) -> int:
+        for port in self._ports:
+            with socket.socket() as probe, contextlib.suppress(OSError):
+                probe.bind((machine.HOST, port))
+                return port
+        raise AssertionError
