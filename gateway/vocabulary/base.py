@@ -8,6 +8,7 @@ Render = Callable[[Sequence[Message]], Awaitable[str | None]]
 
 # Text that merges with nothing. Put first, it takes the space that SentencePiece adds to a text.
 ANCHOR = "\N{SNOWMAN}"
+LOST = "\N{REPLACEMENT CHARACTER}"  # what decoding leaves of a part of a character
 
 
 class VocabularyError(Exception):

@@ -1,14 +1,16 @@
 """Gets the messages back out of a prompt, by the markers that its chat template put there."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
-from os.path import commonprefix
+from itertools import takewhile
 
 from .base import Message, Render, Vocabulary
 
 _ROLES = ("system", "user", "assistant", "user")
 PROBE = tuple({"role": role, "content": f"Probe{n}probe"} for n, role in enumerate(_ROLES))
 _CONTENT = re.compile(r"Probe\dprobe")
+_LABELS = {"user": "Question: ", "assistant": "Answer:\n"}
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,7 @@ class Markers:
         first, *rest = re.split(f"({'|'.join(map(re.escape, markers))})", prompt)
         if not rest or roles[rest[-2]] != "assistant":
             return None
-        opened = max(len(commonprefix([first, opening])) for opening in self.openings)
+        opened = max(_shared(first, opening) for opening in self.openings)
         if not opened and all(self.openings):
             return None
         turns = [("system" if roles[rest[0]] == "user" else "user", first[opened:])]
@@ -62,3 +64,21 @@ async def learn_markers(render: Render, vocabulary: Vocabulary | None = None) ->
     # An opening with the template's own system prompt in it is read as a system message.
     own = after_system.strip() and after_system in plain[0]
     return Markers((opening,) if own else (opening, plain[0]), after_system, *plain[1:])
+
+
+def transcript(messages: Sequence[Message]) -> str:
+    """A conversation for a model that has no template."""
+    turns = (_LABELS.get(m["role"], "") + m["content"].strip() + "\n\n" for m in messages)
+    return "".join(turns) + _LABELS["assistant"]
+
+
+def without_system(messages: Sequence[Message]) -> list[Message]:
+    """For a template that has no such role: its text opens the first question."""
+    match messages:
+        case [{"role": "system", "content": system}, first, *rest]:
+            return [{**first, "content": f"{system}\n\n{first['content']}"}, *rest]
+    return list(messages)
+
+
+def _shared(one: str, other: str) -> int:
+    return sum(takewhile(bool, map(str.__eq__, one, other)))

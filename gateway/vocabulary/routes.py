@@ -10,11 +10,11 @@ from collections.abc import Sequence
 from itertools import product
 
 from ..drafters.base import DraftRejected, Engine
-from .base import ANCHOR, VocabularyError
+from .base import ANCHOR, LOST, VocabularyError
 from .chat import PROBE
 
 BATCH = 1024  # runs in a call: an engine decodes them on the loop that streams its answers
-LOST = "\N{REPLACEMENT CHARACTER}"
+
 ENDS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>")
 # No route says which tokens are special. Ordinary ones do not have brackets around a word.
 SPECIAL = re.compile(rb"<[^\s<>]*[A-Za-z][^\s<>]*>|\[/?[A-Z_]{3,}\]")

@@ -1,0 +1,119 @@
+"""Makes the two seams of a draft look as they would in the middle of a text.
+
+A context ends where the target's token does, which may be inside one of the tail's, or inside a
+character. That end is held back: the tail has to write it again, or its draft is dropped. The
+draft is then tokenized together with the end of the context, and cut off where that ends.
+"""
+
+import codecs
+import re
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+
+from ..drafters.base import DrafterError
+from .base import LOST, Vocabulary
+
+Count = Callable[[str], Awaitable[int]]  # the tail's tokens in a text; 0 where it does not say
+
+
+_NUMBER = re.compile(r" ?(?<![0-9])[0-9]{1,3}\Z")
+
+
+@dataclass(frozen=True)
+class Habits:
+    """Which ends of a context a tail would read otherwise if the text went on."""
+
+    space: bool  # it joins a space to the digit after it
+    number: bool  # it joins digits, which the target writes one by one
+    blank_line: bool  # it joins two newlines only at the end of a text
+
+
+async def learn_habits(count: Count, digits_singly: bool) -> Habits:
+    word, one, two = await count("a"), await count("a 1"), await count("a 12")
+    blank_line = await count("a\n\nb") - await count("a\n\n") != 1
+    return Habits(one - word < 2, digits_singly and 0 < one == two, blank_line)
+
+
+def characters(data: bytes | bytearray) -> tuple[str, bytes]:
+    """The text, and the bytes of a last character that is not yet whole."""
+    text, used = codecs.utf_8_decode(data, "replace", False)
+    return text, bytes(data[used:])
+
+
+def hold_back(data: bytes | bytearray, habits: Habits, *, as_text: bool) -> tuple[str, bytes]:
+    """What the tail is shown, and what it has to write again."""
+    text, partial = characters(data)
+    end = len(text)
+    if partial:
+        end -= text.endswith(" ")
+    elif habits.number and (number := _NUMBER.search(text, max(0, end - 4))):
+        end = number.start() if habits.space else end - len(number[0].lstrip())
+    else:
+        lone_space = habits.space and text.endswith(" ") and not text[-2:-1].isspace()
+        end -= lone_space or (as_text and habits.blank_line and text.endswith("\n\n"))
+    return text[:end], text[end:].encode() + partial
+
+
+def spent_on(held: bytes) -> int:
+    """About how many tokens the tail needs to write it again, beyond one that also goes on."""
+    return len(held.strip(b" ")) if not held.isascii() else int(bool(held.strip(b" ")))
+
+
+async def encode_open(vocabulary: Vocabulary, text: str) -> list[int]:
+    """Tokenizers split whitespace by what follows it, so this lets a word follow."""
+    if text[-2:].isspace():
+        word = " x" if text.endswith(" ") else "x"
+        ids = await vocabulary.encode(text + word)
+        if await vocabulary.look_up(ids[-1:]) == [word.encode()]:
+            return ids[:-1]
+    return await vocabulary.encode(text)
+
+
+async def encode_draft(
+    target: Vocabulary,
+    context: bytes,
+    held: bytes,
+    pieces: Sequence[bytes],
+    confidences: Sequence[float],
+) -> tuple[tuple[int, ...], tuple[float, ...]]:
+    """The target's tokens after `context` for the tail's `pieces`, and a confidence in each."""
+    drafted = b"".join(pieces)
+    if not drafted.startswith(held):
+        return (), ()
+    before, partial = characters(context)
+    new = characters(partial + drafted[len(held) :])[0].partition(LOST)[0]
+    if (size := len(new.encode()) - len(partial)) <= 0:
+        return (), ()
+    try:
+        ids = _last(target, await encode_open(target, before + new), size)
+        if not ids and not partial:  # the target has ended a token where it seldom would
+            ids = await encode_open(target, new)
+    except DrafterError:  # of the target's route, so no fault of the tail's
+        return (), ()
+    if len(confidences) < len(pieces):
+        return tuple(ids), ()
+    return tuple(ids), _carry(pieces, confidences, len(held), target.spell(ids))
+
+
+def _last(target: Vocabulary, ids: list[int], size: int) -> list[int]:
+    """The tokens of the last `size` bytes, if one of them starts there."""
+    for index, piece in reversed(list(enumerate(target.spell(ids)))):
+        size -= len(piece)
+        if size <= 0:
+            return ids[index:] if size == 0 else []
+    return []
+
+
+def _carry(
+    pieces: Sequence[bytes], confidences: Sequence[float], held: int, ours: Sequence[bytes]
+) -> tuple[float, ...]:
+    """Each piece's doubt falls on the token that has its first new byte: the rest then follows."""
+    carried, end, index, start = [], held, 0, 0
+    for piece in ours:
+        end, confidence = end + len(piece), 1.0
+        while index < len(pieces) and start < end:
+            start += len(pieces[index])
+            confidence *= confidences[index] if start > held else 1
+            index += 1
+        carried.append(confidence)
+    return tuple(carried)
