@@ -25,6 +25,14 @@ class NotOffered(DrafterError):
     """The server is up, but has no such route for us, or means something else by it."""
 
 
+class ServerFault(DrafterError):
+    """A status 500. `start` is that of its body, which may quote a prompt: never show it."""
+
+    def __init__(self, text: str, start: bytes) -> None:
+        super().__init__(text)
+        self.start = start
+
+
 async def fetch(
     session: aiohttp.ClientSession,
     endpoint: Endpoint,
@@ -66,6 +74,8 @@ async def read(
             # Engines close a kept connection after 5 s, and may do so just as we use it.
             response = await session.request(method, endpoint.url + path, **options)
         async with response:
+            if response.status == 500:
+                raise ServerFault(f"{path} answered 500", await response.content.read(256))
             if response.status != 200:
                 raise _refusal(path, response.status)
             reply = bytearray()

@@ -1,0 +1,254 @@
+"""A stock llama.cpp server, through /completion."""
+
+import secrets
+import time
+from collections.abc import Hashable, Sequence
+from functools import partial
+from typing import Any
+
+import aiohttp
+import msgspec
+
+from spectre.engine_patches import protocol
+
+from ..endpoint import Endpoint
+from .base import Completion, Drafter, DrafterError, DraftRejected, EngineFacts, Guess, Load, Usage
+from .calls import Call, IdDrafter, completion, counted, salt, together
+from .http import (
+    DRAFT_TIMEOUT,
+    LOAD_TIMEOUT,
+    Count,
+    NotOffered,
+    ServerFault,
+    Tokens,
+    fetch,
+    positive,
+)
+from .llama_slots import Context, Lanes
+
+DRAFT_SEED = 1 << 30  # greedy calls have no use for a seed, and /slots shows it
+MAX_SLOTS = 1024
+RUNS_AT_ONCE = 4096
+LOSSES = 3  # of a slot's whole cache, that show it to be a habit
+# Older builds fail a guess that starts inside a character, or is not UTF-8 at all.
+_NOT_UTF8 = (b"Failed to parse input", b"does not match the expected")
+_GREEDY = {
+    "samplers": ["top_k"],
+    "top_k": 1,
+    "mirostat": 0,
+    "ignore_eos": False,  # here it would bar the token that ends a turn
+    "seed": DRAFT_SEED,
+    "n_probs": 1,
+    "return_tokens": True,  # only without streaming, which drops ids inside a character
+    "response_fields": ["tokens", "content", "completion_probabilities", "timings"],
+}
+
+
+class _Probability(msgspec.Struct):
+    token: str = ""
+    logprob: float | None = None
+
+
+class _Timings(msgspec.Struct, frozen=True):
+    cache_n: int = 0
+    prompt_n: int = 0
+
+
+class _Reply(msgspec.Struct):
+    tokens: list[int]
+    content: str = ""
+    completion_probabilities: list[_Probability] = []  # has none for an id inside a character
+    timings: _Timings = _Timings()
+
+    def logprobs(self) -> list[float | None]:
+        return [entry.logprob for entry in self.completion_probabilities]
+
+    def usage(self) -> Usage:
+        cached, read = self.timings.cache_n, self.timings.prompt_n
+        return counted(cached + read, cached, len(self.tokens))
+
+
+class _Parameters(msgspec.Struct, frozen=True):
+    seed: int = 0
+
+
+class _Slot(msgspec.Struct):
+    id: int
+    is_processing: bool
+    n_prompt_tokens: int | None = None  # None until its first request, and on older builds
+    params: _Parameters = _Parameters()
+
+
+class _Content(msgspec.Struct):
+    content: str
+
+
+class _Prompt(msgspec.Struct):
+    prompt: str
+
+
+class _Meta(msgspec.Struct):
+    n_vocab: Count
+    n_params: int = 0
+
+
+class _Card(msgspec.Struct):
+    meta: _Meta
+
+
+class _Cards(msgspec.Struct):
+    data: tuple[_Card]
+
+
+class LlamaEngine:
+    def __init__(
+        self, session: aiohttp.ClientSession, endpoint: Endpoint, facts: EngineFacts
+    ) -> None:
+        self.facts = facts
+        self.lanes = Lanes(facts.slots or 1)
+        # By default it moves each idle slot's cache to memory when any request starts, and
+        # brings it back only for a request that names no slot.
+        self.empties_idle_slots = False
+        self._losses = 0
+        self._session, self._endpoint = session, endpoint
+        self._fetch = partial(fetch, session, endpoint)
+
+    def drafter(self) -> Drafter:
+        return _Drafter(self)
+
+    async def complete(self, text: str, count: int, cache_salt: str | None) -> Completion:
+        reply = await self.generate(None, text, count, salt(cache_salt))
+        pieces = [entry.token for entry in reply.completion_probabilities]
+        return completion(reply.content, count, pieces, reply.logprobs(), reply.usage())
+
+    async def generate(
+        self, stream: Hashable | None, context: Context, count: int, cache_salt: str
+    ) -> _Reply:
+        if not (lane := self.lanes.find(stream, context, cache_salt, time.monotonic())):
+            return _Reply([])
+        slot, warm = lane.slot, len(context) > 1 and lane.holds(context, cache_salt)
+        body = _GREEDY | {
+            "prompt": context,
+            "n_predict": count,
+            "id_slot": -1 if self.empties_idle_slots else slot,
+            "cache_prompt": lane.salt == cache_salt,  # in place of the salts that it lacks
+        }
+        if isinstance(context, str) and (end := self.facts.settings.get("eos_token")):
+            body["preserved_tokens"] = [end]  # or it is left out of the text
+        if lane.salt != cache_salt:
+            lane.salt = None  # until we know that this call has run
+        lane.calls += 1
+        try:
+            reply = await self._fetch("/completion", body, _Reply, DRAFT_TIMEOUT)
+        except ServerFault as fault:
+            if not any(sign in fault.start for sign in _NOT_UTF8):
+                raise
+            reply, warm = _Reply([]), False
+        finally:
+            lane.calls -= 1
+            lane.used = time.monotonic()
+        if lane.slot == slot and not lane.calls:
+            lane.keep(context, cache_salt)
+        if warm and not reply.timings.cache_n and not self.empties_idle_slots:
+            self._losses += 1
+            await self.load()
+        return reply
+
+    async def unchanged(self) -> bool:
+        """By routes that do not wake a server that sleeps."""
+        return await _settings(self._session, self._endpoint) == self.facts.settings
+
+    async def load(self) -> Load | None:
+        """Its queue shows only in /metrics, where each look resets its owner's rate gauges."""
+        try:
+            slots = await self._fetch("/slots", None, list[_Slot], LOAD_TIMEOUT)
+        except NotOffered:
+            return None
+        running = [slot for slot in slots if slot.is_processing]
+        native = {slot.id for slot in running if slot.params.seed != DRAFT_SEED}
+        sizes = [s.n_prompt_tokens for s in slots if s.n_prompt_tokens is not None]
+        emptied = any(slot.n_prompt_tokens == 0 and not slot.is_processing for slot in slots)
+        if emptied or (not sizes and self._losses >= LOSSES):
+            self.empties_idle_slots = True
+        self.lanes.saw_taken(set() if self.empties_idle_slots else native, time.monotonic())
+        return Load(len(running), drafts=len(running) - len(native))
+
+    async def tokenize(self, text: str) -> list[int]:
+        return await _tokenize(self._session, self._endpoint, text)
+
+    async def detokenize(self, runs: Sequence[Sequence[int]]) -> list[str]:
+        """The route takes one run, so they go as one, with a mark between them."""
+        mark = await self.tokenize(f"\x1f{secrets.token_hex(4)}\x1e")
+        separator, texts = await self._text(mark), []
+        for start in range(0, len(runs), RUNS_AT_ONCE):
+            some = runs[start : start + RUNS_AT_ONCE]
+            text = await self._text([i for run in some for i in (*run, *mark)])
+            texts += text.split(separator)[:-1] if separator else []
+        if len(texts) != len(runs):
+            raise DrafterError(f"/detokenize gave {len(texts)} texts for {len(runs)} runs")
+        return texts
+
+    async def _text(self, ids: Sequence[int]) -> str:
+        body = {"tokens": [i for i in ids if i < self.facts.vocab_size]}
+        return (await self._fetch("/detokenize", body, _Content)).content
+
+    async def render(self, messages: Sequence[dict[str, str]]) -> str | None:
+        try:
+            body = {"messages": list(messages)}
+            return (await self._fetch("/apply-template", body, _Prompt)).prompt
+        except (DraftRejected, NotOffered):
+            return None
+
+
+class _Drafter(IdDrafter):
+    def __init__(self, engine: LlamaEngine) -> None:
+        super().__init__(engine.facts.vocab_size)
+        self._engine = engine
+        self._name = object()  # two targets may number their streams alike
+
+    def close(self, stream: int) -> None:
+        super().close(stream)
+        self._engine.lanes.release((self._name, stream))
+
+    async def _generate(self, calls: Sequence[Call]) -> list[Guess]:
+        return await together(map(self._generate_one, calls))
+
+    async def _generate_one(self, call: Call) -> Guess:
+        if call.stream not in self._streams:  # closed since, so it must not take a slot
+            return Guess(())
+        stream = self._name, call.stream
+        reply = await self._engine.generate(stream, call.ids, call.count, call.salt)
+        return self._guess(call, reply.tokens, reply.logprobs(), reply.usage())
+
+
+async def probe(session: aiohttp.ClientSession, endpoint: Endpoint, name: str) -> LlamaEngine:
+    settings = await _settings(session, endpoint)
+    facts = EngineFacts(
+        protocol.fingerprint(await _tokenize(session, endpoint, protocol.FINGERPRINT_TEXT)),
+        settings["n_vocab"],
+        settings["n_ctx"] - 1,  # it stops one short of a full slot
+        settings,
+        kind="llama.cpp",
+        model=str(settings["model_path"] or ""),
+        slots=min(settings["total_slots"], MAX_SLOTS),
+    )
+    return LlamaEngine(session, endpoint, facts)
+
+
+async def _settings(session: aiohttp.ClientSession, endpoint: Endpoint) -> dict[str, Any]:
+    """Those that stay as they are while it runs."""
+    props = await fetch(session, endpoint, "/props", None, dict[str, Any])
+    match props:
+        case {"total_slots": slots, "default_generation_settings": {"n_ctx": window}} if positive(
+            slots
+        ) and positive(window):
+            (card,) = (await fetch(session, endpoint, "/v1/models", None, _Cards)).data
+            keys = "total_slots", "model_path", "eos_token", "build_info", "endpoint_slots"
+            settings = {key: props.get(key) for key in keys}
+            return settings | {"n_ctx": window} | msgspec.structs.asdict(card.meta)
+    raise NotOffered("/props gives no slots: is this a llama.cpp server with one model?")
+
+
+async def _tokenize(session: aiohttp.ClientSession, endpoint: Endpoint, text: str) -> list[int]:
+    body = {"content": text, "add_special": False, "parse_special": True}
+    return (await fetch(session, endpoint, "/tokenize", body, Tokens)).tokens
