@@ -6,7 +6,9 @@ from pathlib import Path
 
 import msgspec
 
-from spectre.gateway.tools.figures import Figures
+from spectre.gateway.tools.counters import total
+from spectre.gateway.tools.figures import Figures, divide
+from spectre.gateway.tools.trials import Side
 
 
 def add_options(parser: argparse.ArgumentParser, max_tokens: int) -> None:
@@ -57,6 +59,10 @@ def speed_up(figures: Figures, *, interval: bool = False) -> str:
     if figures.tokens_per_step and ratio.value > figures.tokens_per_step + 0.01:
         text += " **over its tokens a step**"
     return text
+
+
+def first_draft_seconds(side: Side) -> float | None:
+    return divide(total(side.growth, "first_draft_seconds"), total(side.growth, "first_drafts"))
 
 
 def equal(figures: Figures) -> str:

@@ -27,8 +27,8 @@ GATEWAY = [*PYTHON, "-m", "spectre.gateway"]
 LINK_SECONDS = 90
 WARM_UP_TOKENS = 40
 POLL_SECONDS = 0.25
-IDLE_SECONDS = 2  # at under IDLE_SHARE of a core: the work is over
-IDLE_SHARE = 0.2
+IDLE_SECONDS = 3  # at under IDLE_SHARE of a core: the work is over
+IDLE_SHARE = 0.08
 SGLANG_TAIL_BYTES = 2 * GIB
 
 
@@ -57,23 +57,19 @@ class Process:
         self.server.stop()
         self.server.wait()
 
-    def signal(self, number: int) -> None:
-        for process in self._processes():
-            with contextlib.suppress(psutil.NoSuchProcess):
-                process.send_signal(number)
-
-    def cpu_seconds(self, *, own: bool = True) -> float:
-        """`own`: count the first process too, and not only its children."""
-        seconds = 0.0
-        for process in self._processes()[0 if own else 1 :]:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                seconds += sum(process.cpu_times()[:2])
-        return seconds
-
-    def _processes(self) -> list[psutil.Process]:
+    def processes(self) -> list[psutil.Process]:
+        """The server's own comes first. Listing them takes milliseconds."""
         if self.server.exited():
             return []
         return psutil.Process(self.server.pid).children(recursive=True)
+
+
+def cpu_seconds(processes: list[psutil.Process]) -> float:
+    seconds = 0.0
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            seconds += sum(process.cpu_times()[:2])
+    return seconds
 
 
 class Tail(Process):
@@ -87,18 +83,19 @@ class Tail(Process):
 
 
 class Activity:
-    """Tells from a process's CPU time when it has gone idle."""
+    """Tells from their CPU time when processes have gone idle."""
 
-    def __init__(self) -> None:
+    def __init__(self, processes: list[psutil.Process]) -> None:
+        self._processes = processes
         self._samples: deque[tuple[float, float]] = deque()
 
-    def idle(self, cpu_seconds: float) -> bool:
-        now = time.monotonic()
-        self._samples.append((now, cpu_seconds))
+    def idle(self) -> bool:
+        now, total = time.monotonic(), cpu_seconds(self._processes)
+        self._samples.append((now, total))
         while len(self._samples) > 1 and now - self._samples[1][0] >= IDLE_SECONDS:
             self._samples.popleft()
         since, used = self._samples[0]
-        return now - since >= IDLE_SECONDS and cpu_seconds - used < IDLE_SHARE * (now - since)
+        return now - since >= IDLE_SECONDS and total - used < IDLE_SHARE * (now - since)
 
 
 class Gateway(Process):
@@ -133,7 +130,8 @@ class Gateway(Process):
         A new prompt is read behind the target's own prefill, which the rig's cache has removed.
         Returns the mean time to the first draft, or None if the gateway made none.
         """
-        before, activity = await self.counters(), Activity()
+        before = await self.counters()
+        activity = Activity([*self.tail.processes(), *self.processes()[:1]])
         asking = [asyncio.create_task(self._ask(p.messages, 512, ignore_eos=True)) for p in wave]
         try:
             while True:
@@ -143,9 +141,7 @@ class Gateway(Process):
                 drafts = counters.total(growth, "first_drafts")
                 if drafts >= len(wave):
                     return counters.total(growth, "first_draft_seconds") / drafts
-                if activity.idle(self.tail.cpu_seconds() + self.cpu_seconds()):
-                    return None
-                if any(task.done() for task in asking):
+                if activity.idle() or any(task.done() for task in asking):
                     return None
         finally:
             for task in asking:
@@ -167,18 +163,22 @@ class Gateway(Process):
 class Servers(contextlib.AbstractContextManager["Servers"]):
     """Starts servers, and stops at its end those that are left."""
 
-    def __init__(self, rig: Rig) -> None:
-        self._rig = rig
+    def __init__(self, rig: Rig, streams: int = 2) -> None:
+        self._rig, self._streams = rig, streams
         self._ports = itertools.count(rig.port + 20)
         self._started: list[Process] = []
         self.logs = Path(tempfile.mkdtemp(prefix="spectre-benchmark-"))
         note(f"The logs of tails and gateways are in {self.logs}")
 
     def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    def stop(self) -> None:
         for process in self._started:
             process.server.stop()
         for process in self._started:
             process.server.wait()
+        self._started.clear()
 
     async def tails(self, *kinds: TailKind) -> list[Tail]:
         needed = SGLANG_TAIL_BYTES * sum(kind.engine == "sglang" for kind in kinds)
@@ -228,6 +228,7 @@ class Servers(contextlib.AbstractContextManager["Servers"]):
         launch = Launch(
             {"drafter": model}, None, "auto", port - 2, *cores, None, kind.engine, kind.plugin
         )
+        launch = replace(launch, llama_streams=self._streams)
         (logs := self.logs / f"tail-{port}").mkdir()
         self._started.append(tail := Tail(launch, logs))
         return tail

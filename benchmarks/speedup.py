@@ -13,7 +13,7 @@ from typing import Any
 from benchmarks import results, rig
 from benchmarks.results import milliseconds, number, percent
 from benchmarks.sides import TAILS, Gateway, Servers
-from spectre.gateway.tools import counters, prompts, stream
+from spectre.gateway.tools import prompts, stream
 from spectre.gateway.tools.prompts import Prompt
 from spectre.gateway.tools.report import Report, report
 from spectre.gateway.tools.terminal import ToolError, note
@@ -63,7 +63,7 @@ class PrimedRun(Run):
     """A side's tail reads the prompts just before they are timed."""
 
     def __init__(self, held: rig.Rig, work: Workload, gateways: dict[str, Gateway]) -> None:
-        super().__init__(held.session, work, lambda _: None)
+        super().__init__(held.session, work)
         self._gateways = gateways
 
     async def time(self, side: Side, wave: list[Prompt], *rest: Any) -> None:
@@ -103,8 +103,6 @@ def show(name: str, result: Report, sides: list[Side]) -> None:
     results.head(name, columns)
     for side, measured in zip(result.sides, sides, strict=True):
         overall, profile = side.overall, side.profile
-        drafts = counters.total(measured.growth, "first_drafts")
-        first = counters.total(measured.growth, "first_draft_seconds") / drafts if drafts else None
         results.row(
             [
                 side.name,
@@ -115,7 +113,7 @@ def show(name: str, result: Report, sides: list[Side]) -> None:
                 milliseconds(profile and profile.step_seconds),
                 milliseconds(profile and profile.wait_seconds),
                 milliseconds(profile and profile.draft_call_seconds),
-                milliseconds(first),
+                milliseconds(results.first_draft_seconds(measured)),
                 milliseconds(overall.first_token_seconds),
                 number(overall.throughput),
                 results.equal(overall),
@@ -135,9 +133,10 @@ def show(name: str, result: Report, sides: list[Side]) -> None:
 
 async def measure(args: argparse.Namespace, held: rig.Rig) -> None:
     chosen = prompts.choose(prompts.load(args.prompts), args.per_group)
-    with Servers(held) as servers:
+    suites = args.suites or list(SUITES)
+    with Servers(held, max(2, *(SUITES[name].streams for name in suites))) as servers:
         gateways = await start(args, servers)
-        for name in args.suites or SUITES:
+        for name in suites:
             suite = SUITES[name]
             picked = suite.pick(chosen)
             if not suite.cold:

@@ -33,7 +33,8 @@ class Launch:
     gpu_memory: int | None  # None: on the CPU
     drafter_engine: str = "sglang"
     drafter_plugin: bool = False
-    kv_tokens: int = KV_TOKENS  # of each engine
+    kv_tokens: int = KV_TOKENS  # of each SGLang engine
+    llama_streams: int = 2  # that a llama.cpp drafter can draft for at once
 
     def url(self, role: str) -> str:
         return f"http://{machine.HOST}:{self._port(role)}"
@@ -59,7 +60,8 @@ class Launch:
         model = self.models[role]
         if not self._is_sglang(role):
             address = ["--host", machine.HOST, "--port", str(self._port(role)), "--alias", role]
-            own = llama_cpp.flags(model, self.kv_tokens, len(self.other_cores))
+            on_cpu = self.gpu_memory is None
+            own = llama_cpp.flags(model, self.llama_streams, len(self.other_cores), on_cpu=on_cpu)
             return [llama_cpp.find_server(), *address, *own]
         flags = {
             "model-path": model.folder,
@@ -120,7 +122,10 @@ class Launch:
         return self.port + ROLES.index(role)
 
     def _model_bytes(self, role: str) -> int:
-        return self.models[role].memory(self.dtype or "bfloat16", self.kv_tokens)
+        model = self.models[role]
+        if self._is_sglang(role):
+            return model.memory(self.dtype or "bfloat16", self.kv_tokens)
+        return model.memory("float16", llama_cpp.kv_tokens(model, self.llama_streams))
 
     def _gpu_bytes(self, *roles: str) -> int:
         return sum(self._model_bytes(role) + GPU_ENGINE_BYTES for role in roles)

@@ -10,8 +10,6 @@ from spectre.gateway.tools import gguf
 from spectre.gateway.tools.models import Model
 from spectre.gateway.tools.terminal import ToolError
 
-SLOTS = 4
-
 
 def find_server() -> str:
     folders = [*os.get_exec_path(), sysconfig.get_path("scripts")]
@@ -41,9 +39,19 @@ def as_gguf(model: Model) -> Model:
     return model if model.folder.is_file() else replace(model, folder=gguf.convert(model.folder))
 
 
-def flags(model: Model, kv_tokens: int, threads: int) -> list[str]:
+def kv_tokens(model: Model, streams: int) -> int:
+    return _slots(streams) * model.context
+
+
+def flags(model: Model, streams: int, threads: int, *, on_cpu: bool) -> list[str]:
+    """docs/tails.md gives the reasons."""
     return [
-        *("--model", str(model.folder), "--threads", str(threads)),
-        *("--ctx-size", str(kv_tokens), "--parallel", str(SLOTS), "--kv-unified"),
-        "--metrics",
+        *("--model", str(model.folder), "--threads", str(threads), "--metrics"),
+        *("--parallel", str(_slots(streams)), "--ctx-size", str(kv_tokens(model, streams))),
+        *("--no-cache-idle-slots", "--slot-prompt-similarity", "0", "--cache-ram", "1024"),
+        *(("--flash-attn", "off", "--device", "none") if on_cpu else ()),
     ]
+
+
+def _slots(streams: int) -> int:
+    return 2 * streams  # drafts take only half of them

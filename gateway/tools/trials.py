@@ -67,7 +67,10 @@ class Run:
     """Fills in the sides as it goes, so a cancelled run keeps what it has measured."""
 
     def __init__(
-        self, session: aiohttp.ClientSession, work: Workload, done: Callable[[int], object]
+        self,
+        session: aiohttp.ClientSession,
+        work: Workload,
+        done: Callable[[int], object] = lambda _: None,
     ) -> None:
         self._session = session
         self._work = work

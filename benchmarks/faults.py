@@ -1,0 +1,142 @@
+"""A llama.cpp tail that fails in mid-answer, and goes on failing through a second answer.
+
+Only the time from the fault on counts. Stock SGLang answers each prompt just before or after.
+"""
+
+import argparse
+import asyncio
+import contextlib
+import signal
+from dataclasses import replace
+from itertools import accumulate
+
+import psutil
+
+from benchmarks import results, rig
+from benchmarks.results import milliseconds, number
+from benchmarks.sides import TAILS, Gateway, Servers, Tail
+from spectre.gateway.endpoint import Endpoint
+from spectre.gateway.tools import stream
+from spectre.gateway.tools.figures import figures
+from spectre.gateway.tools.prompts import Prompt
+from spectre.gateway.tools.terminal import ToolError
+from spectre.gateway.tools.trials import Trial
+
+HEALTHY_STEPS = 5
+SLOW_PERIOD = 0.2  # seconds
+FLAP_SECONDS = 1.5, 3.0  # dead, then starting and alive
+COLUMNS = [
+    *("Tail", "Ratio to plain decoding", "Rest of the first answer", "Second answer"),
+    *("Tokens counted", "Tokens a step", "Longest step ms", "Stock's longest", "Equal"),
+]
+
+
+def send(number: int, processes: list[psutil.Process]) -> None:
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.send_signal(number)
+
+
+async def frozen(tail: Tail) -> None:
+    send(signal.SIGSTOP, tail.processes())
+
+
+async def killed(tail: Tail) -> None:
+    send(signal.SIGKILL, tail.processes())
+
+
+async def slow(tail: Tail) -> None:
+    processes = tail.processes()
+    while True:
+        send(signal.SIGSTOP, processes)
+        await asyncio.sleep(0.9 * SLOW_PERIOD)
+        send(signal.SIGCONT, processes)
+        await asyncio.sleep(0.1 * SLOW_PERIOD)
+
+
+async def flapping(tail: Tail) -> None:
+    while True:
+        send(signal.SIGKILL, tail.processes())
+        await asyncio.sleep(FLAP_SECONDS[0])
+        tail.restart()
+        await asyncio.sleep(FLAP_SECONDS[1])
+
+
+FAULTS = {fault.__name__: fault for fault in (frozen, killed, slow, flapping)}
+
+
+def since(answer: stream.Answer, characters: int) -> stream.Answer:
+    """From the arrival that brought its text to that length. It keeps its whole text."""
+    lengths = accumulate(len(arrival.text) for arrival in answer.arrivals)
+    at = next(index for index, length in enumerate(lengths) if length >= characters)
+    text = "".join(arrival.text for arrival in answer.arrivals[: at + 1])
+    first = stream.Arrival(answer.arrivals[at].seconds, answer.arrivals[at].tokens, text)
+    return stream.Answer((first, *answer.arrivals[at + 1 :]), answer.prompt_tokens, stepwise=True)
+
+
+async def suffer(
+    name: str, held: rig.Rig, gateway: Gateway, pair: list[Prompt], tokens: int
+) -> tuple[list[Trial], list[Trial]]:
+    """The gateway's two answers, and the baseline's."""
+    healthy: list[str] = []
+    fault: list[asyncio.Task[None]] = []
+
+    def on_text(text: str) -> None:
+        if not fault:
+            healthy.append(text)
+            if len(healthy) > HEALTHY_STEPS:
+                fault.append(asyncio.create_task(FAULTS[name](gateway.tail)))
+
+    async def ask(server: Endpoint, prompt: Prompt) -> Trial:
+        body = rig.BODY | {"messages": prompt.messages, "max_tokens": tokens, "ignore_eos": True}
+        show = on_text if server is gateway.endpoint else None
+        answer = await stream.ask(held.session, server, body | {"cache_salt": rig.SALT}, show=show)
+        return Trial(prompt, 0, answer, answer.seconds)
+
+    try:
+        plain = [await ask(held.stock, pair[0])]
+        first = await ask(gateway.endpoint, pair[0])
+        if not fault:
+            raise ToolError("the answer was over before the fault: raise --fault-tokens")
+        first = replace(first, answer=since(first.answer, len("".join(healthy))))
+        second = await ask(gateway.endpoint, pair[1])
+        if fault[0].done():
+            fault[0].result()  # raises if the fault itself broke down
+    finally:
+        for task in fault:
+            task.cancel()
+        send(signal.SIGKILL, gateway.tail.processes())
+    return [first, second], [*plain, await ask(held.stock, pair[1])]
+
+
+def longest(trials: list[Trial]) -> float:
+    return max(seconds for trial in trials for _, seconds in trial.answer.steps())
+
+
+async def measure(args: argparse.Namespace, held: rig.Rig, chosen: list[Prompt]) -> None:
+    saved = {}
+    with Servers(held) as servers:
+        results.head("A faulty tail, from the fault on", COLUMNS)
+        for name in args.faults:
+            (tail,) = await servers.tails(TAILS["llama.cpp"])
+            gateway = await servers.gateway(tail)
+            pair = [chosen[0], chosen[-1]]
+            trials, plain = await suffer(name, held, gateway, pair, args.fault_tokens)
+            servers.stop()
+            both = figures(trials, plain)
+            each = [figures([trial], [twin]) for trial, twin in zip(trials, plain, strict=True)]
+            results.row(
+                [
+                    name,
+                    results.speed_up(both),
+                    *map(results.speed_up, each),
+                    sum(trial.answer.decode_tokens for trial in trials),
+                    number(both.tokens_per_step),
+                    milliseconds(longest(trials)),
+                    milliseconds(longest(plain)),
+                    results.equal(both),
+                ]
+            )
+            steps = [trial.answer.steps() for trial in (*trials, *plain)]
+            saved[name] = {"both": both, "each": each, "steps": steps[:2], "stock_steps": steps[2:]}
+            results.save(args.json, "faults", saved)

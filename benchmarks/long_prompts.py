@@ -1,0 +1,201 @@
+"""Prompts of about 3,000 tokens, with each way to shorten them for a llama.cpp tail.
+
+    python -m benchmarks.long_prompts --prompts question.jsonl [SIDE ...]
+
+A side is `default`, `none`, METHOD or METHOD:KEEP. Each gets a new gateway and a new tail, so its
+cache is cold. For each prompt a cold pass times the first draft, and a warm pass the decoding.
+The passes are apart because the rig has the prompt cached: a tail reads a new prompt while the
+target does. Stock SGLang decodes a few tokens just before each warm pass, for the ratio.
+"""
+
+import argparse
+import asyncio
+import statistics
+import time
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from benchmarks import long_texts, results, rig
+from benchmarks.results import milliseconds, number, percent
+from benchmarks.sides import POLL_SECONDS, TAILS, Gateway, Servers, cpu_seconds
+from spectre.gateway.tools import counters, prompts, stream
+from spectre.gateway.tools.prompts import Prompt
+from spectre.gateway.tools.report import SideReport, report
+from spectre.gateway.tools.terminal import ToolError
+from spectre.gateway.tools.trials import Run, Side, Workload
+
+METHODS, KEEPS = ("head_tail", "query", "llmlingua"), (0.5, 0.25, 0.1)
+SIDES: dict[str, dict[str, Any]] = {
+    "default": {},
+    "none": {"method": "none"},
+    **{f"{m}:{keep}": {"method": m, "keep": keep} for m in METHODS for keep in KEEPS},
+}
+PACE_TOKENS = 16  # plain steps are all alike, so a few give the baseline's rate
+QUIET_SECONDS = 1.0  # with no CPU time: LLMLingua's worker has finished
+COLUMNS = [
+    *("Side", "Tail read, tokens", "First draft, cold, s", "Target's prefill, s", "LLMLingua, s"),
+    *("First draft, warm, s", "Tokens a step", "Accepted a step", "Of offered", "Call ms"),
+    *("Tokens/s", "Speed-up (worst to best prompt)", "Equal"),
+]
+
+
+@dataclass
+class Cold:
+    """One entry for each prompt."""
+
+    tokens_read: list[float] = field(default_factory=list)  # by the tail's own count
+    first_draft_seconds: list[float | None] = field(default_factory=list)
+    llmlingua_seconds: list[float] = field(default_factory=list)  # from the request's start
+
+
+@dataclass(frozen=True)
+class Row:
+    side: SideReport
+    baseline: SideReport
+    cold: Cold
+    equal: int  # to the baseline's whole answers
+    warnings: list[str]
+
+
+async def tokens_read(held: rig.Rig, gateway: Gateway) -> float:
+    async with held.session.get(f"{gateway.tail.endpoint.url}/metrics") as response:
+        families = text_string_to_metric_families(await response.text())
+    name = "llamacpp:prompt_tokens_total"
+    return sum(s.value for family in families for s in family.samples if s.name == name)
+
+
+async def await_worker(gateway: Gateway) -> float:
+    """Returns when the gateway's children last used the CPU."""
+    workers = gateway.processes()[1:]
+    used, last = cpu_seconds(workers), time.monotonic()
+    while time.monotonic() - last < QUIET_SECONDS:
+        await asyncio.sleep(POLL_SECONDS)
+        if (now := cpu_seconds(workers)) != used:
+            used, last = now, time.monotonic()
+    return last
+
+
+async def measure_side(
+    name: str, held: rig.Rig, gateway: Gateway, work: Workload, answers: list[str]
+) -> Row:
+    stock, side, cold = Side("stock", held.stock), gateway.side(name), Cold()
+    pace = replace(work, body=work.body | {"max_tokens": PACE_TOKENS, "ignore_eos": True})
+    has_worker = SIDES[name].get("method") == "llmlingua"
+    if has_worker:
+        await await_worker(gateway)  # it loads its model at the start
+    for prompt in work.prompts:
+        read, began = await tokens_read(held, gateway), time.monotonic()
+        cold.first_draft_seconds.append(await gateway.prime([prompt]))
+        cold.tokens_read.append(await tokens_read(held, gateway) - read)
+        if has_worker:
+            cold.llmlingua_seconds.append(await await_worker(gateway) - began)
+        await gateway.prime([prompt])  # the tail may now be shown another version
+        for each, workload in ((stock, pace), (side, work)):
+            await Run(held.session, workload).time(each, [prompt], [rig.SALT], 0, None)
+    baseline, measured = report(work, [stock, side], interrupted=False).sides
+    equal = sum(t.answer.text == answers[work.prompts.index(t.prompt)] for t in side.trials)
+    log = gateway.server.log.read_text(errors="replace").splitlines()
+    warnings = [line for line in log if "compression by" in line]
+    warnings += [failure.error for failure in (*stock.failures, *side.failures)]
+    row = Row(measured, baseline, cold, equal, warnings)
+    show(row, side, statistics.fmean(map(held.prefill_seconds, work.prompts)))
+    return row
+
+
+def mean(values: list[Any]) -> float | None:
+    return statistics.fmean(values) if values and None not in values else None
+
+
+def show(row: Row, side: Side, prefill_seconds: float) -> None:
+    overall, profile = row.side.overall, row.side.profile
+    accepted = counters.total(side.growth, "draft_tokens_accepted")
+    results.row(
+        [
+            side.name + (" **(see below)**" if row.warnings else ""),
+            number(mean(row.cold.tokens_read), 0),
+            number(mean(row.cold.first_draft_seconds)),
+            number(prefill_seconds, 1),
+            number(mean(row.cold.llmlingua_seconds), 1),
+            number(results.first_draft_seconds(side)),
+            number(overall.tokens_per_step),
+            number(accepted / profile.steps if profile else None),
+            percent(profile and profile.accepted_share),
+            milliseconds(profile and profile.draft_call_seconds),
+            number(overall.decode_rate),
+            results.speed_up(overall),
+            f"{row.equal}/{overall.answers}",
+        ]
+    )
+
+
+async def measure(args: argparse.Namespace, held: rig.Rig) -> None:
+    async def count(text: str) -> int:
+        async with held.session.post(f"{held.stock.url}/tokenize", json={"prompt": text}) as reply:
+            return len((await reply.json())["tokens"])
+
+    source = prompts.load(args.prompts)
+    chosen = await long_texts.build(source, args.count, args.tokens, count)
+    await held.prefill(chosen)
+    work = Workload(chosen, rig.BODY | {"max_tokens": args.max_tokens})
+    results.head(
+        "Long prompts", ["Prompt", "Tokens", "Cold prefill, s", "Answer", "Stock tokens/s"]
+    )
+    answers, saved = [], {"prompts": [], "sides": []}
+    for prompt in chosen:
+        body = work.body | {"messages": prompt.messages, "cache_salt": rig.SALT}
+        answer = await stream.ask(held.session, held.stock, body)
+        answers.append(answer.text)
+        facts = [prompt.place, answer.prompt_tokens, round(held.prefill_seconds(prompt), 1)]
+        facts += [answer.tokens, round(answer.decode_tokens / (answer.decode_seconds or 1), 2)]
+        results.row(facts)
+        saved["prompts"].append(facts)
+
+    warnings = []
+    with Servers(held) as servers:
+        results.head("Compression", COLUMNS)
+        for name in SIDES:
+            if args.sides and not {name, name.partition(":")[0]} & set(args.sides):
+                continue
+            (tail,) = await servers.tails(TAILS["llama.cpp"])
+            try:
+                gateway = await servers.gateway(tail, {"compression": SIDES[name]})
+                if name == "default":
+                    await show_prefill(held, gateway, source)
+                row = await measure_side(name, held, gateway, work, answers)
+                saved["sides"].append(row)
+                warnings += [f"{name}: {warning}" for warning in row.warnings]
+                results.save(args.json, "-".join(["long-prompts", *args.sides]), saved)
+            except (ToolError, stream.AnswerError) as error:
+                results.row([f"{name} **failed**"])
+                warnings.append(f"{name}: {error}")
+            servers.stop()
+    for warning in warnings:
+        print(f"\n**Warning.** {warning}")
+
+
+async def show_prefill(held: rig.Rig, gateway: Gateway, source: list[Prompt]) -> None:
+    """The default goes by the measured prefill speeds, and cached prompts show it none."""
+    *_, last = (prompt for prompt in source if prompt.group == "summarization")
+    messages = [{"role": "user", "content": last.messages[-1]["content"][:1200]}]
+    body = rig.BODY | {"messages": messages, "max_tokens": 16, "cache_salt": str(time.time())}
+    await stream.ask(held.session, gateway.endpoint, body)
+
+
+def main() -> None:
+    parser = rig.parser(__doc__)
+    results.add_options(parser, max_tokens=64)
+    parser.add_argument("sides", nargs="*", metavar="SIDE", help=", ".join(SIDES))
+    parser.add_argument("--count", type=int, default=3, help="of prompts (default: 3)")
+    parser.add_argument("--tokens", type=int, default=2950, help="of each, at least")
+    args = parser.parse_args()
+    if unknown := set(args.sides) - {*SIDES, *METHODS}:
+        parser.error(f"no such side: {', '.join(sorted(unknown))}")
+    if not args.prompts:
+        parser.error("--prompts is needed: the long prompts are made from that file")
+    rig.run(args, measure)
+
+
+if __name__ == "__main__":
+    main()
