@@ -51,9 +51,9 @@ def _compare_vocabularies(config: Config, reports: list[Report]) -> None:
         for tail in known:
             drafts = tail.model in config.models[target.model].drafters
             if drafts and tail.fingerprint != target.fingerprint:
-                target.faults.append(
-                    f"the drafter {tail.model} at {tail.url} has another vocabulary: use one from"
-                    " this model's family"
+                target.advice.append(
+                    f"the drafter {tail.model} at {tail.url} has another vocabulary, so its"
+                    " drafts are translated: one from this model's family would guess better"
                 )
 
 

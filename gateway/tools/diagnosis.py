@@ -13,9 +13,11 @@ from spectre.engine_patches import protocol
 from spectre.gateway.config import Config, Url
 from spectre.gateway.drafters import sglang
 from spectre.gateway.drafters.base import DrafterError
+from spectre.gateway.drafters.probe import probe
 from spectre.gateway.endpoint import Endpoint
 from spectre.gateway.link import LinkError, probe_link
 from spectre.gateway.proxy.replica import describe, health, read_some
+from spectre.gateway.tools.tail_advice import advice, describe_tail
 
 TIMEOUT_SECONDS = 10.0
 _PLUGIN_FLAG = "--speculative-algorithm SPECTRE"
@@ -116,7 +118,9 @@ class Examination:
         if not isinstance(cards, list):
             return self._advise(f"/v1/models lists nothing (status {status}): is this an engine?")
         served = [card.get("id") for card in cards if isinstance(card, dict)]
-        if self._report.model not in served:
+        # llama.cpp answers to any name.
+        lenient = any(isinstance(c, dict) and c.get("owned_by") == "llamacpp" for c in cards)
+        if self._report.model not in served and not lenient:
             self._advise(
                 f"it serves {str(served)[:200]}, and may refuse the name {self._report.model!r}"
                 " (SGLang does on /v1/responses): match the config to its --served-model-name"
@@ -157,14 +161,17 @@ class Examination:
             if settings.get(name):
                 return self._fault(f"in the way of drafting: --{name.replace('_', '-')}")
         try:
-            facts = await sglang.probe_engine(self._session, self._endpoint)
+            engine = await probe(
+                self._session, self._endpoint, self._model.engine, self._report.model
+            )
+            load = await engine.load()
         except DrafterError as error:
             return self._fault(f"it cannot draft: {error}")
-        self._report.fingerprint = facts.fingerprint
-        if not settings.get("enable_priority_scheduling"):
-            self._advise("with --enable-priority-scheduling, drafts go ahead of its own queue")
-        if settings.get("disable_radix_cache"):
-            self._advise("with --disable-radix-cache, each draft call reads its whole prompt again")
+        self._report.fingerprint = engine.facts.fingerprint or self._report.fingerprint
+        self._report.about = self._report.about or describe_tail(engine.facts)
+        if engine.facts.plugin:
+            self._report.about += ", with the drafter plugin"
+        self._report.advice += advice(engine.facts, load, self._model)
 
     async def _get(self, path: str) -> tuple[int, dict[str, Any]]:
         """The status, and the body if it is a JSON object sent with a 200."""

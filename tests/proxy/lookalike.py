@@ -45,6 +45,8 @@ class Lookalike:
                 return web.json_response({"data": [{"id": "org/model"}]})
             case "/server_info":
                 return web.json_response(self.settings)
+            case "/v1/loads":
+                return web.json_response({"loads": [{"num_running_reqs": 0}]})
             case "/tokenize":
                 return web.json_response({"tokens": [self.vocabulary]})
             case "/detokenize":

@@ -8,6 +8,7 @@ import pytest
 
 from spectre.gateway.cli import main
 from spectre.gateway.tools import check as check_module
+from tests.drafters.tail import Tail
 from tests.proxy.scripted import answer, free_port
 
 
@@ -73,7 +74,7 @@ async def test_a_stock_target_hears_all_that_its_restart_needs(check, lookalikes
             "plugin that failed to load",
         ),
         ({"key": "k"}, {}, 1, "it wants an API key"),
-        ({}, {"vocabulary": 2}, 1, "has another vocabulary"),
+        ({}, {"vocabulary": 2}, 0, "has another vocabulary, so its drafts are translated"),
         ({}, {"is_embedding": True}, 1, "in the way of drafting: --is-embedding"),
         ({}, {"max_req_input_len": None}, 1, "it cannot draft"),
         ({}, {}, 0, "advice: it serves ['org/model'], and may refuse the name 'big'"),
@@ -86,6 +87,30 @@ async def test_each_finding(check, lookalikes, target, tail, status, expected):
     servers = await lookalikes(**{"plugin": True} | target), await lookalikes(**tail)
     got, text = await check(pair(*servers))
     assert got == status and expected in text
+
+
+@pytest.mark.parametrize(
+    ("kind", "traits", "keys", "status", "expected"),
+    [
+        ("llama.cpp", {}, {}, 0, "llama.cpp, m.gguf, 4 slots of 64"),
+        ("llama.cpp", {"slots": 1}, {}, 0, "give it --parallel 4"),
+        ("llama.cpp", {"load": False}, {}, 0, "drop --no-slots"),
+        ("llama.cpp", {}, {"engine": "vllm"}, 1, "is this a vLLM server?"),
+        ("vllm", {}, {}, 0, "--scheduling-policy priority"),
+        ("vllm", {"prefix_cache": False}, {}, 0, "without --enable-prefix-caching"),
+        ("vllm", {}, {"engine": "openai"}, 0, "it would draft in token ids"),
+        ("openai", {}, {}, 0, "2048 tokens are assumed: set `window`"),
+    ],
+)
+async def test_every_kind_of_tail_gets_its_own_advice(
+    check, lookalikes, kind, traits, keys, status, expected
+):
+    async with Tail(kind, **traits) as tail:
+        models = pair(await lookalikes(plugin=True), tail)
+        models["small"] |= keys
+        got, text = await check(models)
+    assert got == status and expected in text
+    assert not tail.calls
 
 
 async def test_a_key_is_needed_only_where_the_gateway_would_send_it(check, lookalikes):

@@ -1,0 +1,86 @@
+"""A server that answers as one of the four kinds does, until a test makes it misbehave."""
+
+import aiohttp
+from aiohttp import web
+
+from spectre.gateway.drafters.probe import probe
+from spectre.gateway.endpoint import Endpoint
+
+BY_ID = ("sglang", "llama.cpp", "vllm")
+KINDS = (*BY_ID, "openai")
+VOCABULARY = 100
+GENERATING = ("/generate", "/completion", "/v1/completions")
+
+
+class Tail:
+    def __init__(self, kind, slots=4, load=True, prefix_cache=True, **settings):
+        self.kind, self.calls = kind, []  # calls: the bodies of those that generate
+        self.ids, self.text, self.count = [7], "a", 3  # what it answers, and says it has read
+        self.fault = None  # a coroutine function; if it gives a response, that is sent instead
+        card = {"id": "org/model"}
+        self.routes = {"/health": {}, "/v1/models": {"data": [card]}}
+        if kind == "sglang":
+            self.routes["/server_info"] = {"model_path": "m", "max_req_input_len": 64, **settings}
+        elif kind == "llama.cpp":
+            card |= {"owned_by": "llamacpp", "meta": {"n_vocab": VOCABULARY}}
+            self.routes["/props"] = {
+                "total_slots": slots,
+                "model_path": "m.gguf",
+                "default_generation_settings": {"n_ctx": 64},
+            }
+            self.routes |= {"/slots": []} if load else {}
+        elif kind == "vllm":
+            card |= {"owned_by": "vllm", "max_model_len": 64}
+            self.routes["/metrics"] = (
+                f'vllm:cache_config_info{{enable_prefix_caching="{prefix_cache}"}} 1.0\n'
+                'vllm:num_requests_running{engine="0"} 2.0\n'
+                'vllm:num_requests_running{engine="1"} 1.0\n'
+                'vllm:num_requests_waiting{engine="0"} 4.0\n'
+                'vllm:num_requests_waiting_by_reason{engine="0",reason="capacity"} 4.0\n'
+            )
+        if kind != "openai":
+            self.routes["/tokenize"] = {"tokens": [1]}
+
+    async def __aenter__(self):
+        server = web.Server(self._handle, handler_cancellation=True)
+        self._runner = web.ServerRunner(server, shutdown_timeout=0.01)
+        await self._runner.setup()
+        await web.TCPSite(self._runner, "127.0.0.1", 0).start()
+        self.url = f"http://127.0.0.1:{self._runner.addresses[0][1]}"
+        self._session = aiohttp.ClientSession()
+        return self
+
+    async def __aexit__(self, *_):
+        await self._session.close()
+        await self._runner.cleanup()
+
+    async def engine(self, kind="auto", name=""):
+        return await probe(self._session, Endpoint(self.url), kind, name)
+
+    async def _handle(self, request):
+        if request.path in GENERATING:
+            self.calls.append(body := await request.json())
+            if self.fault and (response := await self.fault(request)) is not None:
+                return response
+            return web.json_response(self._answer(body))
+        if request.path == "/detokenize":
+            runs = (await request.json())["tokens"]
+            if self.kind == "vllm":
+                return web.json_response({"prompt": "a" * (runs[0] < VOCABULARY)})
+            return web.json_response({"text": ["a" * (ids[0] < VOCABULARY) for ids in runs]})
+        match self.routes.get(request.path, 404):
+            case int(status):
+                return web.Response(status=status)
+            case str(text):
+                return web.Response(text=text)
+            case value:
+                return web.json_response(value)
+
+    def _answer(self, body):
+        if self.kind == "sglang":
+            reply = {"output_ids": self.ids, "text": self.text}
+            return [reply | {"meta_info": {"prompt_tokens": self.count}}] * len(body["rid"])
+        if self.kind == "llama.cpp":
+            return {"tokens": self.ids, "content": self.text, "timings": {"cache_n": self.count}}
+        choice = {"text": self.text, "token_ids": self.ids}
+        return {"choices": [choice], "usage": {"prompt_tokens": self.count}}
