@@ -9,8 +9,9 @@ unexport PYTHONDONTWRITEBYTECODE
 LLAMA_PACKAGE := llama_cpp_python-0.3.38
 LLAMA_URL := https://files.pythonhosted.org/packages/6c/50/e3eba8a25c3927659da15d80bdc3f5ce8692f4f7cda16eeabde5185e1164/$(LLAMA_PACKAGE).tar.gz
 LLAMA_SHA256 := 0570c9736b5e2a239b651da18687238eeba7fc2369dcdfd8cbb009dc1321e23f
+GENERIC_LLAMA := $(CURDIR)/.venv/llama.cpp
 
-.PHONY: demo llama test exactness lint types lock
+.PHONY: demo llama any-llama test exactness lint types lock
 
 demo: $(READY)
 	$(BIN)/spectre demo $(ARGS)
@@ -18,8 +19,15 @@ demo: $(READY)
 # llama-server, compiled for this processor. It needs cmake and a C++ compiler.
 llama: $(BIN)/llama-server
 
-test: $(READY)
-	$(BIN)/pytest $(ARGS)
+# For the tests, where there is no other: conda-forge's build is slower, but needs no compiling.
+any-llama: | $(BIN)/uv
+	@PATH="$(BIN):$$PATH:$(GENERIC_LLAMA)/bin" command -v llama-server >/dev/null \
+		|| { command -v micromamba >/dev/null && micromamba create --quiet --yes \
+			--prefix "$(GENERIC_LLAMA)" --channel conda-forge "llama.cpp=*=cpu*"; } \
+		|| echo "There is no llama-server, so its tests cannot run: see make llama."
+
+test: $(READY) any-llama
+	PATH="$(CURDIR)/$(BIN):$$PATH:$(GENERIC_LLAMA)/bin" $(BIN)/pytest $(ARGS)
 
 # On a GPU where there is one, with SGLang's own attention, CUDA graphs and overlap scheduler.
 exactness: $(READY)
