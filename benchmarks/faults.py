@@ -22,6 +22,10 @@ from spectre.gateway.tools.prompts import Prompt
 from spectre.gateway.tools.terminal import ToolError
 from spectre.gateway.tools.trials import Trial
 
+QUESTIONS = (  # with long answers
+    "Explain in detail why the seasons change.",
+    "Write a long letter to a friend about moving to a new city.",
+)
 HEALTHY_STEPS = 5
 SLOW_PERIOD = 0.2  # seconds
 FLAP_SECONDS = 1.5, 3.0  # dead, then starting and alive
@@ -88,7 +92,7 @@ async def suffer(
                 fault.append(asyncio.create_task(FAULTS[name](gateway.tail)))
 
     async def ask(server: Endpoint, prompt: Prompt) -> Trial:
-        body = rig.BODY | {"messages": prompt.messages, "max_tokens": tokens, "ignore_eos": True}
+        body = rig.BODY | {"messages": prompt.messages, "max_tokens": tokens}
         show = on_text if server is gateway.endpoint else None
         answer = await stream.ask(held.session, server, body | {"cache_salt": rig.SALT}, show=show)
         return Trial(prompt, 0, answer, answer.seconds)
@@ -113,14 +117,15 @@ def longest(trials: list[Trial]) -> float:
     return max(seconds for trial in trials for _, seconds in trial.answer.steps())
 
 
-async def measure(args: argparse.Namespace, held: rig.Rig, chosen: list[Prompt]) -> None:
+async def measure(args: argparse.Namespace, held: rig.Rig) -> None:
     saved = {}
-    with Servers(held) as servers:
+    pair = [Prompt(text, "prose", [{"role": "user", "content": text}]) for text in QUESTIONS]
+    await held.prefill(pair)
+    with Servers(held, args.set) as servers:
         results.head("A faulty tail, from the fault on", COLUMNS)
         for name in args.faults:
             (tail,) = await servers.tails(TAILS["llama.cpp"])
             gateway = await servers.gateway(tail)
-            pair = [chosen[0], chosen[-1]]
             trials, plain = await suffer(name, held, gateway, pair, args.fault_tokens)
             servers.stop()
             both = figures(trials, plain)

@@ -118,7 +118,7 @@ def show(point: Point, baseline: Point, failures: int) -> None:
 
 async def lend(args: argparse.Namespace, held: rig.Rig, chosen: list[Prompt]) -> None:
     body = rig.BODY | {"max_tokens": args.max_tokens}
-    with Servers(held) as servers:
+    with Servers(held, args.set) as servers:
         (tail,) = await servers.tails(TAILS[args.tail])
         for part in ("sweep", "bypass"):
             if part not in args.parts:
@@ -143,12 +143,12 @@ async def lend(args: argparse.Namespace, held: rig.Rig, chosen: list[Prompt]) ->
 
 
 async def measure(args: argparse.Namespace, held: rig.Rig) -> None:
-    chosen = short(prompts.choose(prompts.load(args.prompts), 1))[: args.count]
-    await held.prefill(chosen)
     if {"sweep", "bypass"} & set(args.parts):
+        chosen = short(prompts.choose(prompts.load(args.prompts), 1))[: args.count]
+        await held.prefill(chosen)
         await lend(args, held, chosen)
     if "faults" in args.parts:
-        await faults.measure(args, held, chosen)
+        await faults.measure(args, held)
 
 
 def main() -> None:

@@ -153,7 +153,7 @@ async def measure(args: argparse.Namespace, held: rig.Rig) -> None:
         saved["prompts"].append(facts)
 
     warnings = []
-    with Servers(held) as servers:
+    with Servers(held, args.set) as servers:
         results.head("Compression", COLUMNS)
         for name in SIDES:
             if args.sides and not {name, name.partition(":")[0]} & set(args.sides):

@@ -3,8 +3,10 @@
 import argparse
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import msgspec
+import yaml
 
 from spectre.gateway.tools.counters import total
 from spectre.gateway.tools.figures import Figures, divide
@@ -16,6 +18,19 @@ def add_options(parser: argparse.ArgumentParser, max_tokens: int) -> None:
     add("--prompts", type=Path, metavar="FILE", help="Spec-Bench's question.jsonl")
     add("--max-tokens", type=int, default=max_tokens, help=f"default: {max_tokens}")
     add("--json", type=Path, default=Path("build/benchmarks"), metavar="FOLDER")
+    add(
+        "--set",
+        type=_setting,
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="for the target in every gateway's config, as in mode=ordinary",
+    )
+
+
+def _setting(text: str) -> tuple[str, Any]:
+    key, value = text.split("=", 1)
+    return key, yaml.safe_load(value)
 
 
 def save(folder: Path, name: str, result: object) -> None:

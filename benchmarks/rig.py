@@ -2,7 +2,7 @@
 
     python -m benchmarks.rig
 
-holds them until Ctrl-C, in about 17 GiB. A benchmark uses a running rig if it finds one on its
+holds them until Ctrl-C, in about 18 GiB. A benchmark uses a running rig if it finds one on its
 --port, with the prompts that earlier ones left in its caches, and else starts its own.
 """
 

@@ -29,7 +29,7 @@ WARM_UP_TOKENS = 40
 POLL_SECONDS = 0.25
 IDLE_SECONDS = 3  # at under IDLE_SHARE of a core: the work is over
 IDLE_SHARE = 0.08
-SGLANG_TAIL_BYTES = 2 * GIB
+TAIL_BYTES = {"sglang": 3.1 * GIB, "llama.cpp": 0.7 * GIB}  # with a gateway
 
 
 @dataclass(frozen=True)
@@ -163,8 +163,9 @@ class Gateway(Process):
 class Servers(contextlib.AbstractContextManager["Servers"]):
     """Starts servers, and stops at its end those that are left."""
 
-    def __init__(self, rig: Rig, streams: int = 2) -> None:
-        self._rig, self._streams = rig, streams
+    def __init__(self, rig: Rig, settings: list[tuple[str, Any]], streams: int = 2) -> None:
+        """`settings` go to the target of every gateway."""
+        self._rig, self._settings, self._streams = rig, dict(settings), streams
         self._ports = itertools.count(rig.port + 20)
         self._started: list[Process] = []
         self.logs = Path(tempfile.mkdtemp(prefix="spectre-benchmark-"))
@@ -181,11 +182,10 @@ class Servers(contextlib.AbstractContextManager["Servers"]):
         self._started.clear()
 
     async def tails(self, *kinds: TailKind) -> list[Tail]:
-        needed = SGLANG_TAIL_BYTES * sum(kind.engine == "sglang" for kind in kinds)
+        needed = sum(TAIL_BYTES[kind.engine] for kind in kinds)
         if needed > (free := machine.free_memory()):
             raise ToolError(
-                f"these tails need {needed / GIB:.1f} GiB, and {free / GIB:.1f} GiB is free:"
-                " measure fewer SGLang tails in one run"
+                f"these tails need {needed / GIB:.1f} GiB, and {free / GIB:.1f} GiB is free"
             )
         tails = [self._tail(kind) for kind in kinds]
         for tail in tails:
@@ -202,7 +202,9 @@ class Servers(contextlib.AbstractContextManager["Servers"]):
         """Warmed up. `target` and `drafter` are added to those models' settings."""
         port = self._port()
         config = replace(tail.launch, port=port).gateway_config()
-        config["models"]["target"] |= {"urls": [self._rig.plugin.url]} | (target or {})
+        config["models"]["target"] |= (
+            {"urls": [self._rig.plugin.url]} | self._settings | (target or {})
+        )
         config["models"]["drafter"] |= {"urls": [tail.endpoint.url]} | (drafter or {})
         path = self.logs / f"gateway-{port}.yaml"
         path.write_text(yaml.safe_dump(config, sort_keys=False))

@@ -2,7 +2,8 @@
 
     python -m benchmarks.speedup --prompts question.jsonl [SUITE ...] [--tails TAIL ...]
 
-All tails are sides of one run. docs/benchmarks.md has the method and the results.
+The tails are sides of one run, as far as the memory goes: an SGLang tail takes 3 GiB.
+docs/benchmarks.md has the method and the results.
 """
 
 import argparse
@@ -12,15 +13,16 @@ from typing import Any
 
 from benchmarks import results, rig
 from benchmarks.results import milliseconds, number, percent
-from benchmarks.sides import TAILS, Gateway, Servers
-from spectre.gateway.tools import prompts, stream
+from benchmarks.sides import TAIL_BYTES, TAILS, Gateway, Servers
+from spectre.gateway.tools import machine, prompts, stream
 from spectre.gateway.tools.prompts import Prompt
 from spectre.gateway.tools.report import Report, report
 from spectre.gateway.tools.terminal import ToolError, note
 from spectre.gateway.tools.trials import Run, Side, Workload
 
 MODES = ("auto", "ordinary", "parallel")
-TEXT_TAILS = {"text": "llama.cpp", "text-sglang": "sglang"}  # these, with `engine: openai`
+# The text tails get `engine: openai`.
+KINDS = TAILS | {"text": TAILS["llama.cpp"], "text-sglang": TAILS["sglang"]}
 SCHEMA = {
     "type": "object",
     "properties": {
@@ -77,23 +79,36 @@ class PrimedRun(Run):
                 note(f"  {trial.prompt.group}, {side.name}: {rate:.2f} tokens/s")
 
 
-async def start(args: argparse.Namespace, servers: Servers) -> dict[str, Gateway]:
+def batches(tails: list[str], free: float) -> list[list[str]]:
+    """As many tails at a time as the memory holds."""
+    found, used = [[]], 0.0
+    for name in tails:
+        needed = TAIL_BYTES[KINDS[name].engine]
+        if KINDS[name].engine == "sglang" and KINDS[name] in (KINDS[other] for other in found[-1]):
+            needed = 0
+        if found[-1] and used + needed > free:
+            found.append([])
+            used = 0
+        found[-1].append(name)
+        used += needed
+    return found
+
+
+async def start(tails: list[str], modes: list[str], servers: Servers) -> dict[str, Gateway]:
     """A gateway for each side. Sides share an SGLang tail, for memory's sake, and no other."""
-    kinds = {name: TAILS[TEXT_TAILS.get(name, name)] for name in args.tails}
-    large = list({kind: None for kind in kinds.values() if kind.engine == "sglang"})
+    large = list({KINDS[name]: None for name in tails if KINDS[name].engine == "sglang"})
     shared = dict(zip(large, await servers.tails(*large), strict=True))
     gateways = {}
-    for name, kind in kinds.items():
-        for mode in args.modes:
-            tail = shared.get(kind) or (await servers.tails(kind))[0]
+    for name in tails:
+        for mode in modes:
             side = name if mode == "auto" else f"{name}, {mode}"
-            drafter = {"engine": "openai"} if name in TEXT_TAILS else {}
+            target = {} if mode == "auto" else {"mode": mode}
+            drafter = {"engine": "openai"} if name.startswith("text") else {}
             try:
-                gateways[side] = await servers.gateway(tail, {"mode": mode}, drafter)
+                tail = shared.get(KINDS[name]) or (await servers.tails(KINDS[name]))[0]
+                gateways[side] = await servers.gateway(tail, target, drafter)
             except (ToolError, stream.AnswerError) as error:
                 print(f"**{side} is left out**: {error}", flush=True)
-    if not gateways:
-        raise ToolError("no side is drafting")
     return gateways
 
 
@@ -131,27 +146,36 @@ def show(name: str, result: Report, sides: list[Side]) -> None:
             print(f"\n**{side.name}: {len(side.failures)} failed**: {side.failures[0]['error']}")
 
 
+async def run_suite(
+    name: str, args: argparse.Namespace, held: rig.Rig, gateways: dict[str, Gateway]
+) -> None:
+    suite = SUITES[name]
+    picked = suite.pick(prompts.choose(prompts.load(args.prompts), args.per_group))
+    if not suite.cold:
+        await held.prefill(picked)
+    sides = [Side("stock", held.stock), *(each.side(side) for side, each in gateways.items())]
+    body = rig.BODY | {"max_tokens": args.max_tokens} | suite.changes
+    work = Workload(picked, body, suite.streams, salt=None if suite.cold else rig.SALT)
+    interrupted = True
+    try:
+        await PrimedRun(held, work, {} if suite.cold else gateways).measure(sides)
+        interrupted = False
+    finally:
+        result = report(work, sides, interrupted=interrupted)
+        results.save(args.json, "_".join([name, *gateways]).replace(", ", "-"), result)
+        show(f"{name} (interrupted)" if interrupted else name, result, sides)
+
+
 async def measure(args: argparse.Namespace, held: rig.Rig) -> None:
-    chosen = prompts.choose(prompts.load(args.prompts), args.per_group)
     suites = args.suites or list(SUITES)
-    with Servers(held, max(2, *(SUITES[name].streams for name in suites))) as servers:
-        gateways = await start(args, servers)
-        for name in suites:
-            suite = SUITES[name]
-            picked = suite.pick(chosen)
-            if not suite.cold:
-                await held.prefill(picked)
-            sides = [Side("stock", held.stock), *(g.side(side) for side, g in gateways.items())]
-            body = rig.BODY | {"max_tokens": args.max_tokens} | suite.changes
-            work = Workload(picked, body, suite.streams, salt=None if suite.cold else rig.SALT)
-            interrupted = True
-            try:
-                await PrimedRun(held, work, {} if suite.cold else gateways).measure(sides)
-                interrupted = False
-            finally:
-                result = report(work, sides, interrupted=interrupted)
-                results.save(args.json, "-".join([name, *args.tails]), result)
-                show(f"{name} (interrupted)" if interrupted else name, result, sides)
+    runs = batches(args.tails, machine.free_memory())
+    if len(runs) > 1:
+        note(f"For lack of memory, in {len(runs)} runs: {'; '.join(map(', '.join, runs))}")
+    for tails in runs:
+        with Servers(held, args.set, max(2, *(SUITES[name].streams for name in suites))) as servers:
+            if gateways := await start(tails, args.modes, servers):
+                for name in suites:
+                    await run_suite(name, args, held, gateways)
 
 
 def main() -> None:
@@ -159,7 +183,7 @@ def main() -> None:
     results.add_options(parser, max_tokens=96)
     add = parser.add_argument
     add("suites", nargs="*", metavar="SUITE", help=f"{', '.join(SUITES)} (default: all)")
-    add("--tails", nargs="+", choices=[*TAILS, *TEXT_TAILS], default=["llama.cpp"])
+    add("--tails", nargs="+", choices=KINDS, default=["llama.cpp"])
     add("--modes", nargs="+", choices=MODES, default=["auto"], help="a side for each, and tail")
     add("--per-group", type=int, default=2)
     args = parser.parse_args()
