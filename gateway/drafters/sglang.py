@@ -26,6 +26,7 @@ from .base import (
 )
 from .calls import Call, IdDrafter, completion, counted, salt
 from .http import DRAFT_TIMEOUT, LOAD_TIMEOUT, Count, NotOffered, Tokens, fetch, positive, read
+from .sglang_streams import StreamDrafter, detect
 from .vocab_size import find_vocab_size
 
 MAX_ABORTS = 64  # on their way at once; the others' requests end by themselves, a little later
@@ -74,6 +75,8 @@ class SglangEngine:
         self._marks = marks(facts.settings)
 
     def drafter(self) -> Drafter:
+        if self.facts.plugin:
+            return StreamDrafter(self._session, self._endpoint, self.facts)
         return _Drafter(self)
 
     async def complete(self, text: str, count: int, cache_salt: str | None) -> Completion:
@@ -186,6 +189,7 @@ async def probe(session: aiohttp.ClientSession, endpoint: Endpoint, name: str) -
         slots=_slots(settings),
         cache_tokens=positive(settings.get("max_total_num_tokens")),
         prefix_cache=not settings.get("disable_radix_cache"),
+        plugin=await detect(session, endpoint),
     )
     return SglangEngine(session, endpoint, facts)
 
