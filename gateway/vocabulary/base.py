@@ -2,6 +2,8 @@
 
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import takewhile
+from operator import eq
 
 Message = dict[str, str]
 Render = Callable[[Sequence[Message]], Awaitable[str | None]]
@@ -48,3 +50,8 @@ class Vocabulary:
             if tuple(ids[: len(self.anchor)]) == self.anchor:
                 return ids[len(self.anchor) :]
         return await self.tokenize(text)
+
+
+def shared(one: Iterable[object], other: Iterable[object]) -> int:
+    """How many items the two start with alike."""
+    return sum(takewhile(bool, map(eq, one, other)))

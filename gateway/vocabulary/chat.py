@@ -3,9 +3,8 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import takewhile
 
-from .base import Message, Render, Vocabulary
+from .base import Message, Render, Vocabulary, shared
 
 _ROLES = ("system", "user", "assistant", "user")
 PROBE = tuple({"role": role, "content": f"Probe{n}probe"} for n, role in enumerate(_ROLES))
@@ -33,7 +32,7 @@ class Markers:
         first, *rest = re.split(f"({'|'.join(map(re.escape, markers))})", prompt)
         if not rest or roles[rest[-2]] != "assistant":
             return None
-        opened = max(_shared(first, opening) for opening in self.openings)
+        opened = max(shared(first, opening) for opening in self.openings)
         if not opened and all(self.openings):
             return None
         turns = [("system" if roles[rest[0]] == "user" else "user", first[opened:])]
@@ -78,7 +77,3 @@ def without_system(messages: Sequence[Message]) -> list[Message]:
         case [{"role": "system", "content": system}, first, *rest]:
             return [{**first, "content": f"{system}\n\n{first['content']}"}, *rest]
     return list(messages)
-
-
-def _shared(one: str, other: str) -> int:
-    return sum(takewhile(bool, map(str.__eq__, one, other)))

@@ -5,7 +5,7 @@ from array import array
 from collections.abc import Sequence
 from itertools import accumulate
 
-from .base import Vocabulary
+from .base import Vocabulary, shared
 from .bridge import Bridge
 from .healing import Habits, encode_open, hold_back
 
@@ -50,7 +50,7 @@ class Spelling:
             old, new = self._ids[start:end], list(continuation[start:end])
             if old == new:
                 return end
-            same = next(i for i, (a, b) in enumerate(zip(old, new, strict=True)) if a != b)
+            same = shared(old, new)
             end = start + same
             if same >= CONTEXT:
                 return end

@@ -18,10 +18,9 @@ BATCH = 1024  # runs in a call: an engine decodes them on the loop that streams 
 ENDS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>")
 # No route says which tokens are special. Ordinary ones do not have brackets around a word.
 SPECIAL = re.compile(rb"<[^\s<>]*[A-Za-z][^\s<>]*>|\[/?[A-Z_]{3,}\]")
-# A character of four bytes from an unused plane, which no vocabulary has merged, starts so.
-LEAD = 0xF1
-# Some lead bytes allow only a low byte after them, and some only a high one.
-FILLERS = (range(0x81, 0x90), range(0xB1, 0xC0))
+# Rare characters of four bytes, which a vocabulary is likely to spell byte by byte. Some first
+# bytes allow only a high byte after them and some only a low one, so these end in both kinds.
+RARE = [bytes([0xF0, 0xB1 + n, 0xB1 + n, 0x81 + n]).decode() for n in range(15)]
 
 
 class Table:
@@ -35,17 +34,16 @@ class Table:
         self._known = bytearray(size)
         self._before: tuple[int, ...] = ()
         self._before_text = ""
-        self._fillers: list[tuple[int, int]] = []  # the ids of LEAD and of a byte that can follow
+        self._bytes: list[int] = []  # the ids of the four bytes of a rare character
 
     async def begin(self, engine: Engine) -> None:
         self._before = tuple(await engine.tokenize("a"))
         self._before_text = (await _decode(engine, [self._before]))[0]
-        for choices in FILLERS:
-            for byte in choices:
-                ids = (await engine.tokenize(bytes([LEAD, byte, byte, byte]).decode()))[-4:]
-                if len(ids) == 4 and ids[0] != ids[1] == ids[2] == ids[3]:
-                    self._fillers.append((ids[0], ids[1]))
-                    break
+        for character in RARE:
+            ids = (await engine.tokenize(character))[-4:]
+            if len(ids) == 4 and ids[0] != ids[1] == ids[2] != ids[3]:
+                self._bytes = ids
+                break
         if (await _decode(engine, [self._before * 2]))[0].endswith(" a"):
             self.anchor = tuple(await engine.tokenize(ANCHOR))
         for name in ENDS:
@@ -76,8 +74,7 @@ class Table:
     async def _parts(self, engine: Engine, texts: dict[int, str]) -> dict[int, bytes]:
         """Tries known bytes before and after each token until all its characters are whole."""
         found: dict[int, bytes] = {}
-        for (lead, filler), after, before in product(self._fillers, range(4), range(4)):
-            left = (lead, *[filler] * (before - 1)) if before else ()
+        for filler, after, before in product(self._bytes[2:], range(4), range(4)):
             tried = [
                 token
                 for token, text in texts.items()
@@ -85,7 +82,7 @@ class Table:
                 and (not before or text.startswith(LOST * (4 - before)))
                 and (not after or text.endswith(LOST))
             ]
-            runs = [(*left, token, *[filler] * after) for token in tried]
+            runs = [(*self._bytes[:before], token, *[filler] * after) for token in tried]
             for token, text in zip(tried, await self._after(engine, runs), strict=True):
                 if LOST not in text:
                     whole = text.encode()
