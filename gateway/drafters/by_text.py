@@ -28,14 +28,21 @@ class _Stream:
 class ByText:
     """`tail` is the tail's vocabulary, where the config names one: it may bring a template."""
 
-    def __init__(self, engine: Engine, target: Vocabulary, tail: Vocabulary | None = None) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        target: Vocabulary,
+        tail: Vocabulary | None = None,
+        window: int | None = None,
+    ) -> None:
         self._engine, self._target, self._tail = engine, target, tail
+        self._window = window or engine.facts.window
         self._streams: dict[int, _Stream] = {}
         self._bridge: Bridge | None = None
         self._learning = asyncio.Lock()
 
     def open(self, stream: int, prompt: Sequence[int], cache_salt: str | None) -> None:
-        self._streams[stream] = _Stream(prompt, cache_salt, Excerpt(self._engine.facts.window))
+        self._streams[stream] = _Stream(prompt, cache_salt, Excerpt(self._window))
 
     def close(self, stream: int) -> None:
         self._streams.pop(stream, None)
@@ -53,7 +60,7 @@ class ByText:
             state.spelling, state.prompt = Spelling(bridge, state.prompt, lead), ()
         state.spelling.follow(request.continuation)
         context = state.spelling.context()
-        count = min(request.count, max(1, self._engine.facts.window // 16))
+        count = min(request.count, max(1, self._window // 16))
         text, held = hold_back(state.excerpt.of(state.spelling.text), bridge.habits, as_text=True)
         if not text:
             return Guess(())
