@@ -1,16 +1,21 @@
-"""All that the proxy knows of speculation: a tag for a request, and a status for a replica."""
+"""All that the proxy knows of speculation: tags for requests, turnstiles for tails, a status."""
 
 import asyncio
 import itertools
 import secrets
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 
 import aiohttp
 from prometheus_client import CollectorRegistry
 
 from .draft_metrics import DraftMetrics
+from .drafters.compressed import Compressor
 from .feeder import Feeder, Target
+from .note import Note
+from .speculation.lender import Terms
 from .tails import Tail, TailWatch
+from .turnstile import Turnstile
 
 __all__ = ["Accelerator", "Tail", "Target"]
 
@@ -19,6 +24,7 @@ KEEP_ALIVE_SECONDS = 3  # under SGLang's 5, so that the engine never closes a co
 
 class Accelerator:
     def __init__(self, registry: CollectorRegistry | None) -> None:
+        self.turnstiles: dict[str, Turnstile] = {}  # by the tail's URL, whatever names it has
         self._metrics = DraftMetrics(registry)
         # No limit on connections: the core has at most one call in flight for each sequence.
         connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEP_ALIVE_SECONDS)
@@ -26,26 +32,34 @@ class Accelerator:
             connector=connector, cookie_jar=aiohttp.DummyCookieJar()
         )
         self._feeders: dict[tuple[str, str], Feeder] = {}
-        self._watches: dict[Tail, TailWatch] = {}
+        self._watches: dict[object, TailWatch] = {}
+        self._compressors: dict[str, Compressor] = {}
+        self._closing: set[asyncio.Task[None]] = set()
         self._requests = itertools.count(1)
 
     def configure(self, targets: Iterable[Target]) -> None:
         """Replicas that stay keep their links, and what was learned about them."""
         wanted = {(target.model, target.endpoint.url): target for target in targets}
-        tails = {tail for target in wanted.values() for tail in target.tails}
-        for tail in tails - self._watches.keys():
-            self._watches[tail] = TailWatch(tail, self._session, self._tails_changed)
-        for tail in self._watches.keys() - tails:
-            self._watches.pop(tail).task.cancel()
+        self._configure_tails([tail for target in wanted.values() for tail in target.tails])
+        compression = {target.model: target.compression for target in wanted.values()}
+        for model, compressor in list(self._compressors.items()):
+            if compression.get(model) != compressor.settings:
+                self._await_at_close(asyncio.create_task(self._compressors.pop(model).close()))
+        for model in compression.keys() - self._compressors.keys():
+            self._compressors[model] = Compressor(compression[model])
         for key, feeder in list(self._feeders.items()):
             if key not in wanted or wanted[key].endpoint != feeder.target.endpoint:
-                self._feeders.pop(key).task.cancel()
+                self._stop(self._feeders.pop(key).task)
         for key, target in wanted.items():
+            compressor = self._compressors[target.model]
             if key not in self._feeders:
                 # The id cannot be guessed, so nobody else can tag a request for this link.
                 gateway = secrets.token_urlsafe(12)
-                self._feeders[key] = Feeder(target, gateway, self._session, self._metrics)
-            self._feeders[key].configure(target, [self._watches[tail] for tail in target.tails])
+                self._feeders[key] = Feeder(
+                    target, compressor, gateway, self._session, self._metrics
+                )
+            watches = [self._watches[tail.identity] for tail in target.tails]
+            self._feeders[key].configure(target, watches, compressor)
 
     def tag(self, model: str, url: str) -> str | None:
         """Also while the link is down: the engine announces tagged requests once it is back."""
@@ -54,17 +68,51 @@ class Accelerator:
             return None
         return f"{feeder.gateway}.{next(self._requests)}"
 
+    def attach(self, model: str, url: str, tag: str, note: Note) -> Callable[[], object]:
+        """To a tag just made. Returns what removes it again."""
+        notes = self._feeders[model, url].notes
+        notes[tag] = note
+        return partial(notes.pop, tag)
+
     def status(self, model: str, url: str) -> dict[str, object] | None:
         feeder = self._feeders.get((model, url))
         return feeder.status() if feeder else None
 
     async def close(self) -> None:
-        tasks = [part.task for part in self._feeders.values()]
-        tasks += [watch.task for watch in self._watches.values()]
         self.configure(())
-        await asyncio.gather(*tasks, return_exceptions=True)
+        await asyncio.gather(*self._closing, return_exceptions=True)
         await self._session.close()
 
-    def _tails_changed(self) -> None:
+    def _configure_tails(self, tails: list[Tail]) -> None:
+        wanted = {tail.identity: tail for tail in tails}
+        for identity in self._watches.keys() - wanted.keys():
+            self._stop(self._watches.pop(identity).task)
+        for url in self.turnstiles.keys() - {tail.endpoint.url for tail in tails}:
+            self._stop(self.turnstiles.pop(url).task)
+        terms: dict[str, list[Terms]] = {}
+        for identity, tail in wanted.items():
+            url = tail.endpoint.url
+            changed = partial(self._tail_changed, url)
+            if url not in self.turnstiles:
+                self.turnstiles[url] = Turnstile(tail.name, self._metrics, changed)
+            if identity not in self._watches:
+                turnstile = self.turnstiles[url]
+                self._watches[identity] = TailWatch(tail, turnstile, self._session, changed)
+            self._watches[identity].tail = tail
+            terms.setdefault(url, []).append(tail.terms)
+        for url, each in terms.items():  # an engine under two names gets the stricter of each
+            strictest = min(t.max_slowdown for t in each), min(t.draft_steps for t in each)
+            self.turnstiles[url].set_terms(Terms(*strictest))
+
+    def _tail_changed(self, url: str) -> None:
         for feeder in self._feeders.values():
-            feeder.refresh()
+            if any(tail.endpoint.url == url for tail in feeder.target.tails):
+                feeder.refresh()
+
+    def _stop(self, task: asyncio.Task[None]) -> None:
+        task.cancel()
+        self._await_at_close(task)
+
+    def _await_at_close(self, task: asyncio.Task[None]) -> None:
+        self._closing.add(task)
+        task.add_done_callback(self._closing.discard)

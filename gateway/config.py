@@ -4,9 +4,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-Mode = Literal["auto", "ordinary", "parallel"]
+Mode = Literal["auto", "hybrid", "ordinary", "parallel"]
 EngineKind = Literal["auto", "sglang", "vllm", "llama.cpp", "openai"]
 Method = Literal["auto", "none", "head_tail", "query", "llmlingua"]
+LookUp = Literal["auto", "on", "off", "tenant"]
 Lend = Literal["on", "drain", "off"]
 
 
@@ -63,6 +64,12 @@ class Model:
     lend: Lend = "on"
     max_slowdown: float = 0.1  # 1: no budget
     draft_steps: int = 10  # in a row, before its own users get a turn
+    lookup: LookUp = "auto"
+    draft_length: int | None = None  # None: chosen every round
+
+    @property
+    def is_target(self) -> bool:
+        return bool(self.drafters) or self.lookup in ("on", "tenant")
 
 
 @dataclass(frozen=True)
@@ -100,7 +107,7 @@ class Config:
     @property
     def fallback(self) -> str | None:
         """The model that takes unknown names: `default`, or else the only target."""
-        targets = [name for name, model in self.models.items() if model.drafters]
+        targets = [name for name, model in self.models.items() if model.is_target]
         candidates = targets or list(self.models)
         return self.default or (candidates[0] if len(candidates) == 1 else None)
 

@@ -31,6 +31,8 @@ MODEL_VALUES: Parsers = {
     "lend": values.lend,
     "max_slowdown": values.slowdown,
     "draft_steps": values.count,
+    "lookup": values.lookup,
+    "draft_length": values.count,
 }
 MODEL_LISTS: Parsers = {"urls": values.url, "drafters": values.name, "aliases": values.name}
 MODEL_KEYS = (*MODEL_LISTS, *MODEL_VALUES, "key_file", "ca_file", "tokenizer", "compression")
@@ -144,6 +146,8 @@ class _Reader:
             settings["tokenizer"] = self._path_or_name(source)
         if section := fields.get("compression"):
             settings["compression"] = self._compression(section)
+        if settings.get("lookup") in ("on", "tenant") and settings.get("mode", "auto") != "auto":
+            raise fields["lookup"].error("works only with `mode: auto`")
         return Model(**settings)
 
     def _compression(self, node: Node) -> Compression:

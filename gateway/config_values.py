@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import TypeVar, get_args
 from urllib.parse import urlsplit
 
-from spectre.gateway.config import Address, EngineKind, Lend, Method, Mode, Url
+from spectre.gateway.config import Address, EngineKind, Lend, LookUp, Method, Mode, Url
 
 Word = TypeVar("Word", bound=str)
 
@@ -113,11 +113,18 @@ def method(text: str) -> Method:
     return _one_of(text, "method", methods)
 
 
+def _on_or_off(text: str) -> str:
+    return ("off", "on")[int(_SWITCH[text.lower()])] if text.lower() in _SWITCH else text
+
+
 def lend(text: str) -> Lend:
-    if text.lower() in _SWITCH:
-        return "on" if _SWITCH[text.lower()] else "off"
     states: tuple[Lend, ...] = get_args(Lend)
-    return _one_of(text, "state", states)
+    return _one_of(_on_or_off(text), "state", states)
+
+
+def lookup(text: str) -> LookUp:
+    scopes: tuple[LookUp, ...] = get_args(LookUp)
+    return _one_of(_on_or_off(text), "setting", scopes)
 
 
 def _fraction(text: str) -> float:

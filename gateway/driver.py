@@ -1,55 +1,55 @@
 """Carries out the core's commands for one open link, and feeds it what comes back."""
 
 import asyncio
-import logging
-import time
+import contextlib
 from array import array
-from dataclasses import dataclass, field
-
-from prometheus_client import Counter
+from collections.abc import Callable, Mapping, Sequence
 
 from spectre.engine_patches.protocol import Closed, Opened, Verdict
 
+from .caller import Caller
 from .draft_metrics import DraftMetrics
-from .drafters.base import Drafter, DrafterError, DraftRejected, EngineFacts, Request
+from .drafters.base import DrafterError
 from .link import Link
-from .speculation.core import MAX_SEQUENCES, Core
+from .link_meter import LinkMeter
+from .loan import Loan, Pairing
+from .note import Note
+from .speculation.core import Core
 from .speculation.messages import (
+    MAX_SEQUENCES,
     Call,
-    CallFailed,
     Cancel,
-    Drafted,
     Event,
+    Offer,
+    Owned,
+    Predicted,
     Send,
     TailsChanged,
     Tally,
 )
 from .speculation.planner import Planner
-from .tails import TailWatch
-
-logger = logging.getLogger(__name__)
-
-
-@dataclass
-class _Loan:
-    """A tail as it was when last probed, and the sequences that are open on it."""
-
-    watch: TailWatch
-    facts: EngineFacts
-    drafter: Drafter
-    streams: set[int] = field(default_factory=set)
+from .vocabulary.base import Vocabulary, VocabularyError
 
 
 class Driver:
-    def __init__(self, model: str, link: Link, planner: Planner, metrics: DraftMetrics) -> None:
+    def __init__(
+        self,
+        model: str,
+        link: Link,
+        planner: Planner,
+        metrics: DraftMetrics,
+        notes: Mapping[str, Note],
+        vocabulary: Callable[[], Vocabulary | None],
+    ) -> None:
         planner.set_widths(link.hello.widths)
-        self._model, self._link, self._planner, self._metrics = model, link, planner, metrics
+        self._link, self._planner, self._notes, self._vocabulary = link, planner, notes, vocabulary
         self._core = Core(planner, link.hello.vocab_size)
+        self._meter = LinkMeter(model, metrics)
         self._prompts: dict[int, tuple[array[int], str | None]] = {}
-        self._loans: dict[str, _Loan] = {}
-        self._sources: dict[str, str] = {}  # the drafter's name for each tail's URL
-        self._calls: dict[int, asyncio.Task[None]] = {}
-        self._reported: tuple[int, str | None] = 0, None
+        self._caller = Caller(self, self._prompts, metrics, self._handle)
+        self._loans: dict[str, Loan] = {}  # by the tail's URL
+        self._offers: tuple[Offer, ...] = ()
+        self._predictions: dict[int, asyncio.Task[None]] = {}
 
     @property
     def sequences(self) -> int:
@@ -59,44 +59,70 @@ class Driver:
         """Until the link fails."""
         try:
             while True:
-                messages = await self._link.receive()
-                for message in messages:
-                    self._note(message)
-                self._handle(*messages)
+                before, events = len(self._prompts), []
+                for message in await self._link.receive():
+                    events += self._note(message)
+                if len(self._prompts) != before:
+                    self._claim()
+                self._handle(*events, *self._new_offers())
         finally:
-            for task in self._calls.values():
+            self._caller.close()
+            for task in self._predictions.values():
                 task.cancel()
-            self._report(0, None)
+            for loan in self._loans.values():
+                loan.end()
+            self._meter.report(0, None)
 
-    def use(self, watches: list[TailWatch]) -> None:
-        loans = {}
-        for watch in watches:
-            if facts := watch.facts:
-                url = watch.tail.endpoint.url
-                known = self._loans.get(url)
-                same = known is not None and known.facts is facts
-                loans[url] = known if known and same else _Loan(watch, facts, watch.drafter(facts))
-                self._sources[url] = watch.tail.name
-                for counter in self._counters():
-                    counter.labels(self._model, watch.tail.name)  # so that it shows as 0
-        self._loans = loans
-        self._handle(TailsChanged(tuple(loans)))
+    def use(self, pairings: Sequence[Pairing]) -> None:
+        """After any change in the config, a tail or its load."""
+        before, self._loans = self._loans, {}
+        wanted = {pairing.watch.tail.endpoint.url: pairing for pairing in pairings}
+        for url, loan in before.items():
+            if wanted.get(url) == loan.pairing:
+                self._loans[url] = loan
+            else:
+                loan.end()
+        # In two steps: a sequence on a loan that is replaced has to start over on it.
+        if len(self._loans) < len(before):
+            self._handle(*self._new_offers())
+        if new := wanted.keys() - self._loans.keys():
+            for url in new:
+                self._loans[url] = Loan(wanted[url], self._planner, self, self._meter.prefill_rate)
+                self._meter.name(url, wanted[url].watch.tail.name)
+            self._claim()
+        if events := self._new_offers():
+            self._handle(*events)
 
-    def _note(self, message: Opened | Verdict | Closed) -> None:
-        if isinstance(message, Verdict):
-            if step := message.step:
-                metrics, model, count = self._metrics, self._model, len(message.commits)
-                metrics.steps.labels(model).inc(count)
-                metrics.tokens.labels(model).inc(sum(len(c.tokens) for c in message.commits))
-                metrics.step_seconds.labels(model).inc(count * step.seconds)
-                metrics.wait_seconds.labels(model).inc(count * step.waited)
-            return
-        self._prompts.pop(message.sequence, None)
+    def _claim(self) -> None:
         for loan in self._loans.values():
-            loan.streams.discard(message.sequence)
-            loan.drafter.close(message.sequence)
-        if isinstance(message, Opened) and len(self._prompts) < MAX_SEQUENCES:
-            self._prompts[message.sequence] = array("q", message.prompt), message.cache_salt
+            loan.watch.turnstile.demand(self, len(self._prompts))
+
+    def _new_offers(self) -> list[Event]:
+        before, self._offers = self._offers, tuple(loan.offer() for loan in self._loans.values())
+        return [] if self._offers == before else [TailsChanged(self._offers)]
+
+    def _note(self, message: Opened | Verdict | Closed) -> list[Event]:
+        self._meter.saw(message)
+        if isinstance(message, Verdict):
+            return [*self._caller.drop_queued(), message] if message.step else [message]
+        sequence = message.sequence
+        self._prompts.pop(sequence, None)
+        if task := self._predictions.pop(sequence, None):
+            task.cancel()
+        for loan in self._loans.values():
+            loan.close(sequence)
+        if isinstance(message, Closed) or len(self._prompts) >= MAX_SEQUENCES:
+            return [message]
+        self._prompts[sequence] = array("q", message.prompt), message.cache_salt
+        note = self._notes.get(message.tag, Note())
+        if note.prediction and (vocabulary := self._vocabulary()):
+            predicting = self._predict(sequence, note.prediction, vocabulary)
+            self._predictions[sequence] = asyncio.create_task(predicting)
+        return [Owned(sequence, note.tenant), message] if note.tenant else [message]
+
+    async def _predict(self, sequence: int, text: str, vocabulary: Vocabulary) -> None:
+        with contextlib.suppress(DrafterError, VocabularyError):
+            self._handle(Predicted(sequence, tuple(await vocabulary.encode(text))))
 
     def _handle(self, *events: Event) -> None:
         for command in self._core.handle(*events):
@@ -104,57 +130,22 @@ class Driver:
                 case Send():
                     self._link.send(command.drafts)
                 case Call():
-                    call = self._call(command, self._loans[command.tail])
-                    self._calls[command.call] = asyncio.create_task(call)
+                    self._start(command)
                 case Cancel():
-                    self._calls.pop(command.call).cancel()
+                    self._caller.cancel(command)
                 case Tally():
-                    counts = command.offered, command.accepted, command.late, command.rollbacks
-                    for counter, count in zip(self._counters(), counts, strict=True):
-                        if count:
-                            counter.labels(self._model, self._sources[command.tail]).inc(count)
-        self._report(self.sequences, self._planner.plan.mode)
+                    self._meter.tally(command)
+        self._meter.drafted(events)
+        self._meter.report(self.sequences, self._planner.plan.mode)
 
-    async def _call(self, call: Call, loan: _Loan) -> None:
-        source, started, outcome = loan.watch.tail.name, time.monotonic(), "cancelled"
-        asks = [ask for ask in call.asks if ask.sequence in self._prompts]
-        try:
-            for ask in asks:
-                if ask.sequence not in loan.streams:
-                    loan.streams.add(ask.sequence)
-                    loan.drafter.open(ask.sequence, *self._prompts[ask.sequence])
-            requests = [Request(ask.sequence, ask.continuation, ask.count) for ask in asks]
-            replies = await loan.drafter.draft(requests)
-            seconds, outcome = time.monotonic() - started, "ok"
-            guesses = {ask.sequence: guess for ask, guess in zip(asks, replies, strict=True)}
-            tokens = {sequence: guess.tokens for sequence, guess in guesses.items()}
-            confidences = {sequence: guess.confidences for sequence, guess in guesses.items()}
-            event: Event = Drafted(call.call, tokens, seconds, confidences)
-            self._metrics.call_seconds.labels(source).inc(seconds)
-            loan.watch.succeeded()
-        except DraftRejected:
-            event, outcome = CallFailed(call.call, rejected=True), "rejected"
-        except Exception as error:
-            if not isinstance(error, DrafterError):
-                logger.exception("a draft call to %s broke", source)
-            event, outcome = CallFailed(call.call), "failed"
-            loan.watch.failed(error)
-        finally:
-            self._metrics.calls.labels(source, outcome).inc()
-        del self._calls[call.call]
-        self._handle(event)
+    def _start(self, call: Call) -> None:
+        loan = self._loans[call.tail]
+        if not call.warm:  # its sequences may have moved here, and their old seats be wanted
+            for other in self._loans.values():
+                for sequence in [s for s in other.streams if not self._is_on(s, other)]:
+                    other.close(sequence)
+        self._caller.call(call, loan)
 
-    def _counters(self) -> tuple[Counter, ...]:
-        metrics = self._metrics
-        return metrics.offered, metrics.accepted, metrics.late, metrics.rollbacks
-
-    def _report(self, sequences: int, mode: str | None) -> None:
-        """The gauges sum over a model's replicas, so each link adds only its change."""
-        before, old_mode = self._reported
-        self._reported = sequences, mode
-        if sequences != before:
-            self._metrics.sequences.labels(self._model).inc(sequences - before)
-        if mode != old_mode:
-            for name, change in ((old_mode, -1), (mode, 1)):
-                if name:
-                    self._metrics.mode.labels(self._model, name).inc(change)
+    def _is_on(self, sequence: int, loan: Loan) -> bool:
+        track = self._core.tracks.get(sequence)
+        return track is not None and track.tail == loan.watch.tail.endpoint.url

@@ -6,13 +6,21 @@ from dataclasses import dataclass
 
 import aiohttp
 
+from .config import Compression
 from .draft_metrics import MODES, DraftMetrics
+from .drafters.compressed import Compressor
+from .drafters.probe import probe
 from .driver import Driver
 from .endpoint import Endpoint
 from .link import LinkError, connect
-from .speculation.messages import Mode
+from .loan import Pairing
+from .note import Note
+from .speculation.messages import Settings
 from .speculation.planner import Planner
 from .tails import Tail, TailWatch
+from .vocabulary.base import Vocabulary
+from .vocabulary.load import load_vocabulary
+from .vocabulary_watch import LOADING, VocabularyWatch
 
 logger = logging.getLogger(__name__)
 
@@ -21,50 +29,66 @@ FIRST_RETRY, LAST_RETRY = 0.1, 2.0  # seconds
 
 @dataclass(frozen=True)
 class Target:
-    """One replica of a model that has drafters."""
+    """One replica of a model that gets drafts."""
 
     model: str
     endpoint: Endpoint
     tails: tuple[Tail, ...]
-    mode: Mode = "auto"
+    settings: Settings
+    compression: Compression
+    tokenizer: str | None = None
     paused: bool = False
 
 
 class Feeder:
     def __init__(
-        self, target: Target, gateway: str, session: aiohttp.ClientSession, metrics: DraftMetrics
+        self,
+        target: Target,
+        compressor: Compressor,
+        gateway: str,
+        session: aiohttp.ClientSession,
+        metrics: DraftMetrics,
     ) -> None:
         self.target, self.gateway = target, gateway
-        self._session, self._metrics = session, metrics
-        self._planner = Planner(target.mode)  # outlives links and reloads
+        self.notes: dict[str, Note] = {}  # by tag, for open requests
+        self._compressor, self._session, self._metrics = compressor, session, metrics
+        self._planner = Planner(target.settings)  # outlives links and reloads
         self._watches: list[TailWatch] = []
         self._driver: Driver | None = None
         self._fingerprint: str | None = None
+        self._vocabulary: VocabularyWatch | None = None
         self._link_error: LinkError | None = None
-        self._strangers: set[Tail] = set()  # tails with another vocabulary
+        self._untranslatable: set[TailWatch] = set()  # that have been warned of
         for gauge in (metrics.links, metrics.sequences):
             gauge.labels(target.model)
         for mode in MODES:
             metrics.mode.labels(target.model, mode)
         self.task = asyncio.create_task(self._run())
 
-    def configure(self, target: Target, watches: list[TailWatch]) -> None:
-        self.target, self._watches = target, watches
-        self._strangers &= set(target.tails)
-        self._planner.set_mode(target.mode)
+    def configure(self, target: Target, watches: list[TailWatch], compressor: Compressor) -> None:
+        before, self.target = self.target, target
+        self._watches, self._compressor = watches, compressor
+        self._untranslatable &= set(watches)
+        self._planner.configure(target.settings, {tail.endpoint.url for tail in target.tails})
+        if self._driver and target.tokenizer != before.tokenizer:
+            self._watch_vocabulary()
         self.refresh()
 
     def refresh(self) -> None:
         """After any change in the config, the link or a tail."""
         if self._driver is None:
             return
+        pairings = []
         for watch in self._watches:
-            if watch.facts and watch.facts.fingerprint == self._fingerprint:
-                self._strangers.discard(watch.tail)
-            elif watch.facts and watch.tail not in self._strangers:
-                self._strangers.add(watch.tail)
-                self._warn(f"drafter {watch.tail.name}: {self._tail_problem(watch)}")
-        self._driver.use([] if self.target.paused else self._usable())
+            pairing = self._pair(watch)
+            if isinstance(pairing, Pairing):
+                pairings.append(pairing)
+                self._untranslatable.discard(watch)
+            elif watch.engine and watch.tail.lend != "off" and not pairing.endswith(LOADING):
+                if watch not in self._untranslatable:
+                    self._warn(f"drafter {watch.tail.name}: {pairing}")
+                self._untranslatable.add(watch)
+        self._driver.use([] if self.target.paused else pairings)
 
     def status(self) -> dict[str, object]:
         planner, problem = self._planner, self._problem()
@@ -74,14 +98,26 @@ class Feeder:
             "problem": problem,
             "mode": planner.plan.mode if problem is None else "off",
             "sequences": self._driver.sequences if self._driver else 0,
-            "drafters": [
-                {"name": w.tail.name, "url": w.tail.endpoint.url, "problem": self._tail_problem(w)}
-                for w in self._watches
-            ],
+            "drafters": [self._describe(watch) for watch in self._watches],
             "estimates": {
                 "acceptance": round(planner.usual_acceptance, 3),
                 "draft_length": planner.plan.length,
             },
+        }
+
+    def _describe(self, watch: TailWatch) -> dict[str, object]:
+        pairing, facts = self._pair(watch), watch.engine and watch.engine.facts
+        path = None
+        if isinstance(pairing, Pairing) and facts:
+            path = "ids" if pairing.same_ids else "translated" if facts.fingerprint else "text"
+        return {
+            "name": watch.tail.name,
+            "url": watch.tail.endpoint.url,
+            "problem": pairing if isinstance(pairing, str) else None,
+            "engine": facts and facts.kind,
+            "plugin": bool(facts and facts.plugin),
+            "path": path,
+            **watch.turnstile.status(),
         }
 
     async def _run(self) -> None:
@@ -106,32 +142,64 @@ class Feeder:
         async with connect(self._session, self.target.endpoint, self.gateway) as link:
             logger.info("linked to %s at %s", model, self.target.endpoint.url)
             self._fingerprint, self._link_error = link.hello.fingerprint, None
-            self._driver = Driver(model, link, self._planner, self._metrics)
+            self._driver = Driver(
+                model, link, self._planner, self._metrics, self.notes, self._own_vocabulary
+            )
             self._metrics.links.labels(model).inc()
             try:
+                self._watch_vocabulary()
                 self.refresh()
                 await self._driver.run()
             finally:
                 self._metrics.links.labels(model).dec()
                 self._driver = None
+                if self._vocabulary:
+                    self._vocabulary.task.cancel()
 
-    def _usable(self) -> list[TailWatch]:
-        return [watch for watch in self._watches if self._tail_problem(watch) is None]
+    def _watch_vocabulary(self) -> None:
+        """For each link anew: the engine may have come back with another model."""
 
-    def _tail_problem(self, watch: TailWatch) -> str | None:
-        if watch.facts and self._fingerprint not in (None, watch.facts.fingerprint):
-            return "its vocabulary is not the target's: use a drafter from the target's family"
-        return watch.problem
+        async def load() -> Vocabulary:
+            engine = await probe(self._session, self.target.endpoint, "sglang", self.target.model)
+            return await load_vocabulary(self.target.tokenizer, engine)
+
+        if self._vocabulary:
+            self._vocabulary.task.cancel()
+        self._vocabulary = VocabularyWatch(load, self.refresh)
+
+    def _own_vocabulary(self) -> Vocabulary | None:
+        return self._vocabulary.vocabulary if self._vocabulary else None
+
+    def _pair(self, watch: TailWatch) -> Pairing | str:
+        """How this tail drafts for the target, or why it does not."""
+        engine, ours = watch.engine, self._vocabulary
+        if watch.tail.lend == "off":
+            return "lend is off"
+        if engine is None:
+            return watch.problem or ""
+        fingerprint = engine.facts.fingerprint
+        if ours is None or fingerprint == self._fingerprint:
+            return Pairing(watch, engine, self._compressor, self._own_vocabulary())
+        if ours.vocabulary is None:
+            return f"translating for it needs the target's vocabulary: {ours.problem}"
+        theirs = watch.vocabulary(engine) if fingerprint or watch.tail.tokenizer else None
+        if theirs and theirs.vocabulary is None:
+            return f"translating for it needs its vocabulary: {theirs.problem}"
+        tail = theirs.vocabulary if theirs else None
+        return Pairing(watch, engine, self._compressor, ours.vocabulary, tail, same_ids=False)
 
     def _problem(self) -> str | None:
         if self.target.paused:
             return "speculate is 0"
         if self._driver is None:
             return str(self._link_error or "the link is not open yet")
-        if self._usable():
+        pairings = {watch: self._pair(watch) for watch in self._watches}
+        if any(isinstance(pairing, Pairing) for pairing in pairings.values()):
             return None
-        problems = (f"drafter {w.tail.name}: {self._tail_problem(w)}" for w in self._watches)
-        return "; ".join(problems) or "it has no drafter"
+        if not pairings:
+            settings = self.target.settings
+            return None if settings.lookup and settings.mode == "auto" else "it has no drafter"
+        return "; ".join(f"drafter {watch.tail.name}: {why}" for watch, why in pairings.items())
 
     def _warn(self, problem: str) -> None:
         target = self.target

@@ -14,7 +14,8 @@ import aiohttp
 from aiohttp import web
 
 from spectre.gateway.accelerator import Accelerator, Tail, Target
-from spectre.gateway.config import Config
+from spectre.gateway.config import Config, Model
+from spectre.gateway.endpoint import Endpoint
 from spectre.gateway.listeners import BACKLOG, Listeners
 from spectre.gateway.metrics import Metrics
 from spectre.gateway.proxy.client import Client
@@ -22,6 +23,8 @@ from spectre.gateway.proxy.errors import GatewayError
 from spectre.gateway.proxy.fleet import Fleet, Service
 from spectre.gateway.proxy.handler import Proxy
 from spectre.gateway.proxy.headers import wants_websocket
+from spectre.gateway.speculation.lender import Terms
+from spectre.gateway.speculation.messages import Settings
 from spectre.gateway.status import Peers, Status, add
 from spectre.gateway.tls import server_context
 
@@ -33,6 +36,15 @@ _DRAIN_POLL_SECONDS = 0.05
 _VERSION = version("spectre-gateway")
 
 Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
+
+
+def _tail(name: str, model: Model, endpoint: Endpoint) -> Tail:
+    terms = Terms(model.max_slowdown, model.draft_steps)
+    return Tail(name, endpoint, model.engine, model.tokenizer, model.window, model.lend, terms)
+
+
+def _settings(model: Model) -> Settings:
+    return Settings(model.mode, model.draft_length, lookup=model.lookup != "off")
 
 
 class Gateway:
@@ -48,7 +60,7 @@ class Gateway:
         )
         self.accelerator = Accelerator(self.metrics.registry)
         self.fleet = Fleet(self._session, self.metrics, self._configure_drafting)
-        self.proxy = Proxy(config, self.fleet, self._session, self.metrics, self.accelerator.tag)
+        self.proxy = Proxy(config, self.fleet, self._session, self.metrics, self.accelerator)
         self._tls: ssl.SSLContext | None = None
         self._main = web.Server(self._handle, handler_cancellation=True)
         self._status = web.Server(self._handle_status, handler_cancellation=True)
@@ -128,15 +140,17 @@ class Gateway:
                     service.name,
                     replica.endpoint,
                     tuple(
-                        Tail(name, tail.endpoint)
+                        _tail(name, services[name].config, tail.endpoint)
                         for name in service.config.drafters
                         for tail in services[name].replicas
                     ),
-                    service.config.mode,
+                    _settings(service.config),
+                    service.config.compression,
+                    service.config.tokenizer,
                     paused=service.config.speculate == 0,
                 )
                 for service in services.values()
-                if service.config.drafters
+                if service.config.is_target
                 for replica in service.replicas
             ]
         )

@@ -3,19 +3,26 @@
 import asyncio
 import contextlib
 import logging
+import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 import aiohttp
 
-from .drafters import sglang
-from .drafters.base import Drafter, DrafterError, EngineFacts
-from .drafters.compressed import Compressed
+from .config import EngineKind, Lend
+from .drafters.base import DrafterError, Engine
+from .drafters.probe import probe
+from .drafters.sliced import Reading
 from .endpoint import Endpoint
+from .speculation.breaker import Breaker
+from .speculation.lender import Terms
+from .turnstile import Turnstile
+from .vocabulary.load import load_vocabulary
+from .vocabulary_watch import VocabularyWatch
 
 logger = logging.getLogger(__name__)
 
-RETRY_SECONDS = 1.0
 RECHECK_SECONDS = 5.0  # a tail can restart with another model between two draft calls
 
 
@@ -25,53 +32,100 @@ class Tail:
 
     name: str
     endpoint: Endpoint
+    engine: EngineKind = "auto"
+    tokenizer: str | None = None
+    window: int | None = None
+    lend: Lend = "on"
+    terms: Terms = Terms()  # noqa: RUF009 (it is frozen)
+
+    @property
+    def identity(self) -> tuple[object, ...]:
+        """A change in anything else needs no new probe."""
+        return self.name, self.endpoint, self.engine, self.tokenizer, self.window
 
 
 class TailWatch:
     def __init__(
-        self, tail: Tail, session: aiohttp.ClientSession, changed: Callable[[], None]
+        self,
+        tail: Tail,
+        turnstile: Turnstile,
+        session: aiohttp.ClientSession,
+        changed: Callable[[], None],
     ) -> None:
-        self.tail = tail
-        self.facts: EngineFacts | None = None  # None while it cannot draft
+        self.tail, self.turnstile = tail, turnstile
+        self.engine: Engine | None = None  # None while it cannot draft
         self.problem: str | None = "not probed yet"
+        self.breaker, self.reading = Breaker(), Reading(None)
         self._session, self._changed = session, changed
+        self._vocabulary: VocabularyWatch | None = None
         self._failed = asyncio.Event()
         self._warned = False
         self.task = asyncio.create_task(self._watch())
 
-    def drafter(self, facts: EngineFacts) -> Drafter:
-        engine = sglang.SglangDrafter(self._session, self.tail.endpoint, facts)
-        return Compressed(engine, facts.window)
+    def vocabulary(self, engine: Engine) -> VocabularyWatch:
+        """Loaded only once a target with another one asks."""
+        if self._vocabulary is None:
+            load = partial(load_vocabulary, self.tail.tokenizer, engine)
+            self._vocabulary = VocabularyWatch(load, self._changed)
+        return self._vocabulary
 
     def failed(self, error: Exception) -> None:
         """No draft call is made until a probe succeeds again."""
         if not self._warned:
             logger.warning("drafter %s at %s cannot draft: %s", *self._names(), error)
-        self.facts, self.problem, self._warned = None, str(error), True
+        self._warned = True
+        self.breaker.failed(time.monotonic())
         self._failed.set()
-        self._changed()
+        self._use(None, str(error))
+
+    def gave_up(self, seconds: float) -> None:
+        if self.engine and self.breaker.gave_up(seconds):
+            self.failed(DrafterError("it answers no draft call in time"))
 
     def succeeded(self) -> None:
-        if self._warned:
+        before = self.breaker.state
+        self.breaker.answered(time.monotonic())
+        if self._warned and self.breaker.state == "closed":
             logger.info("drafter %s at %s is drafting again", *self._names())
-        self._warned = False
+            self._warned = False
+        if self.breaker.state != before:
+            self._changed()
 
     async def _watch(self) -> None:
-        endpoint = self.tail.endpoint
-        while True:
-            try:
-                if self.facts:
-                    fingerprint = await sglang.probe_fingerprint(self._session, endpoint)
-                if not self.facts or fingerprint != self.facts.fingerprint:
-                    self.facts = await sglang.probe_engine(self._session, endpoint)
-                    self.problem = None
-                    self._failed.clear()
-                    self._changed()
-            except DrafterError as error:
-                self.failed(error)
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._failed.wait(), RECHECK_SECONDS)
-                await asyncio.sleep(RETRY_SECONDS)
+        try:
+            while True:
+                await self._check()
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(self._failed.wait(), RECHECK_SECONDS)
+                    await asyncio.sleep(self.breaker.pause)
+        finally:
+            self._forget_vocabulary()
+
+    async def _check(self) -> None:
+        tail = self.tail
+        try:
+            if self.engine and await self.engine.unchanged():
+                return
+            engine = await probe(self._session, tail.endpoint, tail.engine, tail.name)
+        except DrafterError as error:
+            return self.failed(error)
+        if tail.window:
+            engine.facts = replace(engine.facts, window=tail.window)
+        self._failed.clear()
+        self.breaker.probed(time.monotonic())
+        self.reading = Reading(engine.facts.cache_tokens)
+        self.turnstile.set_engine(engine)
+        self._use(engine, None)
+
+    def _use(self, engine: Engine | None, problem: str | None) -> None:
+        self.engine, self.problem = engine, problem
+        self._forget_vocabulary()
+        self._changed()
+
+    def _forget_vocabulary(self) -> None:
+        if self._vocabulary:
+            self._vocabulary.task.cancel()
+        self._vocabulary = None
 
     def _names(self) -> tuple[str, str]:
         return self.tail.name, self.tail.endpoint.url

@@ -60,8 +60,10 @@ class Usage:
 class Guess:
     tokens: tuple[int, ...]
     confidences: tuple[float, ...] = ()  # the drafter's probability for each, where it gives them
-    reading: bool = False  # the call went to the prompt, so its time says nothing about drafting
+    reading: bool = False  # it has more of the prompt to read first: ask again
     usage: Usage = field(default=Usage(), compare=False)
+    # Its second choice at each position, with the probability, where it gives them.
+    runners_up: tuple[tuple[int, float], ...] = field(default=(), compare=False)
 
 
 class Drafter(Protocol):

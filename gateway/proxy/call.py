@@ -1,11 +1,13 @@
 """All that the proxy knows about one request."""
 
 from collections.abc import Callable
+from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING, cast
 
 from aiohttp import web
 
+from spectre.gateway.note import Note
 from spectre.gateway.proxy.budget import Budget, Upload
 from spectre.gateway.proxy.client import Client
 from spectre.gateway.proxy.meter import Meter
@@ -13,6 +15,8 @@ from spectre.gateway.proxy.relay import Outcome
 from spectre.gateway.proxy.replica import Replica
 from spectre.gateway.proxy.routes import Route
 from spectre.gateway.proxy.wire import Head
+from spectre.gateway.speculation.allowance import Native
+from spectre.gateway.turnstile import Turnstile
 
 if TYPE_CHECKING:
     from spectre.gateway.proxy.handler import Proxy
@@ -44,6 +48,16 @@ class Call:
         self.problem = "the engine closed the connection"  # if the outcome is a failure
         self.meter: Meter | None = None
         self.watch: Callable[[bytes], None] | None = None  # sees the answer's content
+        self.note: Note | None = None
+        self.detach: Callable[[], object] | None = None  # the note, from the request's tag
+        self.native: tuple[Turnstile, Native] | None = None  # while it runs on a tail
+
+    def left_engine(self) -> None:
+        if self.native:
+            self.native[0].native_leaves(self.native[1])
+        if self.detach:
+            self.detach()
+        self.native = self.detach = None
 
     def answered(self, head: Head, replica: Replica) -> None:
         self.status = head.status
@@ -51,7 +65,8 @@ class Call:
         self.keep_alive = self.keep_alive and not self._proxy.draining
         if self.arm and head.status == 200:
             latencies = self._proxy.metrics.latencies(self.model, self.arm)
-            self.meter = Meter(latencies, self.route.label, self.start)
+            on_token = self.native and partial(self.native[0].native_answers, self.native[1])
+            self.meter = Meter(latencies, self.route.label, self.start, on_token)
             self.meter.begin(head.content_type)
             stored = self.route.label == "/v1/responses"
             self.watch = self._watch_for_id if stored else self.meter.saw

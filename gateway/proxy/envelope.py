@@ -11,6 +11,7 @@ from msgspec import Raw
 MAX_PREFIX = 64 << 10
 _MAX_VALUE = 4096  # of a name, an id or a number
 _MAX_LENIENT = 4 << 20  # Python's parser builds every object: some 25 times the text at worst
+_MAX_PREDICTION = 256 << 10
 _MAX_INFLATED = 16 << 20
 _ABSENT = Raw()
 _FORM_MODEL = re.compile(
@@ -26,6 +27,7 @@ class Envelope(msgspec.Struct, frozen=True, gc=False):
     previous_response: str | None = None
     priorities: tuple[Any, ...] = ()
     opaque: bool = False  # an engine might read what we could not
+    prediction: str = ""  # OpenAI's predicted output
 
 
 class _Fields(msgspec.Struct, gc=False):
@@ -42,6 +44,15 @@ class _Fields(msgspec.Struct, gc=False):
     input: Raw = _ABSENT
     text: Raw = _ABSENT
     input_ids: Raw = _ABSENT
+    prediction: Raw = _ABSENT
+
+
+class _Part(msgspec.Struct):
+    text: str = ""
+
+
+class _Prediction(msgspec.Struct):
+    content: str | list[_Part]
 
 
 _decode = msgspec.json.Decoder(_Fields).decode
@@ -103,7 +114,19 @@ def _envelope(fields: _Fields) -> Envelope:
     if preamble := fields.system or fields.instructions:
         prefix = (bytes(memoryview(preamble)[:MAX_PREFIX]) + prefix)[:MAX_PREFIX]
     previous = _text(fields.previous_response_id) if fields.previous_response_id else None
-    return Envelope(_text(fields.model), prefix, previous, priorities)
+    predicted = _prediction(fields.prediction) if fields.prediction else ""
+    return Envelope(_text(fields.model), prefix, previous, priorities, False, predicted)
+
+
+def _prediction(raw: Raw) -> str:
+    """Only a hint, so one that is too long or malformed is left to the engine to judge."""
+    if len(raw) > _MAX_PREDICTION:
+        return ""
+    try:
+        content = msgspec.json.decode(raw, type=_Prediction).content
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        return ""
+    return content if isinstance(content, str) else "".join(part.text for part in content)
 
 
 def _value(raw: Raw) -> Any:

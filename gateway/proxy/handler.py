@@ -3,15 +3,17 @@
 import errno
 import logging
 import random
-from collections.abc import Callable
+from hashlib import blake2b
 from time import monotonic
 
 import aiohttp
 from aiohttp import web
 
 from spectre.engine_patches.protocol import TAG_HEADER
+from spectre.gateway.accelerator import Accelerator
 from spectre.gateway.config import Config
 from spectre.gateway.metrics import Metrics
+from spectre.gateway.note import Note
 from spectre.gateway.proxy import catalog, headers
 from spectre.gateway.proxy.access import Access, refuse_draft_priority
 from spectre.gateway.proxy.budget import Budget
@@ -40,7 +42,7 @@ class Proxy:
         fleet: Fleet,
         session: aiohttp.ClientSession,
         metrics: Metrics,
-        tag: Callable[[str, str], str | None],
+        accelerator: Accelerator,
     ) -> None:
         self.metrics = metrics
         self.access = Access(config)
@@ -49,7 +51,7 @@ class Proxy:
         self.draining = False
         self._fleet = fleet
         self._session = session
-        self._tag = tag
+        self._accelerator = accelerator
 
     def apply(self, config: Config) -> None:
         self.access = Access(config)
@@ -109,6 +111,7 @@ class Proxy:
             if home := await self.responses.locate(response, candidates, inquiry):
                 service, replicas = services[home.model], [home]
         call.model = service.name
+        call.note = _note(request, service, envelope)
         if service.is_tail:
             refuse_draft_priority(request, envelope)
         prefix = envelope.prefix if len(service.replicas) > 1 else b""
@@ -133,7 +136,8 @@ class Proxy:
             if attempt:
                 self.metrics.retries.labels(service.name).inc()
             replica = call.replica = service.balancer.choose(replicas, prefix)
-            tag = self._tag(service.name, replica.endpoint.url) if drafts else None
+            url = replica.endpoint.url
+            tag = self._accelerator.tag(service.name, url) if drafts else None
             if generates:
                 call.arm = "drafts" if tag else "plain"
             head = b"%b %b%b%b%b%b\r\n" % (
@@ -144,6 +148,10 @@ class Proxy:
                 shared_headers,
                 f"{TAG_HEADER}: {tag}\r\n".encode() if tag else b"",
             )
+            if tag and call.note:
+                call.detach = self._accelerator.attach(service.name, url, tag, call.note)
+            if generates and (turnstile := self._accelerator.turnstiles.get(url)):
+                call.native = turnstile, turnstile.native_arrives()
             if await self._send(call, replica, head):
                 return Written(call.keep_alive and call.outcome is Outcome.WHOLE)
             replicas = [other for other in replicas if other is not replica]
@@ -172,6 +180,7 @@ class Proxy:
                 outcome = await Relay(call, replica, upstream).run(head)
         finally:
             replica.in_flight -= 1
+            call.left_engine()
         if outcome is Outcome.UNANSWERED:
             raise GatewayError(502, "engine_failed", f"no answer: {call.problem}")
         return True
@@ -195,12 +204,19 @@ def _response_id(call: Call, envelope: Envelope) -> str | None:
     return envelope.previous_response if call.route.label == "/v1/responses" else None
 
 
+def _note(request: web.BaseRequest, service: Service, envelope: Envelope) -> Note | None:
+    if service.config.lookup == "tenant":
+        keys = repr([request.headers.get(name) for name in ("Authorization", "x-api-key")])
+        return Note(envelope.prediction, blake2b(keys.encode(), digest_size=16).digest())
+    return Note(envelope.prediction) if envelope.prediction else None
+
+
 def _wants_drafts(request: web.BaseRequest, service: Service) -> bool:
     switch = request.headers.get("x-spectre", "on").lower()
     if switch not in ("on", "off"):
         raise GatewayError(400, "invalid_header", "the header x-spectre takes `on` or `off`")
     model = service.config
-    return switch == "on" and bool(model.drafters) and random.random() < model.speculate
+    return switch == "on" and model.is_target and random.random() < model.speculate
 
 
 def _fields(call: Call) -> dict[str, object]:

@@ -1,6 +1,7 @@
 """Times one generated answer from its bytes, without parsing its events."""
 
 import re
+from collections.abc import Callable
 from time import monotonic
 
 from spectre.gateway.metrics import Latencies
@@ -13,9 +14,21 @@ _TAIL = 1024  # bytes of each of the last three reads, where a stream reports it
 
 
 class Meter:
-    __slots__ = ("_first", "_last", "_latencies", "_marker", "_start", "_streams", "_tail")
+    __slots__ = (
+        "_first",
+        "_last",
+        "_latencies",
+        "_marker",
+        "_on_token",
+        "_start",
+        "_streams",
+        "_tail",
+    )
 
-    def __init__(self, latencies: Latencies, route: str, start: float) -> None:
+    def __init__(
+        self, latencies: Latencies, route: str, start: float, on_token: Callable[[], None] | None
+    ) -> None:
+        self._on_token = on_token
         self._latencies = latencies
         self._marker = _FIRST_TOKEN.get(route, b"")
         self._start = start
@@ -36,6 +49,8 @@ class Meter:
         elif self._marker in content:
             self._first = now
             self._latencies.first_token.observe(now - self._start)
+        if self._first and self._on_token:
+            self._on_token()
         self._last = now
         self._tail = (self._tail[1], self._tail[2], content[-_TAIL:])
 

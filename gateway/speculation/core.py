@@ -1,205 +1,212 @@
 """The rounds of speculation for one link: events in, commands out."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from itertools import takewhile
+from collections.abc import Hashable, Iterator
 
 from spectre.engine_patches.protocol import MAX_DRAFT_TOKENS, Closed, Commit, Draft, Opened, Verdict
 
+from . import wants
+from .calls import Calls
+from .lookup import Lookup
 from .messages import (
-    Ask,
-    Call,
+    MAX_SEQUENCES,
     CallFailed,
-    Cancel,
     Command,
     Drafted,
+    Dropped,
     Event,
+    Offer,
+    Owned,
+    Predicted,
     Send,
     TailsChanged,
     Tally,
 )
+from .placement import place
 from .planner import Planner
-from .track import Track, agreement
+from .records import PROBATION
+from .track import LOOKUP, Hint, Track
+from .wants import Want
 
-MAX_SEQUENCES = 8192  # further ones are decoded without drafts
-
-
-@dataclass(frozen=True, slots=True)
-class Pending:
-    call: Call
-    positions: tuple[int, ...]  # how much of each ask's continuation was committed
-    warm: bool
+AFFINITY_TOKENS = 64
+# The engine does not wait while it has a token, and verifies none at a limit of 0. So this says
+# "go", and unlike an empty draft with no wait, it leaves the next step waiting for us.
+_GO = Hint(0, LOOKUP, 0.0)
 
 
 class Core:
     def __init__(self, planner: Planner, vocab_size: int) -> None:
         self.tracks: dict[int, Track] = {}
+        self.calls = Calls(planner, vocab_size)
         self._planner, self._vocab_size = planner, vocab_size
-        self._tails: tuple[str, ...] = ()
-        self._pending: dict[int, Pending] = {}
-        self._calls = 0
+        self._offers: dict[str, Offer] = {}
+        self._owner: tuple[int, Hashable] | None = None
+        self._answered_at_once = False  # the target's wait for the running step was a round trip
 
     def handle(self, *events: Event) -> list[Command]:
         """Events that arrive together are answered together, with one call for each tail."""
         commands: list[Command] = []
         for event in events:
             match event:
-                case Opened():
-                    commands += self._close(event.sequence)
-                    if len(self.tracks) < MAX_SEQUENCES:
-                        most, sampled = event.sampling.max_tokens, event.sampling.temperature > 0
-                        track = Track(event.sequence, list(event.output), most, sampled)
-                        self.tracks[event.sequence] = track
                 case Verdict():
                     commands += self._verdict(event)
+                case Drafted():
+                    commands += self.calls.answered(event)
+                case CallFailed():
+                    self.calls.failed(event.call, event.rejected)
+                case Dropped():
+                    self.calls.dropped(event.call)
+                case Owned():
+                    self._owner = event.sequence, event.tenant
+                case Opened():
+                    commands += self._close(event.sequence)
+                    self._open(event)
+                case Predicted():
+                    if (track := self.tracks.get(event.sequence)) and track.lookup:
+                        track.lookup.predict([t for t in event.tokens if t < self._vocab_size])
+                        track.guess = []
                 case Closed():
                     commands += self._close(event.sequence)
-                case Drafted():
-                    commands += self._drafted(event)
-                case CallFailed():
-                    for track, _, _ in self._finish(event.call):
-                        track.refused = event.rejected
-                        track.tail = None
                 case TailsChanged():
-                    self._tails = event.tails
-        self._assign_tails()
-        return [*self._send(), *self._call(), *commands]
+                    self._offers = {offer.tail: offer for offer in event.offers}
+        place(self.tracks.values(), self._offers, self._planner)
+        return [*self._round(any(isinstance(event, Verdict) for event in events)), *commands]
+
+    def _open(self, opened: Opened) -> None:
+        if len(self.tracks) >= MAX_SEQUENCES:
+            return
+        sampling, planner = opened.sampling, self._planner
+        self.tracks[opened.sequence] = track = Track(
+            opened.sequence,
+            list(opened.output),
+            sampling.max_tokens,
+            sampled=sampling.temperature > 0,
+            prompt_tokens=len(opened.prompt),
+            affinity=hash(opened.prompt[:AFFINITY_TOKENS]),
+        )
+        if planner.free and planner.settings.lookup:
+            if self._owner and self._owner[0] == opened.sequence:
+                track.tenant = self._owner[1], opened.cache_salt
+            track.lookup = Lookup(opened.prompt, opened.output, planner.history.of(track.tenant))
+
+    def _close(self, sequence: int) -> Iterator[Command]:
+        if track := self.tracks.pop(sequence, None):
+            yield from self.calls.forget(track)
+            if track.tenant and track.lookup:
+                self._planner.history.add(track.tenant, track.lookup.output)
 
     def _verdict(self, verdict: Verdict) -> Iterator[Command]:
-        stepped = []
+        stepped, unguessed = [], []
+        counts: defaultdict[str, Counter[str]] = defaultdict(Counter)
         for commit in verdict.commits:
             track = self.tracks.get(commit.sequence)
             if track and commit.position == len(track.output):
-                yield from self._commit(track, commit)
-                stepped += [track] if track.tail else []
+                if verdict.step and track.gave_up_after(verdict.step.waited) and track.tail:
+                    self._planner.tail(track.tail).probation = PROBATION
+                self._commit(track, commit, counts)
+                stepped.append(track)
+                if not track.guess:
+                    unguessed.append(track)
+                self._look_up(track)
         if verdict.step:
-            self._planner.observe(verdict.step)
-            self._planner.replan(stepped)
+            self._planner.observe(verdict.step, self._answered_at_once)
+            self._planner.replan(stepped, unguessed)
+            yield from self.calls.step_ended()
+        yield from (Tally(source, **count) for source, count in counts.items())
 
-    def _commit(self, track: Track, commit: Commit) -> Iterator[Command]:
-        right, wrong = agreement(track.guess, commit.tokens)
-        self._planner.learn(track, track.confidences, right, wrong)
-        track.output += commit.tokens
-        track.confidences = [] if wrong else track.confidences[right:]
-        track.guess = [] if wrong else track.guess[right:]
+    def _commit(self, track: Track, commit: Commit, counts: dict[str, Counter[str]]) -> None:
+        # A draft may have reached the engine a step sooner or later than we think.
+        hints = max(track.verifying or [], track.offered[: commit.verified], key=len)
+        for at in range(commit.verified):
+            source = hints[min(at, len(hints) - 1)].source if hints else track.tail or LOOKUP
+            counts[source]["offered"] += 1
+            counts[source]["accepted"] += at < len(commit.tokens) - 1
+        wrong = self._planner.guesser.commit(track, commit.tokens)
+        if wrong and (wrong.firm or len(commit.tokens) <= commit.verified):
+            counts[wrong.source]["rollbacks"] += 1
+        track.unsettled = max(0, track.unsettled - 1)
         track.step_begins()
-        if track.guessed_by and (commit.verified or wrong):
-            accepted = max(0, len(commit.tokens) - 1)
-            yield Tally(track.guessed_by, commit.verified, accepted, rollbacks=wrong)
 
-    def _drafted(self, reply: Drafted) -> Iterator[Command]:
-        if (pending := self._pending.get(reply.call)) is None:
-            return
-        tail, asks = pending.call.tail, pending.call.asks
-        if pending.warm:
-            longest = max(ask.count for ask in asks)
-            self._planner.draft_times[tail].observe(len(asks), longest, reply.seconds)
-        for track, ask, position in self._finish(reply.call):
-            given = reply.tokens.get(ask.sequence, ())[: ask.count]
-            # The tail's vocabulary may be padded further than the target's.
-            tokens = list(takewhile(lambda token: 0 <= token < self._vocab_size, given))
-            track.warm, track.refused = True, not tokens
-            if agreement(ask.continuation[position:], track.output[position:])[1]:
-                continue  # it goes on from a guess that has been rolled back
-            passed = track.output[len(ask.continuation) :]
-            right, wrong = agreement(tokens, passed)
-            confidences = self._confidences(reply, ask.sequence, len(tokens))
-            self._planner.learn(track, confidences, right, wrong)
-            if passed:
-                yield Tally(tail, late=min(len(passed), len(tokens)))
-            if not wrong:
-                track.guess += tokens[right:]
-                track.confidences += confidences[right:]
-                track.guessed_by = tail
+    def _look_up(self, track: Track) -> None:
+        if track.lookup:
+            most = track.room(min(2 * self._planner.longest + 1, MAX_DRAFT_TOKENS))
+            track.guess = self._planner.guesser.extend(track, track.firm(), most)
 
-    def _confidences(self, reply: Drafted, sequence: int, count: int) -> Sequence[float]:
-        given = reply.confidences.get(sequence, ())[:count]
-        if len(given) == count and all(0 <= confidence <= 1 for confidence in given):
-            return given
-        return [self._planner.usual_acceptance] * count
-
-    def _finish(self, call: int) -> Iterator[tuple[Track, Ask, int]]:
-        if pending := self._pending.pop(call, None):
-            for ask, position in zip(pending.call.asks, pending.positions, strict=True):
-                track = self.tracks.get(ask.sequence)
-                if track and track.call == call:
-                    track.call = None
-                    yield track, ask, position
-
-    def _close(self, sequence: int) -> Iterator[Command]:
-        track = self.tracks.pop(sequence, None)
-        if track and track.call is not None:
-            others = (self.tracks.get(ask.sequence) for ask in self._pending[track.call].call.asks)
-            if not any(other and other.call == track.call for other in others):
-                del self._pending[track.call]
-                yield Cancel(track.call)
-
-    def _assign_tails(self) -> None:
-        """A sequence stays on the tail that holds its prefix. A new one takes the least used."""
-        load = Counter(track.tail for track in self.tracks.values())
+    def _round(self, after_verdict: bool) -> Iterator[Command]:
+        """For each sequence: hold the target for a draft, or let it go and draft for afterwards."""
+        planner, drafts, released = self._planner, [], False
+        urgent: list[tuple[Track, Want]] = []
+        seated = Counter(track.tail for track in self.tracks.values())
         for track in self.tracks.values():
-            if track.refused or not self._tails:
-                track.tail = None
-            elif track.tail not in self._tails:
-                track.tail, track.warm = min(self._tails, key=load.__getitem__), False
-                load[track.tail] += 1
-
-    def _send(self) -> Iterator[Command]:
-        """Tells the engine whatever it cannot work out from the draft that it has."""
-        plan, drafts = self._planner.plan, []
-        for track in self.tracks.values():
-            sent = track.sent
-            waits = plan.wait and track.tail is not None and track.warm
-            # When drafting is off, what has been drafted may as well be used.
-            limit = plan.length or (sent.limit if sent else 1)
-            if sent is None:
-                news = bool(track.guess) or waits
-            else:
-                news = bool(track.guess) and (not track.engine_has_guess() or limit != sent.limit)
-                news |= waits != (sent.wait > 0)
-            if news:
-                wait = self._planner.patience(track.tail or "", len(self.tracks)) if waits else 0.0
-                guess, limits = tuple(track.guess), self._planner.limits(track)
-                track.sent = Draft(track.sequence, len(track.output), guess, limit, wait, limits)
-                drafts.append(track.sent)
-                if track.verifying is None:
-                    track.step_begins()
+            if track.call and self.calls.pending[track.call].call.tail != track.tail:
+                yield from self.calls.forget(track)
+            if not after_verdict and track.call is None:
+                self._look_up(track)
+            patience, waiting = self._patience(track, seated), track.verifying is None
+            held = waiting and patience and not track.stumped
+            if held and (want := wants.while_waiting(track, planner)):
+                urgent.append((track, want))
+            elif draft := self._news(track, patience):
+                drafts.append(draft)
+                released |= waiting
+        if after_verdict:
+            self._answered_at_once = released and not urgent
         if drafts:
             yield Send(tuple(drafts))
 
-    def _call(self) -> Iterator[Command]:
-        # While the target waits, a tail's time goes to those drafts alone.
-        urgent = any(
-            t.verifying is None and t.tail and self._wanted(t) for t in self.tracks.values()
-        )
-        groups: defaultdict[tuple[str, bool], list[Track]] = defaultdict(list)
-        for track in self.tracks.values():
-            deferred = urgent and track.warm and track.verifying is not None
-            if track.tail and track.call is None and not deferred and self._wanted(track):
-                groups[track.tail, track.warm].append(track)  # no draft queues behind a prefill
-        for (tail, warm), tracks in groups.items():
-            self._calls += 1
-            asks = tuple(Ask(t.sequence, (*t.output, *t.guess), self._wanted(t)) for t in tracks)
-            call = Call(self._calls, tail, asks)
-            self._pending[call.call] = Pending(call, tuple(len(t.output) for t in tracks), warm)
-            for track in tracks:
-                track.call = call.call
-            yield call
+        groups: defaultdict[tuple[str, bool], list[tuple[Track, Want]]] = defaultdict(list)
+        for track, want in (*urgent, *self._later(seated, bool(urgent), after_verdict)):
+            if track.tail and track.call is None:  # and no draft queues behind a prefill
+                groups[track.tail, track.warm].append((track, want))
+        for (tail, _), group in groups.items():
+            yield self.calls.make(tail, group, self._offers[tail].busy)
 
-    def _wanted(self, track: Track) -> int:
-        plan = self._planner.plan
-        if not plan.length:
-            return 0
-        if track.verifying is None:
-            goal = plan.length
-        elif plan.ahead or not (track.guess or track.verifying):
-            # This step's draft, its own token, and the next draft.
-            goal = track.verifying + 1 + max(plan.length, plan.depth)
-        else:
-            return 0
-        room = track.room()
-        wanted = min(goal, MAX_DRAFT_TOKENS) - len(track.guess)
-        if track.verifying is not None:  # more would not be back before the step ends
-            wanted = min(wanted, 1 + max(plan.length, plan.depth))
-        return max(0, wanted if room is None else min(wanted, room))
+    def _later(
+        self, seated: Counter[str | None], urgent: bool, after_verdict: bool
+    ) -> Iterator[tuple[Track, Want]]:
+        """While the target waits, a tail's time goes to those drafts alone, and to new prompts."""
+        probing = self._planner.probing and after_verdict
+        for track in self.tracks.values():
+            if not track.tail or track.call or track.stumped or track.verifying is None:
+                continue
+            if probing and track.room(wants.PROBE_TOKENS) == wants.PROBE_TOKENS:
+                probing = False
+                yield track, Want([], wants.PROBE_TOKENS)
+            elif not (urgent and track.warm):
+                offer, sequences = self._offers[track.tail], seated[track.tail]
+                if want := wants.while_stepping(track, offer, self._planner, sequences):
+                    yield track, want
+
+    def _patience(self, track: Track, seated: Counter[str | None]) -> float:
+        """How long the target may wait for this sequence's tail."""
+        planner, tail = self._planner, track.tail
+        if not (planner.plan.wait and tail and track.warm) or self._offers[tail].busy:
+            return 0.0
+        if planner.tail(tail).probation and planner.settings.mode != "ordinary":
+            return 0.0
+        return planner.patience(tail, seated[tail])
+
+    def _news(self, track: Track, wait: float) -> Draft | None:
+        """Whatever the engine cannot work out from the draft that it has."""
+        planner, sent, waiting = self._planner, track.sent, track.verifying is None
+        if not wait and track.lookup and planner.asks_first:
+            wait = 0.005 + 3 * planner.round_trip
+        guess = track.guess
+        limits = planner.limits(guess)
+        if wait:  # doubtful tokens that outlast their step would keep the target from waiting
+            first = (limits[0] if limits else planner.limit) if waiting else 0
+            guess = guess[: max(len(track.firm()), first)]
+        elif not any(limits) and (limits or not planner.limit):
+            guess = []
+        limits = tuple(min(n, len(guess) - at) for at, n in enumerate(limits[: len(guess)]))
+        if waiting and wait and not guess:
+            guess, limits = [_GO], (0,)
+        fresh = [h.token for h in guess] != [h.token for h in track.offered[: len(guess)]]
+        fresh |= bool(guess and sent and not limits and sent.limit != planner.limit)
+        if not fresh and bool(wait) == bool(sent and sent.wait):
+            return None
+        tokens, track.offered = tuple(hint.token for hint in guess), guess
+        track.sent = Draft(track.sequence, len(track.output), tokens, planner.limit, wait, limits)
+        if waiting:
+            track.step_begins()
+        return track.sent

@@ -2,7 +2,6 @@
 
 import math
 from bisect import bisect_left
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 
@@ -14,30 +13,13 @@ class Acceptance:
     right: float = 0.0
     judged: float = 0.0
 
-    def observe(self, right: int, wrong: int) -> None:
-        keep = (1 - 1 / self.memory) ** (right + wrong)
+    def observe(self, right: bool) -> None:
+        keep = 1 - 1 / self.memory
         self.right = self.right * keep + right
-        self.judged = self.judged * keep + right + wrong
+        self.judged = self.judged * keep + 1
 
     def rate(self, prior: float, weight: float) -> float:
         return (self.right + prior * weight) / (self.judged + weight)
-
-
-class Calibration:
-    """The chance that a guessed token is right, by the probability that the drafter gave it."""
-
-    def __init__(self) -> None:
-        self._tenths = [Acceptance(memory=128) for _ in range(10)]
-
-    def observe(self, confidences: Sequence[float], right: int, wrong: int) -> None:
-        for at, confidence in enumerate(confidences[: right + wrong]):
-            self._tenth(confidence).observe(at < right, at >= right)
-
-    def chance(self, confidence: float) -> float:
-        return self._tenth(confidence).rate(prior=confidence, weight=8)
-
-    def _tenth(self, confidence: float) -> Acceptance:
-        return self._tenths[min(int(10 * confidence), 9)]
 
 
 def _bucket(size: float) -> int:

@@ -1,21 +1,36 @@
 """What the core is told, beside the link's own messages, and what it asks for."""
 
+from collections.abc import Hashable
 from typing import Literal
 
 from msgspec import Struct
 
 from spectre.engine_patches.protocol import Closed, Draft, Opened, Verdict
 
-Mode = Literal["auto", "ordinary", "parallel"]
+Mode = Literal["auto", "hybrid", "ordinary", "parallel"]
+
+MAX_SEQUENCES = 8192  # further ones are decoded without drafts
+
+
+class Settings(Struct, frozen=True):
+    mode: Mode = "auto"
+    length: int | None = None  # of every draft, in place of a choice
+    lookup: bool = True  # counts only in `auto`
+
+
+class Reply(Struct, frozen=True):
+    """A tail's answer for one sequence."""
+
+    tokens: tuple[int, ...]
+    confidences: tuple[float, ...] = ()  # the probability that it gave each
+    runners_up: tuple[tuple[int, float], ...] = ()  # its second choices, likewise
+    reading: bool = False  # it has more of the prompt to read first
 
 
 class Drafted(Struct, frozen=True):
-    """A call's reply: for each sequence the tokens, and the probability that it gave each."""
-
     call: int
-    tokens: dict[int, tuple[int, ...]]
-    seconds: float
-    confidences: dict[int, tuple[float, ...]] = {}
+    replies: dict[int, Reply]  # by sequence
+    seconds: float  # without the time in the lender's queue
 
 
 class CallFailed(Struct, frozen=True):
@@ -23,10 +38,42 @@ class CallFailed(Struct, frozen=True):
     rejected: bool = False  # the tail is well, but will not draft for these sequences
 
 
+class Dropped(Struct, frozen=True):
+    """The call was still in the lender's queue when its step ended."""
+
+    call: int
+
+
+class Offer(Struct, frozen=True):
+    """What a tail's lender lets this target have."""
+
+    tail: str
+    seats: int = MAX_SEQUENCES  # sequences that may keep their prefix there
+    tokens: int = 1 << 40  # in all of those
+    window: int = 1 << 40  # the most that one of them takes
+    busy: bool = False  # calls may be held back, so the target should not wait for one
+    shared: bool = False  # its own users are about, so a long shot is not worth its time
+    draining: bool = False  # no new sequences
+
+
 class TailsChanged(Struct, frozen=True):
     """The tails that can draft now."""
 
-    tails: tuple[str, ...]
+    offers: tuple[Offer, ...]
+
+
+class Predicted(Struct, frozen=True):
+    """What the client expects the answer to be."""
+
+    sequence: int
+    tokens: tuple[int, ...]
+
+
+class Owned(Struct, frozen=True):
+    """Comes before a sequence is opened, if it may use its tenant's earlier answers."""
+
+    sequence: int
+    tenant: Hashable
 
 
 class Ask(Struct, frozen=True):
@@ -39,10 +86,14 @@ class Call(Struct, frozen=True):
     call: int
     tail: str
     asks: tuple[Ask, ...]
+    warm: bool = True  # False: the tail has yet to read these prompts
+    seconds: float = 0.0  # expected
+    worth: float = 0.0  # the target's seconds that it is expected to save
 
 
 class Cancel(Struct, frozen=True):
     call: int
+    late: bool = False  # else its sequences have ended
 
 
 class Send(Struct, frozen=True):
@@ -50,14 +101,16 @@ class Send(Struct, frozen=True):
 
 
 class Tally(Struct, frozen=True):
-    """Counts for the metrics, about one tail's guesses."""
+    """Counts for the metrics, about one source's guesses."""
 
-    tail: str
+    source: str
     offered: int = 0
     accepted: int = 0
     late: int = 0
     rollbacks: int = 0
 
 
-Event = Opened | Verdict | Closed | Drafted | CallFailed | TailsChanged
+Event = (
+    Opened | Verdict | Closed | Drafted | CallFailed | Dropped | TailsChanged | Predicted | Owned
+)
 Command = Call | Cancel | Send | Tally

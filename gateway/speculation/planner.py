@@ -1,31 +1,41 @@
-"""Keeps one target's estimates, and turns them into a plan for each round."""
+"""Keeps one target's estimates, and turns them into a plan and prices for each round."""
 
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from itertools import accumulate
+from operator import mul
 
 from spectre.engine_patches.protocol import MAX_DRAFT_TOKENS, Step
 
 from . import policy
-from .estimates import Acceptance, Calibration, DraftTime, StepTime
-from .messages import Mode
-from .track import Track
+from .estimates import StepTime
+from .guessing import Guesser
+from .history import History
+from .messages import Settings
+from .records import FIRST_ACCEPTANCE, TailRecord
+from .track import Hint, Track
 
 FIRST_LENGTH = 3
-FIRST_ACCEPTANCE = 0.7
-PRIOR_WEIGHT = 24  # tokens of a sequence's own that count as much as all other sequences
-# A length that is never used is never measured, so a neighbour is tried once in so many rounds.
-TRY_EVERY, TRY_EVERY_WHEN_OFF = 24, 64
+UNTRIED = 1e9  # the promise of a tail of which too little is known, so that it gets tried
+# A width that is never used is never measured, so other ones are tried once in so many rounds.
+TRY_EVERY = 24
+PROBE_EVERY = 16  # while drafting is off, one sequence gets a draft, to see what it is worth
+FIRST_ROUND_TRIP = 0.002  # seconds from a verdict to its answer, until measured
 
 
 class Planner:
-    def __init__(self, mode: Mode) -> None:
-        self.mode = mode
-        self.acceptance = Acceptance(memory=1024)
-        self._calibrations = Calibration(), Calibration()  # for greedy and for sampled answers
-        self.step_time = StepTime()
-        self.draft_times: defaultdict[str, DraftTime] = defaultdict(DraftTime)
-        self._rounds = 0
-        self._batch, self._longest = 1, 0
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.guesser, self.history, self.step_time = Guesser(), History(), StepTime()
+        self.tails: dict[str, TailRecord] = {}
+        # What verifying 1, 2, ... tokens of one sequence costs, in tokens that the time is worth.
+        # None where steps are padded, and all sequences have the same `limit`.
+        self.prices: tuple[float, ...] | None = None
+        self.batch = 1
+        self.probing = False
+        self.round_trip = FIRST_ROUND_TRIP
+        self._lookup_profit = 0.0  # tokens a round, from matches that begin at a verdict
+        self._rounds = self._longest = 0
+        self._drafted_rows = 0.0  # for each sequence, lately
         self.set_widths((FIRST_LENGTH + 1,))
 
     def set_widths(self, widths: Sequence[int]) -> None:
@@ -33,51 +43,83 @@ class Planner:
         # An engine that has every width needs no padding.
         self._ragged = self._widths[-1] == len(self._widths)
         self._lengths = [width - 1 for width in self._widths if width > 1] or [1]
-        first = min(self._lengths, key=lambda length: abs(length - FIRST_LENGTH))
-        self.plan = policy.Plan(first, self.mode != "parallel", self.mode != "ordinary")
+        mode, fixed = self.settings.mode, self.settings.length
+        if fixed:
+            self._lengths = [min(fixed, self._lengths[-1])]
+        self.limit = min(self._lengths, key=lambda length: abs(length - FIRST_LENGTH))
+        self.plan = policy.Plan(self.limit, mode != "parallel", mode in ("auto", "parallel"))
+        self.prices = None
 
-    def set_mode(self, mode: Mode) -> None:
-        if mode != self.mode:
-            self.mode = mode
+    def configure(self, settings: Settings, tails: Collection[str]) -> None:
+        self.tails = {name: record for name, record in self.tails.items() if name in tails}
+        if settings != self.settings:
+            self.settings = settings
             self.set_widths(self._widths)
 
-    def observe(self, step: Step) -> None:
-        self.step_time.observe(step.rows, step.seconds)
-        self._batch = step.batch
-        self._longest = max(self._longest, step.width - 1)
-        self._rounds += 1
+    def tail(self, name: str) -> TailRecord:
+        return self.tails.get(name) or self.tails.setdefault(name, TailRecord(name))
 
-    def learn(self, track: Track, confidences: Sequence[float], right: int, wrong: int) -> None:
-        track.acceptance.observe(right, wrong)
-        self.acceptance.observe(right, wrong)
-        self._calibrations[track.sampled].observe(confidences, right, wrong)
+    @property
+    def free(self) -> bool:
+        """Whether it may do whatever pays. The forced modes are the paper's."""
+        return self.settings.mode == "auto"
+
+    @property
+    def longest(self) -> int:
+        return self._lengths[-1]
 
     @property
     def usual_acceptance(self) -> float:
-        return self.acceptance.rate(FIRST_ACCEPTANCE, PRIOR_WEIGHT)
+        known = [record.acceptance for record in self.tails.values()]
+        right, judged = sum(a.right for a in known), sum(a.judged for a in known)
+        return right / judged if judged else FIRST_ACCEPTANCE
 
-    def replan(self, tracks: Sequence[Track]) -> None:
-        """`tracks`: the sequences in the last step that a tail drafts for."""
+    @property
+    def asks_first(self) -> bool:
+        """Whether the target should wait for the lookup, even where it does not for a tail.
+
+        Otherwise a match is used from its second token on, which keeps about half its worth.
+        """
+        return self._lookup_profit / 2 > self.batch * self.plan.rate * self.round_trip
+
+    def observe(self, step: Step, prompt_answer: bool) -> None:
+        """`prompt_answer`: the target waited for this step's drafts, and we had them at hand."""
+        self.step_time.observe(step.rows, step.seconds)
+        self.batch = max(1, step.batch)
+        self._drafted_rows += 0.2 * (step.rows / self.batch - 1 - self._drafted_rows)
+        self._longest = max(self._longest, step.width - 1)
+        self._rounds += 1
+        if prompt_answer:
+            self.round_trip += 0.1 * (
+                min(step.waited, 3 * self.round_trip + 1e-3) - self.round_trip
+            )
+
+    def replan(self, tracks: Sequence[Track], unguessed: Sequence[Track]) -> None:
+        """`tracks` were in the last step. `unguessed` have only what was just looked up."""
         if not tracks or not self.step_time:
             return
-        outlook = self._outlook(tracks)
-        # One length further at a time: past what was measured, the step time is only a hope.
-        reach = 1 + sum(length <= self._longest for length in self._lengths)
-        plan = policy.choose(outlook, self._lengths[: max(reach, 2)], self.mode)
-        every = TRY_EVERY if plan.length else TRY_EVERY_WHEN_OFF
-        if self._rounds % every == 0:
-            at = self._lengths.index(plan.length) if plan.length else -1
-            at += 1 if self._rounds // every % 2 or not plan.length else -1
-            length = self._lengths[min(max(at, 0), len(self._lengths) - 1)]
-            plan = policy.appraise(outlook, length, self.mode)[1]
-        self.plan = plan
+        self.batch = max(self.batch, len(tracks))
+        # A little further at a time: past what was measured, the step time is only a hope.
+        lengths = self._lengths[: 2 + sum(length <= self._longest for length in self._lengths)]
+        trying = self._rounds % TRY_EVERY == 0
+        self.plan = self._plan([track for track in tracks if track.tail], lengths, trying)
+        self.probing = not self.plan.length and self._rounds % PROBE_EVERY == 0
+        self.limit, self.prices = self.plan.length, None
+        if self.settings.length or self.settings.mode == "hybrid":
+            self.limit = self.limit or lengths[0]
+        elif self._ragged or self.batch == 1:
+            self.prices = self._prices(lengths[-1], 0.5 if trying else 1.0)
+        elif self.free:
+            self.limit = max(self.limit, self._padded_length(tracks, lengths))
+        prices = self.prices or (0.0,) * self.limit
+        profit = sum(max(policy.profits((h.chance for h in t.guess), prices)) for t in unguessed)
+        self._lookup_profit += (profit - self._lookup_profit) / 32
 
-    def limits(self, track: Track) -> tuple[int, ...]:
+    def limits(self, guess: Sequence[Hint]) -> tuple[int, ...]:
         """For a step that starts at each token of the guess, how many to verify."""
-        if not (prices := self.plan.prices):
+        if not (prices := self.prices):
             return ()
-        chances = list(map(self._calibrations[track.sampled].chance, track.confidences))
-        least = int(self.mode != "auto")
+        chances, least = [hint.chance for hint in guess], int(not self.free)
         return tuple(
             max(least, policy.worth_verifying(chances[at : at + len(prices)], prices))
             for at in range(len(chances))
@@ -85,25 +127,80 @@ class Planner:
 
     def patience(self, tail: str, sequences: int) -> float:
         """How long the target may wait: a stale call may have to end before the fresh one."""
-        call = self.draft_times[tail].predict(sequences, self.plan.length + 1)
-        return 1.0 if self.mode == "ordinary" or not call else 0.02 + 3 * call
+        call = self.tail(tail).time.predict(sequences, self.plan.length + 1)
+        return 1.0 if self.settings.mode == "ordinary" or not call else 0.02 + 3 * call
+
+    def step(self, rows: float) -> float:
+        return self.step_time.predict(rows) if self.step_time else 0.0
+
+    @property
+    def usual_step(self) -> float:
+        return self.step(self.batch * (1 + self._drafted_rows))
+
+    def promise(self, track: Track, tail: str, sequences: int) -> float:
+        """Accepted tokens a second that this tail would yield, with that many sequences."""
+        record = self.tail(tail)
+        if not record.tried or not self.step_time:
+            return UNTRIED
+        right, step = record.acceptance_for(track), self.usual_step
+        gains = accumulate(right**n for n in range(1, self.longest + 1))
+        return max(g / (step + record.time.predict(sequences, n)) for n, g in enumerate(gains, 1))
+
+    def _plan(self, tracks: Sequence[Track], lengths: Sequence[int], trying: bool) -> policy.Plan:
+        if not tracks:  # the next sequence starts on the plan that there is, if a tail takes it
+            plan = self.plan
+            return policy.Plan(plan.length, plan.wait, plan.ahead, 1 / self.step(self.batch))
+        outlook = self._outlook(tracks)
+        plan = policy.choose(outlook, lengths, self.settings.mode)
+        if trying and plan.length:
+            at = self._lengths.index(plan.length) + (1 if self._rounds // TRY_EVERY % 2 else -1)
+            length = self._lengths[min(max(at, 0), len(self._lengths) - 1)]
+            plan = policy.appraise(outlook, length, self.settings.mode)
+        return plan
+
+    def _prices(self, longest: int, discount: float) -> tuple[float, ...]:
+        """A row delays the whole batch. One price for all shares out the rows by their chance."""
+        others = (self.batch - 1) * (1 + self._drafted_rows)
+        worth, base = discount * self.batch * self.plan.rate, self.step(others + 1)
+        if self.batch == 1:
+            widths = (self._width(n) for n in range(1, longest + 1))
+            return tuple(worth * (self.step(width) - base) for width in widths)
+        # All sequences decide at once, so each is charged as if a few others added rows too.
+        crowd = max(1.0, self.batch / 4)
+        return tuple(
+            worth * (self.step(others + 1 + n * crowd) - base) / crowd
+            for n in range(1, longest + 1)
+        )
+
+    def _padded_length(self, tracks: Sequence[Track], lengths: Sequence[int]) -> int:
+        """The length at which the guesses at hand give the most tokens a second."""
+        gains = [0.0] * lengths[-1]
+        for track in tracks:
+            for at, gain in enumerate(
+                accumulate((h.chance for h in track.guess[: len(gains)]), mul)
+            ):
+                gains[at] += gain
+
+        def rate(n: int) -> float:
+            return (self.batch + sum(gains[:n])) / self.step(self.batch * self._width(n))
+
+        best = max(lengths, key=rate)
+        return best if rate(best) > policy.MARGIN * rate(0) else 0
+
+    def _width(self, length: float) -> int:
+        return next((w for w in self._widths if w >= 1 + length), self._widths[-1])
 
     def _outlook(self, tracks: Sequence[Track]) -> policy.Outlook:
-        usual, ours = self.usual_acceptance, len(tracks)
-        batch = max(self._batch, ours)
-        times = [self.draft_times[tail] for tail in {track.tail for track in tracks} if tail]
+        ours, batch = len(tracks), self.batch
+        times = [self.tail(tail).time for tail in {track.tail for track in tracks} if tail]
 
         def step(length: float) -> float:
-            if self._ragged:
-                return self.step_time.predict(batch + ours * length)
-            width = next((w for w in self._widths if w >= 1 + length), self._widths[-1])
-            return self.step_time.predict(batch * width)
+            return self.step(batch + ours * length if self._ragged else batch * self._width(length))
 
         return policy.Outlook(
-            acceptance=sum(track.acceptance.rate(usual, PRIOR_WEIGHT) for track in tracks) / ours,
+            acceptance=sum(self.tail(t.tail or "").acceptance_for(t) for t in tracks) / ours,
             sequences=ours,
             batch=batch,
             step=step,
             call=lambda size, tokens: max(t.predict(size / len(times), tokens) for t in times),
-            rows_cost=self._ragged or batch == 1,
         )

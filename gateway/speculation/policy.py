@@ -1,7 +1,7 @@
 """How long a draft to ask for, and whether the target waits for it. Pure functions."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from itertools import accumulate
 from operator import mul
 
@@ -15,16 +15,11 @@ class Plan:
     length: int  # draft tokens a step; 0 turns drafting off
     wait: bool  # for a fresh draft after a rollback (ordinary), or take one token (parallel)
     ahead: bool  # the drafter goes on from the draft that is being verified
-    depth: int = 0  # how far ahead, where more than `length` hides behind a step
-    # What verifying 1, 2, ... tokens of one sequence costs, in tokens that the time is worth.
-    prices: tuple[float, ...] = ()
+    rate: float = 0.0  # expected tokens a second, for each sequence
 
     @property
     def mode(self) -> str:
         return "off" if not self.length else "ordinary" if self.wait else "parallel"
-
-
-OFF = Plan(0, wait=False, ahead=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,7 +29,6 @@ class Outlook:
     batch: int  # all that the engine runs
     step: Callable[[float], float]  # seconds, by mean draft length
     call: Callable[[float, int], float]  # seconds, by sequences and tokens in a draft call
-    rows_cost: bool  # one sequence's shorter draft makes the step cheaper: it is not padded out
 
 
 def threshold(tokens: float, ordinary_round: float, parallel_round: float) -> float:
@@ -52,8 +46,8 @@ def threshold(tokens: float, ordinary_round: float, parallel_round: float) -> fl
     return tokens * (1 - parallel_round / ordinary_round) / (tokens - 1)
 
 
-def appraise(outlook: Outlook, length: int, mode: Mode) -> tuple[float, Plan]:
-    """The better way to run drafts of this length, and its tokens a second for each sequence."""
+def appraise(outlook: Outlook, length: int, mode: Mode) -> Plan:
+    """The better way to run drafts of this length."""
     right, ours = outlook.acceptance, outlook.sequences
     gain = sum(right**depth for depth in range(1, length + 1))
     tokens = 1 + gain * ours / outlook.batch
@@ -77,27 +71,24 @@ def appraise(outlook: Outlook, length: int, mode: Mode) -> tuple[float, Plan]:
     parallel_round = max(parallel_step, ahead_call)
 
     parallel = rolled_back <= threshold(tokens, ordinary_round, parallel_round)
-    if mode == "parallel" or (mode == "auto" and parallel):
+    if mode == "parallel" or (mode != "ordinary" and parallel):
         rate = ((1 - rolled_back) * tokens + rolled_back) / parallel_round
-        return rate, Plan(length, wait=False, ahead=True)
-    return tokens / ordinary_round, Plan(length, wait=True, ahead=ahead)
+        return Plan(length, wait=False, ahead=True, rate=rate)
+    return Plan(length, wait=True, ahead=ahead, rate=tokens / ordinary_round)
 
 
 def choose(outlook: Outlook, lengths: Sequence[int], mode: Mode) -> Plan:
-    rate, plan = max((appraise(outlook, n, mode) for n in lengths), key=lambda pair: pair[0])
-    plain, ours = outlook.step(0), outlook.sequences
-    if mode == "auto" and rate < MARGIN / plain:
-        return OFF
-    if not outlook.rows_cost:
-        return plan
-    counts = range(1, max(lengths) + 1)
-    depth = max((n for n in counts if outlook.call(ours, n + 1) <= plain), default=0)
-    prices = tuple(rate * outlook.batch / ours * (outlook.step(n) - plain) for n in counts)
-    return replace(plan, depth=depth, prices=prices)
+    plan = max((appraise(outlook, n, mode) for n in lengths), key=lambda plan: plan.rate)
+    plain = 1 / outlook.step(0)
+    return Plan(0, False, False, plain) if mode == "auto" and plan.rate < MARGIN * plain else plan
 
 
-def worth_verifying(chances: Sequence[float], prices: Sequence[float]) -> int:
-    """How many of a guess's tokens bring the most accepted tokens beyond their price."""
+def profits(chances: Iterable[float], prices: Sequence[float]) -> list[float]:
+    """The accepted tokens to expect beyond their price, if 0, 1, 2, ... of a guess are verified."""
     gains = accumulate(accumulate(chances, mul))
-    profits = [0.0, *(gain - price for gain, price in zip(gains, prices, strict=False))]
-    return profits.index(max(profits))
+    return [0.0, *(gain - price for gain, price in zip(gains, prices, strict=False))]
+
+
+def worth_verifying(chances: Iterable[float], prices: Sequence[float]) -> int:
+    options = profits(chances, prices)
+    return options.index(max(options))

@@ -1,55 +1,106 @@
-"""One sequence as the gateway sees it: what the target has committed, and the guess beyond."""
+"""One sequence as the gateway sees it: what the target has committed, and the guesses beyond."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
 from spectre.engine_patches.protocol import Draft
 
 from .estimates import Acceptance
+from .lookup import Lookup, Match
+
+LOOKUP = "lookup"  # as a source; the others are tails
+LEAST_WAIT_CAP = 0.1  # seconds: an engine may cut a wait to this
 
 
-def agreement(guess: Sequence[int], truth: Sequence[int]) -> tuple[int, int]:
-    """How many tokens are right before the first wrong one, and 1 if there is a wrong one."""
-    for right, (guessed, true) in enumerate(zip(guess, truth, strict=False)):
-        if guessed != true:
-            return right, 1
-    return min(len(guess), len(truth)), 0
+@dataclass(slots=True, eq=False)
+class Hint:
+    """One guessed token."""
+
+    token: int
+    source: str
+    chance: float  # of being right, if all before it are
+    estimates: tuple[Acceptance, ...] = ()  # those that learn from how it turns out
+    rivals: tuple["Hint", ...] = ()  # other tokens that might stand here
+    match: Match | None = None  # the lookup's, once this token has followed
+    firm: bool = True  # False: a tail's token would be the better bet
+
+    def judge(self, truth: int) -> None:
+        for hint in (self, *self.rivals):
+            for estimate in hint.estimates:
+                estimate.observe(hint.token == truth)
+
+
+def rest_of(guess: list[Hint], truth: Sequence[int]) -> list[Hint] | None:
+    """What is left of a guess once these tokens have come. None: one of them is another."""
+    for hint, token in zip(guess, truth, strict=False):
+        if hint.token != token:
+            return None
+    return guess[len(truth) :]
+
+
+def judge(guess: Sequence[Hint], truth: Sequence[int]) -> Hint | None:
+    """Lets the estimates learn, up to the first wrong hint, which is returned."""
+    for hint, token in zip(guess, truth, strict=False):
+        hint.judge(token)
+        if hint.token != token:
+            return hint
+    return None
 
 
 @dataclass(slots=True, eq=False)
 class Track:
     sequence: int
     output: list[int]
-    max_tokens: int | None
-    sampled: bool
-    guess: list[int] = field(default_factory=list)
-    confidences: list[float] = field(default_factory=list)  # the drafter's, for each of those
-    acceptance: Acceptance = field(default_factory=lambda: Acceptance(memory=32))
+    max_tokens: int | None = None
+    sampled: bool = False
+    prompt_tokens: int = 0
+    affinity: int = 0  # equal for prompts that start alike
+    lookup: Lookup | None = None
+    tenant: Hashable | None = None  # whose history its answer joins
+
+    guess: list[Hint] = field(default_factory=list)
+    branches: list[list[Hint]] = field(default_factory=list)  # guesses for after a rollback
+
     tail: str | None = None
-    guessed_by: str | None = None  # the tail whose tokens the engine holds
-    warm: bool = False  # the tail has answered once, so it has the prompt in its cache
-    refused: bool = False
+    acceptance: dict[str, Acceptance] = field(default_factory=dict)  # by tail
+    refusers: frozenset[str] = frozenset()
+    unsettled: int = 0  # rounds before it may move to another tail
+    warm: bool = False  # the tail has the prompt in its cache
+    reading: bool = False  # it has begun on it
+    stumped: bool = False  # it had nothing to say at this position
     call: int | None = None  # one at a time, so a slow tail is never flooded
+    spent: float = 0.0  # seconds in calls since the engine last began to step or to wait
+
     sent: Draft | None = None
-    # Guessed tokens in the step that is running; None while the target waits for us.
-    verifying: int | None = 0
+    offered: list[Hint] = field(default_factory=list)  # what the engine has of that, unused
+    # The hints in the step that is running; None while the target waits for us.
+    verifying: list[Hint] | None = field(default_factory=list)
 
     def step_begins(self) -> None:
         """Works out what the engine does next, by the rule that it applies to our last draft."""
+        self.spent = 0.0
         if self.sent is None:
-            self.verifying = 0
-        elif self.guess or not self.sent.wait:
-            self.verifying = min(len(self.guess), self.sent.limit_at(len(self.output)))
+            self.verifying = []
+        elif self.offered or not self.sent.wait:
+            self.verifying = self.offered[: self.sent.limit_at(len(self.output))]
         else:
             self.verifying = None
 
-    def engine_has_guess(self) -> bool:
-        """An equal end is not enough: the engine drops a draft that disagreed anywhere before."""
-        sent = self.sent
-        return sent is not None and sent.tokens == (*self.output[sent.position :], *self.guess)
+    def gave_up_after(self, waited: float) -> bool:
+        """Whether the engine waited as long as it would for a draft that did not come."""
+        if self.verifying is not None or self.sent is None:
+            return False
+        return waited >= 0.8 * min(self.sent.wait, LEAST_WAIT_CAP)
 
-    def room(self) -> int | None:
-        """Tokens still worth guessing. An answer's last token is always the target's own."""
+    def firm(self) -> list[Hint]:
+        """The guess that a tail goes on from."""
+        guess = self.guess
+        if not guess or guess[-1].firm:
+            return guess
+        return guess[: next(at for at, hint in enumerate(guess) if not hint.firm)]
+
+    def room(self, most: int) -> int:
+        """How long a guess may be. An answer's last token is always the target's own."""
         if self.max_tokens is None:
-            return None
-        return self.max_tokens - 1 - len(self.output) - len(self.guess)
+            return most
+        return min(most, self.max_tokens - 1 - len(self.output))

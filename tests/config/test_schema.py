@@ -48,7 +48,7 @@ def test_the_schemas_defaults_are_the_loaders(load):
         for key, rule in rules.items()
         if "default" in rule
     }
-    assert len(defaults) == 14
+    assert len(defaults) == 15
     bare = load(json.dumps(config("model.urls", 1)))
     for place, value in defaults.items():
         assert load(json.dumps(config(place, value))) == bare, place
@@ -73,7 +73,7 @@ VALUES = {  # place: (accepted, refused)
         [[], None, 70000, "ftp://a", "http://a b", "http://me:pw@a", [[1]], [1, 1]],
     ),
     "model.drafters": (["n", ["n"], [], None], [{"n": 1}, ["n", "n"]]),
-    "model.mode": (["auto", "Parallel"], ["fast", False, 1]),
+    "model.mode": (["auto", "Parallel", "hybrid"], ["fast", False, 1]),
     "model.speculate": ([0, 0.5, 1, "10%", "0.1", True, "off"], [2, -0.1, "half", [1]]),
     "model.engine": (["vLLM", "llama.cpp", "openai"], ["llamacpp", "llamaxcpp", 1]),
     "model.tokenizer": (["org/model", "tiktoken:o200k_base"], ["", None, ["a"]]),
@@ -85,6 +85,8 @@ VALUES = {  # place: (accepted, refused)
         [None, {}, {"method": "llmlingua", "model": "org/model", "keep": "25%"}, {"keep": 1}],
         ["query", {"method": "zip"}, {"keep": 0}, {"keep": 2}, {"ratio": 0.5}],
     ),
+    "model.lookup": ([True, "off", "Tenant"], ["all", 1]),
+    "model.draft_length": ([1, "4"], [0, "long"]),
     "model.key": (["sk-1", 123], ["a b", "", None]),
     "model": ([], [{}]),
 }

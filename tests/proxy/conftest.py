@@ -23,7 +23,11 @@ class RecordingAccelerator:
     """Tags every request that it is asked about. tests/engine has the real one."""
 
     def __init__(self, registry):
-        self.targets = []
+        self.targets, self.turnstiles, self.notes = [], {}, {}
+
+    def attach(self, model, url, tag, note):
+        self.notes[tag] = note
+        return lambda: self.notes.pop(tag)
 
     def configure(self, targets):
         self.targets = list(targets)

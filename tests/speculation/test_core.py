@@ -8,7 +8,10 @@ from spectre.gateway.speculation.messages import (
     CallFailed,
     Cancel,
     Drafted,
+    Offer,
+    Reply,
     Send,
+    Settings,
     TailsChanged,
     Tally,
 )
@@ -16,9 +19,17 @@ from spectre.gateway.speculation.planner import Planner
 
 
 def start(mode, tails=("a",)):
-    core = Core(Planner(mode), vocab_size=100)
-    core.handle(TailsChanged(tails))
+    core = Core(Planner(Settings(mode)), vocab_size=100)
+    core.handle(offers(*tails))
     return core
+
+
+def offers(*tails):
+    return TailsChanged(tuple(Offer(tail) if isinstance(tail, str) else tail for tail in tails))
+
+
+def drafted(call, *tokens):
+    return Drafted(call, {1: Reply(tokens)}, 0.1)
 
 
 def opened(sequence=1, max_tokens=None):
@@ -41,9 +52,7 @@ def asks(commands):
 def test_ordinary_mode_drafts_after_each_verdict_while_the_target_waits():
     core = start("ordinary")
     assert asks(core.handle(opened())) == [Ask(1, (), 4)]
-    assert sent(core.handle(Drafted(1, {1: (10, 11, 12, 13)}, 0.1))) == [
-        (0, (10, 11, 12, 13), True)
-    ]
+    assert sent(core.handle(drafted(1, 10, 11, 12, 13))) == [(0, (10, 11, 12, 13), True)]
     assert core.handle(verdict(0, 10)) == []
     commands = core.handle(verdict(1, 11, 50, verified=3))
     assert asks(commands) == [Ask(1, (10, 11, 50), 3)]
@@ -53,27 +62,25 @@ def test_ordinary_mode_drafts_after_each_verdict_while_the_target_waits():
 def test_parallel_mode_goes_on_from_the_draft_being_verified_and_never_waits():
     core = start("parallel")
     core.handle(opened())
-    assert sent(core.handle(Drafted(1, {1: (10, 11, 12, 13)}, 0.1))) == [
-        (0, (10, 11, 12, 13), False)
-    ]
+    assert sent(core.handle(drafted(1, 10, 11, 12, 13))) == [(0, (10, 11, 12, 13), False)]
     assert asks(core.handle(verdict(0, 10))) == [Ask(1, (10, 11, 12, 13), 4)]
     core.handle(verdict(1, 50, verified=3))
-    commands = core.handle(Drafted(2, {1: (14, 15, 16, 17)}, 0.1))
+    commands = core.handle(drafted(2, 14, 15, 16, 17))
     assert (sent(commands), asks(commands)) == ([], [Ask(1, (10, 50), 4)])
 
 
 def test_a_fresh_draft_is_sent_though_it_ends_like_the_one_rolled_back():
     core = start("ordinary")
     core.handle(opened())
-    core.handle(Drafted(1, {1: (10, 11, 12, 13)}, 0.1), verdict(0, 50))
-    assert sent(core.handle(Drafted(2, {1: (11, 12, 13)}, 0.1))) == [(1, (11, 12, 13), True)]
+    core.handle(drafted(1, 10, 11, 12, 13), verdict(0, 50))
+    assert sent(core.handle(drafted(2, 11, 12, 13))) == [(1, (11, 12, 13), True)]
 
 
 def test_a_late_reply_is_used_from_where_it_still_agrees():
     core = start("parallel")
     core.handle(opened())
     core.handle(verdict(0, 10), verdict(1, 11))
-    commands = core.handle(Drafted(1, {1: (10, 11, 12, 13)}, 0.1))
+    commands = core.handle(drafted(1, 10, 11, 12, 13))
     assert sent(commands) == [(2, (12, 13), False)]
     assert Tally("a", late=2) in commands
 
@@ -81,15 +88,13 @@ def test_a_late_reply_is_used_from_where_it_still_agrees():
 def test_a_draft_ends_before_an_id_that_the_target_lacks():
     core = start("parallel")
     core.handle(opened())
-    assert sent(core.handle(Drafted(1, {1: (10, 99, 100, 13)}, 0.1))) == [(0, (10, 99), False)]
+    assert sent(core.handle(drafted(1, 10, 99, 100, 13))) == [(0, (10, 99), False)]
 
 
 def test_sequences_share_one_call_for_each_tail():
     calls = start("auto", ("a", "b")).handle(*map(opened, range(4)))
-    assert [(c.tail, [ask.sequence for ask in c.asks]) for c in calls] == [
-        ("a", [0, 2]),
-        ("b", [1, 3]),
-    ]
+    assert {c.tail: len(c.asks) for c in calls} == {"a": 2, "b": 2}
+    assert len(calls) == 2
 
 
 def test_a_call_is_cancelled_when_its_last_sequence_closes():
@@ -106,7 +111,7 @@ def test_nothing_is_drafted_past_the_answers_end():
 def test_the_target_stops_waiting_when_the_tail_is_gone_and_drafts_return_with_it():
     core = start("ordinary")
     core.handle(opened())
-    core.handle(Drafted(1, {1: (10, 11, 12, 13)}, 0.1))
+    core.handle(drafted(1, 10, 11, 12, 13))
     core.handle(verdict(0, 50))
-    assert sent(core.handle(TailsChanged(()), CallFailed(2))) == [(1, (), False)]
-    assert asks(core.handle(verdict(1, 51), TailsChanged(("a",)))) == [Ask(1, (50, 51), 4)]
+    assert sent(core.handle(offers(), CallFailed(2))) == [(1, (), False)]
+    assert asks(core.handle(verdict(1, 51), offers("a"))) == [Ask(1, (50, 51), 4)]

@@ -14,8 +14,12 @@ from spectre.gateway.speculation.core import Core
 from spectre.gateway.speculation.messages import (
     Call,
     CallFailed,
+    Cancel,
     Drafted,
+    Offer,
+    Reply,
     Send,
+    Settings,
     TailsChanged,
     Tally,
 )
@@ -57,7 +61,7 @@ class World:
     confides = True  # the tail says how sure it is
 
     def __init__(self, mode, *, step, call, acceptance, streams=1, widths=range(1, 9), faults=0.0):
-        self.planner = Planner(mode)
+        self.planner = Planner(Settings(mode, lookup=False))
         self.planner.set_widths(widths)
         self.core, self.desk = Core(self.planner, VOCAB_SIZE), Desk(0, max(widths))
         self.now, self.tally, self.modes, self.accepted = 0.0, Counter(), Counter(), 0
@@ -66,7 +70,7 @@ class World:
         self._events, self._order, self._tail_free = [], itertools.count(), 0.0
         self._random = random.Random(0)
         self.desk.link_changed("gateway", 0)
-        self.core.handle(TailsChanged(("tail",)))
+        self.core.handle(TailsChanged((Offer("tail"),)))
 
     def rate(self, length=1500):
         """Runs one answer on each stream, and returns the tokens a second of one."""
@@ -81,6 +85,7 @@ class World:
             started = self.now
             while (patience := self.desk.patience(self.now)) > 0:
                 self._advance(min([self.now + patience + 1e-9, *(e[0] for e in self._events[:1])]))
+            waited = self.now - started
             drafts = {rid: tokens for rid, (_, tokens) in self.desk.plan()}
             width = next(w for w in self._widths if w > max(map(len, drafts.values()), default=0))
             rows = len(running) + sum(map(len, drafts.values()))
@@ -88,7 +93,7 @@ class World:
                 rows = len(running) * width
             seconds = self._step(rows) * self._random.uniform(0.95, 1.05)
             self._advance(self.now + seconds)
-            self._commit(running, drafts, Step(seconds, len(running), width, rows))
+            self._commit(running, drafts, Step(seconds, len(running), width, rows, waited))
             self.modes[self.planner.plan.mode] += 1
             seconds_in_all += len(running) * (self.now - started)
         self._advance(self.now + 60)
@@ -119,6 +124,8 @@ class World:
                     self._at(self.now + LINK_SECONDS, self.desk.offer, "gateway", command.drafts)
                 case Call():
                     self._draft(command)
+                case Cancel():
+                    self._tail_free = self.now
                 case Tally():
                     self.tally.update(accepted=command.accepted, late=command.late)
 
@@ -126,16 +133,15 @@ class World:
         seconds = self._call(max(ask.count for ask in call.asks))
         self._tail_free = max(self._tail_free, self.now) + seconds
         guesses = {ask.sequence: list(zip(*self._guesses(ask), strict=True)) for ask in call.asks}
-        tokens = {sequence: guess[0] for sequence, guess in guesses.items()}
-        confidences = {sequence: guess[1] for sequence, guess in guesses.items() if self.confides}
-        reply = Drafted(call.call, tokens, self._tail_free - self.now, confidences)
+        replies = {n: Reply(*guess[: 1 + self.confides]) for n, guess in guesses.items()}
+        reply = Drafted(call.call, replies, self._tail_free - self.now)
         rand = self._random
         if rand.random() >= self._faults:
             return self._at(self._tail_free, self._tell, reply)
         garbage = {
-            n: tuple(rand.choices([3, 5, -1, VOCAB_SIZE], [9, 9, 1, 1], k=300)) for n in tokens
+            n: tuple(rand.choices([3, 5, -1, VOCAB_SIZE], [9, 9, 1, 1], k=300)) for n in replies
         }
-        garbage = Drafted(call.call, {n: (7, *rest) for n, rest in garbage.items()}, 0.0)
+        garbage = Drafted(call.call, {n: Reply((7, *rest)) for n, rest in garbage.items()}, 0.0)
         for event in rand.choice([[CallFailed(call.call)], [reply, reply], [garbage, reply]]):
             self._at(self._tail_free + rand.expovariate(5), self._tell, event)
 

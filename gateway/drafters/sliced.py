@@ -1,0 +1,91 @@
+"""Reads a long prompt into a tail's prefix cache in short calls.
+
+In one call its prefill would stop the tail's own users, and every other draft, for as long as it
+takes. Between slices the lender can give them a turn.
+"""
+
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from .base import Drafter, Guess, Request
+
+FIRST_SLICE, LEAST_SLICE = 64, 16  # tokens
+BLOCK = 64  # tokens
+MAX_BLOCKS = 1 << 14
+
+
+class Reading:
+    """How fast one tail reads, and what it has read lately. All its targets share this."""
+
+    def __init__(self, cache_tokens: int | None) -> None:
+        self.rate: float | None = None  # tokens a second, a call's overhead included
+        self._blocks: OrderedDict[int, None] = OrderedDict()
+        self._most = min(MAX_BLOCKS, cache_tokens // BLOCK) if cache_tokens else MAX_BLOCKS
+
+    def observe(self, tokens: int, seconds: float) -> None:
+        if tokens >= LEAST_SLICE:
+            rate = tokens / max(seconds, 1e-4)
+            self.rate = rate if self.rate is None else self.rate + 0.3 * (rate - self.rate)
+
+    def known(self, blocks: Sequence[int]) -> int:
+        """Tokens that it should have cached. A slice short of them makes llama.cpp drop them."""
+        return BLOCK * next(
+            (at for at, b in enumerate(blocks) if b not in self._blocks), len(blocks)
+        )
+
+    def remember(self, blocks: Sequence[int]) -> None:
+        for block in reversed(blocks):  # so that a prefix is forgotten from its end
+            self._blocks[block] = None
+            self._blocks.move_to_end(block)
+        while len(self._blocks) > self._most:
+            self._blocks.popitem(last=False)
+
+
+@dataclass(slots=True)
+class _Stream:
+    """One whose prompt has not been read to its end."""
+
+    prompt: Sequence[int]
+    cache_salt: str | None
+    blocks: list[int]  # a hash of the prompt up to each block's end
+    read: int
+
+
+class Sliced:
+    def __init__(self, drafter: Drafter, reading: Reading, seconds: Callable[[], float]) -> None:
+        """`seconds`: how long a slice may take now."""
+        self._drafter, self._reading, self._seconds = drafter, reading, seconds
+        self._unread: dict[int, _Stream] = {}
+
+    def open(self, stream: int, prompt: Sequence[int], cache_salt: str | None) -> None:
+        blocks, digest = [], hash(cache_salt)
+        for end in range(BLOCK, len(prompt) + 1, BLOCK):
+            blocks.append(digest := hash((digest, *prompt[end - BLOCK : end])))
+        self._unread[stream] = _Stream(prompt, cache_salt, blocks, self._reading.known(blocks))
+
+    def close(self, stream: int) -> None:
+        self._unread.pop(stream, None)
+        self._drafter.close(stream)
+
+    async def draft(self, requests: Sequence[Request]) -> list[Guess]:
+        rate = self._reading.rate
+        room = FIRST_SLICE if rate is None else max(LEAST_SLICE, int(rate * self._seconds()))
+        sent, slices = [], []
+        for request in requests:
+            if (state := self._unread.get(request.stream)) is None:
+                sent.append(request)
+            elif room > 0:
+                end = min(state.read + room, len(state.prompt))
+                room -= end - state.read
+                self._drafter.open(request.stream, state.prompt[:end], state.cache_salt)
+                sent.append(request if end == len(state.prompt) else Request(request.stream, (), 1))
+                slices.append((request.stream, state, end))
+        guesses = dict(zip((r.stream for r in sent), await self._drafter.draft(sent), strict=True))
+        for stream, state, end in slices:
+            state.read = end
+            if end < len(state.prompt):
+                guesses[stream] = Guess((), reading=True, usage=guesses[stream].usage)
+            elif self._unread.get(stream) is state:
+                self._reading.remember(self._unread.pop(stream).blocks)
+        return [guesses.get(request.stream, Guess((), reading=True)) for request in requests]

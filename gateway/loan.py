@@ -1,0 +1,111 @@
+"""One tail as one target uses it: the drafter between them, and the sequences open on it."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+
+from .drafters.base import Drafter, Engine, Guess, Request
+from .drafters.compressed import Compressed, Compressor, Pace
+from .drafters.sglang_streams import StreamDrafter
+from .drafters.sliced import Sliced
+from .drafters.translated import ByText, Translated
+from .drafters.windowed import Windowed
+from .speculation.messages import Offer
+from .speculation.planner import Planner
+from .tails import TailWatch
+from .vocabulary.base import Vocabulary
+
+# How long one call may read a prompt: while the tail has users of its own, and otherwise.
+SHARED_SLICE_SECONDS, IDLE_SLICE_SECONDS = 0.1, 0.4
+TRANSLATED_WINDOW = 0.85  # of the tail's: its tokens may be shorter than the target's
+
+
+@dataclass(frozen=True)
+class Pairing:
+    """All that a drafter is built from. When any of it changes, so does the drafter."""
+
+    watch: TailWatch
+    engine: Engine
+    compressor: Compressor
+    target: Vocabulary | None  # None only where the two share their ids
+    tail: Vocabulary | None = None
+    same_ids: bool = True
+
+
+class Loan:
+    def __init__(
+        self,
+        pairing: Pairing,
+        planner: Planner,
+        borrower: Hashable,
+        target_prefill: Callable[[], float | None],
+    ) -> None:
+        self.pairing, self.watch = pairing, pairing.watch
+        self.streams: set[int] = set()
+        self._planner, self._borrower, self._target_prefill = planner, borrower, target_prefill
+        self._window = pairing.engine.facts.window
+        self._plugin: StreamDrafter | None = None
+        window = self._window if pairing.same_ids else int(self._window * TRANSLATED_WINDOW)
+        self._drafter = Compressed(
+            self._in_target_ids(), pairing.compressor, pairing.target, window, self._pace
+        )
+
+    def offer(self) -> Offer:
+        watch, turnstile = self.watch, self.watch.turnstile
+        seats, tokens = turnstile.lender.room(self._borrower)
+        on_trial = watch.breaker.state == "trial"
+        return Offer(
+            watch.tail.endpoint.url,
+            1 if on_trial else seats,
+            tokens,
+            self._window,
+            busy=turnstile.busy or on_trial,
+            shared=turnstile.shared,
+            draining=watch.tail.lend == "drain",
+        )
+
+    def open(self, sequence: int, prompt: Sequence[int], cache_salt: str | None) -> None:
+        if sequence not in self.streams:
+            self.streams.add(sequence)
+            self._drafter.open(sequence, prompt, cache_salt)
+
+    async def draft(self, requests: Sequence[Request]) -> list[Guess]:
+        if self._plugin:
+            self._plugin.draft_steps = self.watch.tail.terms.draft_steps
+        return await self._drafter.draft(requests)
+
+    def close(self, sequence: int) -> None:
+        if sequence in self.streams:
+            self.streams.remove(sequence)
+            self._drafter.close(sequence)
+
+    def end(self) -> None:
+        for sequence in list(self.streams):
+            self.close(sequence)
+        self.watch.turnstile.demand(self._borrower, 0)
+
+    def _in_target_ids(self) -> Drafter:
+        pairing, engine = self.pairing, self.pairing.engine
+        if pairing.target and engine.facts.fingerprint is None:
+            return ByText(engine, pairing.target, pairing.tail)
+        drafter = engine.drafter()
+        if isinstance(drafter, StreamDrafter):
+            self._plugin = drafter
+        if engine.facts.prefix_cache:  # without one, each slice would read all before it again
+            drafter = Sliced(drafter, self.watch.reading, self._slice_seconds)
+        drafter = Windowed(drafter, self._window)
+        if pairing.target and pairing.tail:
+            return Translated(drafter, pairing.target, pairing.tail)
+        return drafter
+
+    def _slice_seconds(self) -> float:
+        return SHARED_SLICE_SECONDS if self.watch.turnstile.shared else IDLE_SLICE_SECONDS
+
+    def _pace(self) -> Pace:
+        time = self._planner.tail(self.watch.tail.endpoint.url).time
+        return Pace(
+            tail_prefill=self.watch.reading.rate,
+            target_prefill=self._target_prefill(),
+            target_step=self._planner.usual_step or None,
+            tail_token=time.predict(1, 4) / 4 or None,
+            cache_tokens=self.watch.turnstile.lender.room(self._borrower)[1],
+        )

@@ -1,0 +1,36 @@
+"""What one target has learned about one tail. It outlives links, reloads and the tail's faults."""
+
+from .chances import Chances
+from .estimates import Acceptance, DraftTime
+from .track import Track
+
+FIRST_ACCEPTANCE = 0.7
+PRIOR_WEIGHT = 24  # tokens of a sequence's own that count as much as all other sequences
+PROBATION = 4  # calls that have to be on time before a tail that was late is waited for again
+
+
+class TailRecord:
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.acceptance = Acceptance(memory=1024)
+        self.chances = Chances(name), Chances(name)  # for greedy and for sampled answers
+        self.time = DraftTime()
+        self.probation = 0
+
+    @property
+    def usual_acceptance(self) -> float:
+        return self.acceptance.rate(FIRST_ACCEPTANCE, PRIOR_WEIGHT / 3)
+
+    @property
+    def tried(self) -> bool:
+        return self.acceptance.judged >= PRIOR_WEIGHT
+
+    def acceptance_for(self, track: Track) -> float:
+        own = track.acceptance.get(self.name)
+        return own.rate(self.usual_acceptance, PRIOR_WEIGHT) if own else self.usual_acceptance
+
+    def answered(self, sequences: int, tokens: int, seconds: float) -> None:
+        on_time = seconds <= 0.02 + 2 * self.time.predict(sequences, tokens)
+        if self.probation:
+            self.probation = self.probation - 1 if on_time else PROBATION
+        self.time.observe(sequences, tokens, seconds)
