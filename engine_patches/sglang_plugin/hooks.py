@@ -69,10 +69,10 @@ def check() -> None:
 def install_frontend() -> None:
     from . import endpoint, tagging
 
-    _after(START_FRONTEND, lambda _, manager: endpoint.mount(manager))
-    _after(TOKENIZED, lambda request, *_, **__: tagging.attach_note(request))
-    _around(SEND_REQUEST, tagging.count_samples)
-    _around(LORA_CHECK, lambda *_: None)  # it passes NGRAM, but only under that name
+    after(START_FRONTEND, lambda _, manager: endpoint.mount(manager))
+    after(TOKENIZED, lambda request, *_, **__: tagging.attach_note(request))
+    around(SEND_REQUEST, tagging.count_samples)
+    around(LORA_CHECK, lambda *_: None)  # it passes NGRAM, but only under that name
 
 
 @functools.cache
@@ -81,13 +81,13 @@ def install_scheduler() -> None:
     from .scheduling import Receiver
 
     def start(_: None, scheduler: Any) -> None:
-        _around(RECEIVE, Receiver(scheduler).receive)
+        around(RECEIVE, Receiver(scheduler).receive)
 
-    _after(START_SCHEDULER, start)
-    _after(RESOLVE_TOKENS, lambda runs, _, result, batch: finishing.cut_runs(runs, batch))
+    after(START_SCHEDULER, start)
+    after(RESOLVE_TOKENS, lambda runs, _, result, batch: finishing.cut_runs(runs, batch))
 
 
-def _around(name: str, hook: Callable[..., Any]) -> None:
+def around(name: str, hook: Callable[..., Any]) -> None:
     module, _, path = name.partition(":")
     owner_path, _, attribute = path.rpartition(".")
     owner = pkgutil.resolve_name(f"sglang.srt.{module}:{owner_path}")
@@ -100,10 +100,10 @@ def _around(name: str, hook: Callable[..., Any]) -> None:
     setattr(owner, attribute, wrapper)
 
 
-def _after(name: str, hook: Callable[..., object]) -> None:
-    def around(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def after(name: str, hook: Callable[..., object]) -> None:
+    def both(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         result = original(*args, **kwargs)
         hook(result, *args, **kwargs)
         return result
 
-    _around(name, around)
+    around(name, both)

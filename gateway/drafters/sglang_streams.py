@@ -8,6 +8,7 @@ from array import array
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from itertools import takewhile
 
 import aiohttp
 
@@ -15,12 +16,11 @@ from spectre.engine_patches import draft_protocol as wire
 from spectre.engine_patches.protocol import LINK_KEY_VARIABLE, MAX_DRAFT_TOKENS
 
 from ..endpoint import Endpoint
-from .base import DrafterError, EngineFacts, Guess, Request, Usage
+from .base import DrafterError, EngineFacts, Guess, Request
+from .calls import counted, salt
 from .http import DRAFT_TIMEOUT, PROBE_TIMEOUT, NotOffered, fetch
 
 CLOSE_DELAY = 0.2  # seconds that a close waits for a draft call to carry it
-# Secret, or whoever can reach the tail could read a target's prompts off its cached counts.
-_SALT = secrets.token_urlsafe(12)
 
 
 class _Route:
@@ -80,12 +80,12 @@ class StreamDrafter:
         self._closer: asyncio.Task[None] | None = None
 
     def open(self, stream: int, prompt: Sequence[int], cache_salt: str | None) -> None:
-        salt = f"{_SALT}:{cache_salt or ''}"
-        if (known := self._streams.get(stream)) and known.salt == salt:
+        secret = salt(cache_salt)
+        if (known := self._streams.get(stream)) and known.salt == secret:
             known.prompt = self._known(prompt)
         else:
             self.close(stream)
-            self._streams[stream] = _Stream(self._known(prompt), salt)
+            self._streams[stream] = _Stream(self._known(prompt), secret)
 
     def close(self, stream: int) -> None:
         if (known := self._streams.pop(stream, None)) and known.sent:
@@ -110,12 +110,16 @@ class StreamDrafter:
             for index, draft in zip(updates, await self._call([*updates.values()]), strict=True):
                 stream, context, count = work[index]
                 if not draft.lost:
-                    usage = Usage(len(context), draft.cached, len(draft.tokens))
-                    tokens, chances = draft.tokens[:count], draft.probabilities[:count]
-                    guesses[index] = Guess(tuple(tokens), tuple(chances), usage=usage)
+                    guesses[index] = self._guess(draft, len(context), count)
                 if not draft.lost or self._streams.get(requests[index].stream) is not stream:
                     del work[index]
         return guesses
+
+    def _guess(self, draft: wire.Drafted, context: int, count: int) -> Guess:
+        tokens = tuple(takewhile(lambda token: token < self._vocab_size, draft.tokens[:count]))
+        chances = tuple(min(max(p, 0.0), 1.0) for p in draft.probabilities[: len(tokens)])
+        usage = counted(context if tokens else 0, draft.cached, len(tokens))
+        return Guess(tokens, chances if len(chances) == len(tokens) else (), usage=usage)
 
     async def _call(self, updates: list[wire.Update]) -> list[wire.Drafted]:
         drafts = []

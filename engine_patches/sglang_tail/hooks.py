@@ -1,0 +1,73 @@
+"""Every place where the drafter plugin attaches to SGLang."""
+
+import logging
+import pkgutil
+from collections.abc import Callable
+from importlib.metadata import version
+from typing import Any
+
+from ..sglang_plugin.hooks import START_FRONTEND, TESTED_VERSION, after, around
+
+logger = logging.getLogger(__name__)
+
+_SCHEDULER = "managers.scheduler:Scheduler"
+_PARTS = "managers.scheduler_components"
+
+START_SCHEDULER = f"{_SCHEDULER}.init_request_dispatcher"
+INGEST = f"{_SCHEDULER}.ingest_requests"
+SLEEP = f"{_SCHEDULER}.maybe_sleep_on_idle"
+FLUSH = f"{_SCHEDULER}.flush_cache"
+OFFLOAD = f"{_PARTS}.weight_updater:SchedulerWeightUpdaterManager.release_memory_occupation"
+CHECK_TOKENS = f"{_PARTS}.invariant_checker:SchedulerInvariantChecker._check_full_pool"
+COUNT_SLOTS = f"{_PARTS}.pool_stats_observer:SchedulerPoolStatsObserver.session_held_req_count"
+
+Original = Callable[..., Any]
+
+
+def install() -> None:
+    """Streams borrow from the pools that native requests live in, so no other version will do."""
+    if (installed := version("sglang")).partition("+")[0] != TESTED_VERSION:
+        logger.warning(
+            "SPECTRE: the drafter plugin needs SGLang %s, and this is %s. It is off, and drafts"
+            " take the stock route.",
+            TESTED_VERSION,
+            installed,
+        )
+        return
+    from sglang.srt.managers.io_struct import hook_custom_types
+
+    from . import endpoint, ipc
+
+    for name in (START_FRONTEND, START_SCHEDULER, INGEST, SLEEP, FLUSH, OFFLOAD, CHECK_TOKENS):
+        pkgutil.resolve_name(f"sglang.srt.{name}")  # all of them, or none
+    hook_custom_types(*ipc.TYPES)
+    after(START_FRONTEND, lambda _, manager: endpoint.mount(manager))
+    _hook_scheduler()
+
+
+def _hook_scheduler() -> None:
+    from .scheduling import Tail
+
+    tail: Tail  # a process has one scheduler, which is made before any of the other hooks runs
+
+    def start(_: None, scheduler: Any) -> None:
+        nonlocal tail
+        tail = Tail(scheduler)
+
+    def ingest(original: Original, *args: Any, **kwargs: Any) -> Any:
+        return tail.run(lambda: original(*args, **kwargs))
+
+    def without_streams(original: Original, *args: Any, **kwargs: Any) -> Any:
+        tail.drop_all()
+        return original(*args, **kwargs)
+
+    def check_tokens(original: Original, checker: Any, stats: Any, uncached: int = 0) -> Any:
+        return original(checker, stats, uncached + tail.private_tokens)
+
+    after(START_SCHEDULER, start)
+    around(INGEST, ingest)
+    around(SLEEP, lambda sleep, scheduler: None if tail.busy else sleep(scheduler))
+    around(FLUSH, without_streams)
+    around(OFFLOAD, without_streams)
+    around(CHECK_TOKENS, check_tokens)
+    around(COUNT_SLOTS, lambda count, observer: count(observer) + tail.slots)

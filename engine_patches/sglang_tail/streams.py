@@ -1,0 +1,77 @@
+"""A draft stream's tokens, and its hunches about the next ones. Nothing of SGLang's."""
+
+from array import array
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..draft_protocol import Drafted
+
+LONGEST_MATCH = 3  # tokens at a stream's end that are looked up
+SEARCHED = 8192  # tokens of its context
+DISCARDED = 1024  # rolled-back tokens that it remembers
+
+
+@dataclass(slots=True, eq=False)
+class Stream:
+    name: str
+    salt: str
+    tokens: "array[int]" = field(default_factory=lambda: array("q"))  # the context, then the draft
+    read: int = 0  # tokens that have their KV; never the last
+    req: Any = None  # SGLang's record of its request slot and its KV, while it has them
+    idle_ticks: int = 0
+    discarded: "array[int]" = field(default_factory=lambda: array("q"))
+
+    @property
+    def unread(self) -> int:
+        return len(self.tokens) - self.read
+
+    def roll_back(self, position: int, context: "array[int]") -> None:
+        """`context` agrees with its tokens up to `position`, and replaces them."""
+        if position < len(self.tokens):
+            self.discarded += self.tokens[max(0, position - LONGEST_MATCH) :]
+            del self.discarded[:-DISCARDED]
+        self.tokens, self.read = context, min(self.read, position, len(context) - 1)
+
+    def hunch(self, most: int) -> list[int]:
+        """What followed its last tokens the last time, in the context or in a rolled-back draft.
+
+        A pass checks these in rows that cost next to nothing, so they change only the speed.
+        """
+        if most < 1:
+            return []
+        past = self.tokens[-SEARCHED:-1] + array("q", [-1]) + self.discarded
+        text, size = past.tobytes(), past.itemsize
+        for length in range(min(LONGEST_MATCH, len(self.tokens)), 0, -1):
+            ending, end = self.tokens[-length:].tobytes(), len(text) - size
+            while (found := text.rfind(ending, 0, end)) >= 0:
+                after = found // size + length
+                if found % size == 0 and past[after] >= 0:
+                    tokens = past[after : after + min(most, length)].tolist()
+                    return tokens[: tokens.index(-1)] if -1 in tokens else tokens
+                end = found + len(ending) - 1
+        return []
+
+
+@dataclass(slots=True, eq=False)
+class Job:
+    """One stream's part of a call."""
+
+    call: int
+    stream: Stream
+    end: int  # the stream's length once its draft is complete
+    draft: Drafted
+    started: bool = False  # it has room up to `end`
+
+    @property
+    def missing(self) -> int:
+        return self.end - len(self.stream.tokens)
+
+    def take(self, hunch: list[int], choices: list[tuple[int, float]]) -> None:
+        """`choices` are the model's, after the stream's last token and after each of the hunch."""
+        for (token, probability), expected in zip(choices, [*hunch, None], strict=True):
+            self.stream.tokens.append(token)
+            self.draft.tokens.append(token)
+            self.draft.probabilities.append(probability)
+            if token != expected:
+                break
+        self.stream.read = len(self.stream.tokens) - 1
