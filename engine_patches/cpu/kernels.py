@@ -41,6 +41,7 @@ class Kernels:
         library.linear.argtypes = [pointer] * 3 + [size] * 4
         library.attention.argtypes = [pointer, size, *[pointer] * 4, *[size] * 3, c_float, size]
         library.llama.argtypes = [*[pointer] * 3, size, *[pointer] * 3, size]
+        library.gpt2.argtypes = [*[pointer] * 3, size, *[pointer] * 2, size]
         self.lanes: int = library.lanes()
 
     def call(self, name: str, *arguments: torch.Tensor | ctypes.Structure | float) -> None:

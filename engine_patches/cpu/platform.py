@@ -50,7 +50,7 @@ class CpuPlatform(CpuSRTPlatform):  # type: ignore[misc]
         from sglang.srt.mem_cache import allocation
         from sglang.srt.runtime_context import get_lora, get_parallel
 
-        from . import layers, llama, pinning
+        from . import gpt2, layers, llama, pinning
 
         allocation.assign_req_to_token_pool_func = _assign_slots
         lora = bool(get_lora().enable_lora)
@@ -59,6 +59,7 @@ class CpuPlatform(CpuSRTPlatform):  # type: ignore[misc]
         layers.pack(model, head=not lora)  # LoRA's head reads the plain matrix
         if not lora and get_parallel().tp_size == get_parallel().pp_size == 1:
             llama.fuse(model)
+            gpt2.fuse(model)
 
     def get_kv_pool_cls(self, *, kind: str) -> type | None:
         from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool
