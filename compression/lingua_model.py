@@ -7,7 +7,6 @@ from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
-import torch
 from llmlingua import PromptCompressor
 from transformers import AutoConfig, DynamicCache
 
@@ -21,7 +20,6 @@ FAMILIES = {"bert": "bert-base-multilingual-cased", "xlm-roberta": "xlm-roberta-
 
 
 def load(name: str) -> Thin:
-    torch.set_num_threads(1)
     config = AutoConfig.from_pretrained(name, trust_remote_code=False)
     classifier = any("ForTokenClassification" in kind for kind in config.architectures or ())
     if classifier and config.model_type not in FAMILIES:

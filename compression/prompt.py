@@ -15,7 +15,7 @@ Mask = NDArray[np.bool_]
 Positions = NDArray[np.int64]
 
 ROLE_TOKENS = 5  # the longest role line
-BRIDGE = 8  # the most frames that stand in for a run of dropped messages
+BRIDGE = 6  # the most frames kept, with no text, at each end of a run of dropped messages
 
 
 class Prompt:
@@ -31,6 +31,7 @@ class Prompt:
         self._owners = np.repeat(np.arange(len(sizes)), sizes)
         offsets = self.opens - (np.cumsum(sizes) - sizes)
         self.framing: Positions = np.arange(len(self._owners)) + offsets[self._owners]
+        # By message: a sum that is equal for equal frames.
         self._kinds = np.bincount(self._owners, self.ids[self.framing], len(sizes))
 
     def __len__(self) -> int:
@@ -93,7 +94,8 @@ class Prompt:
         start, end = self.last_body()
         keep[: self.cut(head, -head // 2)] = True
         keep[start : self.cut(start + edge, -edge * 3 // 4)] = True
-        keep[self.cut(end - edge, edge * 3 // 4) if end - edge > start else start :] = True
+        tail = self.cut(end - edge, edge // 2)
+        keep[min(tail, start if end - start <= edge else tail, len(self) - 1) :] = True
         return keep
 
     def framed(self, keep: Mask) -> Mask:
@@ -101,12 +103,15 @@ class Prompt:
         kept = np.logical_or.reduceat(keep, self.opens)
         messages = np.flatnonzero(kept)
         gaps = np.flatnonzero(np.diff(messages) > 1)
-        wanted, resumed = self._kinds[messages[gaps] + 1], messages[gaps + 1]
-        # After a gap we resume at a frame like the one that was due, so that roles keep their
-        # order and every opening token keeps its closing one.
-        behind = np.maximum(resumed[:, None] - np.arange(BRIDGE), 0)
-        steps = (self._kinds[behind] == wanted[:, None]).argmax(axis=1)
-        kept[behind[np.arange(BRIDGE) <= steps[:, None]]] = True
+        left, resumed = messages[gaps, None], messages[gaps + 1, None]
+        # Across a gap we skip from a frame that is due to a later one like it, so that roles keep
+        # their order and every opening token keeps its closing one.
+        due = np.minimum(left + 1 + np.arange(BRIDGE), resumed)
+        behind = np.maximum(resumed - np.arange(BRIDGE), 0)
+        alike = self._kinds[due][:, :, None] == self._kinds[behind][:, None, :]
+        before, after = np.divmod(alike.reshape(-1, BRIDGE**2).argmax(axis=1), BRIDGE)
+        kept[due[np.arange(BRIDGE) < before[:, None]]] = True
+        kept[behind[np.arange(BRIDGE) <= after[:, None]]] = True
         keep = keep.copy()
         keep[self.framing[kept[self._owners]]] = True
         return keep

@@ -12,7 +12,7 @@ Scores = NDArray[np.float64]
 EDGE = 64  # tokens at each end of the last message, in which the question is looked for
 HEAD = 256  # the most that is kept of the prompt's start, whatever it says
 LONGEST = 64  # tokens; a longer sentence is split
-ASIDE = 0.1  # the weight of an edge's other sentences, where one has a question mark
+ASIDE = 0.1  # the weight of the edges' other sentences
 K1, B = 1.2, 0.75  # BM25's usual constants
 # An answer often stands beside the sentence that matches, so neighbours share in its score.
 SPREAD = 0.5 ** np.abs(np.arange(-3, 4))
@@ -68,7 +68,9 @@ def _question(prompt: Prompt, starts: Positions) -> tuple[Positions, Scores]:
     positions = _edge_positions(prompt)
     sentences = np.searchsorted(starts, positions, "right")
     asking = np.isin(sentences, sentences[prompt.flags[positions] & ASKS != 0])
-    return positions, np.where(asking | (not asking.any()), 1.0, ASIDE)
+    if not asking.any():  # an instruction is the first sentence or the last
+        asking = np.isin(sentences, [sentences[:1], sentences[-1:]])
+    return positions, np.where(asking, 1.0, ASIDE)
 
 
 def _scores(
@@ -88,12 +90,12 @@ def _scores(
         np.maximum.at(weight, keys[question], weights)
     weight[0] = 0
 
-    sentence = np.repeat(np.arange(len(starts)), sizes)
     norms = K1 * (1 - B + B * sizes / sizes.mean())
     scores = np.zeros(len(starts))
     for keys in (singles, pairs):
         hits = np.flatnonzero((weight > 0).take(keys))
-        cells, counts = np.unique(sentence[hits] * len(weight) + keys[hits], return_counts=True)
+        sentences = np.searchsorted(starts, hits, "right") - 1
+        cells, counts = np.unique(sentences * len(weight) + keys[hits], return_counts=True)
         where, key = np.divmod(cells, len(weight))
         holding = np.bincount(key, minlength=len(weight))
         worth = weight * np.log1p((len(starts) - holding + 0.5) / (holding + 0.5))

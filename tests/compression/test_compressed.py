@@ -1,0 +1,174 @@
+import asyncio
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+
+from spectre.compression import query, shorten
+from spectre.gateway.config import Compression
+from spectre.gateway.drafters import compressor as compressor_module
+from spectre.gateway.drafters.allowance import allowance
+from spectre.gateway.drafters.base import Guess, Request
+from spectre.gateway.drafters.compressed import Compressed, Compressor, Pace
+from tests.compression.prompts import ANSWER, LEXICON, VOCABULARY, decode, haystack
+from tests.compression.test_lingua import cued
+
+WIDE = 1 << 20
+# Drafts cost next to nothing, and the tail reads ten times as fast as the target.
+FAST = Pace(tail_prefill=1e5, target_prefill=1e4, target_step=0.03, tail_token=1e-5)
+
+
+class Recorder:
+    """A drafter that notes each version of a prompt, and guesses the stream's number."""
+
+    def __init__(self):
+        self.versions = {}
+
+    def open(self, stream, prompt, cache_salt):
+        self.versions.setdefault(stream, []).append(list(prompt))
+
+    def close(self, stream):
+        self.versions.pop(stream, None)
+
+    async def draft(self, requests):
+        assert all(request.stream in self.versions for request in requests)
+        return [Guess((request.stream,)) for request in requests]
+
+
+@pytest.fixture
+async def stack():
+    compressors = []
+
+    def build(vocabulary=VOCABULARY, pace=Pace, **settings):
+        compressors.append(Compressor(Compression(**settings)))
+        inner = Recorder()
+        return Compressed(inner, compressors[-1], vocabulary, WIDE, pace), inner.versions
+
+    yield build
+    for compressor in compressors:
+        await compressor.close()
+
+
+async def settled():
+    await asyncio.gather(*asyncio.all_tasks() - {asyncio.current_task()}, return_exceptions=True)
+
+
+@pytest.mark.parametrize(
+    ("length", "settings", "window", "pace", "kept"),
+    [
+        (3000, {}, WIDE, Pace(), 3000),
+        (9000, {}, WIDE, Pace(), 4096),
+        (90_000, {}, WIDE, Pace(), 9000),
+        (90_000, {}, WIDE, FAST, 90_000),
+        (90_000, {}, 8192, FAST, 7168),
+        (90_000, {}, WIDE, replace(FAST, cache_tokens=5000), 5000),
+        (3000, {"keep": 0.1}, WIDE, FAST, 300),
+        (256, {"keep": 0.1}, WIDE, FAST, 256),
+        (3000, {"keep": 0.5}, 1024, FAST, 768),
+        (90_000, {"method": "none"}, WIDE, Pace(cache_tokens=5000), 90_000),
+        (90_000, {"method": "none"}, 1024, Pace(), 768),
+    ],
+)
+def test_allowance(length, settings, window, pace, kept):
+    assert allowance(length, Compression(**settings), window, pace) == kept
+
+
+def test_a_slow_reader_gets_about_what_hides_behind_the_targets_prefill():
+    pace = replace(FAST, tail_prefill=1000)
+    assert 6000 <= allowance(90_000, Compression(), WIDE, pace) <= 9000
+
+
+def test_costly_drafts_shorten_a_prompt_unless_they_were_measured_at_its_length():
+    pace = replace(FAST, tail_token=0.001)
+    assert allowance(30_000, Compression(), WIDE, pace, context=200) < 15_000
+    assert allowance(30_000, Compression(), WIDE, pace, context=30_000) == 30_000
+
+
+async def test_a_prompt_that_is_being_shortened_holds_up_no_other(stack):
+    drafter, versions = stack(keep=0.1)
+    drafter.open(1, haystack(), None)
+    drafter.open(2, [5, 6], None)
+    both = [Request(1, (), 4), Request(2, (), 4)]
+    assert await drafter.draft(both) == [Guess((), reading=True), Guess((2,))]
+    await drafter.draft(both[:1])
+    assert await drafter.draft(both) == [Guess((1,)), Guess((2,))]
+    assert ANSWER in decode(versions[1][0]) and len(versions[1][0]) <= len(haystack()) // 10
+    assert versions[2] == [[5, 6]]
+
+
+async def test_a_stream_may_be_closed_or_replaced_meanwhile(stack):
+    drafter, versions = stack(keep=0.1)
+    for stream in (1, 2):
+        drafter.open(stream, haystack(), None)
+    waiting = asyncio.create_task(drafter.draft([Request(1, (), 4)]))
+    await asyncio.sleep(0)
+    drafter.close(1)
+    drafter.open(2, [5], None)
+    assert (await waiting)[0].tokens == ()
+    await settled()
+    assert versions == {2: [[5]]}
+    assert await drafter.draft([Request(1, (), 4)]) == [Guess(())]
+
+
+async def test_with_no_vocabulary_the_cut_is_by_position(stack):
+    drafter, versions = stack(None, keep=0.1, method="query")
+    drafter.open(1, range(1000), None)
+    assert versions[1] == [[*range(25), *range(925, 1000)]]
+
+
+async def test_a_failing_method_falls_back_with_one_warning(stack, monkeypatch, caplog):
+    monkeypatch.setattr(query, "_scores", lambda *_: int("a secret"))
+    drafter, versions = stack(keep=0.1, method="query")
+    prompt = haystack()
+    for stream in (1, 2):
+        drafter.open(stream, prompt, None)
+    await settled()
+    expected = list(shorten.shorten(prompt, len(prompt) // 10, LEXICON, "head_tail"))
+    assert versions == {1: [expected], 2: [expected]}
+    assert caplog.messages == ["compression by query failed, so head and tail is used: ValueError"]
+
+
+async def test_llmlingua_replaces_head_and_tail_and_is_cached_by_salt(stack, calls):
+    drafter, versions = stack(keep=0.25, method="llmlingua", model=str(calls))
+    prompt = haystack()
+    for stream, salt in enumerate(["a", "a", "b"]):
+        drafter.open(stream, prompt, salt)
+        await settled()
+    first, better = versions[0]
+    assert first == list(shorten.shorten(prompt, len(prompt) // 4, LEXICON, "head_tail")) != better
+    assert versions[1] == [better] and versions[2] == [first, better]
+    assert len(calls.read_text().split()) == 2
+
+
+async def test_llmlinguas_queue_and_cache_are_bounded(stack, calls, monkeypatch):
+    monkeypatch.setattr(compressor_module, "MOST_WAITING", 1)
+    monkeypatch.setattr(compressor_module, "CACHED_RESULTS", 1)
+    drafter, versions = stack(keep=0.25, method="llmlingua", model=str(calls))
+    for stream, salt in enumerate("aba"):
+        drafter.open(stream, haystack(), salt)
+        await settled()
+    assert len(calls.read_text().split()) == 3
+    drafter.open(3, cued(4), None)  # which the worker never answers
+    drafter.open(4, cued("it"), None)
+    await asyncio.wait(
+        asyncio.all_tasks() - {asyncio.current_task()}, return_when="FIRST_COMPLETED"
+    )
+    assert len(versions[3]) == len(versions[4]) == 1
+    drafter.close(3)
+
+
+@pytest.mark.parametrize(("model", "cause"), [("missing", "no such model"), (None, "ValueError")])
+async def test_llmlinguas_failure_leaves_head_and_tail(stack, calls, caplog, model, cause):
+    drafter, versions = stack(keep=0.5, method="llmlingua", model=model or str(calls))
+    for stream in (1, 2):
+        drafter.open(stream, cued(2), None)
+    await settled()
+    assert [len(versions[stream]) for stream in (1, 2)] == [1, 1]
+    assert len(caplog.messages) == 1 and caplog.messages[0].endswith(cause)
+
+
+def test_importing_it_loads_nothing_heavy():
+    code = "import sys, spectre.gateway.drafters.compressed; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert "spectre.gateway.drafters.compressor" in loaded and "numpy" not in loaded
