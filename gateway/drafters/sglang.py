@@ -26,6 +26,7 @@ from .base import (
 )
 from .calls import Call, IdDrafter, completion, counted, salt
 from .http import DRAFT_TIMEOUT, LOAD_TIMEOUT, Count, NotOffered, Tokens, fetch, positive, read
+from .sglang_load import Showing
 from .sglang_streams import StreamDrafter, detect
 from .vocab_size import find_vocab_size
 
@@ -73,6 +74,7 @@ class SglangEngine:
         self._fetch = partial(fetch, session, endpoint)
         self._aborts: set[asyncio.Task[None]] = set()
         self._marks = marks(facts.settings)
+        self._showing = Showing(positive(facts.settings.get("load_snapshot_publish_interval")))
 
     def drafter(self) -> Drafter:
         if self.facts.plugin:
@@ -87,16 +89,17 @@ class SglangEngine:
             "sampling_params": [sampling | {"skip_special_tokens": False, "no_stop_trim": True}],
             "return_text_in_logprobs": True,
         }
-        (reply,) = await self.generate(body, 1)
+        (reply,) = await self.generate(body, 1, count)
         pieces = [entry[2] or "" for entry in reply.meta_info.output_token_logprobs]
         return completion(reply.text, count, pieces, reply.logprobs(), reply.usage())
 
-    async def generate(self, body: dict[str, Any], prompts: int) -> list[_Generated]:
+    async def generate(self, body: dict[str, Any], prompts: int, count: int) -> list[_Generated]:
         # All of one width, because an abort takes every request whose id starts with the given.
         ids = [f"spectre-draft-{secrets.token_hex(12)}" for _ in range(prompts)]
         body = body | self._marks | {"rid": ids, "return_logprob": True}
         try:
-            replies = await self._fetch("/generate", body, list[_Generated], DRAFT_TIMEOUT)
+            with self._showing.call(prompts, count):
+                replies = await self._fetch("/generate", body, list[_Generated], DRAFT_TIMEOUT)
         except asyncio.CancelledError:
             # SGLang looks for a closed connection only every few seconds.
             for rid in ids[: MAX_ABORTS - len(self._aborts)]:
@@ -122,7 +125,9 @@ class SglangEngine:
         except NotOffered:
             return None
         running = sum(rank.num_running_reqs for rank in ranks)
-        return Load(running, sum(rank.num_waiting_reqs for rank in ranks)) if ranks else None
+        waiting = sum(rank.num_waiting_reqs for rank in ranks)
+        drafts = None if self.facts.plugin else min(self._showing.look(), running + waiting)
+        return Load(running, waiting, drafts) if ranks else None
 
     async def tokenize(self, text: str) -> list[int]:
         return await _tokenize(self._session, self._endpoint, text)
@@ -153,7 +158,7 @@ class _Drafter(IdDrafter):
                 for call in calls
             ],
         }
-        replies = await self._engine.generate(body, len(calls))
+        replies = await self._engine.generate(body, len(calls), max(call.count for call in calls))
         return [
             self._guess(call, reply.output_ids, reply.logprobs(), reply.usage())
             for call, reply in zip(calls, replies, strict=True)
@@ -220,14 +225,3 @@ async def _detokenize(
     if len(texts) != len(runs):
         raise DrafterError(f"/detokenize gave {len(texts)} texts for {len(runs)} runs")
     return texts
-
-
-# Until gateway/tails.py uses `probe.probe`.
-async def probe_engine(session: aiohttp.ClientSession, endpoint: Endpoint) -> EngineFacts:
-    return (await probe(session, endpoint, "")).facts
-
-
-def SglangDrafter(
-    session: aiohttp.ClientSession, endpoint: Endpoint, facts: EngineFacts
-) -> Drafter:
-    return SglangEngine(session, endpoint, facts).drafter()

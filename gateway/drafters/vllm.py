@@ -28,8 +28,9 @@ from .openai import Reply, model_card
 from .vocab_size import find_vocab_size
 
 RUNS_AT_ONCE = 8  # /detokenize takes one a call
-# Its /metrics has a thousand lines, and a full parse of them would hold up the event loop.
+# Its /metrics has hundreds of lines, and a full parse of them would hold up the event loop.
 _REQUESTS = re.compile(rb"\nvllm:num_requests_(running|waiting)(?:\{.*\})? (\d{1,9})\b")
+_FILTER = "?name[]=vllm:num_requests_running&name[]=vllm:num_requests_waiting"  # far less work
 _CACHE = re.compile(rb"\nvllm:cache_config_info\{(.*)\}")
 
 
@@ -80,7 +81,9 @@ class VllmEngine:
 
     async def load(self) -> Load | None:
         counts: dict[bytes, int] = {}
-        for state, count in _REQUESTS.findall(await _metrics(self._session, self._endpoint)):
+        for state, count in _REQUESTS.findall(
+            await _metrics(self._session, self._endpoint, self.facts.settings["filter"])
+        ):
             counts[state] = counts.get(state, 0) + int(count)
         return Load(counts.get(b"running", 0), counts.get(b"waiting", 0)) if counts else None
 
@@ -126,6 +129,7 @@ async def probe(session: aiohttp.ClientSession, endpoint: Endpoint, name: str) -
         return any(await _detokenize(session, endpoint, [ids]))
 
     metrics = await _metrics(session, endpoint)
+    filters = _REQUESTS.search(await _metrics(session, endpoint, _FILTER))
     labels = found[1].decode(errors="replace") if (found := _CACHE.search(metrics)) else ""
     cache = dict(re.findall(r'(\w{1,64})="([^"]{0,18})"', labels[:16384]))
     blocks, size = (cache.get(key, "") for key in ("num_gpu_blocks", "block_size"))
@@ -133,7 +137,7 @@ async def probe(session: aiohttp.ClientSession, endpoint: Endpoint, name: str) -
         protocol.fingerprint(await _tokenize(session, endpoint, protocol.FINGERPRINT_TEXT)),
         await find_vocab_size(has_text),
         window,
-        _identity(card) | {"cache": cache},
+        _identity(card) | {"cache": cache, "filter": _FILTER if filters else ""},
         kind="vllm",
         model=str(card.get("root") or card["id"]),
         cache_tokens=int(blocks) * int(size) if blocks.isdecimal() and size.isdecimal() else None,
@@ -146,9 +150,9 @@ def _identity(card: dict[str, Any]) -> dict[str, Any]:
     return {key: card.get(key) for key in ("id", "root", "max_model_len")}
 
 
-async def _metrics(session: aiohttp.ClientSession, endpoint: Endpoint) -> bytes:
+async def _metrics(session: aiohttp.ClientSession, endpoint: Endpoint, query: str = "") -> bytes:
     try:
-        return b"\n" + await read(session, endpoint, "/metrics", None, LOAD_TIMEOUT)
+        return b"\n" + await read(session, endpoint, f"/metrics{query}", None, LOAD_TIMEOUT)
     except NotOffered:
         return b""
 

@@ -1,5 +1,7 @@
 """A server that answers as one of the four kinds does, until a test makes it misbehave."""
 
+import asyncio
+
 import aiohttp
 from aiohttp import web
 
@@ -17,6 +19,7 @@ class Tail:
         self.kind, self.calls = kind, []  # calls: the bodies of those that generate
         self.ids, self.text, self.count = [7], "a", 3  # what it answers, and says it has read
         self.fault = None  # a coroutine function; if it gives a response, that is sent instead
+        self.aborted = asyncio.Queue()
         card = {"id": "org/model"}
         self.routes = {"/health": {}, "/v1/models": {"data": [card]}}
         if kind == "sglang":
@@ -63,6 +66,8 @@ class Tail:
             if self.fault and (response := await self.fault(request)) is not None:
                 return response
             return web.json_response(self._answer(body))
+        if request.path == "/abort_request":
+            self.aborted.put_nowait((await request.json())["rid"])
         if request.path == "/detokenize":
             runs = (await request.json())["tokens"]
             if self.kind == "vllm":

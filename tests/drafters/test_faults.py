@@ -162,6 +162,27 @@ async def test_one_failure_cancels_the_rest_of_the_call():
         await asyncio.wait_for(cancelled.wait(), 20)
 
 
+async def test_sglang_is_told_of_a_cancelled_call_and_of_no_other():
+    arrived = asyncio.Queue()
+
+    async def stall(_):
+        arrived.put_nowait(None)
+        await asyncio.Future()
+
+    async with Tail("sglang") as tail:
+        tail.routes["/v1/loads"] = {"loads": [{"num_running_reqs": 3}]}
+        engine, tail.fault, calls = await tail.engine(), stall, []
+        for showing in (0, 1):  # a call shows in the load once another has started after it
+            calls.append(asyncio.create_task(draft(engine)))
+            await arrived.get()
+            assert await engine.load() == Load(3, drafts=showing)
+        calls[0].cancel()
+        aborted = await asyncio.wait_for(tail.aborted.get(), 20)
+        assert [body["rid"][0].startswith(aborted) for body in tail.calls] == [True, False]
+        calls[1].cancel()
+        await asyncio.wait_for(tail.aborted.get(), 20)
+
+
 @pytest.mark.parametrize(
     ("settings", "priority", "in_metrics"),
     [
