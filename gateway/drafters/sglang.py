@@ -185,6 +185,9 @@ async def probe(session: aiohttp.ClientSession, endpoint: Endpoint, name: str) -
     async def has_text(ids: range) -> bool:
         return any(await _detokenize(session, endpoint, [[i] for i in ids]))
 
+    pool, plugin = positive(settings.get("max_total_num_tokens")), await detect(session, endpoint)
+    if plugin and pool:  # its streams hold at most half of the pool, in whole pages
+        window = min(window, max(1, pool // 2 - (positive(settings.get("page_size")) or 1)))
     facts = EngineFacts(
         await probe_fingerprint(session, endpoint),
         await find_vocab_size(has_text),
@@ -192,9 +195,9 @@ async def probe(session: aiohttp.ClientSession, endpoint: Endpoint, name: str) -
         settings,
         model=str(settings.get("tokenizer_path") or settings.get("model_path") or ""),
         slots=_slots(settings),
-        cache_tokens=positive(settings.get("max_total_num_tokens")),
+        cache_tokens=pool,
         prefix_cache=not settings.get("disable_radix_cache"),
-        plugin=await detect(session, endpoint),
+        plugin=plugin,
     )
     return SglangEngine(session, endpoint, facts)
 
