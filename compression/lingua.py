@@ -71,7 +71,7 @@ class Lingua:
         if len(kept) != len(text):
             raise LinguaError("LLMLingua's worker answered for another text")
         lasts = np.cumsum([len(piece) for piece in pieces])
-        return positions[np.frombuffer(b"\0" + kept, np.uint8)[lasts] != 0]
+        return positions.compress(np.frombuffer(b"\0" + kept, np.uint8)[lasts])
 
     def start(self) -> None:
         """Loads the model, unless it is loaded. A call does so too."""
@@ -91,7 +91,7 @@ class Lingua:
                     stdout=subprocess.PIPE,
                     stderr=subprocess.DEVNULL,
                     env=os.environ | ENVIRONMENT,
-                    start_new_session=True,
+                    process_group=0,  # away from Ctrl-C; in a new session, nice may count for nothing
                 )
                 self._exchange({"model": self._model}, LOAD_SECONDS)
             except (LinguaError, OSError) as error:

@@ -69,7 +69,8 @@ class Prompt:
         near = np.minimum(positions[:, None] + np.arange(8), len(self) - 1)
         flags = self.flags[near]
         best = ((flags & SPACED != 0) * 2 + (flags & PARTIAL == 0)).argmax(axis=1)
-        return near[np.arange(len(near)), best]
+        starts: Positions = near[np.arange(len(near)), best]
+        return starts
 
     def cut(self, position: int, reach: int) -> int:
         """The best place to cut from `position` to `position + reach`, which may lie before it.

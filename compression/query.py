@@ -21,7 +21,7 @@ SPREAD = 0.5 ** np.abs(np.arange(-3, 4))
 def select(prompt: Prompt, budget: int) -> Mask:
     starts = _sentences(prompt)
     sizes = np.diff(starts, append=len(prompt))
-    edges = prompt.edges(min(budget // 8, HEAD), min(budget // 4, EDGE))
+    edges = prompt.edges(min(budget // 8, HEAD), min(budget // 6, EDGE))
     costs = sizes - np.add.reduceat(edges, starts, dtype=np.int64)
     scores = _scores(prompt, starts, sizes, *_question(prompt, starts))
     scores[costs == 0] = 0  # the question matches itself, which says nothing of its neighbours
