@@ -15,7 +15,7 @@ from .tails import TailWatch
 from .vocabulary.base import Vocabulary
 
 # How long one call may read a prompt: while the tail has users of its own, and otherwise.
-SHARED_SLICE_SECONDS, IDLE_SLICE_SECONDS = 0.1, 0.4
+SHARED_SLICE_SECONDS, IDLE_SLICE_SECONDS = 0.1, 0.25
 TRANSLATED_WINDOW = 0.85  # of the tail's: its tokens may be shorter than the target's
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 AIM = 0.75  # of the budget. The rest is for what no meter sees: polls, cold caches, estimates
 IDLE_SECONDS = 10.0  # with no native request for this long, a debt is forgiven
-MAX_DEBT = 0.25  # seconds; beyond it not even the pauses between native requests are lent
+MAX_DEBT = 0.15  # seconds; beyond it not even the pauses between native requests are lent
 STALL = 2.0  # times the usual gap between two events of an answer
 _MEMORY = 5.0  # seconds of drafting that the cost is averaged over
 _PRIOR = 0.25  # seconds of drafting, taken to have stopped native requests outright

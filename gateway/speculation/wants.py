@@ -49,18 +49,19 @@ def while_stepping(track: Track, offer: Offer, planner: Planner, sequences: int)
         return _cut(track, Want(stem, PROBE_TOKENS), MAX_DRAFT_TOKENS) if track.reading else None
     # This step's draft, its own token, and the next draft.
     usual = Want(stem, plan.length + 1, prod(hint.chance for hint in stem))
+    needed = _cut(track, usual, verified + 1 + plan.length)
     if not plan.ahead and (stem or verified):
         return None
     if not (planner.free and track.warm and planner.step_time) or offer.shared or offer.busy:
-        return _cut(track, usual, verified + 1 + plan.length)
+        return needed
+    if needed and not (plan.wait and (stem or verified)):
+        return needed  # nothing else would keep drafts coming
 
     record = planner.tail(offer.tail)
     left = FIT * planner.step(planner.batch * (1 + verified)) - track.spent
     fitting = range(1, plan.length + 2)
     most = max((n for n in fitting if record.time.predict(sequences, n) <= left), default=0)
-    if not track.spent and (not plan.wait or len(stem) <= verified == 0):
-        most = plan.length + 1  # nothing else would keep drafts coming
-    elif most < min(2, plan.length):
+    if most < min(2, plan.length):
         return None
     wants = (_cut(track, want, verified + 1 + planner.longest) for want in _outcomes(track, most))
     best = max(filter(None, wants), key=lambda want: want.chance, default=None)

@@ -172,6 +172,7 @@ class Gateway(Server):
 
     def __init__(self, target_url, drafter_url, *, log, env=None, **settings):
         port, config = free_port(), Path(log).with_suffix(".yaml")
+        self.config = config
         models = {
             "target": {"urls": [target_url], "drafters": ["drafter"], **settings},
             "drafter": {"urls": [drafter_url]},

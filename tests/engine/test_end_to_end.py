@@ -182,14 +182,6 @@ def proxied_plainly(gateway, expected, advice):
     assert gateway.output().count(advice) == 1
 
 
-def test_a_drafter_with_another_vocabulary(engines, own, new_log):
-    with (
-        Engine("openai-community/gpt2", "--context-length", 512, log=new_log("gpt2")) as gpt2,
-        Gateway(engines[0].url, gpt2.wait().url, key=KEY, log=new_log("other")) as gateway,
-    ):
-        proxied_plainly(gateway, own(STORY, 8), "use a drafter from the target's family")
-
-
 def test_a_target_without_the_plugin(tail, new_log):
     with Gateway(tail.url, tail.url, log=new_log("stock")) as gateway:
         proxied_plainly(gateway, answer(tail, STORY, 8), "--speculative-algorithm SPECTRE")

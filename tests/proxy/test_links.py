@@ -37,8 +37,28 @@ async def test_a_backend_that_restarts_has_its_vocabulary_checked_again(launch, 
     target, tail = await lookalikes(plugin=True), await lookalikes()
     front = await launch(models=models(target, tail))
     await reaches(front, None)
-    for server, problem in ((target, "vocabulary is not the target's"), (tail, None)):
+
+    async def shares_its_ids():
+        return (await speculation(front))["drafters"][0]["path"] == "ids"
+
+    async def needs_translation():
+        now = await speculation(front)
+        return now["drafters"][0]["path"] == "translated" or "translating" in (now["problem"] or "")
+
+    for server, state in ((target, needs_translation), (tail, shares_its_ids)):
         await server.stop()
         server.vocabulary = 2
         await server.start()
+        await until(state)
+
+
+async def test_lend_off_stops_drafts_without_a_new_probe(launch, lookalikes):
+    target, tail = await lookalikes(plugin=True), await lookalikes()
+    front = await launch(models=models(target, tail))
+    await reaches(front, None)
+    for lend, problem in (("off", "lend is off"), ("on", None)):
+        changed = models(target, tail) | {"small": {"urls": tail.url, "lend": lend}}
+        front.file.write_text(front.text(models=changed))
+        front.process.send_signal(signal.SIGHUP)
         await reaches(front, problem)
+    assert tail.paths.count("/server_info") == 1

@@ -1,0 +1,132 @@
+"""Simulated: the real core on recorded answers, with stated step and draft times.
+
+    python -m benchmarks.replay traces.json [--steps MS ...] [--call MS MS] [--streams N ...]
+
+It prints what each part of the controller adds, the ceiling, and the ideas in `ideas.py`.
+"""
+
+import argparse
+import json
+import math
+import random
+from bisect import bisect_left
+from dataclasses import dataclass
+from pathlib import Path
+
+from benchmarks import ideas, results
+from tests.speculation.world import NONSENSE, World
+
+
+class Trace:
+    """A script for `World`."""
+
+    def __init__(self, recorded):
+        self.group, self.prompt = recorded["group"], recorded["prompt"]
+        self.answer, self.target = recorded["answer"], recorded["target"]
+        self.logprobs = recorded["tail"]
+        self.tail = [[(token, math.exp(p)) for token, p in top[:2]] for top in self.logprobs]
+
+    def choices(self, at, lost):
+        """Off the answer's path nothing was recorded: the drafter is as sure as somewhere else."""
+        if not lost:
+            return self.tail[at]
+        (_, first), (_, second) = random.Random(at).choice(self.tail)
+        return (NONSENSE, first), (NONSENSE - 2, second)
+
+
+@dataclass(frozen=True)
+class Machine:
+    name: str
+    steps: dict[int, float]  # ms by rows
+    overhead: float  # ms for a draft call
+    token: float  # and for each of its tokens
+    crowd: float  # what each further sequence adds to a call
+    widths: tuple[int, ...] = tuple(range(1, 9))
+
+    def step(self, rows):
+        known = sorted(self.steps)
+        at = min(max(bisect_left(known, rows), 1), len(known) - 1)
+        low, high = known[at - 1], known[at]
+        share = (rows - low) / (high - low)
+        return (self.steps[low] + share * (self.steps[high] - self.steps[low])) / 1000
+
+    def call(self, tokens):
+        return (self.overhead + self.token * tokens) / 1000
+
+
+# Assumed, not measured: a 32B model bound by memory up to about 200 rows, and a 0.6B drafter.
+GPU = Machine("GPU", {1: 22, 64: 25, 192: 30, 1024: 120}, 3, 2.5, 0.004, (1, 3, 5, 8))
+
+
+def replay(traces, machine, streams=1, mode="auto", confides=True, runners_up=True, **settings):
+    """The speed-up in all and by group, after one pass in which the estimates are learned."""
+    costs = {"step": machine.step, "call": machine.call, "crowd": machine.crowd}
+    world = World(mode, **costs, widths=machine.widths, **settings)
+    world.confides, world.names_runners_up = confides, runners_up
+    cycle = traces * -(-streams // len(traces))
+    waves = [cycle[at : at + streams] for at in range(0, len(cycle) - streams + 1, streams)]
+    for wave in waves[-1:] if streams > 1 else waves[-3:]:
+        world.run(wave)
+    world.spent.clear()
+    plain, drafted, tokens = {}, {}, 0
+    for wave in waves:
+        made, seconds = world.run(wave)
+        lengths = [len(trace.answer) for trace in wave]
+        batches = [sum(length > at for length in lengths) for at in range(1, max(lengths))]
+        for group in ("all", wave[0].group):
+            plain[group] = plain.get(group, 0) + sum(n * machine.step(n) for n in batches)
+            drafted[group] = drafted.get(group, 0) + seconds
+        tokens += made
+    return {group: plain[group] / drafted[group] for group in plain}, world.spent, tokens
+
+
+def ladder(traces, machine, streams):
+    results.head(
+        f"{machine.name}, {streams} streams (simulated)",
+        ["Policy", "Speed-up", "Worst group", "Tokens a step", "Rows", "Wait ms", "Tail ms"],
+    )
+    fixed = [
+        (replay(traces, machine, streams, "hybrid", length=width - 1), width - 1)
+        for width in machine.widths[1:]
+    ]
+    best, length = max(fixed, key=lambda each: each[0][0]["all"])
+    rungs = {
+        "length, wait and drafting ahead chosen": {"confides": False, "lookup": False},
+        "and the drafter's confidence": {"runners_up": False, "lookup": False},
+        "and lookup": {"runners_up": False},
+        "and drafts for the likeliest rollbacks": {},
+        "lookup alone, with no tail": {"tails": ()},
+    }
+    rows = {f"the paper's, at its best length ({length})": best}
+    rows |= {name: replay(traces, machine, streams, **rung) for name, rung in rungs.items()}
+    for name, (gains, spent, tokens) in rows.items():
+        rounds, worst = spent["rounds"], f"{min(gains.values()):.2f}x" if streams == 1 else ""
+        figures = [f"{tokens / spent['steps']:.2f}", f"{spent['rows'] / spent['steps']:.1f}"]
+        times = [f"{1000 * spent[part] / rounds:.0f}" for part in ("wait", "tail")]
+        results.row([name, f"{gains['all']:.2f}x", worst, *figures, *times])
+
+
+def load(path):
+    recorded = json.loads(path.read_text())
+    return [[Trace(each) for each in recorded if each["sampled"] == kind] for kind in (False, True)]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("traces", type=Path, help="from benchmarks.traces")
+    add("--steps", nargs="+", type=float, required=True, help="ms for 1, 2, 3, ... rows")
+    add("--call", nargs=2, type=float, required=True, help="ms for a call, and for each token")
+    add("--streams", nargs="+", type=int, default=[1, 4])
+    add("--gpu-streams", nargs="*", type=int, default=[1, 32])
+    args = parser.parse_args()
+    greedy, sampled = load(args.traces)
+    cpu = Machine("CPU", dict(enumerate(args.steps, 1)), *args.call, crowd=0.3)
+    for machine, counts in ((cpu, args.streams), (GPU, args.gpu_streams)):
+        for streams in counts:
+            ladder(greedy, machine, streams)
+    ideas.show(greedy, sampled, [cpu, GPU], replay)
+
+
+if __name__ == "__main__":
+    main()

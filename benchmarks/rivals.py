@@ -1,0 +1,91 @@
+"""For `table`: other ways to speed up the same target, each as a server of its own."""
+
+import contextlib
+import itertools
+import tempfile
+from collections.abc import AsyncIterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from benchmarks import rig
+from spectre.gateway.endpoint import Endpoint
+from spectre.gateway.tools import demo, gguf, llama_cpp, machine, models
+from spectre.gateway.tools.launch import SGLANG
+from spectre.gateway.tools.servers import PYTHON, Server
+
+KV_TOKENS = 4096
+_offsets = itertools.count(150, 3)  # from the rig's first port
+
+
+@dataclass(frozen=True)
+class _Variant(rig.StockLaunch):
+    flags: tuple[str, ...] = ()
+
+    def command(self, role: str) -> list[str]:
+        words = [*super().command(role), *self.flags]
+        if "NGRAM" in self.flags and self.gpu_memory is None:
+            return [
+                *PYTHON,
+                str(Path(__file__).with_name("ngram_on_cpu.py")),
+                *words[len(SGLANG) :],
+            ]
+        return words
+
+
+@contextlib.asynccontextmanager
+async def _serving(held: rig.Rig, server: Server, url: str, path: str) -> AsyncIterator[Endpoint]:
+    try:
+        await rig.await_ready(held.session, url + path, server)
+        yield Endpoint(url)
+    finally:
+        server.stop()
+        server.wait()
+
+
+def _logs() -> Path:
+    return Path(tempfile.mkdtemp(prefix="spectre-rival-"))
+
+
+def sglang(held: rig.Rig, *flags: str, whole_machine: bool = False):
+    state = held.state
+    launch = _Variant(
+        {"target": models.find(state.target)},
+        None,
+        "auto",
+        held.port + next(_offsets),
+        state.target_cores,
+        state.other_cores,
+        machine.free_gpu_memory(),
+        kv_tokens=KV_TOKENS,
+        flags=flags,
+    )
+    if whole_machine:
+        launch = replace(launch, target_cores=state.target_cores + state.other_cores)
+    return _serving(held, launch.start_engine("target", _logs()), launch.url("target"), "/ready")
+
+
+def ngram(held: rig.Rig, width: int):
+    flags = ["--speculative-algorithm", "NGRAM", "--speculative-num-draft-tokens", str(width)]
+    if machine.free_gpu_memory() is None:
+        flags += ["--speculative-ngram-max-bfs-breadth", "1"]
+    return sglang(held, *flags)
+
+
+def eagle3(held: rig.Rig, head: str):
+    return sglang(held, "--speculative-algorithm", "EAGLE3", "--speculative-draft-model-path", head)
+
+
+def llama(held: rig.Rig, drafted: int):
+    """The target in 16 bits, as on SGLang. With `drafted` tokens a step, from the usual tail."""
+    target, tail = models.find(held.state.target), models.find(demo.DRAFTER)
+    port, cores = held.port + next(_offsets), held.state.target_cores
+    command = [llama_cpp.find_server(), "--model", str(gguf.convert(target.folder, "F16"))]
+    command += ["--host", machine.HOST, "--port", str(port), "--threads", str(len(cores))]
+    command += ["--parallel", "1", "--ctx-size", str(KV_TOKENS), "--cache-ram", "0"]
+    if machine.free_gpu_memory() is None:
+        command += ["--flash-attn", "off"]
+    if drafted:
+        command += ["--spec-type", "draft-simple", "--spec-draft-n-max", str(drafted)]
+        command += ["--model-draft", str(gguf.convert(tail.folder))]
+    server = Server("llama.cpp", command, {}, cores, _logs())
+    return _serving(held, server, f"http://{machine.HOST}:{port}", "/health")

@@ -1,0 +1,100 @@
+"""Records what the target answers, and what the tail would have guessed at each token.
+
+    python -m benchmarks.traces --prompts question.jsonl --out traces.json
+
+`benchmarks.replay` tries policies on the file, with no engine. It holds the prompts' token ids.
+"""
+
+import argparse
+import asyncio
+import json
+import os
+from pathlib import Path
+
+from benchmarks import rig
+from spectre.gateway.tools import demo, models, prompts
+from spectre.gateway.tools.terminal import note
+
+TEMPERATURE = 0.7
+TOP = 20  # of each distribution, for sampled answers
+
+
+async def answer(held, engine, ids, tokens, sampled):
+    body = {
+        "input_ids": ids,
+        "cache_salt": rig.SALT,
+        "sampling_params": {"max_new_tokens": tokens, "temperature": TEMPERATURE * sampled},
+        "return_logprob": sampled,
+        "top_logprobs_num": TOP * sampled,
+    }
+    async with held.session.post(f"{engine.url}/generate", json=body) as response:
+        response.raise_for_status()
+        reply = await response.json()
+    tops = reply["meta_info"].get("output_top_logprobs") or []
+    return {
+        "sampled": sampled,
+        "answer": reply["output_ids"],
+        "target": [[(token, logprob) for logprob, token, _ in top] for top in tops],
+    }
+
+
+def add_guesses(traces, folder):
+    """In one pass for each answer. The log-probabilities are at temperature 1, as the target's."""
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    os.sched_setaffinity(0, range(os.cpu_count()))
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    for trace in traces:
+        ids, count = torch.tensor([trace["prompt"] + trace["answer"][:-1]]), len(trace["answer"])
+        with torch.inference_mode():
+            logprobs = model(ids, logits_to_keep=count).logits[0].log_softmax(-1)
+        top = logprobs.topk(TOP if trace["sampled"] else 2)
+        rows = zip(top.indices.tolist(), top.values.tolist(), strict=True)
+        trace["tail"] = [list(zip(*row, strict=True)) for row in rows]
+
+
+async def record(args: argparse.Namespace, held: rig.Rig) -> None:
+    from transformers import AutoTokenizer
+
+    tail = models.find(demo.DRAFTER)
+    models.download(tail)
+    tokenizer = AutoTokenizer.from_pretrained(models.find(held.state.target).folder)
+    loaded = prompts.load(args.prompts)
+    # Never those that the other benchmarks measure, so that nothing is tuned to them.
+    measured = prompts.choose(loaded, args.skip)
+    chosen = [p for p in prompts.choose(loaded, args.skip + args.per_group) if p not in measured]
+
+    async def trace(at, prompt):
+        text = tokenizer.apply_chat_template(
+            prompt.messages, add_generation_prompt=True, tokenize=False
+        )
+        ids = tokenizer.encode(text, add_special_tokens=False)
+        engine, start = (held.stock, held.plugin)[at % 2], {"group": prompt.group, "prompt": ids}
+        kinds = (False, True) if at < len(chosen) // 2 else (False,)
+        return [start | await answer(held, engine, ids, args.max_tokens, kind) for kind in kinds]
+
+    note(f"Answering {len(chosen)} prompts")
+    held.pin(held.stock, held.state.other_cores)
+    try:
+        found = await asyncio.gather(*(trace(at, prompt) for at, prompt in enumerate(chosen)))
+    finally:
+        held.pin(held.stock, held.state.target_cores)
+    traces = [each for some in found for each in some]
+    add_guesses(traces, tail.folder)
+    args.out.write_text(json.dumps(traces))
+
+
+def main() -> None:
+    parser = rig.parser(__doc__)
+    add = parser.add_argument
+    add("--prompts", type=Path, help="default: those built into spectre bench")
+    add("--out", type=Path, required=True)
+    add("--per-group", type=int, default=4)
+    add("--skip", type=int, default=2, help="prompts of each group that are left out first")
+    add("--max-tokens", type=int, default=96)
+    rig.run(parser.parse_args(), record)
+
+
+if __name__ == "__main__":
+    main()

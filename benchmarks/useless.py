@@ -1,0 +1,24 @@
+"""Runs a gateway whose drafter takes its usual time, is as sure as ever, and is always wrong.
+
+python -P benchmarks/useless.py serve --config ...
+"""
+
+import sys
+from dataclasses import replace
+
+from spectre.gateway import cli
+from spectre.gateway.loan import Loan
+
+draft = Loan.draft
+
+
+async def draft_wrongly(loan, requests):
+    return [
+        replace(guess, tokens=tuple(token ^ 0x1555 for token in guess.tokens), runners_up=())
+        for guess in await draft(loan, requests)
+    ]
+
+
+if __name__ == "__main__":
+    Loan.draft = draft_wrongly
+    sys.exit(cli.main(sys.argv[1:]))

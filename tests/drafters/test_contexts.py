@@ -1,0 +1,83 @@
+"""What a tail is shown of a long prompt, and of an answer that outgrows its window."""
+
+import asyncio
+from itertools import pairwise
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from spectre.gateway.drafters.base import Guess, Request
+from spectre.gateway.drafters.sliced import Reading, Sliced
+from spectre.gateway.drafters.windowed import Windowed
+
+
+class Recorder:
+    """A drafter that notes the contexts that it is shown."""
+
+    def __init__(self):
+        self.prompts, self.calls = {}, []
+
+    def open(self, stream, prompt, cache_salt):
+        self.prompts[stream] = list(prompt)
+
+    def close(self, stream):
+        del self.prompts[stream]
+
+    async def draft(self, requests):
+        self.calls += [([*self.prompts[r.stream], *r.continuation], r.count) for r in requests]
+        return [Guess((7,) * r.count) for r in requests]
+
+
+@settings(derandomize=True, deadline=None, max_examples=40)
+@given(st.integers(32, 300), st.integers(1, 600))
+def test_a_growing_answer_always_fits_the_window_and_mostly_keeps_its_prefix(window, length):
+    inner = Recorder()
+    drafter = Windowed(inner, window)
+    drafter.open(1, range(length), None)
+
+    async def answer():
+        for end in range(length, length + 400):
+            await drafter.draft([Request(1, range(length, end), 4)])
+
+    asyncio.run(answer())
+    contexts = [context for context, _ in inner.calls]
+    assert all(len(context) + count < window for context, count in inner.calls)
+    assert [context[-1] for context in contexts] == list(range(length - 1, length + 399))
+    cuts = sum(new[:-1] != old for old, new in pairwise(contexts))
+    assert cuts <= 1 + 400 / (window // 20)
+    drafter.close(1)
+    assert not inner.prompts
+
+
+def sliced():
+    inner, reading = Recorder(), Reading(cache_tokens=None)
+    reading.observe(tokens=1000, seconds=1)
+    return inner, Sliced(inner, reading, seconds=lambda: 0.1)
+
+
+async def read(drafter, inner, stream, prompt, salt=None):
+    """The length of each context until the first draft."""
+    inner.calls.clear()
+    drafter.open(stream, prompt, salt)
+    while (guess := (await drafter.draft([Request(stream, [5], 3)]))[0]).reading:
+        assert not guess.tokens
+    assert (guess.tokens, inner.calls[-1][0]) == ((7, 7, 7), [*prompt, 5])
+    return [len(context) for context, _ in inner.calls]
+
+
+async def test_a_long_prompt_is_read_in_slices_and_its_next_turn_from_where_it_ended():
+    inner, drafter = sliced()
+    assert await read(drafter, inner, 1, range(350)) == [100, 200, 300, 351]
+    assert await read(drafter, inner, 2, range(500)) == [420, 501]
+    assert await read(drafter, inner, 3, range(150), salt="another tenant") == [100, 151]
+
+
+async def test_new_prompts_share_one_slice_and_hold_up_no_draft():
+    inner, drafter = sliced()
+    await read(drafter, inner, 1, range(10))
+    for stream in (2, 3):
+        drafter.open(stream, range(stream, 300), None)
+    inner.calls.clear()
+    guesses = await drafter.draft([Request(stream, [], 2) for stream in (2, 3, 1)])
+    assert [guess.reading for guess in guesses] == [True, True, False]
+    assert [len(context) for context, _ in inner.calls] == [100, 10]

@@ -1,0 +1,141 @@
+"""Pools and the slowdown budget on real engines. The budget's figures are in the benchmarks."""
+
+import json
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import pytest
+
+from tests.engine.cases import STORY
+from tests.engine.servers import Gateway, until
+from tests.engine.wire import Wire
+
+COPIED = "def area(width, height):\n    scaled = width * height * 3\n    return scaled + width\n"
+
+
+def stream(server, text=STORY, tokens=24, model="target", **extra):
+    client = openai.OpenAI(
+        base_url=f"{server.url}/v1", api_key=extra.pop("key", "k"), max_retries=0
+    )
+    messages = [{"role": "user", "content": text}]
+    with client.chat.completions.create(
+        model=model, messages=messages, max_tokens=tokens, temperature=0, stream=True, **extra
+    ) as chunks:
+        yield from (chunk.choices[0].delta.content or "" for chunk in chunks)
+
+
+def answer(*args, **kwargs):
+    return "".join(stream(*args, **kwargs))
+
+
+@pytest.fixture(scope="module")
+def twin(stock):
+    """The tail under a second address."""
+    wire = Wire(stock.port)
+    yield wire
+    wire.close()
+
+
+@pytest.fixture(scope="module")
+def front(target, stock, new_log):
+    with Gateway(target.url, stock.url, log=new_log("pool")) as gateway:
+        yield gateway.wait()
+
+
+def configure(front, **models):
+    def generation():
+        return json.loads(front.get("/spectre/status"))["config"]["generation"]
+
+    before = generation()
+    front.config.write_text(json.dumps({"listen": front.port, "models": models}))
+    front.signal(signal.SIGHUP)
+    until(lambda: generation() > before, "the reload")
+
+
+def accepted(front, source):
+    return front.metric("spectre_draft_tokens_accepted_total", source=source)
+
+
+def test_tails_are_drained_and_switched_off_in_mid_request(front, target, stock, twin):
+    def lend(first, second):
+        configure(
+            front,
+            target={"urls": target.url, "drafters": ["first", "second"], "mode": "ordinary"},
+            first={"urls": stock.url, "lend": first},
+            second={"urls": twin.url, "lend": second},
+        )
+
+    def read_until_accepted_from(source):
+        before = accepted(front, source)
+        for piece in pieces:
+            text.append(piece)
+            if accepted(front, source) > before:
+                return
+        pytest.fail(f"the answer ended with no draft from {source}")
+
+    lend("on", "off")
+    until(lambda: front.speculation()["drafters"][0]["path"] == "ids", "the first tail")
+    long = {"tokens": 150, "extra_body": {"ignore_eos": True}}
+    pieces, text = stream(front, **long), []
+    read_until_accepted_from("first")
+    lend("drain", "off")
+    read_until_accepted_from("first")
+    lend("off", "on")
+    read_until_accepted_from("second")
+    lend("drain", "off")
+    calls = front.metric("spectre_draft_calls_total", outcome="ok")
+    assert "".join([*text, *pieces]) == answer(target, **long)
+    answer(front)
+    assert front.metric("spectre_draft_calls_total", outcome="ok") == calls
+
+
+@pytest.mark.parametrize("route", ["through the gateway", "bypassing it"])
+def test_a_budget_of_nothing_stops_drafts_while_a_user_is_served(front, target, stock, route):
+    configure(
+        front,
+        target={"urls": target.url, "drafters": route, "mode": "ordinary"},
+        **{route: {"urls": stock.url, "max_slowdown": 0}},
+    )
+    front.wait_for_drafts()
+    done, way = threading.Event(), front if route == "through the gateway" else stock
+
+    def native():
+        pieces = stream(way, tokens=1500, model=route, extra_body={"ignore_eos": True})
+        return any(done.is_set() for _ in pieces)
+
+    def calls():
+        return front.metric("spectre_draft_calls_total", source=route, outcome="ok")
+
+    with ThreadPoolExecutor() as pool:
+        outlasted = pool.submit(native)
+        try:
+            pieces = stream(front, tokens=1500, extra_body={"ignore_eos": True})
+            next(pieces)
+            until(lambda: front.speculation()["drafters"][0]["load"] == "busy", "the user")
+            before = calls()
+            assert answer(front, tokens=12) == answer(target, tokens=12)
+            assert calls() <= before + 1  # that one was running already
+        finally:
+            done.set()
+        assert outlasted.result()
+    until(lambda: calls() > before + 1, "drafts to resume")
+    pieces.close()
+    assert front.metric("spectre_tail_native_seconds_total") > 0
+
+
+def test_lookup_drafts_with_no_tail(front, target):
+    def looked_up(*args, **extra):
+        before = accepted(front, "lookup")
+        assert answer(front, *args, **extra) == answer(target, *args)
+        return accepted(front, "lookup") - before
+
+    configure(front, target={"urls": target.url, "lookup": "tenant"})
+    front.wait_for_drafts()
+    assert looked_up(f"Repeat this code exactly:\n{COPIED * 2}", 40) > 10
+    assert looked_up(STORY, 32, key="one") < 8
+    assert looked_up(STORY, 32, key="two") < 8
+    assert looked_up(STORY, 32, key="one") > 12
+    prediction = {"type": "content", "content": answer(target, STORY, 32)}
+    assert looked_up(STORY, 32, key="three", prediction=prediction) > 12
