@@ -91,7 +91,7 @@ class Lingua:
                     stdout=subprocess.PIPE,
                     stderr=subprocess.DEVNULL,
                     env=os.environ | ENVIRONMENT,
-                    process_group=0,  # away from Ctrl-C; in a new session, nice may count for nothing
+                    process_group=0,  # spares it Ctrl-C; a new session would undo its nice
                 )
                 self._exchange({"model": self._model}, LOAD_SECONDS)
             except (LinguaError, OSError) as error:

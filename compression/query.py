@@ -40,11 +40,6 @@ def select(prompt: Prompt, budget: int) -> Mask:
     return ends.select(prompt, budget)
 
 
-def asks(prompt: Prompt) -> bool:
-    """Whether a question mark stands near either end of the last message."""
-    return bool((prompt.flags[_edge_positions(prompt)] & ASKS).any())
-
-
 def _sentences(prompt: Prompt) -> Positions:
     """Where each starts. Every token is in one, and none crosses a frame's edge."""
     marks = np.concatenate(([True], prompt.sentences(1, len(prompt)), [True]))
@@ -57,15 +52,11 @@ def _sentences(prompt: Prompt) -> Positions:
     return np.flatnonzero(marks[:-1])
 
 
-def _edge_positions(prompt: Prompt) -> Positions:
-    start, end = prompt.last_body()
-    opening = min(start + EDGE, end)
-    return np.append(np.arange(start, opening), np.arange(max(end - EDGE, opening), end))
-
-
 def _question(prompt: Prompt, starts: Positions) -> tuple[Positions, Scores]:
     """The positions of its tokens, and the weight of each."""
-    positions = _edge_positions(prompt)
+    start, end = prompt.last_body()
+    opening = min(start + EDGE, end)
+    positions = np.append(np.arange(start, opening), np.arange(max(end - EDGE, opening), end))
     sentences = np.searchsorted(starts, positions, "right")
     asking = np.isin(sentences, sentences[prompt.flags[positions] & ASKS != 0])
     if not asking.any():  # an instruction is the first sentence or the last

@@ -62,8 +62,7 @@ def _auto(prompt: Prompt, budget: int) -> Mask:
     """By query, but for a conversation's short turn, which head and tail finds in the cache."""
     start, end = prompt.last_body()
     turn = np.count_nonzero(prompt.ends > prompt.bodies) > 2 and end - start < budget // 2
-    select = query.select if query.asks(prompt) and not turn else ends.select
-    return select(prompt, budget)
+    return ends.select(prompt, budget) if turn else query.select(prompt, budget)
 
 
 _METHODS: dict[str, Select] = {"auto": _auto, "head_tail": ends.select, "query": query.select}

@@ -33,7 +33,7 @@ class Compressor:
         self.settings = settings
         self._quick = ThreadPoolExecutor(1, "compression")
         self._slow = ThreadPoolExecutor(1, "llmlingua")
-        self._waiting = 0
+        self._turn, self._waiting = asyncio.Lock(), 0
         self._lexicon: Lexicon | None = None
         self._lingua: Lingua | None = None
         self._results: dict[Key, Sequence[int]] = {}  # LLMLingua's, the least recent first
@@ -60,14 +60,20 @@ class Compressor:
         run = asyncio.get_running_loop().run_in_executor
         first, key = await run(self._quick, self._first, prompt, budget, vocabulary, cache_salt)
         yield first
-        if key is None or self._closed or self._waiting >= MOST_WAITING:
+        if key is None or self._waiting >= MOST_WAITING:
             return
+        # Prompts wait here, where one that is cancelled leaves nothing behind.
         self._waiting += 1
         try:
-            better = await run(self._slow, self._better, prompt, key, vocabulary)
+            await self._turn.acquire()
         finally:
             self._waiting -= 1
-        if better is not None:
+        if self._closed:
+            self._turn.release()
+            return
+        job = run(self._slow, self._better, prompt, key, vocabulary)
+        job.add_done_callback(lambda _: self._turn.release())
+        if (better := await asyncio.shield(job)) is not None:
             yield better
 
     def _first(
@@ -89,7 +95,7 @@ class Compressor:
         self, prompt: Sequence[int], key: Key, vocabulary: Vocabulary
     ) -> Sequence[int] | None:
         short = self._recall(key)  # the same prompt may have stood before it in the queue
-        if short is None and self._lingua:
+        if short is None and self._lingua and not self._closed:
             short = self._attempt(prompt, key[1], vocabulary, self._lingua)
         if short is not None:
             with self._lock:

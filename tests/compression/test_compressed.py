@@ -149,13 +149,13 @@ async def test_llmlinguas_queue_and_cache_are_bounded(stack, calls, monkeypatch)
         drafter.open(stream, haystack(), salt)
         await settled()
     assert len(calls.read_text().split()) == 3
-    drafter.open(3, cued(4), None)  # which the worker never answers
-    drafter.open(4, cued("it"), None)
-    await asyncio.wait(
-        asyncio.all_tasks() - {asyncio.current_task()}, return_when="FIRST_COMPLETED"
-    )
-    assert len(versions[3]) == len(versions[4]) == 1
-    drafter.close(3)
+    for stream in (3, 4, 5):  # the worker never answers the first
+        drafter.open(stream, cued(4), None)
+    others = asyncio.all_tasks() - {asyncio.current_task()}
+    done, waiting = await asyncio.wait(others, return_when=asyncio.FIRST_COMPLETED)
+    assert (len(done), len(waiting)) == (1, 2) and len(versions[5]) == 1
+    for stream in (3, 4):
+        drafter.close(stream)
 
 
 @pytest.mark.parametrize(("model", "cause"), [("missing", "no such model"), (None, "ValueError")])

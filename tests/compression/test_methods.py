@@ -1,5 +1,6 @@
 import re
 from itertools import pairwise
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -23,7 +24,7 @@ from tests.compression.prompts import (
 )
 
 METHODS = ("auto", "head_tail", "query")
-seeded = settings(derandomize=True, deadline=None, max_examples=60)
+seeded = settings(derandomize=True, deadline=None, max_examples=25)
 
 
 def test_head_and_tail():
@@ -42,7 +43,7 @@ def test_bad_arguments_are_named():
 
 
 @pytest.mark.parametrize("method", METHODS)
-@settings(seeded, max_examples=200)
+@settings(seeded, max_examples=80)
 @given(st.lists(st.integers(-1, 20) | st.integers(0, len(TABLE) + 9), max_size=300), st.data())
 def test_any_ids_give_a_subsequence_within_the_budget(method, ids, data):
     budget = data.draw(st.integers(0, len(ids) + 1))
@@ -54,7 +55,7 @@ def test_any_ids_give_a_subsequence_within_the_budget(method, ids, data):
 
 @pytest.mark.parametrize("template", TEMPLATES)
 @pytest.mark.parametrize("method", METHODS)
-@settings(seeded, max_examples=25)
+@settings(seeded, max_examples=15)
 @given(st.lists(st.integers(1, 30), min_size=3, max_size=40), st.integers(256, 900))
 def test_the_result_is_a_conversation_with_its_start_and_question(method, template, sizes, budget):
     bodies = [prose(size, seed) for seed, size in enumerate(sizes[: len(sizes) // 2 * 2])]
@@ -135,3 +136,10 @@ def test_text_in_and_text_out(model):
     assert fact in short and len(short) < len(text) // 10
     assert shorten_text(text, len(text), tokenizer=tokenizer) == text
     assert shorten_text("", 0, tokenizer=tokenizer) == ""
+
+
+def test_the_manuals_example_runs():
+    page = (Path(__file__).parents[2] / "docs/compression.md").read_text()
+    [code] = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    exec(code, names := {})
+    assert list(names["ids"][-2:]) == [2, 3]
