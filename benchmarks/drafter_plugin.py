@@ -1,0 +1,163 @@
+"""The time per draft token: SGLang's stock route against the drafter plugin, on one engine.
+
+    python -m benchmarks.drafter_plugin [--url URL | --tiny]
+
+The engine has one core. The sides take turns call by call, on equal contexts with their own KV.
+docs/drafter-plugin.md has the method and the results.
+"""
+
+import argparse
+import asyncio
+import json
+import os
+import random
+import tempfile
+import time
+from array import array
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import aiohttp
+import psutil
+
+from spectre.engine_patches.draft_protocol import common_length
+from spectre.gateway.drafters import sglang, sglang_streams
+from spectre.gateway.drafters.base import Drafter, Request
+from spectre.gateway.drafters.http import DRAFT_TIMEOUT, fetch
+from spectre.gateway.endpoint import Endpoint
+from tests.engine.miniature import models
+from tests.engine.servers import SMALL, Engine
+
+ROOT = Path(__file__).parent.parent
+ANSWER = 96  # tokens
+LONG = 1000  # tokens of context
+LONG_QUESTIONS = ("Summarize this text.", "What may I do, and what must I do?")
+
+
+@dataclass
+class Pair:
+    tokens: int
+    stock: float  # seconds
+    plugin: float
+    equal: bool
+
+
+class Bench:
+    def __init__(self, session: aiohttp.ClientSession, url: str, engine: sglang.SglangEngine):
+        self.session, self.endpoint, self.engine = session, Endpoint(url), engine
+        stock = replace(engine.facts, plugin=False)
+        self.sides: list[Drafter] = [
+            sglang.SglangEngine(session, self.endpoint, stock).drafter(),
+            sglang_streams.StreamDrafter(session, self.endpoint, engine.facts),
+        ]
+        self.random = random.Random(0)
+
+    async def prompt(self, text: str) -> list[int]:
+        rendered = await self.engine.render([{"role": "user", "content": text}])
+        return await self.engine.tokenize(rendered or text)
+
+    async def answer(self, prompt: list[int]) -> list[int]:
+        """Stands for a target's: sampled, so that about 1.7 tokens of a draft are accepted."""
+        sampling = {"temperature": 0.8, "max_new_tokens": ANSWER}
+        body = {"input_ids": prompt, "sampling_params": sampling}
+        reply = await fetch(self.session, self.endpoint, "/generate", body, dict, DRAFT_TIMEOUT)
+        return list(reply["output_ids"])
+
+    async def replay(self, prompt: list[int], answer: list[int], least: int = 1) -> list[Pair]:
+        """As in ordinary mode: the answer grows by the accepted tokens and one more."""
+        for side in self.sides:
+            side.open(0, prompt, None)
+            await side.draft([Request(0, (), 1)])  # the prefill is not timed
+        pairs, position = [], 1
+        while position < len(answer):
+            request = Request(0, answer[:position], self.random.randint(3, 5))
+            seconds, drafts = {}, {}
+            for index in self.random.sample(range(2), 2):
+                started = time.perf_counter()
+                (guess,) = await self.sides[index].draft([request])
+                seconds[index], drafts[index] = time.perf_counter() - started, guess.tokens
+                assert len(guess.tokens) == request.count, "a draft was cut short"
+            pairs.append(Pair(request.count, seconds[0], seconds[1], drafts[0] == drafts[1]))
+            accepted = common_length(array("q", drafts[0]), array("q", answer[position:]))
+            position += max(accepted + 1, self.random.randint(1, least))
+        for side in self.sides:
+            side.close(0)
+        return pairs
+
+
+def ratio(pairs: list[Pair]) -> float:
+    return sum(pair.plugin for pair in pairs) / sum(pair.stock for pair in pairs)
+
+
+def show(name: str, pairs: list[Pair]) -> None:
+    draws = random.Random(0)
+    ratios = sorted(ratio(draws.choices(pairs, k=len(pairs))) for _ in range(1000))
+    tokens = sum(pair.tokens for pair in pairs)
+    stock = 1000 * sum(pair.stock for pair in pairs) / tokens
+    spread = f"{ratio(pairs):.2f} ({ratios[25]:.2f} to {ratios[-26]:.2f})"
+    equal = sum(pair.equal for pair in pairs)
+    cells = name, len(pairs), f"{stock:.1f}", f"{stock * ratio(pairs):.1f}", spread, equal
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+async def measure(url: str, vocab_size: int | None = None) -> None:
+    async with aiohttp.ClientSession() as session:
+        if not await sglang_streams.detect(session, Endpoint(url)):
+            raise SystemExit(f"{url} has no drafter plugin: start it with SPECTRE_DRAFTER=1")
+        engine = await sglang.probe(session, Endpoint(url), "")
+        engine.facts = replace(engine.facts, vocab_size=vocab_size or engine.facts.vocab_size)
+        bench = Bench(session, url, engine)
+        lines = (ROOT / "gateway/tools/prompts.jsonl").read_text().splitlines()
+        short = [await bench.prompt(json.loads(line)["prompt"]) for line in lines[::2]]
+        words = " ".join((ROOT / "LICENSE").read_text().split())
+        (text,) = await bench.engine.detokenize([(await bench.engine.tokenize(words))[: LONG - 40]])
+        long = [await bench.prompt(f"{text}\n\n{question}") for question in LONG_QUESTIONS]
+        await bench.replay(short[0][:20], short[0][20:30])  # warms both routes up
+
+        print("| Context | Calls | Stock, ms a token | Plugin | Ratio (95%) | Equal drafts |")
+        print("|---|---|---|---|---|---|")
+        for name, prompts in (("about 100", short), ("about 1,000", long)):
+            pairs = []
+            for prompt in prompts:
+                pairs += await bench.replay(prompt, await bench.answer(prompt))
+            show(f"{name} tokens, answers", pairs)
+            noise = [bench.random.randrange(bench.engine.facts.vocab_size) for _ in range(90)]
+            show(f"{name} tokens, random ids", await bench.replay(prompts[0], noise, least=5))
+        await asyncio.sleep(2 * sglang_streams.CLOSE_DELAY)
+
+
+@contextmanager
+def pinned_engine(tiny: bool) -> Iterator[str]:
+    cores = sorted(os.sched_getaffinity(0))
+    flags = "--dtype", "bfloat16", "--random-seed", 0
+    with ExitStack() as stack:
+        folder, model = Path(stack.enter_context(tempfile.TemporaryDirectory())), SMALL
+        if tiny:
+            model = str(models.save_llama(folder) / "model")
+        engine = Engine(model, *flags, log=folder / "log", env={"SPECTRE_DRAFTER": "1"})
+        stack.enter_context(engine)
+        root = psutil.Process(engine.wait().process.pid)
+        for process in (root, *root.children(recursive=True)):
+            for thread in process.threads():
+                os.sched_setaffinity(thread.id, {cores[-1]})
+        os.sched_setaffinity(0, {cores[0]})
+        yield engine.url
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--url", help="a running engine with the plugin, instead of a new one")
+    parser.add_argument("--tiny", action="store_true", help="a model that costs next to nothing")
+    args = parser.parse_args()
+    if args.url:
+        asyncio.run(measure(args.url))
+    else:
+        with pinned_engine(args.tiny) as url:
+            # A random model also drafts the ids that pad its vocabulary.
+            asyncio.run(measure(url, models.VOCAB_SIZE if args.tiny else None))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,70 @@
+"""A tail with the drafter plugin, as its tests see it."""
+
+import asyncio
+import secrets
+from dataclasses import replace
+
+from spectre.engine_patches import draft_protocol as wire
+from spectre.gateway.drafters import sglang
+from spectre.gateway.drafters.sglang_streams import StreamDrafter
+from spectre.gateway.endpoint import Endpoint
+from tests.engine.miniature.models import VOCAB_SIZE
+
+API_KEY = "key-of-the-engine"
+POOL, SLOTS, CONTEXT, CHUNK = 2048, 16, 1536, 64
+
+
+class Tail:
+    def __init__(self, server, session, facts):
+        facts = replace(facts, vocab_size=VOCAB_SIZE)  # or drafts would end at a padding id
+        self.server, self.session, self.facts = server, session, facts
+        self.endpoint = Endpoint(server.url, API_KEY)
+        stock = replace(facts, plugin=False)
+        self.stock = sglang.SglangEngine(session, self.endpoint, stock).drafter()
+        self.plugin = self.drafter()
+
+    def drafter(self):
+        return StreamDrafter(self.session, self.endpoint, self.facts)
+
+    async def ask(self, path, body=None, *, key=API_KEY, method=None, **options):
+        method = method or ("GET" if body is None and not options else "POST")
+        headers = {"Authorization": f"Bearer {key}"}
+        url = self.server.url + path
+        async with self.session.request(method, url, json=body, headers=headers, **options) as r:
+            return r.status, await (r.json() if "json" in r.content_type else r.text())
+
+    async def call(self, *updates, **fields):
+        body = {"version": wire.VERSION, "updates": updates, **fields}
+        return await self.ask(wire.PATH, body, key=self.server.route_key)
+
+    async def generate(self, ids, count):
+        sampling = {"temperature": 0, "max_new_tokens": count, "ignore_eos": True}
+        status, reply = await self.ask("/generate", {"input_ids": ids, "sampling_params": sampling})
+        assert status == 200, reply
+        return reply
+
+    async def load(self):
+        return (await self.ask("/v1/loads?include=core"))[1]["loads"][0]
+
+    async def until(self, condition):
+        async with asyncio.timeout(60):
+            while not condition(load := await self.load()):
+                await asyncio.sleep(0.02)
+        return load
+
+    async def flush(self):
+        assert (await self.ask("/flush_cache?timeout=30", method="POST"))[0] == 200
+
+    def trace(self):
+        """The passes since the last look."""
+        passes = self.server.trace.read_text()
+        self.server.trace.write_text("")
+        return passes
+
+
+def update(tokens, count=2, **fields):
+    return {"stream": secrets.token_hex(8), "tokens": tokens, "count": count, **fields}
+
+
+def ids(rng, length):
+    return [rng.randrange(256) for _ in range(length)]

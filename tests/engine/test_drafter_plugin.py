@@ -1,0 +1,290 @@
+"""The drafter plugin on tiny random models in float32, against the same engine's stock route.
+
+An idle SGLang checks its pools and exits if they are not whole, so a leak fails every later test.
+"""
+
+import asyncio
+import random
+import re
+from array import array
+from pathlib import Path
+
+import aiohttp
+import pytest
+
+from spectre.engine_patches import draft_protocol as wire
+from spectre.engine_patches.protocol import LINK_KEY_VARIABLE
+from spectre.gateway.drafters import sglang
+from spectre.gateway.drafters.base import DraftRejected, Request
+from spectre.gateway.drafters.sglang_streams import detect
+from spectre.gateway.endpoint import Endpoint
+from spectre.gateway.proxy.errors import GatewayError
+from spectre.gateway.proxy.routes import classify
+from tests.engine import tail_probe
+from tests.engine.miniature import models
+from tests.engine.servers import Engine, gpus, two_cores
+from tests.engine.tails import API_KEY, CHUNK, CONTEXT, POOL, SLOTS, Tail, ids, update
+
+LINK_KEY = "key-of-the-link"
+FLAGS = (
+    *("--max-total-tokens", POOL, "--max-running-requests", SLOTS, "--context-length", CONTEXT),
+    *("--chunked-prefill-size", CHUNK, "--api-key", API_KEY, "--enable-metrics"),
+)
+
+
+@pytest.fixture(scope="module")
+def start(tmp_path_factory, new_log):
+    model = models.save_llama(tmp_path_factory.mktemp("llama")) / "model"
+
+    def start(*flags, env=None):
+        env = {wire.VARIABLE: "1", **(env or {})}
+        env |= tail_probe.environment(tmp_path_factory.mktemp("probe"))
+        server = Engine(model, *FLAGS, *flags, log=new_log("tail"), env=env)
+        server.trace, server.model = Path(env[tail_probe.TRACE]), model
+        server.route_key = env.get(LINK_KEY_VARIABLE, API_KEY)
+        return server
+
+    return start
+
+
+@pytest.fixture(scope="module")
+def servers(start):
+    as_on_gpus = {"SPECTRE_CPU_OVERLAP": "1", LINK_KEY_VARIABLE: LINK_KEY}
+    with start() as plain, start("--page-size", 16, env=as_on_gpus) as paged:
+        yield {"plain": plain.wait(), "overlap-and-pages": paged.wait()}
+
+
+@pytest.fixture(params=["plain", "overlap-and-pages"])
+async def tail(request, servers, monkeypatch):
+    monkeypatch.setenv(LINK_KEY_VARIABLE, LINK_KEY)
+    server = servers[request.param]
+    async with aiohttp.ClientSession() as session:
+        if not hasattr(server, "facts"):
+            server.facts = (await sglang.probe(session, Endpoint(server.url, API_KEY), "")).facts
+        tail = Tail(server, session, server.facts)
+        await tail.flush()
+        tail.trace()
+        yield tail
+        await tail.until(lambda load: load["num_running_reqs"] == 0)
+    assert server.process.poll() is None, server.output()[-3000:]
+    assert request.node.originalname.endswith("fault") or "after a fault" not in server.output()
+
+
+async def agree(tail, requests):
+    ours, theirs = await tail.plugin.draft(requests), await tail.stock.draft(requests)
+    assert [guess.tokens for guess in ours] == [guess.tokens for guess in theirs]
+    for one, other in zip(ours, theirs, strict=True):
+        assert one.confidences == pytest.approx(other.confidences, abs=1e-3)
+    return ours
+
+
+def open_both(tail, stream, prompt, salt=None):
+    tail.plugin.open(stream, prompt, salt)
+    tail.stock.open(stream, prompt, salt)
+
+
+async def test_drafts_equal_the_stock_routes_through_rollbacks_and_batches(tail):
+    rng, streams = random.Random(0), range(SLOTS // 2 + 3)  # more than it may keep
+    prompts, answers = {stream: [] for stream in streams}, {}
+    for _ in range(30):
+        chosen = rng.sample(streams, rng.choice([1, 1, 2, 4, len(streams)]))
+        for stream in chosen:
+            if stream not in answers or rng.random() < 0.15:
+                shared = prompts[rng.choice([stream, 0])][: rng.randrange(120)]
+                prompts[stream], answers[stream] = shared + ids(rng, rng.choice([1, 20, 90])), []
+                if rng.random() < 0.5:
+                    tail.plugin.close(stream)
+                open_both(tail, stream, prompts[stream])
+        guesses = await agree(tail, [Request(s, answers[s], rng.randint(1, 6)) for s in chosen])
+        for stream, guess in zip(chosen, guesses, strict=True):
+            whole = [*answers[stream], *guess.tokens]
+            kept = whole[: max(0, len(whole) - rng.choice([0, 0, 1, 2, 5, 30]))]
+            answers[stream] = kept + ids(rng, rng.choice([0, 1, 1, 3, 12]))
+
+
+async def test_a_right_hunch_saves_passes_and_only_new_tokens_are_read(tail):
+    open_both(tail, 0, ids(random.Random(1), 50))
+    (first,) = await agree(tail, [Request(0, [7], 12)])
+    tail.trace()
+    (again,) = await agree(tail, [Request(0, [7], 12)])
+    assert again.tokens == first.tokens and again.usage.cached == 50
+    assert tail.trace().replace("n", "") == "ddd"
+
+
+async def test_a_prefix_is_shared_only_within_its_salt(tail):
+    prompt = ids(random.Random(2), 96)
+
+    async def cached(stream, context, salt):
+        tail.plugin.open(stream, context, salt)
+        return (await tail.plugin.draft([Request(stream, (), 2)]))[0].usage.cached
+
+    assert await cached(0, prompt, "one") == 0
+    assert await cached(1, prompt, "one") >= 80
+    assert await cached(2, prompt, "other") == 0
+    assert await cached(1, prompt, "a third") == 0
+    assert (await tail.generate(prompt, 1))["meta_info"]["cached_tokens"] == 0
+    await tail.plugin.draft([Request(0, prompt[:32], 2)])
+    tail.plugin.close(0)
+    assert await cached(3, [*prompt, *prompt[:32], 1, 2, 3], "one") == 128
+
+
+@pytest.mark.parametrize("steps", [1, 10])
+async def test_natives_get_their_turn_and_the_same_answer(tail, steps):
+    rng = random.Random(3)
+    prompt = ids(rng, 20)
+    alone = await tail.generate(prompt, 120)
+    tail.plugin.draft_steps = steps
+    tail.plugin.open(0, ids(rng, 5 * CHUNK), None)
+    tail.trace()
+    native = asyncio.create_task(tail.generate(prompt, 120))
+    while not native.done():
+        await tail.plugin.draft([Request(0, ids(rng, 2 * CHUNK), 40)])
+    assert (await native)["output_ids"] == alone["output_ids"]
+    between = tail.trace().strip("dp").split("n")
+    assert max(map(len, between)) == steps
+    assert any("p" in run for run in between) and all("p" not in run[:-1] for run in between)
+
+
+@pytest.mark.parametrize(("natives", "length"), [(1, POOL * 5 // 8), (SLOTS, 8)])
+async def test_parked_streams_are_bounded_and_give_way_to_natives(tail, natives, length):
+    rng, streams = random.Random(4), range(SLOTS)
+    for stream in streams:
+        open_both(tail, stream, ids(rng, 120 if natives == 1 else 10))
+    requests = [Request(stream, (), 3) for stream in streams]
+    before = await tail.plugin.draft(requests)
+    assert all(len(guess.tokens) == 3 for guess in before)
+    parked = await tail.until(lambda load: load["num_used_tokens"] > 0)
+    assert parked["num_used_tokens"] <= POOL // 2 and parked["num_running_reqs"] == 0
+
+    prompts = [ids(rng, length) for _ in range(natives)]
+    tail.trace()
+    answers = await tail.generate(prompts, 30)
+    assert [answer["meta_info"]["num_retractions"] for answer in answers] == [0] * natives
+    assert natives == 1 or tail.trace().count("n") < 60  # they ran together, not in two shifts
+    assert [guess.tokens for guess in await tail.plugin.draft(requests)] == [
+        guess.tokens for guess in before
+    ]
+
+
+async def test_streams_outlive_cancels_flushes_and_weight_updates(tail):
+    rng = random.Random(5)
+    open_both(tail, 0, ids(rng, 40))
+    update_weights = "/update_weights_from_disk", {"model_path": str(tail.server.model)}
+    for delay in (0, 0.002, 0.02):
+        await agree(tail, [Request(0, ids(rng, 2), 3)])
+        tail.trace()
+        call = asyncio.create_task(tail.plugin.draft([Request(0, ids(rng, 4), 256)]))
+        await asyncio.sleep(delay)
+        call.cancel()
+    await tail.until(lambda _: not tail.trace())
+    await agree(tail, [Request(0, [1, 2], 3)])
+    for disturb in (tail.flush, lambda: tail.ask(*update_weights)):
+        await disturb()
+        assert (await agree(tail, [Request(0, [1, 2], 3)]))[0].usage.cached == 0
+    await tail.ask("/pause_generation", {"mode": "in_place"})
+    assert (await tail.plugin.draft([Request(0, [1], 3)]))[0].tokens == ()
+    await tail.ask("/continue_generation", {})
+    await agree(tail, [Request(0, [1], 3)])
+
+
+async def test_a_caller_who_leaves_stops_the_work(tail):
+    tail.plugin.open(0, [1, 2, 3], None)
+    call = asyncio.create_task(tail.plugin.draft([Request(0, (), 256)]))
+    async with asyncio.timeout(60):
+        while not tail.trace():
+            await asyncio.sleep(0.001)
+    call.cancel()
+    await tail.generate([1], 30)  # 300 draft steps would fit between these
+    assert tail.trace().count("d") < 100
+
+
+async def test_idle_streams_expire_and_stay_out_of_the_engines_metrics(tail):
+    async def counts():
+        metrics = (await tail.ask("/metrics"))[1]
+        return re.findall(r"sglang:(?:num_requests|\w+_tokens)_total\{.*", metrics)
+
+    await tail.generate([1], 2)
+    await tail.until(lambda load: load["num_used_tokens"] == 0)
+    before = await counts()
+    idle, other = update([1] * 300, cache_salt=tail_probe.MORTAL), update([1, 2])
+    await tail.call(idle, other)
+    await tail.until(lambda load: 0 < load["num_used_tokens"] <= 16)
+    again = {"keep": 1, "checksum": wire.checksum(array("q", [1]), 1), "tokens": [5]}
+    drafts = (await tail.call(idle | again, other | again))[1]["drafts"]
+    assert ["lost" in draft for draft in drafts] == [True, False]
+    assert before and before == await counts()
+
+
+async def test_bad_calls_are_refused_with_their_cause(tail):
+    twice, key = update([1]), tail.server.route_key
+    for code, reply in [
+        ("token_out_of_range", await tail.call(update([models.VOCAB_SIZE]))),
+        ("token_out_of_range", await tail.call(update([-1]))),
+        ("malformed", await tail.call(update([]))),
+        ("malformed", await tail.call(update([1], count=0))),
+        ("malformed", await tail.call(update([1], stream="short"))),
+        ("malformed", await tail.call(update([1]), steps=0)),
+        ("malformed", await tail.call(twice, twice)),
+        ("malformed", await tail.ask(wire.PATH, key=key, data=b"\xff[")),
+        ("version", await tail.call(version=2, close="a new shape")),
+        ("too_long", await tail.call(update([1] * (POOL // 2)))),
+        ("too_large", await tail.ask(wire.PATH, key=key, data=b" " * (wire.MAX_BODY + 1))),
+        ("method_not_allowed", await tail.ask(wire.PATH, key=key)),
+        ("unauthorized", await tail.ask(wire.PATH, {}, key=({API_KEY, LINK_KEY} - {key}).pop())),
+    ]:
+        assert 400 <= reply[0] < 500 and reply[1]["error"]["code"] == code
+    tail.plugin.open(0, [1] * POOL, None)
+    with pytest.raises(DraftRejected):
+        await tail.plugin.draft([Request(0, (), 1)])
+    longest = update([1] * (POOL // 2 - 2), newer=True)
+    assert len((await tail.call(longest, newer=[]))[1]["drafts"][0]["tokens"]) == 2
+    wrong = longest | {"keep": 5, "checksum": 1, "tokens": []}
+    assert (await tail.call(wrong))[1]["drafts"] == [{"lost": True}]
+
+
+async def test_only_the_plugin_is_lost_to_a_fault(tail):
+    """The last on these engines, since it stays off."""
+    assert await detect(tail.session, tail.endpoint)
+    answer = await tail.generate([1, 2], 8)
+    await tail.call(update([1] * 30), update([1, 2], cache_salt=tail_probe.FAULT))
+    status, reply = await tail.call(update([1]))
+    assert status == 501 and "ZeroDivisionError" in reply["error"]["message"]
+    assert not await detect(tail.session, tail.endpoint)
+    assert (await tail.generate([1, 2], 8))["output_ids"] == answer["output_ids"]
+    await tail.until(lambda load: load["num_used_tokens"] == 0)
+
+
+@pytest.mark.skipif(gpus() == 1, reason="needs two GPUs")
+async def test_two_ranks_draft_together_beside_a_native_request(start):
+    rng = random.Random(6)
+    with start("--tp-size", 2, env=two_cores()) as server:
+        async with aiohttp.ClientSession() as session:
+            engine = await sglang.probe(session, Endpoint(server.wait().url, API_KEY), "")
+            assert engine.facts.plugin and engine.facts.window < POOL // 2
+            tail = Tail(server, session, engine.facts)
+            for stream in range(2):
+                open_both(tail, stream, ids(rng, 40))
+            native = asyncio.create_task(tail.generate([1, 2], 12))
+            for kept in ([1, 2, 3], [1, 4]):
+                await agree(tail, [Request(0, kept, 4), Request(1, kept[:1], 2)])
+            assert (await native)["output_ids"] == (await tail.generate([1, 2], 12))["output_ids"]
+            tail.plugin.close(0)
+            tail.plugin.close(1)
+            await tail.until(lambda load: load["num_used_tokens"] == 0)
+
+
+async def test_it_stays_off_where_it_cannot_work(start):
+    with start("--max-running-requests", 1) as server:
+        async with aiohttp.ClientSession() as session:
+            engine = await sglang.probe(session, Endpoint(server.wait().url, API_KEY), "")
+            drafter = engine.drafter()
+            drafter.open(0, [1, 2], None)
+            (guess,) = await drafter.draft([Request(0, (), 2)])
+    assert not engine.facts.plugin and guess.usage.generated == 2
+    assert "does not work with --max-running-requests 1" in server.output()
+
+
+def test_gateways_close_the_route_to_clients():
+    for path in (wire.PATH, wire.PATH.upper() + "/", wire.PATH.replace("/d", "%2Fd")):
+        with pytest.raises(GatewayError, match="not open to clients"):
+            classify(path)
