@@ -35,7 +35,14 @@ SIDES: dict[str, dict[str, Any]] = {
 PACE_TOKENS = 16  # plain steps are all alike, so a few give the baseline's rate
 QUIET_SECONDS = 1.0  # with no CPU time: LLMLingua's worker has finished
 COLUMNS = [
-    *("Side", "Tail read, tokens", "First draft, cold, s", "Target's prefill, s", "LLMLingua, s"),
+    *(
+        "Side",
+        "Tail read, tokens",
+        "Read again",
+        "First draft, cold, s",
+        "Target's prefill, s",
+        "LLMLingua, s",
+    ),
     *("First draft, warm, s", "Tokens a step", "Accepted a step", "Of offered", "Call ms"),
     *("Tokens/s", "Speed-up (worst to best prompt)", "Equal"),
 ]
@@ -46,6 +53,7 @@ class Cold:
     """One entry for each prompt."""
 
     tokens_read: list[float] = field(default_factory=list)  # by the tail's own count
+    tokens_read_again: list[float] = field(default_factory=list)  # before the warm pass
     first_draft_seconds: list[float | None] = field(default_factory=list)
     llmlingua_seconds: list[float] = field(default_factory=list)  # from the request's start
 
@@ -92,6 +100,9 @@ async def measure_side(
         if has_worker:
             cold.llmlingua_seconds.append(await await_worker(gateway) - began)
         await gateway.prime([prompt])  # the tail may now be shown another version
+        cold.tokens_read_again.append(
+            await tokens_read(held, gateway) - read - cold.tokens_read[-1]
+        )
         for each, workload in ((stock, pace), (side, work)):
             await Run(held.session, workload).time(each, [prompt], [rig.SALT], 0, None)
     baseline, measured = report(work, [stock, side], interrupted=False).sides
@@ -115,6 +126,7 @@ def show(row: Row, side: Side, prefill_seconds: float) -> None:
         [
             side.name + (" **(see below)**" if row.warnings else ""),
             number(mean(row.cold.tokens_read), 0),
+            number(mean(row.cold.tokens_read_again), 0),
             number(mean(row.cold.first_draft_seconds)),
             number(prefill_seconds, 1),
             number(mean(row.cold.llmlingua_seconds), 1),

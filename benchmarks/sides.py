@@ -28,7 +28,7 @@ LINK_SECONDS = 90
 WARM_UP_TOKENS = 40
 POLL_SECONDS = 0.25
 IDLE_SECONDS = 3  # at under IDLE_SHARE of a core: the work is over
-IDLE_SHARE = 0.08
+IDLE_SHARE = 0.25
 TAIL_BYTES = {"sglang": 3.1 * GIB, "llama.cpp": 0.7 * GIB}  # with a gateway
 
 
@@ -131,7 +131,7 @@ class Gateway(Process):
         Returns the mean time to the first draft, or None if the gateway made none.
         """
         before = await self.counters()
-        activity = Activity([*self.tail.processes(), *self.processes()[:1]])
+        activity = Activity(self.tail.processes())
         asking = [asyncio.create_task(self._ask(p.messages, 512, ignore_eos=True)) for p in wave]
         try:
             while True:
