@@ -30,7 +30,8 @@ from .vocab_size import find_vocab_size
 RUNS_AT_ONCE = 8  # /detokenize takes one a call
 # Its /metrics has hundreds of lines, and a full parse of them would hold up the event loop.
 _REQUESTS = re.compile(rb"\nvllm:num_requests_(running|waiting)(?:\{.*\})? (\d{1,9})\b")
-_FILTER = "?name[]=vllm:num_requests_running&name[]=vllm:num_requests_waiting"  # far less work
+# Polls ask for two gauges only, where that works, so that it need not write out all the rest.
+_FILTER = "?name[]=vllm:num_requests_running&name[]=vllm:num_requests_waiting"
 _CACHE = re.compile(rb"\nvllm:cache_config_info\{(.*)\}")
 
 
@@ -64,15 +65,17 @@ class VllmEngine:
             "cache_salt": cache_salt,
             "request_id": f"spectre-draft-{secrets.token_hex(12)}",
         }
-        post = partial(self._fetch, "/v1/completions", shape=Reply, timeout=DRAFT_TIMEOUT)
         if self._priority:
             try:
-                return await post(body | {"priority": self._priority})
+                return await self._post(body | {"priority": self._priority})
             except DraftRejected:  # older releases refuse a priority that they do not act on
                 pass
-        reply = await post(body)
+        reply = await self._post(body)
         self._priority = 0
         return reply
+
+    async def _post(self, body: dict[str, Any]) -> Reply:
+        return await self._fetch("/v1/completions", body, Reply, DRAFT_TIMEOUT)
 
     async def unchanged(self) -> bool:
         settings = self.facts.settings

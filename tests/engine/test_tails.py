@@ -82,10 +82,10 @@ async def guess(drafter, stream, count, continuation=()):
     return (await drafter.draft([Request(stream, continuation, count)]))[0]
 
 
-async def load_until(engine, condition):
+async def load_until(engine, condition, pause=0.05):
     async with asyncio.timeout(60):
         while not condition(load := await engine.load()):
-            await asyncio.sleep(0.05)
+            await asyncio.sleep(pause)
     return load
 
 
@@ -146,7 +146,9 @@ async def test_cancelling_stops_the_work(engine, tail):
     call = asyncio.create_task(guess(drafter, 1, 1900))
     assert (await load_until(engine, lambda load: load.running)).drafts in (None, 1)
     call.cancel()
-    await load_until(engine, lambda load: not load.running)
+    # Older builds of llama.cpp look for a closed connection only after a second without replies.
+    pause = 1.2 if engine.facts.kind == "llama.cpp" else 0.05
+    await load_until(engine, lambda load: not load.running, pause)
     assert tail.metric(counter) - before < 1000
     if engine.facts.kind == "sglang":
         assert tail.metric("sglang:num_aborted_requests_total") == aborts + 1
