@@ -1,16 +1,24 @@
 """Forward passes for draft streams, on the scheduler's own model worker but outside its batches."""
 
 from collections.abc import Sequence
-from typing import Any
+from itertools import accumulate
+from math import exp, isnan
+from typing import Any, NamedTuple
 
 import torch
 from sglang.srt.managers.schedule_batch import ScheduleBatch
 from sglang.srt.model_executor.forward_batch_info import ForwardMode
+from sglang.srt.model_executor.runner.eager_runner import EagerRunner
 
 from .streams import Stream
 
 Choice = tuple[int, float]  # the likeliest next token, and its probability
-Run = tuple[Stream, list[int]]  # tokens to put through the model, from the stream's `read` on
+
+
+class Run(NamedTuple):
+    stream: Stream
+    tokens: list[int]  # to put through the model, from the stream's `read` on
+    wanted: int = 1  # the choices after this many of the last ones
 
 
 class Passes:
@@ -18,30 +26,48 @@ class Passes:
         self._scheduler = scheduler
         self.max_rows: int = scheduler.req_to_token_pool.size  # attention's buffers hold no more
 
-    def decode(self, runs: Sequence[Run], wanted: Sequence[int]) -> list[Choice]:
-        """The choices at the wanted rows. Every token is a sequence of a decode batch.
+    def has_graphs(self) -> bool:
+        graphs = self._scheduler.tp_worker.model_runner.decode_cuda_graph_runner
+        return graphs is not None and not isinstance(graphs, EagerRunner)
+
+    def decode(self, runs: Sequence[Run]) -> list[Choice]:
+        """Every token is a sequence of a decode batch, so it fits the graphs captured for those.
 
         A stream's rows share its KV, and each layer stores all rows' KV before it attends, so a
-        row sees those before it. A few new tokens thus need no prefill, and on a GPU take the
-        graphs that were captured for decoding.
+        row sees those before it. Each row reads that KV again, which a prefill does not.
         """
-        reqs = [stream.req for stream, tokens in runs for _ in tokens]
-        lengths = [stream.read + 1 + i for stream, tokens in runs for i in range(len(tokens))]
-        return self._forward(self._batch(ForwardMode.DECODE, reqs, lengths, runs), wanted)
+        reqs = [run.stream.req for run in runs for _ in run.tokens]
+        lengths = [run.stream.read + 1 + i for run in runs for i in range(len(run.tokens))]
+        logits = self._forward(self._batch(ForwardMode.DECODE, reqs, lengths, runs))
+        ends = zip(runs, accumulate(len(run.tokens) for run in runs), strict=True)
+        rows = [row for run, end in ends for row in range(end - run.wanted, end)]
+        return _choices(logits.next_token_logits, rows)
 
     def prefill(self, runs: Sequence[Run]) -> list[Choice]:
-        """The choice at the end of each run."""
-        lengths = [stream.read + len(tokens) for stream, tokens in runs]
-        for (stream, _), length in zip(runs, lengths, strict=True):
+        lengths = [run.stream.read + len(run.tokens) for run in runs]
+        for (stream, _, _), length in zip(runs, lengths, strict=True):
             req = stream.req
-            req.origin_input_ids = req.full_untruncated_fill_ids = stream.tokens[:length]
-            req.prefix_len, req.extend_end = stream.read, length
-        batch = self._batch(ForwardMode.EXTEND, [stream.req for stream, _ in runs], lengths, runs)
-        batch.prefix_lens = [stream.read for stream, _ in runs]
-        batch.extend_lens = [len(tokens) for _, tokens in runs]
-        batch.extend_logprob_start_lens = list(batch.extend_lens)
+            req.origin_input_ids = req.full_untruncated_fill_ids = stream.tokens
+            req.prefix_len, req.extend_end = stream.read, min(length, len(stream.tokens))
+        batch = self._batch(ForwardMode.EXTEND, [run.stream.req for run in runs], lengths, runs)
+        batch.prefix_lens = [run.stream.read for run in runs]
+        batch.extend_lens = [len(run.tokens) for run in runs]
+        batch.extend_logprob_start_lens = [len(run.tokens) - run.wanted for run in runs]
         batch.extend_num_tokens = sum(batch.extend_lens)
-        return self._forward(batch, range(len(runs)))
+        wanted = sum(run.wanted for run in runs)
+        if wanted == len(runs):
+            return _choices(self._forward(batch).next_token_logits, range(wanted))
+        # Of a prefill's other rows, SGLang gives only logprobs.
+        batch.return_logprob = True
+        batch.top_logprobs_nums, batch.token_ids_logprobs = [1] * len(runs), [None] * len(runs)
+        batch.extend_input_logprob_token_ids = torch.zeros(wanted, dtype=torch.int64)
+        output = self._forward(batch)
+        tops = zip(output.input_top_logprobs_idx, output.input_top_logprobs_val, strict=True)
+        return [
+            (int(token), 0.0 if isnan(logprob) else exp(logprob))
+            for tokens, logprobs in tops
+            for (token,), (logprob,) in zip(tokens, logprobs, strict=True)
+        ]
 
     def _batch(self, mode: Any, reqs: list[Any], lengths: list[int], runs: Sequence[Run]) -> Any:
         scheduler = self._scheduler
@@ -57,7 +83,7 @@ class Passes:
         )
         cells = [
             (stream.req.kv.req_pool_idx, stream.read + offset, token)
-            for stream, tokens in runs
+            for stream, tokens, _ in runs
             for offset, token in enumerate(tokens)
         ]
         slots, positions, batch.input_ids = torch.tensor([*zip(*cells, strict=True)], device=device)
@@ -69,15 +95,18 @@ class Passes:
         batch.forward_mode, batch.multimodal_inputs = mode, [None] * len(reqs)
         return batch
 
-    def _forward(self, batch: Any, wanted: Sequence[int]) -> list[Choice]:
+    def _forward(self, batch: Any) -> Any:
         scheduler = self._scheduler
         if scheduler.enable_overlap:  # a native step in flight uses the same buffers
             scheduler.device_module.synchronize()
         result = scheduler.tp_worker.forward_batch_generation(batch, is_verify=True)
         if scheduler.enable_overlap:  # or the next native step could take this pass's event
             scheduler._apply_war_barrier()
-        logits = result.logits_output.next_token_logits
-        if len(wanted) < len(logits):
-            logits = logits[list(wanted)]
-        chances, tokens = logits.float().softmax(-1).max(-1)
-        return list(zip(tokens.tolist(), chances.nan_to_num().tolist(), strict=True))
+        return result.logits_output
+
+
+def _choices(logits: torch.Tensor, rows: Sequence[int]) -> list[Choice]:
+    if len(rows) < len(logits):
+        logits = logits[list(rows)]
+    chances, tokens = logits.float().softmax(-1).max(-1)
+    return list(zip(tokens.tolist(), chances.nan_to_num().tolist(), strict=True))

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from .passes import Passes, Run
 from .streams import Job
 
-FEW = 8  # more unread tokens than this are a prompt, and take a prefill
+FEW = 8  # more unread tokens than this are a prompt
 CHUNK = 256  # prompt tokens in one pass: native requests wait for it
 FREE_ROWS = 4  # a pass this narrow is bound by reading the weights, even on a CPU
 
@@ -16,9 +16,9 @@ def read(passes: Passes, jobs: Sequence[Job], room: int) -> None:
     for job in jobs:
         stream = job.stream
         if tokens := stream.tokens[stream.read : stream.read + room].tolist():
-            runs.append((stream, tokens))
+            runs.append(Run(stream, tokens))
             room -= len(tokens)
-    for job, (stream, tokens), choice in zip(jobs, runs, passes.prefill(runs), strict=False):
+    for job, (stream, tokens, _), choice in zip(jobs, runs, passes.prefill(runs), strict=False):
         if len(tokens) == stream.unread:
             job.take([], [choice])
         else:
@@ -30,16 +30,15 @@ def draft(passes: Passes, jobs: Sequence[Job]) -> None:
     spare = min(FREE_ROWS, passes.max_rows) - sum(job.stream.unread for job in jobs)
     runs: list[Run] = []
     hunches: list[tuple[Job, list[int]]] = []
-    wanted: list[int] = []
     rows = 0
     for job in jobs:
         stream = job.stream
         if rows + stream.unread <= passes.max_rows:
             hunch = stream.hunch(min(spare // len(jobs), job.missing - 1))
-            runs.append((stream, [*stream.tokens[stream.read :], *hunch]))
+            runs.append(Run(stream, [*stream.tokens[stream.read :], *hunch], len(hunch) + 1))
             hunches.append((job, hunch))
             rows += stream.unread + len(hunch)
-            wanted += range(rows - len(hunch) - 1, rows)
-    choices = iter(passes.decode(runs, wanted))
+    forward = passes.decode if rows == len(runs) or passes.has_graphs() else passes.prefill
+    choices = iter(forward(runs))
     for job, hunch in hunches:
         job.take(hunch, [next(choices) for _ in range(len(hunch) + 1)])

@@ -49,7 +49,7 @@ def start(tmp_path_factory, new_log):
 
 @pytest.fixture(scope="module")
 def servers(start):
-    as_on_gpus = {"SPECTRE_CPU_OVERLAP": "1", LINK_KEY_VARIABLE: LINK_KEY}
+    as_on_gpus = {"SPECTRE_CPU_OVERLAP": "1", tail_probe.GRAPHS: "1", LINK_KEY_VARIABLE: LINK_KEY}
     with start() as plain, start("--page-size", 16, env=as_on_gpus) as paged:
         yield {"plain": plain.wait(), "overlap-and-pages": paged.wait()}
 
