@@ -20,6 +20,7 @@ from .turnstile import Turnstile
 __all__ = ["Accelerator", "Tail", "Target"]
 
 KEEP_ALIVE_SECONDS = 3  # under SGLang's 5, so that the engine never closes a connection first
+MAX_PREDICTED = 16 << 20  # characters in all open requests' predictions; further ones are unused
 
 
 class Accelerator:
@@ -36,6 +37,7 @@ class Accelerator:
         self._compressors: dict[str, Compressor] = {}
         self._closing: set[asyncio.Task[None]] = set()
         self._requests = itertools.count(1)
+        self._predicted = 0
 
     def configure(self, targets: Iterable[Target]) -> None:
         """Replicas that stay keep their links, and what was learned about them."""
@@ -71,8 +73,14 @@ class Accelerator:
     def attach(self, model: str, url: str, tag: str, note: Note) -> Callable[[], object]:
         """To a tag just made. Returns what removes it again."""
         notes = self._feeders[model, url].notes
-        notes[tag] = note
-        return partial(notes.pop, tag)
+        fits = self._predicted + len(note.prediction) <= MAX_PREDICTED
+        notes[tag] = note if fits else Note(tenant=note.tenant)
+        self._predicted += len(notes[tag].prediction)
+
+        def detach() -> None:
+            self._predicted -= len(notes.pop(tag).prediction)
+
+        return detach
 
     def status(self, model: str, url: str) -> dict[str, object] | None:
         feeder = self._feeders.get((model, url))

@@ -62,6 +62,7 @@ class Call:
     def answered(self, head: Head, replica: Replica) -> None:
         self.status = head.status
         self.upload.release()
+        self.note = None
         self.keep_alive = self.keep_alive and not self._proxy.draining
         if self.arm and head.status == 200:
             latencies = self._proxy.metrics.latencies(self.model, self.arm)

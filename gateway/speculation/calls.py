@@ -20,7 +20,7 @@ class _Part:
 
     def is_useless(self) -> bool:
         since = self.track.output[self.position :]
-        passed = len(since) >= len(self.want.stem) + self.want.count
+        passed = len(since) >= len(self.want.stem) + self.want.length
         return passed or rest_of(self.want.stem, since) is None
 
 
@@ -45,8 +45,8 @@ class Calls:
         for track, want in wants:
             track.call, track.reading = self._count, not warm
             continuation = (*track.output, *(hint.token for hint in want.stem))
-            asks.append(Ask(track.sequence, continuation, want.count))
-            gain += want.chance * want.count * record.acceptance_for(track) ** (want.count / 2)
+            asks.append(Ask(track.sequence, continuation, want.length))
+            gain += want.chance * want.length * record.acceptance_for(track) ** (want.length / 2)
         seconds = record.time.predict(len(asks), max(ask.count for ask in asks))
         worth = gain * self._planner.usual_step
         call = Call(self._count, tail, tuple(asks), warm, seconds, worth)
@@ -117,7 +117,7 @@ class Calls:
         if (stem := rest_of(want.stem, since)) is None:
             return 0  # it goes on from a guess that has been rolled back
         # The tail's vocabulary may be padded further than the target's.
-        tokens = tuple(takewhile(self._is_token, reply.tokens[: want.count]))
+        tokens = tuple(takewhile(self._is_token, reply.tokens[: want.length]))
         if not tokens:
             track.stumped = True
             if not want.stem:

@@ -18,7 +18,7 @@ FIT = 0.9  # of a step's time, which further calls may fill
 
 class Want(NamedTuple):
     stem: list[Hint]  # the guess that the tail goes on from
-    count: int
+    length: int
     chance: float = 1.0  # that the target gets to its end
     branch: bool = False
 
@@ -89,5 +89,5 @@ def _outcomes(track: Track, count: int) -> Iterator[Want]:
 
 
 def _cut(track: Track, want: Want, longest: int) -> Want | None:
-    count = min(want.count, track.room(min(longest, MAX_DRAFT_TOKENS)) - len(want.stem))
-    return want._replace(count=count) if count > 0 else None
+    count = min(want.length, track.room(min(longest, MAX_DRAFT_TOKENS)) - len(want.stem))
+    return want._replace(length=count) if count > 0 else None

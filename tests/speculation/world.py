@@ -75,7 +75,7 @@ class Script:
 
 
 class World:
-    """`step(rows)` and `call(tokens)` give seconds; each further sequence in a call adds `crowd`."""
+    """`step(rows)` and `call(tokens)` give seconds. A call's further sequences add `crowd`."""
 
     confides = True  # the tail says how sure it is
     names_runners_up = True
