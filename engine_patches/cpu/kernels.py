@@ -42,7 +42,15 @@ class Kernels:
         library.attention.argtypes = [pointer, size, *[pointer] * 4, *[size] * 3, c_float, size]
         library.llama.argtypes = [*[pointer] * 3, size, *[pointer] * 3, size]
         library.gpt2.argtypes = [*[pointer] * 3, size, *[pointer] * 2, size]
+        library.pack.argtypes = [pointer] * 2 + [size] * 3
+        library.lookup.argtypes = [pointer] * 3 + [size] * 4
+        library.scale_bytes.argtypes = [size]
         self.lanes: int = library.lanes()
+        self.input_multiple: int = library.input_multiple()
+
+    def scale_bytes(self, inputs: int) -> int:
+        """What packing adds to each row of a matrix."""
+        return int(self._library.scale_bytes(inputs))
 
     def call(self, name: str, *arguments: torch.Tensor | ctypes.Structure | float) -> None:
         """Tensors have to be contiguous; the C side sees only their address."""

@@ -2,20 +2,12 @@
  * A step reads every weight once, in order, whatever its width; a narrow step is bound by memory,
  * and a wide one by the multipliers. */
 #include "vectors.h"
+#if !INTEGER
 
 #define TILE 6     /* rows whose sums fit in 16 vector registers */
 #define BLOCK 96   /* rows that stay in cache while all panels pass */
 #define GROUP 4    /* panels in one unit of work */
 #define AHEAD 4096 /* bytes prefetched, shared among the panels */
-
-/* Left alone, GCC broadcasts every row's input first, and the sums spill: twice the time. */
-#if defined(__AVX2__) && LANES == 8
-#define IN_ORDER(a, b) __asm__ volatile("" : "+x"(a), "+x"(b))
-#else
-#define IN_ORDER(a, b)
-#endif
-
-int64_t lanes(void) { return LANES; }
 
 /* `rows` and `panels` are constants after inlining. x is [inputs][rows]. */
 INLINE void tile(int rows, int panels, const float *x, const stored *w, float *out, int64_t inputs,
@@ -86,3 +78,4 @@ int linear(const float *x, const stored *packed, float *out, int64_t rows, int64
   free(turned);
   return 0;
 }
+#endif

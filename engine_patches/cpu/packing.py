@@ -1,4 +1,4 @@
-"""A weight matrix in the order in which linear.c reads it."""
+"""A weight matrix in the order in which the kernels read it (packing.c)."""
 
 import contextlib
 import mmap
@@ -18,25 +18,28 @@ class PackedWeight:
     def __init__(self, weight: torch.Tensor, kernels: Kernels) -> None:
         self.weight, self._kernels = weight, kernels
         self.outputs, self.inputs = weight.shape
-        storage = _huge_pages(weight)
-        lanes = kernels.lanes
-        # Indexed [panel, half, lane, input], which is the plain matrix's order.
-        if weight.dtype == torch.bfloat16:
-            self._rows = storage.view(-1, self.inputs, lanes, 2).permute(0, 3, 2, 1)
-        else:
-            self._rows = storage.view(-1, self.inputs, 2, lanes).permute(0, 2, 3, 1)
-        self._rows.copy_(weight.data.view(self._rows.shape))
-        weight.data = storage
+        # The scales follow the matrix, so one address leads the kernels to both.
+        self._memory = _huge_pages(weight.nbytes + self.outputs * kernels.scale_bytes(self.inputs))
+        self._pack(weight.data.contiguous())
+        weight.data = self._memory[: weight.nbytes].view(weight.dtype).view(weight.shape)
 
     @staticmethod
     def fits(weight: torch.Tensor, kernels: Kernels) -> bool:
-        return weight.dim() == 2 and weight.numel() > 0 and len(weight) % (2 * kernels.lanes) == 0
+        return (
+            weight.dim() == 2
+            and weight.numel() > 0
+            and weight.shape[0] % (2 * kernels.lanes) == 0
+            and weight.shape[1] % kernels.input_multiple == 0
+        )
+
+    def _pack(self, plain: torch.Tensor) -> None:
+        self._kernels.call("pack", plain, self._memory, self.inputs, self.outputs)
 
     def unpack(self) -> None:
-        self.weight.data.copy_(self._rows.reshape(self.outputs, self.inputs))
+        self.weight.data.copy_(self.lookup(torch.arange(self.outputs)))
 
     def repack(self) -> None:
-        self._rows.copy_(self.weight.data.clone().view(self._rows.shape))
+        self._pack(self.weight.data.clone())
 
     def multiply(self, x: torch.Tensor) -> torch.Tensor:
         """x @ weight.T, in float32."""
@@ -44,18 +47,22 @@ class PackedWeight:
             raise ValueError(f"expected {self.inputs} features, got {x.shape[-1]}")
         out = torch.empty(*x.shape[:-1], self.outputs, dtype=torch.float32)
         sizes = (x.numel() // self.inputs, self.inputs, self.outputs)
-        self._kernels.call("linear", x.float().contiguous(), self.weight, out, *sizes)
+        self._kernels.call("linear", x.float().contiguous(), self._memory, out, *sizes)
         return out
 
     def lookup(self, ids: torch.Tensor) -> torch.Tensor:
         """weight[ids], for an embedding that is tied to the output head."""
-        lanes = self._kernels.lanes
-        return self._rows[ids // (2 * lanes), ids // lanes % 2, ids % lanes]
+        if ids.numel() and not 0 <= int(ids.min()) <= int(ids.max()) < self.outputs:
+            raise IndexError(f"a token id lies outside the embedding's {self.outputs} rows")
+        out = torch.empty(*ids.shape, self.inputs, dtype=self.weight.dtype)
+        sizes = (ids.numel(), self.inputs, self.outputs)
+        self._kernels.call("lookup", self._memory, ids.long().contiguous(), out, *sizes)
+        return out
 
 
-def _huge_pages(like: torch.Tensor) -> torch.Tensor:
+def _huge_pages(size: int) -> torch.Tensor:
     """With 4 KB pages, a step's one pass over the weights misses the TLB all the way."""
-    memory = mmap.mmap(-1, like.nbytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     with contextlib.suppress(AttributeError, OSError):
         memory.madvise(mmap.MADV_HUGEPAGE)
-    return torch.frombuffer(memory, dtype=like.dtype).view(like.shape)
+    return torch.frombuffer(memory, dtype=torch.uint8)

@@ -1,7 +1,7 @@
 /* Types shared by the kernels. They use the compiler's portable vectors, so -march picks the ISA.
- * Weights and the KV cache are stored as `stored` (-DBF16: bfloat16, else float32); all
- * arithmetic is float32. Every sum runs in an order that does not depend on the other rows of
- * the batch, so a token's logits are the same bits at any verify width. */
+ * Weights and the KV cache come as `stored` (-DBF16: bfloat16, else float32). Arithmetic is
+ * float32, but for integer.c. Every sum runs in an order that does not depend on the other rows
+ * of the batch, so a token's logits are the same bits at any verify width. */
 #include <math.h>
 #include <stdint.h>
 #include <stdlib.h>
@@ -18,11 +18,26 @@
 #endif
 #define PANEL (2 * LANES) /* output columns that are stored together */
 
+#ifndef INTEGER /* whether integer.c multiplies the matrices, in place of linear.c */
+#if defined(BF16) && (LANES == 8 && defined(__AVX2__) || LANES == 16 && defined(__AVX512BW__))
+#define INTEGER 1
+#else
+#define INTEGER 0
+#endif
+#endif
+
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 8")
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define VECTOR(name, type, count) \
   typedef type name __attribute__((vector_size(sizeof(type) * (count)), aligned(2), may_alias))
+
+/* Left alone, GCC broadcasts every row's input first, and the sums spill: twice the time. */
+#if defined(__AVX2__) && LANES == 8
+#define IN_ORDER(a, b) __asm__ volatile("" : "+x"(a), "+x"(b))
+#else
+#define IN_ORDER(a, b)
+#endif
 
 VECTOR(wide, float, LANES);
 VECTOR(wide_bits, uint32_t, LANES);
