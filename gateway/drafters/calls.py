@@ -60,11 +60,18 @@ class IdDrafter:
         raise NotImplementedError
 
     def _guess(
-        self, call: Call, ids: Sequence[int], logprobs: Sequence[float | None], usage: Usage
+        self,
+        call: Call,
+        ids: Sequence[int],
+        logprobs: Sequence[float | None],
+        usage: Usage,
+        runners_up: Sequence[tuple[int, float | None]] = (),  # ids, with log-probabilities
     ) -> Guess:
         """Cut at the count asked for, and at the first id that is none."""
         tokens = tuple(takewhile(lambda i: 0 <= i < self._vocab_size, ids[: call.count]))
-        return Guess(tokens, _probabilities(logprobs, len(tokens)), usage=usage)
+        chances = _probabilities([logprob for _, logprob in runners_up], len(tokens))
+        seconds = tuple(zip((token for token, _ in runners_up), chances, strict=False))
+        return Guess(tokens, _probabilities(logprobs, len(tokens)), usage=usage, runners_up=seconds)
 
     def _known(self, ids: Sequence[int]) -> list[int]:
         """An id past the tail's embedding table would kill it; the target's may be longer."""

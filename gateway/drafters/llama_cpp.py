@@ -38,7 +38,7 @@ _GREEDY = {
     "mirostat": 0,
     "ignore_eos": False,  # here it would bar the token that ends a turn
     "seed": DRAFT_SEED,
-    "n_probs": 1,
+    "n_probs": 2,
     "return_tokens": True,  # only without streaming, which drops ids inside a character
     "response_fields": ["tokens", "content", "completion_probabilities", "timings"],
 }
@@ -47,6 +47,8 @@ _GREEDY = {
 class _Probability(msgspec.Struct):
     token: str = ""
     logprob: float | None = None
+    id: int = -1
+    top_logprobs: "list[_Probability]" = []
 
 
 class _Timings(msgspec.Struct, frozen=True):
@@ -62,6 +64,10 @@ class _Reply(msgspec.Struct):
 
     def logprobs(self) -> list[float | None]:
         return [entry.logprob for entry in self.completion_probabilities]
+
+    def runners_up(self) -> list[tuple[int, float | None]]:
+        seconds = (entry.top_logprobs[1:2] for entry in self.completion_probabilities)
+        return [(entry.id, entry.logprob) for second in seconds for entry in second]
 
     def usage(self) -> Usage:
         cached, read = self.timings.cache_n, self.timings.prompt_n
@@ -218,7 +224,7 @@ class _Drafter(IdDrafter):
             return Guess(())
         stream = self._name, call.stream
         reply = await self._engine.generate(stream, call.ids, call.count, call.salt)
-        return self._guess(call, reply.tokens, reply.logprobs(), reply.usage())
+        return self._guess(call, reply.tokens, reply.logprobs(), reply.usage(), reply.runners_up())
 
 
 async def probe(session: aiohttp.ClientSession, endpoint: Endpoint, name: str) -> LlamaEngine:

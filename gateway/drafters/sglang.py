@@ -35,6 +35,7 @@ MAX_ABORTS = 64  # on their way at once; the others' requests end by themselves,
 
 class _Meta(msgspec.Struct, frozen=True):
     output_token_logprobs: tuple[tuple[float | None, int, str | None], ...] = ()
+    output_top_logprobs: tuple[tuple[tuple[float | None, int, str | None], ...] | None, ...] = ()
     prompt_tokens: int = 0
     cached_tokens: int = 0
 
@@ -46,6 +47,10 @@ class _Generated(msgspec.Struct):
 
     def logprobs(self) -> list[float | None]:
         return [entry[0] for entry in self.meta_info.output_token_logprobs]
+
+    def runners_up(self) -> list[tuple[int, float | None]]:
+        tops = self.meta_info.output_top_logprobs
+        return [(token, logprob) for top in tops if top for logprob, token, _ in top[1:2]]
 
     def usage(self) -> Usage:
         meta = self.meta_info
@@ -126,7 +131,7 @@ class SglangEngine:
             return None
         running = sum(rank.num_running_reqs for rank in ranks)
         waiting = sum(rank.num_waiting_reqs for rank in ranks)
-        drafts = None if self.facts.plugin else min(self._showing.look(), running + waiting)
+        drafts = min(self._showing.look(), running + waiting)  # the plugin's streams never show
         return Load(running, waiting, drafts) if ranks else None
 
     async def tokenize(self, text: str) -> list[int]:
@@ -152,6 +157,7 @@ class _Drafter(IdDrafter):
         body = {
             "input_ids": [call.ids for call in calls],
             "cache_salt": [call.salt for call in calls],
+            "top_logprobs_num": 2,
             # Here ignore_eos only goes on past the end of a turn; it does not bar that token.
             "sampling_params": [
                 {"temperature": 0, "max_new_tokens": call.count, "ignore_eos": True}
@@ -160,7 +166,7 @@ class _Drafter(IdDrafter):
         }
         replies = await self._engine.generate(body, len(calls), max(call.count for call in calls))
         return [
-            self._guess(call, reply.output_ids, reply.logprobs(), reply.usage())
+            self._guess(call, reply.output_ids, reply.logprobs(), reply.usage(), reply.runners_up())
             for call, reply in zip(calls, replies, strict=True)
         ]
 

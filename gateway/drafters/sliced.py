@@ -83,6 +83,8 @@ class Sliced:
                 slices.append((request.stream, state, end))
         guesses = dict(zip((r.stream for r in sent), await self._drafter.draft(sent), strict=True))
         for stream, state, end in slices:
+            if not (guesses[stream].tokens or guesses[stream].usage.prompt):
+                continue  # the tail had no room for it, and has read nothing
             state.read = end
             if end < len(state.prompt):
                 guesses[stream] = Guess((), reading=True, usage=guesses[stream].usage)

@@ -58,13 +58,15 @@ class Calls:
         if (pending := self.pending.get(drafted.call)) is None:
             return
         tail, asks = pending.call.tail, pending.call.asks
-        if pending.timed and not any(reply.reading for reply in drafted.replies.values()):
+        replies = drafted.replies.values()
+        if pending.timed and any(r.tokens for r in replies) and not any(r.reading for r in replies):
             longest = max(ask.count for ask in asks)
             self._planner.tail(tail).answered(len(asks), longest, drafted.seconds)
         for part in self._finish(drafted.call):
             track, reply = part.track, drafted.replies.get(part.track.sequence, Reply(()))
             if track.tail == tail:
-                track.warm, track.reading = not reply.reading, reply.reading
+                track.warm = not reply.reading and (track.warm or bool(reply.tokens))
+                track.reading = reply.reading
             if not reply.reading:
                 track.spent += drafted.seconds if pending.call.warm else 0.0
                 if late := self._take(part, tail, reply):

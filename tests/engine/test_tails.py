@@ -111,6 +111,9 @@ async def test_it_guesses_the_end_of_a_turn_by_id_and_by_text(engine):
     assert [by_text.text] == await engine.detokenize([by_id.tokens]) == [" today?<|im_end|>"]
     assert [p for _, p in by_text.pieces] == pytest.approx(by_id.confidences, abs=0.02)
     assert len(by_id.confidences) == 3 and all(0.5 < p < 1 for p in by_id.confidences)
+    if engine.facts.kind != "vllm":
+        rows = zip(by_id.tokens, by_id.confidences, by_id.runners_up, strict=True)
+        assert all(other != token and 0 < q <= 1.01 - p for token, p, (other, q) in rows)
     assert (by_id.usage.prompt, by_id.usage.generated) == (by_text.usage.prompt, 3)
 
 

@@ -1,6 +1,6 @@
 """Time the methods that need no model, and the event loop's worst lag while they run.
 
-Run `python -P benchmarks/compression.py`. The prompts are made up: words in Zipf's proportions, as
+Run `python -m benchmarks.shortening`. The prompts are made up: words in Zipf's proportions, as
 one long message that ends in a question, and as a conversation of short messages.
 """
 
