@@ -20,7 +20,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import aiohttp
-import psutil
 
 from spectre.engine_patches.draft_protocol import common_length
 from spectre.gateway.drafters import sglang, sglang_streams
@@ -31,7 +30,7 @@ from tests.engine.miniature import models
 from tests.engine.servers import SMALL, Engine
 
 ROOT = Path(__file__).parent.parent
-ANSWER = 96  # tokens
+ANSWER = 80  # tokens
 LONG = 1000  # tokens of context
 LONG_QUESTIONS = ("Summarize this text.", "What may I do, and what must I do?")
 
@@ -59,7 +58,7 @@ class Bench:
         return await self.engine.tokenize(rendered or text)
 
     async def answer(self, prompt: list[int]) -> list[int]:
-        """Stands for a target's: sampled, so that about 1.7 tokens of a draft are accepted."""
+        """Stands for a target's: sampled, so that greedy drafts are often wrong."""
         sampling = {"temperature": 0.8, "max_new_tokens": ANSWER}
         body = {"input_ids": prompt, "sampling_params": sampling}
         reply = await fetch(self.session, self.endpoint, "/generate", body, dict, DRAFT_TIMEOUT)
@@ -136,14 +135,11 @@ def pinned_engine(tiny: bool) -> Iterator[str]:
         folder, model = Path(stack.enter_context(tempfile.TemporaryDirectory())), SMALL
         if tiny:
             model = str(models.save_llama(folder) / "model")
+        os.sched_setaffinity(0, {cores[-1]})  # which the engine inherits
         engine = Engine(model, *flags, log=folder / "log", env={"SPECTRE_DRAFTER": "1"})
         stack.enter_context(engine)
-        root = psutil.Process(engine.wait().process.pid)
-        for process in (root, *root.children(recursive=True)):
-            for thread in process.threads():
-                os.sched_setaffinity(thread.id, {cores[-1]})
         os.sched_setaffinity(0, {cores[0]})
-        yield engine.url
+        yield engine.wait().url
 
 
 def main() -> None:
