@@ -22,7 +22,7 @@ from spectre.gateway.proxy.errors import GatewayError
 from spectre.gateway.proxy.routes import classify
 from tests.engine import tail_probe
 from tests.engine.miniature import models
-from tests.engine.servers import Engine, gpus, two_cores
+from tests.engine.servers import PLUGIN, Engine, Gateway, gpus, two_cores, until
 from tests.engine.tails import API_KEY, CHUNK, CONTEXT, POOL, SLOTS, Tail, ids, update
 
 LINK_KEY = "key-of-the-link"
@@ -282,6 +282,27 @@ async def test_it_stays_off_where_it_cannot_work(start):
             (guess,) = await drafter.draft([Request(0, (), 2)])
     assert not engine.facts.plugin and guess.usage.generated == 2
     assert "does not work with --max-running-requests 1" in server.output()
+
+
+def test_a_gateway_drafts_through_it_and_takes_the_stock_route_after_a_fault(start, new_log):
+    sampling = {"temperature": 0, "max_new_tokens": 60, "ignore_eos": True}
+    body = {"input_ids": ids(random.Random(7), 200), "sampling_params": sampling}
+    with (
+        start("--api-key", "") as tail,
+        Engine(tail.model, *PLUGIN, log=new_log("target")) as target,
+        Gateway(target.wait().url, tail.wait().url, mode="ordinary", log=new_log("gate")) as front,
+    ):
+        plain = target.post("/generate", body)["output_ids"]
+
+        def drafted_with(letter):
+            tail.trace.write_text("")
+            accepted = front.wait_for_drafts().accepted()
+            assert front.post("/generate", body)["output_ids"] == plain
+            return front.accepted() > accepted and letter in tail.trace.read_text()
+
+        until(lambda: drafted_with("d"), "drafts through the plugin")
+        tail.post(wire.PATH, {"version": 1, "updates": [update([1], cache_salt=tail_probe.FAULT)]})
+        until(lambda: drafted_with("n"), "drafts through the stock route")
 
 
 def test_gateways_close_the_route_to_clients():
