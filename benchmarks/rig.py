@@ -31,7 +31,7 @@ from spectre.gateway.tools.terminal import ToolError, note
 
 BODY = {"model": "target", "temperature": 0}
 SALT = "benchmark"  # one for all benchmarks, so that each engine prefills a prompt only once
-KV_TOKENS = 16384
+KV_TOKENS, GPU_KV_TOKENS = 16384, 32768  # the caps also let all engines share one GPU
 START_SECONDS = 900
 STOCK_PORT = 10  # from the rig's first
 
@@ -124,13 +124,14 @@ def _running(file: Path) -> State | None:
 def _start(target: str, port: int, stack: contextlib.ExitStack) -> tuple[State, list[Server]]:
     model = models.find(target)
     models.download(model)
-    cores = machine.split_cores()
+    cores, gpu = machine.split_cores(), machine.free_gpu_memory()
     logs = Path(tempfile.mkdtemp(prefix="spectre-rig-"))
     servers = []
     for name, kind, first in (("plugin", Launch, port), ("stock", StockLaunch, port + STOCK_PORT)):
         machine.check_port(first + 1, f"{name} engine")
         (logs / name).mkdir()
-        launch = kind({"target": model}, None, "auto", first, *cores, None, kv_tokens=KV_TOKENS)
+        tokens = GPU_KV_TOKENS if gpu else KV_TOKENS
+        launch = kind({"target": model}, None, "auto", first, *cores, gpu, kv_tokens=tokens)
         servers.append(server := launch.start_engine("target", logs / name))
         stack.callback(server.wait)
     for server in servers:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+import os
 import socket
 import tempfile
 import time
@@ -56,6 +57,11 @@ class Process:
     def stop(self) -> None:
         self.server.stop()
         self.server.wait()
+
+    def pin(self, cores: list[int]) -> None:
+        for process in self.processes():
+            for thread in process.threads():
+                os.sched_setaffinity(thread.id, cores)
 
     def processes(self) -> list[psutil.Process]:
         """The server's own comes first. Listing them takes milliseconds."""
@@ -227,8 +233,9 @@ class Servers(contextlib.AbstractContextManager["Servers"]):
         state, port = self._rig.state, self._port()
         cores = state.target_cores, state.other_cores
         # A launch puts its drafter two ports after its own.
+        gpu = machine.free_gpu_memory()
         launch = Launch(
-            {"drafter": model}, None, "auto", port - 2, *cores, None, kind.engine, kind.plugin
+            {"drafter": model}, None, "auto", port - 2, *cores, gpu, kind.engine, kind.plugin
         )
         launch = replace(launch, llama_streams=self._streams)
         (logs := self.logs / f"tail-{port}").mkdir()

@@ -20,7 +20,7 @@ from spectre.gateway.tools.report import Report, report
 from spectre.gateway.tools.terminal import ToolError, note
 from spectre.gateway.tools.trials import Run, Side, Workload
 
-MODES = ("auto", "ordinary", "parallel")
+MODES = ("auto", "hybrid", "ordinary", "parallel")
 # The text tails get `engine: openai`.
 KINDS = TAILS | {"text": TAILS["llama.cpp"], "text-sglang": TAILS["sglang"]}
 SCHEMA = {

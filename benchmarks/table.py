@@ -72,9 +72,10 @@ class Table:
 
     async def streams(self, servers: Servers) -> None:
         """On cold caches, so that throughput and the first token include the prefill."""
-        good, bad = await servers.tails(*[TAILS["llama.cpp"]] * 2)
+        name = "sglang-plugin" if machine.free_gpu_memory() else "llama.cpp"
+        (good,), (bad,) = [await servers.tails(TAILS[name]) for _ in range(2)]
         gateways = {
-            "llama.cpp tail": await servers.gateway(good),
+            f"{name} tail": await servers.gateway(good),
             "a useless drafter": await servers.gateway(bad, command=USELESS),
         }
         shortest = sorted(self._prompts, key=lambda prompt: len(str(prompt.messages)))

@@ -19,6 +19,7 @@ models:
   mini:
     urls: [http://mini:30000]
     key: ${ENGINE_KEY}
+    max_slowdown: 5%
   embed:
     urls: [http://embed:30000]
 limits:

@@ -19,7 +19,7 @@ class LinkMeter:
         self._sources: dict[str, str] = {}  # the drafter's name for each tail's URL
         self._prefilling: dict[int, tuple[float, int]] = {}  # since when, and how many tokens
         self._undrafted: dict[int, float] = {}  # since when
-        self._prefill_tokens = self._prefill_seconds = 0.0
+        self._prefill_seconds = self._prefill_paces = 0.0
         self._reported: tuple[int, str | None] = 0, None
         self.name(LOOKUP, LOOKUP)
 
@@ -29,8 +29,8 @@ class LinkMeter:
             counter.labels(self._model, name)  # so that it shows as 0
 
     def prefill_rate(self) -> float | None:
-        """Prompt tokens for each second to the first token: what a tail's prefill hides behind."""
-        return self._prefill_tokens / self._prefill_seconds if self._prefill_seconds else None
+        """Tokens a second. Each prompt counts by its time, so a cached one hardly does."""
+        return self._prefill_seconds / self._prefill_paces if self._prefill_paces else None
 
     def saw(self, message: Opened | Verdict | Closed) -> None:
         if isinstance(message, Verdict):
@@ -78,5 +78,6 @@ class LinkMeter:
             return
         for commit in verdict.commits:
             if began := self._prefilling.pop(commit.sequence, None):
-                self._prefill_seconds = 0.9 * self._prefill_seconds + time.monotonic() - began[0]
-                self._prefill_tokens = 0.9 * self._prefill_tokens + began[1]
+                seconds = time.monotonic() - began[0]
+                self._prefill_seconds = 0.98 * self._prefill_seconds + seconds
+                self._prefill_paces = 0.98 * self._prefill_paces + seconds * seconds / began[1]

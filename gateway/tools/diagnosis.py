@@ -45,7 +45,7 @@ class Examination:
     ) -> None:
         self._session, self._config, self._url, self._endpoint = session, config, url, endpoint
         self._model = config.models[name]
-        self._is_target = bool(self._model.drafters)
+        self._is_target = self._model.is_target
         self._is_tail = any(name in model.drafters for model in config.models.values())
         self._report = Report(name, endpoint.url)
         self._fault, self._advise = self._report.faults.append, self._report.advice.append
@@ -76,7 +76,7 @@ class Examination:
             self._report.about = f"SGLang {settings.get('version')}, {settings['model_path']}"
         self._check_names(status, listing)
         if self._is_target and not settings:
-            self._fault("only SGLang can verify drafts, and this is not it: drop `drafters`")
+            self._fault("only SGLang can verify drafts, and this is not it: drop `drafters` and `lookup`")
         elif self._is_target:
             await self._check_target(settings)
         if self._is_tail:

@@ -1,4 +1,4 @@
-"""Writes a Transformers model of the Llama architecture as a Q8_0 GGUF file, for llama.cpp."""
+"""Writes a Transformers model of the Llama architecture as a GGUF file, for llama.cpp."""
 
 import hashlib
 import json
@@ -6,7 +6,7 @@ import os
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from spectre.gateway.tools.terminal import ToolError, note
 
@@ -23,14 +23,14 @@ class _Unsupported(Exception):
     pass
 
 
-def convert(folder: Path) -> Path:
+def convert(folder: Path, precision: Literal["Q8_0", "F16"] = "Q8_0") -> Path:
     """The file is cached, and appears whole or not at all."""
     try:
-        path = _cached_path(folder)
+        path = _cached_path(folder, precision)
         if not path.exists():
             path.parent.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-                _write(folder, Path(scratch, path.name))
+                _write(folder, Path(scratch, path.name), precision)
                 Path(scratch, path.name).replace(path)
             note(f"Wrote {path}")
     except ImportError as error:
@@ -44,24 +44,25 @@ def convert(folder: Path) -> Path:
     return path
 
 
-def _cached_path(folder: Path) -> Path:
+def _cached_path(folder: Path, precision: str) -> Path:
     files = sorted(file.resolve() for file in folder.iterdir() if file.is_file())
     state = [VERSION, *((str(f), f.stat().st_size, f.stat().st_mtime_ns) for f in files)]
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return cache / "spectre" / f"{hashlib.sha256(repr(state).encode()).hexdigest()[:16]}-Q8_0.gguf"
+    digest = hashlib.sha256(repr(state).encode()).hexdigest()[:16]
+    return cache / "spectre" / f"{digest}-{precision}.gguf"
 
 
-def _write(folder: Path, path: Path) -> None:
+def _write(folder: Path, path: Path, precision: str) -> None:
     import gguf
 
     config = json.loads((folder / "config.json").read_bytes())
     writer = gguf.GGUFWriter(path, "llama")
-    writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q8_0)
+    writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{precision}"])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     _add_shape(writer, config)
     _add_tokenizer(writer, folder, config["vocab_size"])
     for name, weights in _tensors(folder, config):
-        kind = gguf.GGMLQuantizationType.Q8_0
+        kind = gguf.GGMLQuantizationType[precision]
         if weights.ndim == 1 or weights.shape[-1] % gguf.GGML_QUANT_SIZES[kind][0]:
             kind = gguf.GGMLQuantizationType.F32
         writer.add_tensor(name, gguf.quantize(weights, kind), raw_dtype=kind)
