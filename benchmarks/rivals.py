@@ -82,10 +82,11 @@ def llama(held: rig.Rig, drafted: int):
     command = [llama_cpp.find_server(), "--model", str(gguf.convert(target.folder, "F16"))]
     command += ["--host", machine.HOST, "--port", str(port), "--threads", str(len(cores))]
     command += ["--parallel", "1", "--ctx-size", str(KV_TOKENS), "--cache-ram", "0"]
+    env = {}
     if machine.free_gpu_memory() is None:
-        command += ["--flash-attn", "off"]
+        command, env = [*command, "--flash-attn", "off"], llama_cpp.CPU_ENVIRONMENT
     if drafted:
         command += ["--spec-type", "draft-simple", "--spec-draft-n-max", str(drafted)]
         command += ["--model-draft", str(gguf.convert(tail.folder))]
-    server = Server("llama.cpp", command, {}, cores, _logs())
+    server = Server("llama.cpp", command, env, cores, _logs())
     return _serving(held, server, f"http://{machine.HOST}:{port}", "/health")

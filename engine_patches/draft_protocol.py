@@ -46,6 +46,7 @@ class Drafted(Struct, omit_defaults=True):
 
     tokens: list[protocol.Count] = []
     probabilities: list[float] = []
+    runners_up: list[tuple[protocol.Count, float]] = []  # the second choices, with theirs
     cached: protocol.Count = 0  # tokens of the context that did not have to be read
     lost: bool = False  # it does not hold the tokens to keep: send the whole context
 

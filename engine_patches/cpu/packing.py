@@ -19,7 +19,7 @@ class PackedWeight:
         self.weight, self._kernels = weight, kernels
         self.outputs, self.inputs = weight.shape
         # The scales follow the matrix, so one address leads the kernels to both.
-        self._memory = _huge_pages(weight.nbytes + self.outputs * kernels.scale_bytes(self.inputs))
+        self._memory = _arena.take(weight.nbytes + self.outputs * kernels.scale_bytes(self.inputs))
         self._pack(weight.data.contiguous())
         weight.data = self._memory[: weight.nbytes].view(weight.dtype).view(weight.shape)
 
@@ -60,9 +60,26 @@ class PackedWeight:
         return out
 
 
-def _huge_pages(size: int) -> torch.Tensor:
-    """With 4 KB pages, a step's one pass over the weights misses the TLB all the way."""
-    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    with contextlib.suppress(AttributeError, OSError):
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    return torch.frombuffer(memory, dtype=torch.uint8)
+class _Arena:
+    """Huge pages: with 4 KB ones, a step's one pass over the weights misses the TLB all the way.
+
+    A small model's matrices are smaller than such a page, so they are laid end to end.
+    """
+
+    CHUNK = 256 << 20  # bytes; only what is touched is resident
+
+    def __init__(self) -> None:
+        self._free = memoryview(b"")
+
+    def take(self, size: int) -> torch.Tensor:
+        if size > len(self._free):
+            flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+            memory = mmap.mmap(-1, max(size, self.CHUNK), flags=flags)
+            with contextlib.suppress(AttributeError, OSError):
+                memory.madvise(mmap.MADV_HUGEPAGE)
+            self._free = memoryview(memory)
+        taken, self._free = self._free[:size], self._free[-(-size // 4096) * 4096 :]
+        return torch.frombuffer(taken, dtype=torch.uint8)
+
+
+_arena = _Arena()

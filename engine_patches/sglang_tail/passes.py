@@ -10,9 +10,7 @@ from sglang.srt.managers.schedule_batch import ScheduleBatch
 from sglang.srt.model_executor.forward_batch_info import ForwardMode
 from sglang.srt.model_executor.runner.eager_runner import EagerRunner
 
-from .streams import Stream
-
-Choice = tuple[int, float]  # the likeliest next token, and its probability
+from .streams import Choice, Stream
 
 
 class Run(NamedTuple):
@@ -108,5 +106,9 @@ class Passes:
 def _choices(logits: torch.Tensor, rows: Sequence[int]) -> list[Choice]:
     if len(rows) < len(logits):
         logits = logits[list(rows)]
-    chances, tokens = logits.float().softmax(-1).max(-1)
-    return list(zip(tokens.tolist(), chances.nan_to_num().tolist(), strict=True))
+    chances = logits.float().softmax(-1).nan_to_num()
+    # Twice, since `topk` would not break a tie as the stock route's `argmax` does.
+    first, tokens = chances.max(-1, keepdim=True)
+    second, others = chances.scatter_(-1, tokens, 0).max(-1, keepdim=True)
+    columns = (part.flatten().tolist() for part in (tokens, first, others, second))
+    return list(map(Choice._make, zip(*columns, strict=True)))

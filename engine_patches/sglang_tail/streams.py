@@ -2,13 +2,22 @@
 
 from array import array
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..draft_protocol import Drafted
 
 LONGEST_MATCH = 3  # tokens at a stream's end that are looked up
 SEARCHED = 8192  # tokens of its context
 DISCARDED = 1024  # rolled-back tokens that it remembers
+
+
+class Choice(NamedTuple):
+    """The two likeliest next tokens."""
+
+    token: int
+    probability: float
+    runner_up: int
+    its_probability: float
 
 
 @dataclass(slots=True, eq=False)
@@ -66,12 +75,13 @@ class Job:
     def missing(self) -> int:
         return self.end - len(self.stream.tokens)
 
-    def take(self, hunch: list[int], choices: list[tuple[int, float]]) -> None:
+    def take(self, hunch: list[int], choices: list[Choice]) -> None:
         """`choices` are the model's, after the stream's last token and after each of the hunch."""
-        for (token, probability), expected in zip(choices, [*hunch, None], strict=True):
-            self.stream.tokens.append(token)
-            self.draft.tokens.append(token)
-            self.draft.probabilities.append(probability)
-            if token != expected:
+        for choice, expected in zip(choices, [*hunch, None], strict=True):
+            self.stream.tokens.append(choice.token)
+            self.draft.tokens.append(choice.token)
+            self.draft.probabilities.append(choice.probability)
+            self.draft.runners_up.append((choice.runner_up, choice.its_probability))
+            if choice.token != expected:
                 break
         self.stream.read = len(self.stream.tokens) - 1

@@ -119,7 +119,10 @@ class StreamDrafter:
         tokens = tuple(takewhile(lambda token: token < self._vocab_size, draft.tokens[:count]))
         chances = tuple(min(max(p, 0.0), 1.0) for p in draft.probabilities[: len(tokens)])
         usage = counted(context if tokens else 0, draft.cached, len(tokens))
-        return Guess(tokens, chances if len(chances) == len(tokens) else (), usage=usage)
+        chances = chances if len(chances) == len(tokens) else ()
+        return Guess(
+            tokens, chances, usage=usage, runners_up=tuple(draft.runners_up[: len(tokens)])
+        )
 
     async def _call(self, updates: list[wire.Update]) -> list[wire.Drafted]:
         drafts = []

@@ -43,7 +43,7 @@ class Calls:
         record, warm = self._planner.tail(tail), wants[0][0].warm
         asks, gain = [], 0.0
         for track, want in wants:
-            track.call, track.reading = self._count, not warm
+            track.call, track.reading, track.asked = self._count, not warm, warm
             continuation = (*track.output, *(hint.token for hint in want.stem))
             asks.append(Ask(track.sequence, continuation, want.length))
             gain += want.chance * want.length * record.acceptance_for(track) ** (want.length / 2)

@@ -12,7 +12,7 @@ from .lookup import Match
 from .track import Hint
 
 _LENGTHS = (1, 2, 3, 4, 6, 10, 20)  # each class of match ends at one of these
-_WEIGHT = 8  # tokens that a starting value counts for
+_WEIGHT = 16  # tokens that a starting value counts for
 
 
 class Chances:

@@ -112,6 +112,8 @@ class Core:
             self._planner.observe(verdict.step, self._answered_at_once)
             self._planner.replan(stepped, unguessed)
             yield from self.calls.step_ended()
+        elif stepped:  # a prefill: the next step's batch is larger
+            self._planner.replan([track for track in self.tracks.values() if track.output], ())
         yield from (Tally(source, **count) for source, count in counts.items())
 
     def _commit(self, track: Track, commit: Commit, counts: dict[str, Counter[str]]) -> None:

@@ -37,38 +37,67 @@ class StepTime:
     """
 
     def __init__(self) -> None:
-        self._curve: dict[int, float] = {}
-        self._visits: dict[int, int] = {}
+        self._points: dict[int, _Point] = {}  # by bucket
+        self._rows: list[float] = []  # the curve, in order
+        self._seconds: list[float] = []
         self._scale = 1.0
         self._last = 0
 
     def __bool__(self) -> bool:
-        return bool(self._curve)
+        return bool(self._points)
 
     def observe(self, rows: int, seconds: float) -> None:
         bucket, seconds = _bucket(rows), max(seconds, 1e-6)
-        known = self._curve.setdefault(bucket, seconds / self._scale)
-        ratio = min(seconds / (known * self._scale), 1.5)  # a stall says little about the next
+        point = self._points.setdefault(bucket, _Point(rows, seconds / self._scale))
+        within = self.predict(rows) / self.predict(point.rows) if rows != point.rows else 1.0
+        # A stall says little about the next step.
+        ratio = min(seconds / (point.seconds * within * self._scale), 1.5)
         if bucket == self._last:
             self._scale *= ratio**0.3
         else:
-            self._visits[bucket] = visits = self._visits.get(bucket, 0) + 1
-            self._curve[bucket] *= ratio ** max(0.1, 1 / visits)
+            point.visits += 1
+            weight = max(0.1, 1 / point.visits)
+            point.seconds *= (ratio * within) ** weight
+            point.rows += weight * (rows - point.rows)
             self._scale *= ratio**0.1
         self._last = bucket
+        self._fit()
 
     def predict(self, rows: float) -> float:
         """Outside what was seen it is hopeful, which gets those widths tried."""
-        sizes = sorted(self._curve)
+        sizes, times = self._rows, self._seconds
         at = bisect_left(sizes, rows)
-        if at == len(sizes):
-            return self._curve[sizes[-1]] * self._scale
-        above = min(self._curve[size] for size in sizes[at:])  # more rows are never cheaper
         if at == 0:
-            return above * min(1.0, _bucket(rows) / sizes[0]) * self._scale
-        below = min(self._curve[sizes[at - 1]], above)
+            return times[0] * rows / sizes[0] * self._scale
+        if at == len(sizes):
+            lower, average = bisect_left(sizes, 0.8 * sizes[-1]) - 1, times[-1] / sizes[-1]
+            slope = average / 2
+            if lower >= 0:
+                slope = min(average, (times[-1] - times[lower]) / (sizes[-1] - sizes[lower]))
+            return (times[-1] + 0.9 * slope * (rows - sizes[-1])) * self._scale
         share = (rows - sizes[at - 1]) / (sizes[at] - sizes[at - 1])
-        return (below + (above - below) * share) * self._scale
+        return (times[at - 1] + (times[at] - times[at - 1]) * share) * self._scale
+
+    def _fit(self) -> None:
+        """More rows are never cheaper, so neighbours that say otherwise are averaged."""
+        points = sorted(self._points.values(), key=lambda point: point.rows)
+        pools: list[tuple[float, int, int]] = []  # seconds, weight, points
+        for point in points:
+            seconds, weight, count = point.seconds, min(point.visits, 10), 1
+            while pools and pools[-1][0] > seconds:
+                before, its_weight, its_count = pools.pop()
+                seconds = (seconds * weight + before * its_weight) / (weight + its_weight)
+                weight, count = weight + its_weight, count + its_count
+            pools.append((seconds, weight, count))
+        self._rows = [point.rows for point in points]
+        self._seconds = [seconds for seconds, _, count in pools for _ in range(count)]
+
+
+@dataclass(slots=True)
+class _Point:
+    rows: float
+    seconds: float
+    visits: int = 0
 
 
 class DraftTime:

@@ -203,4 +203,6 @@ class Planner:
             batch=batch,
             step=step,
             call=lambda size, tokens: max(t.predict(size / len(times), tokens) for t in times),
+            round_trip=self.round_trip,
+            padded=not self._ragged,
         )

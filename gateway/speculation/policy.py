@@ -3,11 +3,13 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
+from math import ceil
 from operator import mul
 
 from .messages import Mode
 
 MARGIN = 1.02  # drafting has to promise this much over plain decoding
+ON_TIME = 0.93  # of a step: a call that is expected to take longer often misses it
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,6 +31,8 @@ class Outlook:
     batch: int  # all that the engine runs
     step: Callable[[float], float]  # seconds, by mean draft length
     call: Callable[[float, int], float]  # seconds, by sequences and tokens in a draft call
+    round_trip: float  # of the link
+    padded: bool  # one sequence's draft makes the step as wide for all
 
 
 def threshold(tokens: float, ordinary_round: float, parallel_round: float) -> float:
@@ -52,22 +56,27 @@ def appraise(outlook: Outlook, length: int, mode: Mode) -> Plan:
     gain = sum(right**depth for depth in range(1, length + 1))
     tokens = 1 + gain * ours / outlook.batch
     # Drafting ahead holds if the whole draft is accepted and the step's own token was guessed.
-    # After a rollback, the one-token step's token has to be guessed to get going again.
     holds = right ** (length + 1)
-    rolled_back = (1 - holds) / (1 - holds + right)
-
     step = outlook.step(length)
     ahead_call = outlook.call(ours, length + 1)
+    # After a rollback, the tokens of the one-token steps that pass during a call have to be
+    # guessed to get going again.
+    full = outlook.padded and ours > 1
+    beside = ON_TIME * (step if full else outlook.step(length * (1 - 1 / ours) / 2))
+    passing = max(1, ceil((ahead_call + outlook.round_trip) / beside))
+    stuck = passing * (1 - holds)
+    rolled_back = stuck / (stuck + right**passing) if passing <= length else 1.0
+
     # Where it hides behind the step, drafting ahead spares ordinary mode the wait in each round
     # that has no rollback.
     ahead = mode == "auto" and ahead_call <= step
     waiting = max(1.0, ours * (1 - holds)) if ahead else ours
-    wait = outlook.call(waiting, length) * (1 - holds**ours if ahead else 1)
+    wait = (outlook.call(waiting, length) + outlook.round_trip) * (1 - holds**ours if ahead else 1)
     ordinary_round = step + wait
     if ours == 1:
         parallel_step = rolled_back * outlook.step(0) + (1 - rolled_back) * step
     else:
-        parallel_step = outlook.step(length * (1 - rolled_back))
+        parallel_step = step if full else outlook.step(length * (1 - rolled_back))
     parallel_round = max(parallel_step, ahead_call)
 
     parallel = rolled_back <= threshold(tokens, ordinary_round, parallel_round)

@@ -70,6 +70,7 @@ class Track:
     stumped: bool = False  # it had nothing to say at this position
     call: int | None = None  # one at a time, so a slow tail is never flooded
     spent: float = 0.0  # seconds in calls since the engine last began to step or to wait
+    asked: bool = False  # a call has been made since then
 
     sent: Draft | None = None
     offered: list[Hint] = field(default_factory=list)  # what the engine has of that, unused
@@ -78,7 +79,7 @@ class Track:
 
     def step_begins(self) -> None:
         """Works out what the engine does next, by the rule that it applies to our last draft."""
-        self.spent = 0.0
+        self.spent, self.asked = 0.0, False
         if self.sent is None:
             self.verifying = []
         elif self.offered or not self.sent.wait:

@@ -13,6 +13,7 @@ from .track import Hint, Track
 
 PROBE_TOKENS = 4
 LEAST_CHANCE = 0.05  # of an outcome that is drafted for
+FEW = 2  # sequences
 FIT = 0.9  # of a step's time, which further calls may fill
 
 
@@ -39,7 +40,10 @@ def while_waiting(track: Track, planner: Planner) -> Want | None:
         track.guess or track.spent
     ):
         return None
-    return Want(stem, 1 + net.index(max(net)))
+    # A shorter call lets the drafter's confidence say whether to go on, but repeats the overhead.
+    one, two = record.time.predict(1, 1), record.time.predict(1, 2)
+    piece = 2 + round(2 * max(0.0, 2 * one - two) / max(two - one, 1e-6))
+    return Want(stem, min(1 + net.index(max(net)), piece))
 
 
 def while_stepping(track: Track, offer: Offer, planner: Planner, sequences: int) -> Want | None:
@@ -54,8 +58,10 @@ def while_stepping(track: Track, offer: Offer, planner: Planner, sequences: int)
         return None
     if not (planner.free and track.warm and planner.step_time) or offer.shared or offer.busy:
         return needed
-    if needed and not (plan.wait and (stem or verified)):
+    if needed and not track.asked and not (plan.wait and (stem or verified)):
         return needed  # nothing else would keep drafts coming
+    if track.asked and sequences > FEW:
+        return None  # a batch's second call would get in the way of its next first one
 
     record = planner.tail(offer.tail)
     left = FIT * planner.step(planner.batch * (1 + verified)) - track.spent

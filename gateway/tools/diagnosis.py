@@ -76,7 +76,9 @@ class Examination:
             self._report.about = f"SGLang {settings.get('version')}, {settings['model_path']}"
         self._check_names(status, listing)
         if self._is_target and not settings:
-            self._fault("only SGLang can verify drafts, and this is not it: drop `drafters` and `lookup`")
+            self._fault(
+                "only SGLang can verify drafts, and this is not it: drop `drafters` and `lookup`"
+            )
         elif self._is_target:
             await self._check_target(settings)
         if self._is_tail:

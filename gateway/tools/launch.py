@@ -93,6 +93,7 @@ class Launch:
         }
         if self.gpu_memory is None:
             env |= {"SPECTRE_CPU": "1", "OMP_NUM_THREADS": str(len(self.cores(role)))}
+            env |= {} if self._is_sglang(role) else llama_cpp.CPU_ENVIRONMENT
         if role == "drafter" and self.drafter_plugin:
             env["SPECTRE_DRAFTER"] = "1"
         return Server(role, self.command(role), env, self.cores(role), logs)

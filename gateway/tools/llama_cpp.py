@@ -10,6 +10,9 @@ from spectre.gateway.tools import gguf
 from spectre.gateway.tools.models import Model
 from spectre.gateway.tools.terminal import ToolError
 
+# Weights in huge pages, not mapped from the file. A build or a C library without them ignores this.
+CPU_ENVIRONMENT = {"LLAMA_ARG_LOAD_MODE": "none", "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
+
 
 def find_server() -> str:
     folders = [*os.get_exec_path(), sysconfig.get_path("scripts")]
@@ -50,6 +53,7 @@ def flags(model: Model, streams: int, threads: int, *, on_cpu: bool) -> list[str
         *("--parallel", str(_slots(streams)), "--ctx-size", str(kv_tokens(model, streams))),
         *("--no-cache-idle-slots", "--slot-prompt-similarity", "0", "--cache-ram", "1024"),
         *(("--flash-attn", "off", "--device", "none") if on_cpu else ()),
+        *(("--cache-type-k", "q8_0") if on_cpu and model.head_size in (64, 128) else ()),
     ]
 
 

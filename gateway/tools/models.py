@@ -27,15 +27,19 @@ class Model:
     def context(self) -> int:
         return min(MAX_CONTEXT, self._size("max_position_embeddings", "n_positions") or MAX_CONTEXT)
 
+    @property
+    def head_size(self) -> int:
+        heads = self._size("num_attention_heads", "n_head") or 1
+        return self._size("head_dim") or self._size("hidden_size", "n_embd") // heads
+
     def memory(self, dtype: str, kv_tokens: int) -> int:
         """Bytes of weights and KV pool."""
         stored = self.config.get("dtype") or self.config.get("torch_dtype") or "float32"
         growth = DTYPE_BYTES[dtype] / DTYPE_BYTES.get(str(stored), 2)
         quantized = "quantization_config" in self.config or self.folder.is_file()
         weights = self.stored_bytes * (1 if quantized else growth)
-        heads = self._size("num_attention_heads", "n_head") or 1
-        head_size = self._size("head_dim") or self._size("hidden_size", "n_embd") // heads
-        layer = 2 * (self._size("num_key_value_heads") or heads) * head_size * DTYPE_BYTES[dtype]
+        heads = self._size("num_key_value_heads", "num_attention_heads", "n_head") or 1
+        layer = 2 * heads * self.head_size * DTYPE_BYTES[dtype]
         return round(weights) + kv_tokens * layer * self._size("num_hidden_layers", "n_layer")
 
     def _size(self, *keys: str) -> int:

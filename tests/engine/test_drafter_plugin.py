@@ -75,6 +75,10 @@ async def agree(tail, requests):
     assert [guess.tokens for guess in ours] == [guess.tokens for guess in theirs]
     for one, other in zip(ours, theirs, strict=True):
         assert one.confidences == pytest.approx(other.confidences, abs=1e-3)
+        seconds = [[chance for _, chance in guess.runners_up] for guess in (one, other)]
+        assert seconds[0] == pytest.approx(seconds[1], abs=1e-3) and len(seconds[0]) == len(
+            one.tokens
+        )
     return ours
 
 
