@@ -10,6 +10,8 @@ COMMANDS = {
     "check": ("spectre.gateway.tools.check", "validate a config file and probe its servers"),
     "demo": ("spectre.gateway.tools.demo", "start real engines and a gateway on this machine"),
     "bench": ("spectre.gateway.tools.bench", "measure a running deployment"),
+    "shadow": ("spectre.gateway.tools.shadow", "measure drafters on a log of answers"),
+    "plan": ("spectre.gateway.tools.plan", "predict a fleet's speed-up, by simulation"),
 }
 
 
