@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import aiohttp
@@ -38,6 +39,7 @@ class Target:
     compression: Compression
     tokenizer: str | None = None
     paused: bool = False
+    report: Callable[["Feeder"], None] = lambda _: None  # once configured, and when `fed` changes
 
 
 class Feeder:
@@ -51,6 +53,7 @@ class Feeder:
     ) -> None:
         self.target, self.gateway = target, gateway
         self.notes: dict[str, Note] = {}  # by tag, for open requests
+        self.fed = False  # a tail can draft for it, or lookup where it has none
         self._compressor, self._session, self._metrics = compressor, session, metrics
         self._planner = Planner(target.settings)  # outlives links and reloads
         self._watches: list[TailWatch] = []
@@ -73,6 +76,7 @@ class Feeder:
         if self._driver and target.tokenizer != before.tokenizer:
             self._watch_vocabulary()
         self.refresh()
+        target.report(self)
 
     def refresh(self) -> None:
         """After any change in the config, the link or a tail."""
@@ -89,6 +93,16 @@ class Feeder:
                     self._warn(f"drafter {watch.tail.name}: {pairing}")
                 self._untranslatable.add(watch)
         self._driver.use([] if self.target.paused else pairings)
+        self._set_fed(bool(pairings) or self._lookup_alone())
+
+    def _set_fed(self, fed: bool) -> None:
+        if fed != self.fed:
+            self.fed = fed
+            self.target.report(self)
+
+    def _lookup_alone(self) -> bool:
+        settings = self.target.settings
+        return not self._watches and settings.lookup and settings.mode == "auto"
 
     def status(self) -> dict[str, object]:
         planner, problem = self._planner, self._problem()
@@ -153,6 +167,7 @@ class Feeder:
             finally:
                 self._metrics.links.labels(model).dec()
                 self._driver = None
+                self._set_fed(False)
                 if self._vocabulary:
                     self._vocabulary.task.cancel()
 
@@ -197,8 +212,7 @@ class Feeder:
         if any(isinstance(pairing, Pairing) for pairing in pairings.values()):
             return None
         if not pairings:
-            settings = self.target.settings
-            return None if settings.lookup and settings.mode == "auto" else "it has no drafter"
+            return None if self._lookup_alone() else "it has no drafter"
         return "; ".join(f"drafter {watch.tail.name}: {why}" for watch, why in pairings.items())
 
     def _warn(self, problem: str) -> None:

@@ -1,13 +1,11 @@
-"""One gateway process: its parts, its own routes, and how it starts and stops."""
+"""One gateway process: its parts, and how it starts and stops."""
 
 import asyncio
 import contextlib
-import json
 import logging
 import socket
 import ssl
 from collections.abc import Awaitable, Callable
-from importlib.metadata import version
 from typing import cast
 
 import aiohttp
@@ -18,22 +16,21 @@ from spectre.gateway.config import Config, Model
 from spectre.gateway.endpoint import Endpoint
 from spectre.gateway.listeners import BACKLOG, Listeners
 from spectre.gateway.metrics import Metrics
+from spectre.gateway.own_routes import OWN_PREFIX, OwnRoutes
 from spectre.gateway.proxy.client import Client
 from spectre.gateway.proxy.errors import GatewayError
-from spectre.gateway.proxy.fleet import Fleet, Service
+from spectre.gateway.proxy.fleet import Fleet
 from spectre.gateway.proxy.handler import Proxy
 from spectre.gateway.proxy.headers import wants_websocket
+from spectre.gateway.roster import Roster
 from spectre.gateway.speculation.lender import Terms
 from spectre.gateway.speculation.messages import Settings
-from spectre.gateway.status import Peers, Status, add
+from spectre.gateway.status import Peers
 from spectre.gateway.tls import server_context
 
 logger = logging.getLogger("spectre.gateway")
 
-OWN_PREFIX = "/spectre/"
-_METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _DRAIN_POLL_SECONDS = 0.05
-_VERSION = version("spectre-gateway")
 
 Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
 
@@ -53,7 +50,8 @@ class Gateway:
         self.config_error: str | None = None
         self.generation = 0
         self.metrics = Metrics()
-        self._peers = peers
+        self.roster = Roster(self.metrics.drafting)
+        self.own = OwnRoutes(self, peers)
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, force_close=True),
             cookie_jar=aiohttp.DummyCookieJar(),
@@ -76,10 +74,7 @@ class Gateway:
         await self._listen(self._main, listeners.main, front)
         if listeners.status:
             await self._listen(self._status, listeners.status, None)
-        if self._peers:
-            self._servers.append(
-                await asyncio.start_unix_server(self._tell_peer, self._peers.own_socket)
-            )
+        await self.own.start()
 
     async def apply(self, config: Config) -> None:
         await self.fleet.prepare(config)
@@ -107,6 +102,7 @@ class Gateway:
                     await asyncio.sleep(_DRAIN_POLL_SECONDS)
 
     async def close(self) -> None:
+        self.own.close()
         for server in self._servers:
             server.close()
         if self.proxy.budget.requests:
@@ -134,6 +130,7 @@ class Gateway:
 
     def _configure_drafting(self) -> None:
         services = self.fleet.services
+        self.roster.expect(services.values())
         self.accelerator.configure(
             [
                 Target(
@@ -148,6 +145,7 @@ class Gateway:
                     service.config.compression,
                     service.config.tokenizer,
                     paused=service.config.speculate == 0,
+                    report=self.roster.report,
                 )
                 for service in services.values()
                 if service.config.is_target
@@ -157,10 +155,10 @@ class Gateway:
 
     async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
         own = request.raw_path.startswith(OWN_PREFIX)
-        return await self._respond(request, self._public_route if own else self.proxy.handle)
+        return await self._respond(request, self.own.public if own else self.proxy.handle)
 
     async def _handle_status(self, request: web.BaseRequest) -> web.StreamResponse:
-        return await self._respond(request, self._own_route)
+        return await self._respond(request, self.own.private)
 
     async def _respond(self, request: web.BaseRequest, handler: Handler) -> web.StreamResponse:
         try:
@@ -173,76 +171,3 @@ class Gateway:
         else:
             cast(Client, request.protocol).answered += 1
         return response
-
-    async def _public_route(self, request: web.BaseRequest) -> web.Response:
-        if request.path not in ("/spectre/live", "/spectre/ready"):
-            if self.config.status_listen:
-                message = "status and metrics are on the gateway's `status_listen` address"
-                raise GatewayError(404, "not_found", message)
-            self.proxy.access.authenticate(request)
-        return await self._own_route(request)
-
-    async def _own_route(self, request: web.BaseRequest) -> web.Response:
-        if request.method not in ("GET", "HEAD"):
-            refusal = GatewayError(405, "method_not_allowed", "this route takes GET").response()
-            refusal.headers["Allow"] = "GET, HEAD"
-            return refusal
-        match request.path:
-            case "/spectre/live":
-                return web.json_response({"live": True})
-            case "/spectre/ready":
-                if reason := self._not_ready():
-                    raise GatewayError(503, "not_ready", reason)
-                return web.json_response({"ready": True})
-            case "/spectre/metrics":
-                return web.Response(
-                    body=self.metrics.render(), headers={"Content-Type": _METRICS_TYPE}
-                )
-            case "/spectre/status":
-                others = await self._peers.statuses() if self._peers else []
-                total = self.status()
-                for other in others:
-                    add(total, other)
-                return web.json_response(total)
-        raise GatewayError(404, "not_found", "try /spectre/live, ready, status or metrics")
-
-    def _not_ready(self) -> str | None:
-        if self.proxy.draining:
-            return "the gateway is shutting down"
-        if not any(r.healthy for service in self.fleet.services.values() for r in service.replicas):
-            return "no engine is healthy"
-        return None
-
-    def status(self) -> Status:
-        return {
-            "version": _VERSION,
-            "ready": self._not_ready() is None,
-            "workers": 1,
-            "in_flight": self.proxy.budget.requests,
-            "buffered_bytes": self.proxy.budget.buffered,
-            "config": {"generation": self.generation, "error": self.config_error},
-            "unresolved": dict(self.fleet.unresolved),
-            "models": {name: self._describe(each) for name, each in self.fleet.services.items()},
-        }
-
-    def _describe(self, service: Service) -> Status:
-        return {
-            "aliases": service.config.aliases,
-            "drafters": service.config.drafters,
-            "speculate": service.config.speculate,
-            "replicas": [
-                {
-                    "url": replica.endpoint.url,
-                    "healthy": replica.healthy,
-                    "problem": replica.problem,
-                    "in_flight": replica.in_flight,
-                    "requests": replica.requests,
-                    "speculation": self.accelerator.status(service.name, replica.endpoint.url),
-                }
-                for replica in service.replicas
-            ],
-        }
-
-    async def _tell_peer(self, _: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        writer.write(json.dumps(self.status()).encode())
-        writer.close()

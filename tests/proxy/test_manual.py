@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from spectre.gateway import config_file, serve, server
+from spectre.gateway import config_file, own_routes, serve
 from spectre.gateway.metrics import Metrics
 from spectre.gateway.proxy.routes import GENERATION
 
@@ -34,7 +34,7 @@ def test_flags(capsys):
 
 
 def test_routes():
-    own = set(re.findall(r'case "(/spectre/\w*)"', inspect.getsource(server)))
+    own = set(re.findall(r'case "(/spectre/\w*)"', inspect.getsource(own_routes)))
     assert {row[0] for row in rows("gateway.md", "Routes")} == own
     drafted = re.findall(r"`(/[\w/]+)`", section("gateway.md", "Routes that get drafts"))
     assert drafted == [*GENERATION]
