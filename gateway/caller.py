@@ -15,7 +15,6 @@ from .speculation.messages import Call, CallFailed, Cancel, Drafted, Dropped, Ev
 logger = logging.getLogger(__name__)
 
 Prompts = Mapping[int, tuple[Sequence[int], str | None]]  # with its cache salt, by sequence
-READING_SECONDS = 0.1  # what a call that reads a prompt is taken to need
 
 
 @dataclass(slots=True)
@@ -40,9 +39,7 @@ class Caller:
         self._calls: dict[int, _Running] = {}
 
     def call(self, call: Call, loan: Loan) -> None:
-        steps = max(ask.count for ask in call.asks)
-        seconds = call.seconds if call.warm and call.seconds else READING_SECONDS
-        ticket = Ticket(self._borrower, len(call.asks), steps, seconds, call.worth, not call.warm)
+        ticket = call.ticket(self._borrower)
         self._calls[call.call] = running = _Running(
             loan, ticket, loan.watch.turnstile.submit(ticket)
         )

@@ -4,6 +4,8 @@ import math
 from bisect import bisect_left
 from dataclasses import dataclass
 
+LONG_MEMORY = 4096  # steps, calls or tokens, for a profile
+
 
 @dataclass(slots=True)
 class Acceptance:
@@ -42,6 +44,7 @@ class StepTime:
         self._seconds: list[float] = []
         self._scale = 1.0
         self._last = 0
+        self._usual_scale, self._steps = 1.0, 0
 
     def __bool__(self) -> bool:
         return bool(self._points)
@@ -60,8 +63,14 @@ class StepTime:
             point.seconds *= (ratio * within) ** weight
             point.rows += weight * (rows - point.rows)
             self._scale *= ratio**0.1
-        self._last = bucket
+        self._last, self._steps = bucket, self._steps + 1
+        self._usual_scale += (self._scale - self._usual_scale) / min(self._steps, LONG_MEMORY)
         self._fit()
+
+    def curve(self) -> dict[int, float]:
+        """What was measured, over a long time."""
+        points = zip(self._rows, self._seconds, strict=True)
+        return {round(rows): seconds * self._usual_scale for rows, seconds in points}
 
     def predict(self, rows: float) -> float:
         """Outside what was seen it is hopeful, which gets those widths tried."""
@@ -105,12 +114,21 @@ class DraftTime:
 
     def __init__(self) -> None:
         self._by_batch: dict[int, _Line] = {}
+        self._usual: dict[int, tuple[_Line, int]] = {}  # with the calls seen
 
     def observe(self, batch: int, tokens: int, seconds: float) -> None:
         seconds = max(seconds, 1e-6)
         line = self._by_batch.setdefault(_bucket(batch), _Line(tokens, seconds))
         # A call may have queued behind someone's prefill, so one sample moves it only so far.
-        line.observe(tokens, min(seconds, 2 * line.at(tokens)))
+        line.observe(tokens, seconds := min(seconds, 2 * line.at(tokens)))
+        usual, calls = self._usual.get(_bucket(batch)) or (_Line(tokens, seconds), 0)
+        usual.observe(tokens, seconds, 1 / min(calls + 1, LONG_MEMORY))
+        self._usual[_bucket(batch)] = usual, calls + 1
+
+    def lines(self) -> dict[int, tuple[float, float]]:
+        """A call's overhead and each token's time, over a long time."""
+        usual = sorted(self._usual.items())
+        return {size: (line.at(0), line.at(1) - line.at(0)) for size, (line, _) in usual}
 
     def predict(self, batch: float, tokens: int) -> float:
         if not self._by_batch:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from .chances import Chances
-from .estimates import Acceptance
+from .estimates import LONG_MEMORY, Acceptance
 from .lookup import Match
 from .messages import Reply
 from .records import TailRecord
@@ -18,6 +18,7 @@ class Guesser:
 
     def __init__(self) -> None:
         self._lookups = Chances(LOOKUP), Chances(LOOKUP)  # for greedy and for sampled answers
+        self.copied = Acceptance(LONG_MEMORY)  # tokens that the lookup had right
 
     def commit(self, track: Track, tokens: Sequence[int]) -> Hint | None:
         """Returns the hint that these tokens prove wrong."""
@@ -31,6 +32,7 @@ class Guesser:
             for token in tokens:
                 if found := self._found(track, lookup.match):
                     found.judge(token)
+                self.copied.observe(bool(found and found.token == token))
                 lookup.commit(token)
         return wrong
 
@@ -85,7 +87,8 @@ class Guesser:
         chances, count = tail.chances[track.sampled], len(reply.tokens)
         overall = tail.acceptance, track.acceptance.setdefault(tail.name, Acceptance(memory=32))
         confidences = reply.confidences[:count]
-        if len(confidences) < count or not all(0 <= each <= 1 for each in confidences):
+        tail.confides = len(confidences) == count and all(0 <= each <= 1 for each in confidences)
+        if not tail.confides:
             confidences = (tail.usual_acceptance,) * count
         hints = list(map(chances.of_choice, reply.tokens, confidences))
         for hint in hints:

@@ -7,9 +7,12 @@ from msgspec import Struct
 
 from spectre.engine_patches.protocol import Closed, Draft, Opened, Verdict
 
+from .lender import Ticket
+
 Mode = Literal["auto", "hybrid", "ordinary", "parallel"]
 
 MAX_SEQUENCES = 8192  # further ones are decoded without drafts
+READING_SECONDS = 0.1  # what a call that reads a prompt is taken to need
 
 
 class Settings(Struct, frozen=True):
@@ -89,6 +92,11 @@ class Call(Struct, frozen=True):
     warm: bool = True  # False: the tail has yet to read these prompts
     seconds: float = 0.0  # expected
     worth: float = 0.0  # the target's seconds that it is expected to save
+
+    def ticket(self, borrower: Hashable) -> Ticket:
+        steps = max(ask.count for ask in self.asks)
+        seconds = self.seconds if self.warm and self.seconds else READING_SECONDS
+        return Ticket(borrower, len(self.asks), steps, seconds, self.worth, not self.warm)
 
 
 class Cancel(Struct, frozen=True):

@@ -11,6 +11,7 @@ from .estimates import StepTime
 from .guessing import Guesser
 from .history import History
 from .messages import Settings
+from .profile import CallTime, Profile
 from .records import FIRST_ACCEPTANCE, TailRecord
 from .track import Hint, Track
 
@@ -20,6 +21,10 @@ UNTRIED = 1e9  # the promise of a tail of which too little is known, so that it 
 TRY_EVERY = 24
 PROBE_EVERY = 16  # while drafting is off, one sequence gets a draft, to see what it is worth
 FIRST_ROUND_TRIP = 0.002  # seconds from a verdict to its answer, until measured
+
+
+def _millis(seconds: float) -> float:
+    return max(0.001, round(1000 * seconds, 3))
 
 
 class Planner:
@@ -81,6 +86,21 @@ class Planner:
         Otherwise a match is used from its second token on, which keeps about half its worth.
         """
         return self._lookup_profit / 2 > self.batch * self.plan.rate * self.round_trip
+
+    def profile(self, tail: str) -> Profile | None:
+        """None until enough has been measured."""
+        record = self.tails.get(tail)
+        if not (record and record.tried and self.step_time and (lines := record.time.lines())):
+            return None
+        return Profile(
+            step_ms={rows: _millis(seconds) for rows, seconds in self.step_time.curve().items()},
+            widths=tuple(self._widths),
+            call_ms={size: CallTime(*map(_millis, line)) for size, line in lines.items()},
+            acceptance=round(record.usual_acceptance, 3),
+            copied=round(self.guesser.copied.rate(0.0, 1), 3),
+            confidences=record.confides,
+            round_trip_ms=_millis(self.round_trip),
+        )
 
     def observe(self, step: Step, prompt_answer: bool) -> None:
         """`prompt_answer`: the target waited for this step's drafts, and we had them at hand."""

@@ -16,6 +16,7 @@ class TailRecord:
         self.chances = Chances(name), Chances(name)  # for greedy and for sampled answers
         self.time = DraftTime()
         self.probation = 0
+        self.confides = False  # it says how sure it is
 
     @property
     def usual_acceptance(self) -> float:

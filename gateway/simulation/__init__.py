@@ -1,0 +1,1 @@
+"""Targets and tails in virtual time, around the real core and the real lender."""

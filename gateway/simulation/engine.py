@@ -1,0 +1,103 @@
+"""A target engine with a constant number of streams, by the rules of docs/protocol.md."""
+
+import itertools
+import random
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from spectre.engine_patches.protocol import Closed, Commit, Draft, Opened, Sampling, Step, Verdict
+
+from .answers import Answer
+
+Told = list[Opened | Verdict | Closed]
+
+WAIT_STEPS, MIN_WAIT, MAX_WAIT = 4, 0.1, 1.0  # the plugin's cap on a wait
+
+
+@dataclass(slots=True)
+class _Stream:
+    answer: Answer
+    position: int = 1  # the prefill gives the first token
+    draft: Draft | None = None
+    may_wait: bool = False
+
+    def rest(self) -> tuple[int, ...]:
+        if (draft := self.draft) is None or (passed := self.position - draft.position) < 0:
+            return ()
+        since = tuple(self.answer.tokens[draft.position : self.position])
+        return draft.tokens[passed:] if draft.tokens[:passed] == since else ()
+
+    @property
+    def room(self) -> int:
+        return len(self.answer.tokens) - self.position - 1
+
+
+class Engine:
+    """It keeps no time: `patience`, `begin` and `end` are one round."""
+
+    def __init__(self, widths: Iterable[int], answer: Callable[[], Answer]) -> None:
+        self.streams: dict[int, _Stream] = {}
+        self._widths, self._answer = sorted(set(widths)), answer
+        self._numbers = itertools.count(1)
+        self._verifying: dict[int, tuple[int, ...]] = {}
+        self._cap = MIN_WAIT
+
+    def fill(self, streams: int, rand: random.Random) -> Told:
+        """In mid-answer, so that they do not all end together."""
+        return [message for _ in range(streams) for message in self._open(rand.random())]
+
+    def offer(self, drafts: Iterable[Draft]) -> None:
+        for draft in drafts:
+            if stream := self.streams.get(draft.sequence):
+                stream.draft, stream.may_wait = draft, draft.wait > 0
+
+    def patience(self, waited: float) -> float:
+        longest = 0.0
+        for stream in self.streams.values():
+            if stream.draft and stream.may_wait and stream.room > 0 and not stream.rest():
+                left = min(stream.draft.wait, self._cap) - waited
+                stream.may_wait, longest = left > 1e-9, max(longest, left)
+        return longest if longest > 1e-9 else 0.0
+
+    def begin(self) -> tuple[int, int]:
+        """The step's width and its rows."""
+        self._verifying = drafts = {
+            number: stream.rest()[
+                : min(stream.draft.limit_at(stream.position), stream.room, self._widths[-1] - 1)
+            ]
+            for number, stream in self.streams.items()
+            if stream.draft
+        }
+        longest = max(map(len, drafts.values()), default=0)
+        width = next(width for width in self._widths if width > longest)
+        if len(self._widths) < self._widths[-1]:  # padded
+            return width, width * len(self.streams)
+        return width, len(self.streams) + sum(map(len, drafts.values()))
+
+    def end(self, step: Step) -> tuple[int, Told]:
+        """The tokens committed, and all that the link hears."""
+        self._cap = min(MAX_WAIT, max(MIN_WAIT, WAIT_STEPS * step.seconds))
+        commits, others = [], Told()
+        for number, stream in list(self.streams.items()):
+            draft, start = self._verifying.get(number, ()), stream.position
+            truth = stream.answer.tokens[start : start + len(draft) + 1]
+            right = next((at for at, token in enumerate(draft) if token != truth[at]), len(draft))
+            commits.append(Commit(number, start, tuple(truth[: right + 1]), len(draft)))
+            stream.position += right + 1
+            if stream.room < 0:
+                del self.streams[number]
+                others += [Closed(sequence=number, reason="length"), *self._open(0.0)]
+        tokens = sum(len(commit.tokens) for commit in commits)
+        return tokens, [Verdict(commits=tuple(commits), step=step), *others]
+
+    def _open(self, done: float) -> Told:
+        number, answer = next(self._numbers), self._answer()
+        self.streams[number] = stream = _Stream(answer, 1 + int(done * (len(answer.tokens) - 1)))
+        *said, newest = answer.tokens[: stream.position]
+        sampling = Sampling(0, len(answer.tokens))
+        return [
+            Opened(
+                tag="", sequence=number, prompt=answer.prompt, output=(*said,), sampling=sampling
+            ),
+            Verdict(commits=(Commit(number, len(said), (newest,)),)),
+        ]

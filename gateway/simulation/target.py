@@ -1,0 +1,127 @@
+"""One target and its gateway: the real core, between a simulated engine and simulated tails."""
+
+import random
+from collections import Counter
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from spectre.engine_patches.protocol import Draft, Step, Verdict
+
+from ..speculation.core import Core
+from ..speculation.lender import Ticket
+from ..speculation.messages import (
+    Call,
+    Cancel,
+    Drafted,
+    Dropped,
+    Event,
+    Offer,
+    Send,
+    Settings,
+    TailsChanged,
+)
+from ..speculation.planner import Planner
+from ..speculation.profile import Profile
+from .answers import VOCAB_SIZE, Answer
+from .clock import Clock
+from .engine import Engine, Told
+from .tail import Tail
+
+JITTER = 0.03  # of a step's time
+
+
+class Target:
+    def __init__(
+        self,
+        clock: Clock,
+        profile: Profile,
+        settings: Settings,
+        tails: Sequence[Tail],
+        streams: int,
+        answer: Callable[[], Answer],
+        rand: random.Random,
+    ) -> None:
+        self.spent = Counter[str]()  # rounds, tokens and rows
+        self.ended = 0.0  # the last round
+        self._clock, self._profile, self._rand = clock, profile, rand
+        self._tails = {tail.name: tail for tail in tails}
+        self._one_way = profile.round_trip_ms / 2000
+        self._engine = Engine(profile.widths, answer)
+        planner = Planner(settings)
+        planner.set_widths(profile.widths)
+        self._core = Core(planner, VOCAB_SIZE)
+        self._offers: tuple[Offer, ...] = ()
+        self._calls: dict[int, tuple[Tail, Ticket]] = {}
+        self._stepping = False
+        for tail in tails:
+            tail.lender.demand(self, streams)
+            tail.listeners.append(self._tails_changed)
+        clock.later(0, self._hear, self._engine.fill(streams, rand))
+        clock.later(rand.random() * profile.step(streams), self._try_step)
+
+    def _try_step(self) -> None:
+        if self._stepping:
+            return
+        waited = self._clock.now - self.ended
+        if patience := self._engine.patience(waited):
+            return self._clock.later(patience, self._try_step)
+        width, rows = self._engine.begin()
+        seconds = self._profile.step(rows) * self._rand.uniform(1 - JITTER, 1 + JITTER)
+        self._stepping = True
+        step = Step(seconds, len(self._engine.streams), width, rows, waited)
+        self._clock.later(seconds, self._stepped, step)
+
+    def _stepped(self, step: Step) -> None:
+        tokens, told = self._engine.end(step)
+        self.spent.update(rounds=1, tokens=tokens, rows=step.rows)
+        self.ended, self._stepping = self._clock.now, False
+        self._clock.later(self._one_way, self._hear, told)
+        self._try_step()
+
+    def _receive(self, drafts: Sequence[Draft]) -> None:
+        self._engine.offer(drafts)
+        self._try_step()
+
+    def _hear(self, told: Told) -> None:
+        dropped = []
+        if isinstance(told[0], Verdict):
+            dropped = [n for n, (tail, ticket) in self._calls.items() if ticket in tail.lender.queue]
+            for number in dropped:
+                self._cancel(number)
+        self._handle(*map(Dropped, dropped), *told, *self._new_offers())
+
+    def _tails_changed(self) -> None:
+        if events := self._new_offers():
+            self._handle(*events)
+
+    def _new_offers(self) -> list[Event]:
+        before, self._offers = self._offers, tuple(t.offer(self) for t in self._tails.values())
+        return [] if self._offers == before else [TailsChanged(self._offers)]
+
+    def _handle(self, *events: Event) -> None:
+        for command in self._core.handle(*events):
+            match command:
+                case Send():
+                    self._clock.later(self._one_way, self._receive, command.drafts)
+                case Call():
+                    tail, ticket = self._tails[command.tail], command.ticket(self)
+                    self._calls[command.call] = tail, ticket
+                    tail.submit(ticket, partial(self._drafted, command, ticket))
+                case Cancel():
+                    self._cancel(command.call)
+
+    def _cancel(self, number: int) -> None:
+        if running := self._calls.pop(number, None):
+            running[0].release(running[1])
+
+    def _drafted(self, call: Call, ticket: Ticket, seconds: float) -> None:
+        del self._calls[call.call]
+        streams, confides = self._engine.streams, self._profile.confidences
+        replies = {
+            ask.sequence: stream.answer.draft(
+                ask.continuation, min(ask.count, ticket.steps), confides
+            )
+            for ask in call.asks
+            if (stream := streams.get(ask.sequence))
+        }
+        self._handle(Drafted(call.call, replies, seconds))
