@@ -1,5 +1,7 @@
 """One bounded HTTP call to an engine, in which every failure is a DrafterError."""
 
+import contextlib
+import socket
 from typing import Annotated, TypeVar
 
 import aiohttp
@@ -12,6 +14,12 @@ PROBE_TIMEOUT = aiohttp.ClientTimeout(total=10)
 DRAFT_TIMEOUT = aiohttp.ClientTimeout(total=30, sock_connect=5)  # a first call holds the prefill
 LOAD_TIMEOUT = aiohttp.ClientTimeout(total=5)
 MAX_REPLY = 16 << 20
+UNHEARD_SECONDS = 2.5  # in which the other host's kernel acknowledges nothing
+_TCP_OPTIONS = {
+    "TCP_USER_TIMEOUT": int(1000 * UNHEARD_SECONDS),  # for the handshake too
+    "TCP_KEEPIDLE": 1,  # so that there is something to acknowledge while a reply is awaited
+    "TCP_KEEPINTVL": 1,
+}
 
 T = TypeVar("T")
 Count = Annotated[int, msgspec.Meta(ge=0, lt=1 << 31)]
@@ -31,6 +39,19 @@ class ServerFault(DrafterError):
     def __init__(self, text: str, start: bytes) -> None:
         super().__init__(text)
         self.start = start
+
+
+def impatient_socket(address: aiohttp.AddrInfoType) -> socket.socket:
+    """For links and draft calls. TCP doubles its pause with each loss, so a connection that sits
+    out a partition stays silent for up to as long again; a new one is quicker. An engine that is
+    only slow keeps its connections, since its kernel answers for it."""
+    sock = socket.socket(*address[:3])
+    with contextlib.suppress(OSError):
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        for option, value in _TCP_OPTIONS.items():
+            if hasattr(socket, option):
+                sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, option), value)
+    return sock
 
 
 async def fetch(
