@@ -2,6 +2,8 @@
 
 While native requests run, the account earns the budget's share of each second. A second of
 drafting beside them is charged at what it costs them, which is learned from their own answers.
+Gateways that carry native requests split each second's earnings by how many of them each has, so
+that together they earn the budget once, even where none can see the others' draft calls.
 """
 
 from dataclasses import dataclass
@@ -37,13 +39,23 @@ class Allowance:
         self.native_seconds = self.delay_seconds = 0.0  # totals, for the metrics
         self.first_token = 0.5  # usual seconds
         self._now = 0.0
-        self._last_prefill = float("-inf")
+        self._last_prefill = self._last_carried = float("-inf")
         self._gaps: dict[int, float] = {}  # usual seconds, by the doubling of native requests
         self._overlap = self._excess = 0.0
 
     @property
     def present(self) -> int:
         return len(self.natives) + self.bypassing
+
+    @property
+    def splits(self) -> bool:
+        """Native requests come through here, so the others may come through a gateway like it."""
+        return bool(self.natives) or self._now < self._last_carried + IDLE_SECONDS
+
+    @property
+    def income(self) -> float:
+        """For each second, while native requests are present."""
+        return self.share * AIM * (len(self.natives) / self.present if self.splits else 1)
 
     @property
     def harm(self) -> float:
@@ -60,7 +72,7 @@ class Allowance:
         if self.present:
             self.last_native = now
             self.native_seconds += passed
-            self.credit += passed * self.share * AIM
+            self.credit += passed * self.income
             self.charge(passed * self.drafting * self.harm)
         elif now >= self.last_native + IDLE_SECONDS:
             self.credit = 0.0
@@ -79,7 +91,9 @@ class Allowance:
             return float("inf")
         cost = seconds * self.harm
         self.most = 1.25 * cost
-        at = self._now + max(0.0, cost - self.credit) / (self.share * AIM)
+        if not self.income:
+            return self._now if cost <= self.credit else float("inf")
+        at = self._now + max(0.0, cost - self.credit) / self.income
         # A first token waits for one call at most. An answer that is not streamed shows none.
         hit = (n.since for n in self.unstarted if self.drafting or self.drafted > n.drafted)
         return max(at, max(hit, default=float("-inf")) + 3 * self.first_token)
@@ -91,6 +105,7 @@ class Allowance:
         return native
 
     def leave(self, native: Native) -> None:
+        self._last_carried = self._now
         self.natives.discard(native)
         self.unstarted.discard(native)
 

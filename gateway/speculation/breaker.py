@@ -8,7 +8,7 @@ Signal = Literal["failure", "probed", "proven"]
 FIRST_PAUSE, LAST_PAUSE = 0.5, 30.0  # seconds between probes, doubling with each relapse
 DOWN_PAUSE = 1.0  # at most, between probes that fail: they cost no target anything
 TRIAL_CALLS = 3  # for one sequence, and with no target waiting for them
-FORGIVEN_SECONDS = 30.0  # of good service, after which a failure counts as the first
+FORGIVEN_SECONDS = 30.0  # without a failure, after which one counts as the first
 MAX_SILENCE = 5.0  # seconds in calls that were given up, with no answer between
 
 _NEXT: dict[tuple[State, Signal], State] = {
@@ -37,7 +37,7 @@ class Breaker:
         if self.state == "open":
             self.pause = min(max(2 * self.pause, FIRST_PAUSE), DOWN_PAUSE)
             return
-        if self.state == "closed" and now - self._since > FORGIVEN_SECONDS:
+        if now - self._since > FORGIVEN_SECONDS:  # on trial too: there may have been no calls
             self._relapses = 0
         self.pause = min(FIRST_PAUSE * 2 ** min(self._relapses, 16), LAST_PAUSE)
         self._relapses += 1

@@ -13,6 +13,7 @@ class Bypass:
         self._most_calls = self._most_natives = self._fewest_natives = 0  # since the last look
         self._queued = False
         self._drafted = 0.0
+        self._doubted: float | None = None  # seconds drafted before a look that left doubt
 
     def ours(self, calls: int, natives: int) -> None:
         self._calls, self._natives = calls, natives
@@ -34,11 +35,16 @@ class Bypass:
         unknown = self._most_calls if drafts is None else 0
         least, most = total - unknown - self._most_natives, total - self._fewest_natives
         natives = max(0, least, min(allowance.bypassing, most))
-        if natives and not allowance.present:  # it came, on average, half way since the last look
-            allowance.charge(min(seconds, allowance.drafted - self._drafted) / 2 * allowance.harm)
-        # Where a native answer is being watched, another gateway's calls show as its stalls.
+        drafted = min(seconds, allowance.drafted - self._drafted)
+        if natives and not allowance.present:
+            # It came half way since the last look, on average, unless that one took it for ours.
+            unpaid = drafted / 2 if self._doubted is None else drafted + self._doubted
+            allowance.charge(unpaid * allowance.harm)
+        self._doubted = drafted if not natives and most - unknown > 0 else None
+        # Where a native answer is being watched, another gateway's calls show as its stalls. Where
+        # we earn nothing, they are paid for by the gateway that does.
         unwatched = allowance.present and len(allowance.natives) == len(allowance.unstarted)
-        if unwatched and (drafts or 0) > self._calls:
+        if unwatched and allowance.income and (drafts or 0) > self._calls:
             allowance.charge(seconds * allowance.harm)
         queued = waiting > self._most_calls
         lender.saw_bypassing(natives, queued and self._queued)  # a request waits for a moment, too

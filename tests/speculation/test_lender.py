@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 
 from spectre.gateway.speculation.allowance import IDLE_SECONDS
-from spectre.gateway.speculation.breaker import LAST_PAUSE, TRIAL_CALLS, Breaker
+from spectre.gateway.speculation.breaker import FIRST_PAUSE, LAST_PAUSE, TRIAL_CALLS, Breaker
 from spectre.gateway.speculation.bypass import Bypass
 from spectre.gateway.speculation.lender import Lender, Terms, Ticket
 
@@ -18,6 +18,8 @@ class Tail:
 
     Each target always wants another call. Several gateways each have a lender of their own.
     """
+
+    shows_drafts = True  # in its load
 
     def __init__(self, terms, busy, *, harm=1.0, targets=1, gateways=1, bypass=False, seed=0):
         self.lenders = [(Lender(terms), Bypass()) for _ in range(gateways)]
@@ -40,8 +42,9 @@ class Tail:
             self._serve_native()
             self._draft()
             for lender, bypass in self.lenders if tick % 20 == 0 else ():
-                running = len(self._ends) + (self._native is not None)
-                bypass.look(lender, self.now, 20 * TICK, running, 0, len(self._ends))
+                drafts = len(self._ends) * self.shows_drafts
+                running = drafts + (self._native is not None)
+                bypass.look(lender, self.now, 20 * TICK, running, 0, drafts)
         return self
 
     @property
@@ -109,6 +112,13 @@ def test_it_holds_for_users_and_gateways_that_only_the_engine_sees(setting, busy
     tail = Tail(Terms(), busy, **setting).run(90)
     assert tail.kept >= 0.9
     assert tail.drafting_seconds > 2
+
+
+@pytest.mark.parametrize(("gateways", "harm"), [(2, 1.0), (3, 0.3)])
+def test_gateways_that_cannot_see_each_others_calls_spend_it_once(gateways, harm):
+    tail = Tail(Terms(), 1.0, harm=harm, gateways=gateways)
+    tail.shows_drafts = False  # as on SGLang
+    assert 0.9 <= tail.run(60).kept < 0.98
 
 
 def test_without_a_budget_the_same_users_suffer():
@@ -220,3 +230,12 @@ def test_a_flapping_tail_is_tried_ever_more_rarely_and_then_forgiven():
     assert pauses == sorted(pauses) and pauses[0] < 1 and pauses[-1] == LAST_PAUSE
     breaker.failed(100)
     assert breaker.pause == pauses[0]
+
+
+def test_outages_far_apart_do_not_add_up_where_no_call_came_between():
+    breaker, pauses = Breaker(), set()
+    for hour in range(8):
+        breaker.probed(3600 * hour)
+        breaker.failed(3600 * hour + 3590)
+        pauses.add(breaker.pause)
+    assert pauses == {FIRST_PAUSE}
