@@ -4,11 +4,13 @@ import asyncio
 import itertools
 import secrets
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from functools import partial
 
 import aiohttp
 from prometheus_client import CollectorRegistry
 
+from .config import EngineKind
 from .draft_metrics import DraftMetrics
 from .drafters.compressed import Compressor
 from .feeder import Feeder, Target
@@ -17,19 +19,27 @@ from .speculation.lender import Terms
 from .tails import Tail, TailWatch
 from .turnstile import Turnstile
 
-__all__ = ["Accelerator", "Tail", "Target"]
+__all__ = ["Accelerator", "Shadowed", "Tail", "Target"]
 
 KEEP_ALIVE_SECONDS = 3  # under SGLang's 5, so that the engine never closes a connection first
 MAX_PREDICTED = 16 << 20  # characters in all open requests' predictions; further ones are unused
 
 
+@dataclass(frozen=True)
+class Shadowed(Target):
+    """A replica in shadow mode. Its tails are watched and lent, but it gets no link and no tags."""
+
+    engine: EngineKind = "auto"
+
+
 class Accelerator:
     def __init__(self, registry: CollectorRegistry | None) -> None:
         self.turnstiles: dict[str, Turnstile] = {}  # by the tail's URL, whatever names it has
-        self._metrics = DraftMetrics(registry)
+        self.tail_changed: Callable[[str], None] = lambda url: None  # for other borrowers
+        self.metrics = DraftMetrics(registry)
         # No limit on connections: the core has at most one call in flight for each sequence.
         connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEP_ALIVE_SECONDS)
-        self._session = aiohttp.ClientSession(
+        self.session = aiohttp.ClientSession(
             connector=connector, cookie_jar=aiohttp.DummyCookieJar()
         )
         self._feeders: dict[tuple[str, str], Feeder] = {}
@@ -49,6 +59,7 @@ class Accelerator:
                 self._await_at_close(asyncio.create_task(self._compressors.pop(model).close()))
         for model in compression.keys() - self._compressors.keys():
             self._compressors[model] = Compressor(compression[model])
+        wanted = {key: each for key, each in wanted.items() if not isinstance(each, Shadowed)}
         for key, feeder in list(self._feeders.items()):
             if key not in wanted or wanted[key].endpoint != feeder.target.endpoint:
                 self._stop(self._feeders.pop(key).task)
@@ -57,11 +68,14 @@ class Accelerator:
             if key not in self._feeders:
                 # The id cannot be guessed, so nobody else can tag a request for this link.
                 gateway = secrets.token_urlsafe(12)
-                self._feeders[key] = Feeder(
-                    target, compressor, gateway, self._session, self._metrics
-                )
-            watches = [self._watches[tail.identity] for tail in target.tails]
-            self._feeders[key].configure(target, watches, compressor)
+                self._feeders[key] = Feeder(target, compressor, gateway, self.session, self.metrics)
+            self._feeders[key].configure(target, self.watches(target), compressor)
+
+    def watches(self, target: Target) -> list[TailWatch]:
+        return [self._watches[tail.identity] for tail in target.tails]
+
+    def compressor(self, model: str) -> Compressor:
+        return self._compressors[model]
 
     def tag(self, model: str, url: str) -> str | None:
         """Also while the link is down: the engine announces tagged requests once it is back."""
@@ -89,7 +103,7 @@ class Accelerator:
     async def close(self) -> None:
         self.configure(())
         await asyncio.gather(*self._closing, return_exceptions=True)
-        await self._session.close()
+        await self.session.close()
 
     def _configure_tails(self, tails: list[Tail]) -> None:
         wanted = {tail.identity: tail for tail in tails}
@@ -102,10 +116,10 @@ class Accelerator:
             url = tail.endpoint.url
             changed = partial(self._tail_changed, url)
             if url not in self.turnstiles:
-                self.turnstiles[url] = Turnstile(tail.name, self._metrics, changed)
+                self.turnstiles[url] = Turnstile(tail.name, self.metrics, changed)
             if identity not in self._watches:
                 turnstile = self.turnstiles[url]
-                self._watches[identity] = TailWatch(tail, turnstile, self._session, changed)
+                self._watches[identity] = TailWatch(tail, turnstile, self.session, changed)
             self._watches[identity].tail = tail
             terms.setdefault(url, []).append(tail.terms)
         for url, each in terms.items():  # an engine under two names gets the stricter of each
@@ -116,6 +130,7 @@ class Accelerator:
         for feeder in self._feeders.values():
             if any(tail.endpoint.url == url for tail in feeder.target.tails):
                 feeder.refresh()
+        self.tail_changed(url)
 
     def _stop(self, task: asyncio.Task[None]) -> None:
         task.cancel()

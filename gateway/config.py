@@ -53,6 +53,7 @@ class Model:
     drafters: tuple[str, ...] = ()
     mode: Mode = "auto"
     speculate: float = 1.0
+    shadow: float = 0.0  # the share of answers that are replayed. Above 0 it gets no drafts
     aliases: tuple[str, ...] = ()
     key: str | None = field(default=None, repr=False)
     ca: str | None = field(default=None, repr=False)  # PEM text

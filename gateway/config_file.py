@@ -25,6 +25,7 @@ TOP_KEYS = (
 MODEL_VALUES: Parsers = {
     "mode": values.mode,
     "speculate": values.share,
+    "shadow": values.share,
     "key": values.key,
     "engine": values.engine,
     "window": values.window,
@@ -148,6 +149,8 @@ class _Reader:
             settings["compression"] = self._compression(section)
         if settings.get("lookup") in ("on", "tenant") and settings.get("mode", "auto") != "auto":
             raise fields["lookup"].error("works only with `mode: auto`")
+        if settings.get("shadow") and not lists.get("drafters"):
+            raise fields["shadow"].error("needs `drafters`: the models to replay answers against")
         return Model(**settings)
 
     def _compression(self, node: Node) -> Compression:

@@ -6,24 +6,24 @@ import logging
 import socket
 import ssl
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import cast
 
 import aiohttp
 from aiohttp import web
 
-from spectre.gateway.accelerator import Accelerator, Tail, Target
+from spectre.gateway.accelerator import Accelerator, Shadowed, Tail, Target
 from spectre.gateway.config import Config, Model
-from spectre.gateway.endpoint import Endpoint
 from spectre.gateway.listeners import BACKLOG, Listeners
 from spectre.gateway.metrics import Metrics
 from spectre.gateway.own_routes import OWN_PREFIX, OwnRoutes
 from spectre.gateway.proxy.client import Client
 from spectre.gateway.proxy.errors import GatewayError
-from spectre.gateway.proxy.fleet import Fleet
+from spectre.gateway.proxy.fleet import Fleet, Service
 from spectre.gateway.proxy.handler import Proxy
 from spectre.gateway.proxy.headers import wants_websocket
 from spectre.gateway.roster import Roster
-from spectre.gateway.speculation.lender import Terms
+from spectre.gateway.shadow.shadows import Shadows
 from spectre.gateway.speculation.messages import Settings
 from spectre.gateway.status import Peers
 from spectre.gateway.tls import server_context
@@ -33,11 +33,6 @@ logger = logging.getLogger("spectre.gateway")
 _DRAIN_POLL_SECONDS = 0.05
 
 Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
-
-
-def _tail(name: str, model: Model, endpoint: Endpoint) -> Tail:
-    terms = Terms(model.max_slowdown, model.draft_steps)
-    return Tail(name, endpoint, model.engine, model.tokenizer, model.window, model.lend, terms)
 
 
 def _settings(model: Model) -> Settings:
@@ -57,8 +52,11 @@ class Gateway:
             cookie_jar=aiohttp.DummyCookieJar(),
         )
         self.accelerator = Accelerator(self.metrics.registry)
+        self.shadows = Shadows(self.accelerator, self.metrics.registry)
         self.fleet = Fleet(self._session, self.metrics, self._configure_drafting)
-        self.proxy = Proxy(config, self.fleet, self._session, self.metrics, self.accelerator)
+        self.proxy = Proxy(
+            config, self.fleet, self._session, self.metrics, self.accelerator, self.shadows
+        )
         self._tls: ssl.SSLContext | None = None
         self._main = web.Server(self._handle, handler_cancellation=True)
         self._status = web.Server(self._handle_status, handler_cancellation=True)
@@ -112,6 +110,7 @@ class Gateway:
             client.reset() if client.sender else client.force_close()
         await asyncio.gather(self._main.shutdown(1), self._status.shutdown(1))
         await self.fleet.close()
+        await self.shadows.close()
         await self.accelerator.close()
         await self._session.close()
 
@@ -129,29 +128,31 @@ class Gateway:
         self._servers.append(await loop.create_server(accept, sock=sock, ssl=tls, backlog=BACKLOG))
 
     def _configure_drafting(self) -> None:
-        services = self.fleet.services
-        self.roster.expect(services.values())
-        self.accelerator.configure(
-            [
-                Target(
-                    service.name,
-                    replica.endpoint,
-                    tuple(
-                        _tail(name, services[name].config, tail.endpoint)
-                        for name in service.config.drafters
-                        for tail in services[name].replicas
-                    ),
-                    _settings(service.config),
-                    service.config.compression,
-                    service.config.tokenizer,
-                    paused=service.config.speculate == 0,
-                    report=self.roster.report,
-                )
-                for service in services.values()
-                if service.config.is_target
-                for replica in service.replicas
-            ]
+        services = self.fleet.services.values()
+        self.roster.expect(service for service in services if not service.config.shadow)
+        targets = [
+            target
+            for service in services
+            if service.config.is_target
+            for target in self._targets(service)
+        ]
+        self.accelerator.configure(targets)
+        self.shadows.configure(target for target in targets if isinstance(target, Shadowed))
+
+    def _targets(self, service: Service) -> list[Target]:
+        model, services = service.config, self.fleet.services
+        tails = tuple(
+            Tail.of(name, services[name].config, tail.endpoint)
+            for name in model.drafters
+            for tail in services[name].replicas
         )
+        kind: Callable[..., Target] = (
+            partial(Shadowed, engine=model.engine)
+            if model.shadow
+            else partial(Target, paused=model.speculate == 0, report=self.roster.report)
+        )
+        common = tails, _settings(model), model.compression, model.tokenizer
+        return [kind(service.name, replica.endpoint, *common) for replica in service.replicas]
 
     async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
         own = request.raw_path.startswith(OWN_PREFIX)

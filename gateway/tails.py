@@ -10,7 +10,7 @@ from functools import partial
 
 import aiohttp
 
-from .config import EngineKind, Lend
+from .config import EngineKind, Lend, Model
 from .drafters.base import DrafterError, Engine
 from .drafters.probe import probe
 from .drafters.sliced import Reading
@@ -24,6 +24,7 @@ from .vocabulary_watch import VocabularyWatch
 logger = logging.getLogger(__name__)
 
 RECHECK_SECONDS = 5.0  # a tail can restart with another model between two draft calls
+NOT_PROBED = "not probed yet"
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,11 @@ class Tail:
     window: int | None = None
     lend: Lend = "on"
     terms: Terms = Terms()  # noqa: RUF009 (it is frozen)
+
+    @classmethod
+    def of(cls, name: str, model: Model, endpoint: Endpoint) -> "Tail":
+        terms = Terms(model.max_slowdown, model.draft_steps)
+        return cls(name, endpoint, model.engine, model.tokenizer, model.window, model.lend, terms)
 
     @property
     def identity(self) -> tuple[object, ...]:
@@ -54,7 +60,7 @@ class TailWatch:
     ) -> None:
         self.tail, self.turnstile = tail, turnstile
         self.engine: Engine | None = None  # None while it cannot draft
-        self.problem: str | None = "not probed yet"
+        self.problem: str | None = NOT_PROBED
         self.breaker, self.reading = Breaker(), Reading(None)
         self._session, self._changed = session, changed
         self._vocabulary: VocabularyWatch | None = None

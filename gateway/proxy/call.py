@@ -15,6 +15,7 @@ from spectre.gateway.proxy.relay import Outcome
 from spectre.gateway.proxy.replica import Replica
 from spectre.gateway.proxy.routes import Route
 from spectre.gateway.proxy.wire import Head
+from spectre.gateway.shadow.tap import Tap
 from spectre.gateway.speculation.allowance import Native
 from spectre.gateway.turnstile import Turnstile
 
@@ -48,6 +49,7 @@ class Call:
         self.problem = "the engine closed the connection"  # if the outcome is a failure
         self.meter: Meter | None = None
         self.watch: Callable[[bytes], None] | None = None  # sees the answer's content
+        self.tap: Tap | None = None  # if shadow mode has sampled it
         self.note: Note | None = None
         self.detach: Callable[[], object] | None = None  # the note, from the request's tag
         self.native: tuple[Turnstile, Native] | None = None  # while it runs on a tail
@@ -71,6 +73,14 @@ class Call:
             self.meter.begin(head.content_type)
             stored = self.route.label == "/v1/responses"
             self.watch = self._watch_for_id if stored else self.meter.saw
+            if self.tap:
+                self.tap.begin(head.content_type)
+                self.watch = self._watch_and_tap
+
+    def _watch_and_tap(self, content: bytes) -> None:
+        assert self.meter and self.tap and self.replica
+        self.meter.saw(content)
+        self.tap.saw(content, self.replica.in_flight)
 
     def _watch_for_id(self, content: bytes) -> None:
         assert self.meter and self.replica

@@ -27,6 +27,7 @@ from spectre.gateway.proxy.relay import Outcome, Relay
 from spectre.gateway.proxy.replica import Replica, describe
 from spectre.gateway.proxy.responses import Responses
 from spectre.gateway.proxy.routes import Kind, classify
+from spectre.gateway.shadow.shadows import Shadows
 
 logger = logging.getLogger("spectre.proxy")
 access_log = logging.getLogger("spectre.access")
@@ -43,6 +44,7 @@ class Proxy:
         session: aiohttp.ClientSession,
         metrics: Metrics,
         accelerator: Accelerator,
+        shadows: Shadows,
     ) -> None:
         self.metrics = metrics
         self.access = Access(config)
@@ -52,6 +54,7 @@ class Proxy:
         self._fleet = fleet
         self._session = session
         self._accelerator = accelerator
+        self._shadows = shadows
 
     def apply(self, config: Config) -> None:
         self.access = Access(config)
@@ -128,7 +131,10 @@ class Proxy:
     ) -> Written:
         request = call.request
         generates = call.route.kind is Kind.GENERATION and request.method in ("POST", "PUT")
-        drafts = generates and _wants_drafts(request, service)
+        drafts = generates and _is_chosen(request, service)
+        if drafts and service.config.shadow:
+            drafts = False
+            call.tap = self._shadows.tap(service.name, call.route.label, call.upload.data)
         shared_headers += headers.lines(access.credentials(request, call.route, service.config.key))
         if request.body_exists or "Content-Length" in request.headers:
             shared_headers += b"Content-Length: %d\r\n" % len(call.upload.data)
@@ -188,6 +194,8 @@ class Proxy:
     def _account(self, call: Call) -> None:
         if call.meter:
             call.meter.end(call.outcome is Outcome.WHOLE)
+        if call.tap:
+            call.tap.end(call.outcome is Outcome.WHOLE)
         call.watch = None  # may be a method of the call, and so a cycle
         self.metrics.requests(call.model, call.route.label, call.status).inc()
         if call.outcome is Outcome.CUT:
@@ -211,12 +219,15 @@ def _note(request: web.BaseRequest, service: Service, envelope: Envelope) -> Not
     return Note(envelope.prediction) if envelope.prediction else None
 
 
-def _wants_drafts(request: web.BaseRequest, service: Service) -> bool:
+def _is_chosen(request: web.BaseRequest, service: Service) -> bool:
+    """For drafts, or in shadow mode to be replayed."""
     switch = request.headers.get("x-spectre", "on").lower()
     if switch not in ("on", "off"):
         raise GatewayError(400, "invalid_header", "the header x-spectre takes `on` or `off`")
     model = service.config
-    return switch == "on" and model.is_target and random.random() < model.speculate
+    return (
+        switch == "on" and model.is_target and random.random() < (model.shadow or model.speculate)
+    )
 
 
 def _fields(call: Call) -> dict[str, object]:

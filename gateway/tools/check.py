@@ -82,6 +82,9 @@ def main(argv: list[str]) -> int:
     if args.offline:
         for name, model in config.models.items():
             drafters = f", with drafts from {', '.join(model.drafters)}" if model.drafters else ""
+            if model.shadow:
+                share = f"{100 * model.shadow:g}% of answers"
+                drafters = f", in shadow mode, with {share} replayed on {', '.join(model.drafters)}"
             print(printable(f"      {name} at {', '.join(map(str, model.urls))}{drafters}"))
         return 0
     try:

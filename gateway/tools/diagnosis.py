@@ -18,9 +18,12 @@ from spectre.gateway.endpoint import Endpoint
 from spectre.gateway.link import LinkError, probe_link
 from spectre.gateway.proxy.replica import describe, health, read_some
 from spectre.gateway.tools.tail_advice import advice, describe_tail
+from spectre.gateway.vocabulary.base import VocabularyError
+from spectre.gateway.vocabulary.load import load_vocabulary
 
 TIMEOUT_SECONDS = 10.0
 _PLUGIN_FLAG = "--speculative-algorithm SPECTRE"
+_PLUGIN = f"{_PLUGIN_FLAG}, with spectre-gateway installed beside SGLang"
 _LOOKS = 4  # at /server_info, to see whether the same engine answers each time
 
 
@@ -32,6 +35,15 @@ class Report:
     fingerprint: str | None = None
     faults: list[str] = field(default_factory=list)
     advice: list[str] = field(default_factory=list)
+
+
+def _obstacles(settings: dict[str, Any]) -> list[str]:
+    """To the plugin, on an engine that does not have it."""
+    algorithm = settings.get("speculative_algorithm")
+    obstacles = [f"--speculative-algorithm {algorithm}"] if algorithm else []
+    if settings.get("frontend") == "rust":
+        obstacles.append("SGLANG_RUST_SERVER")
+    return [*obstacles, *protocol.unsupported(settings)]
 
 
 class Examination:
@@ -75,7 +87,9 @@ class Examination:
         if settings:
             self._report.about = f"SGLang {settings.get('version')}, {settings['model_path']}"
         self._check_names(status, listing)
-        if self._is_target and not settings:
+        if self._model.shadow:
+            await self._check_shadowed(settings)
+        elif self._is_target and not settings:
             self._fault(
                 "only SGLang can verify drafts, and this is not it: drop `drafters` and `lookup`"
             )
@@ -88,7 +102,7 @@ class Examination:
         link_needs_key = self._is_target and not os.environ.get(protocol.LINK_KEY_VARIABLE)
         if self._model.key:
             self._fault(f"it answers {status} to this model's key: set the engine's own API key")
-        elif link_needs_key or self._is_tail or self._config.client_keys:
+        elif link_needs_key or self._model.shadow or self._is_tail or self._config.client_keys:
             self._fault("it wants an API key: give this model `key` or `key_file`")
         else:
             self._report.about = "it takes only clients that bring its key"
@@ -144,6 +158,25 @@ class Examination:
             self._report.fingerprint = hello.fingerprint
             self._report.about += f", verifies up to {max(hello.widths) - 1} drafted tokens a step"
 
+    async def _check_shadowed(self, settings: dict[str, Any]) -> None:
+        """It only has to tokenize. What real drafts would need is advice."""
+        model, report = self._model, self._report
+        try:
+            engine = await probe(self._session, self._endpoint, model.engine, report.model)
+            await load_vocabulary(model.tokenizer, engine)
+        except (DrafterError, VocabularyError) as error:
+            return self._fault(f"its answers cannot be replayed: {error}")
+        report.fingerprint = engine.facts.fingerprint
+        report.about = f"{report.about or engine.facts.model}, in shadow mode"
+        algorithm = str(settings.get("speculative_algorithm") or "").upper()
+        if not settings:
+            self._advise("real drafts will need SGLang here: no other engine can verify them")
+        elif algorithm != "SPECTRE":
+            drop = ", ".join(_obstacles(settings))
+            self._advise(f"real drafts will need {_PLUGIN}" + (drop and f", and no {drop}"))
+            if algorithm:
+                self._advise("it speculates already, so its measured step times are too short")
+
     def _explain_no_plugin(self, settings: dict[str, Any]) -> None:
         algorithm = settings.get("speculative_algorithm")
         if str(algorithm).upper() == "SPECTRE":
@@ -151,11 +184,8 @@ class Examination:
                 f"it runs with {_PLUGIN_FLAG}, but {protocol.PATH} does not answer: see its log for"
                 " a plugin that failed to load, and look for a proxy in between"
             )
-        self._fault(f"missing: {_PLUGIN_FLAG}, with spectre-gateway installed beside SGLang")
-        obstacles = [f"--speculative-algorithm {algorithm}"] if algorithm else []
-        if settings.get("frontend") == "rust":
-            obstacles.append("SGLANG_RUST_SERVER")
-        for obstacle in (*obstacles, *protocol.unsupported(settings)):
+        self._fault(f"missing: {_PLUGIN}")
+        for obstacle in _obstacles(settings):
             self._fault(f"in the way: {obstacle}")
 
     async def _check_tail(self, settings: dict[str, Any]) -> None:

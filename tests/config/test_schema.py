@@ -48,7 +48,7 @@ def test_the_schemas_defaults_are_the_loaders(load):
         for key, rule in rules.items()
         if "default" in rule
     }
-    assert len(defaults) == 15
+    assert len(defaults) == 16
     bare = load(json.dumps(config("model.urls", 1)))
     for place, value in defaults.items():
         assert load(json.dumps(config(place, value))) == bare, place
@@ -75,6 +75,7 @@ VALUES = {  # place: (accepted, refused)
     "model.drafters": (["n", ["n"], [], None], [{"n": 1}, ["n", "n"]]),
     "model.mode": (["auto", "Parallel", "hybrid"], ["fast", False, 1]),
     "model.speculate": ([0, 0.5, 1, "10%", "0.1", True, "off"], [2, -0.1, "half", [1]]),
+    "model.shadow": ([0, False, "0%"], [2, -0.1, "some", [1]]),
     "model.engine": (["vLLM", "llama.cpp", "openai"], ["llamacpp", "llamaxcpp", 1]),
     "model.tokenizer": (["org/model", "tiktoken:o200k_base"], ["", None, ["a"]]),
     "model.window": ([32, "4_096"], [8, "long", 1.5]),
@@ -114,4 +115,5 @@ def test_an_example_passes_the_schema_and_spectre_check(example, monkeypatch, ca
     assert (example.parent / text.partition("$schema=")[2].split()[0]).is_file()
     assert main(["check", "--config", str(example), "--offline"]) == 0
     printed = capsys.readouterr().out
-    assert "with drafts from" in printed and "hunter2" not in printed
+    role = "in shadow mode, with 5% of answers" if example.stem == "shadow" else "with drafts from"
+    assert role in printed and "hunter2" not in printed

@@ -1,0 +1,131 @@
+"""Does shadow mode measure the acceptance that real drafting then finds?
+
+    python -m benchmarks.shadow [--target MODEL] [--tail llama.cpp] [--prompts FILE]
+
+The same prompts go through a gateway in shadow mode, then through one that drafts, for each
+of --modes. The first sends no tags, so the engine answers as a stock one. Its answers also go, as
+a log, through `spectre shadow`.
+"""
+
+import argparse
+import asyncio
+import json
+import time
+from pathlib import Path
+from typing import Any
+
+from benchmarks import results, rig, sides
+from spectre.gateway.tools import prompts, showcase, stream
+from spectre.gateway.tools.figures import divide
+from spectre.gateway.tools.terminal import ToolError, note
+
+TOLERANCE = 0.1
+REPLAY_SECONDS = 120
+FORECAST_SECONDS = 15
+
+
+class ShadowGateway(sides.Gateway):
+    async def warm_up(self) -> None:
+        await rig.await_ready(self._session, f"{self.endpoint.url}/spectre/ready", self.server)
+        await self.until(lambda pair: not pair["problem"], sides.LINK_SECONDS)
+        # A drafting gateway has judged this answer too.
+        await self._ask([{"role": "user", "content": showcase.WARM_UP}], sides.WARM_UP_TOKENS)
+        await self.replayed(1)
+
+    async def replayed(self, answers: int) -> dict[str, Any]:
+        return await self.until(lambda pair: pair["answers"] >= answers, REPLAY_SECONDS)
+
+    async def until(self, condition: Any, seconds: float) -> dict[str, Any]:
+        deadline = time.monotonic() + seconds
+        while True:
+            async with self._session.get(f"{self.endpoint.url}/spectre/status") as response:
+                pair = (await response.json())["models"]["target"]["shadow"][0]
+            if condition(pair):
+                return pair
+            if time.monotonic() > deadline:
+                raise ToolError(f"the shadow is stuck: {pair}")
+            await asyncio.sleep(sides.POLL_SECONDS)
+
+
+async def _shadow_gateway(servers: sides.Servers, tail: sides.Tail) -> ShadowGateway:
+    drafting, sides.Gateway = sides.Gateway, ShadowGateway  # which waits for no link
+    try:
+        return await servers.gateway(tail, {"shadow": "100%"})
+    finally:
+        sides.Gateway = drafting
+
+
+def _rate(answers: list[stream.Answer]) -> float | None:
+    return divide(sum(a.decode_tokens for a in answers), sum(a.decode_seconds for a in answers))
+
+
+async def _offline(
+    engines: rig.Rig, tail: sides.Tail, log: Path, step_ms: dict[str, float]
+) -> dict[str, Any]:
+    steps = ",".join(f"{rows}={ms}" for rows, ms in step_ms.items())
+    flags = ["--target", engines.stock.url, "--drafter", tail.endpoint.url, "--step-ms", steps]
+    tool = await asyncio.create_subprocess_exec(
+        *sides.GATEWAY, "shadow", *flags, "--profile", log.parent, log
+    )
+    if await tool.wait():
+        raise ToolError("`spectre shadow` failed")
+    return json.loads((log.parent / "target--drafter.json").read_text())
+
+
+async def measure(args: argparse.Namespace, engines: rig.Rig) -> None:
+    short = [p for p in prompts.load(args.prompts) if len(json.dumps(p.messages)) < 1000]
+    chosen = prompts.choose(short, None)[: args.count]
+
+    async def ask(gateway: sides.Gateway, prompt: prompts.Prompt) -> stream.Answer:
+        body = rig.BODY | {"messages": prompt.messages, "max_tokens": args.max_tokens}
+        return await stream.ask(engines.session, gateway.endpoint, body | {"cache_salt": rig.SALT})
+
+    with sides.Servers(engines, args.set) as servers:
+        (tail,) = await servers.tails(sides.TAILS[args.tail])
+        note("Shadow mode")
+        shadow, plain = await _shadow_gateway(servers, tail), []
+        for prompt in chosen:
+            plain.append(await ask(shadow, prompt))
+        await shadow.replayed(1 + len(chosen))
+        pair = await shadow.until(lambda pair: pair["predicted_speed_up"], FORECAST_SECONDS)
+        shadow.stop()
+
+        real = {}
+        for mode in args.modes:
+            note(f"Real drafts, mode {mode}")
+            gateway = await servers.gateway(tail, {"mode": mode})
+            answers = [await ask(gateway, prompt) for prompt in chosen]
+            real[mode] = {
+                "acceptance": (await gateway.speculation())["estimates"]["acceptance"],
+                "speed_up": divide(_rate(answers), _rate(plain)),
+            }
+            gateway.stop()
+
+        log = servers.logs / "answers.jsonl"
+        with log.open("w") as file:
+            for prompt, answer in zip(chosen, plain, strict=True):
+                said = {"role": "assistant", "content": answer.text}
+                print(json.dumps({"messages": [*prompt.messages, said]}), file=file)
+        offline = await _offline(engines, tail, log, pair["profile"]["step_ms"])
+
+    title = f"{engines.state.target} with {args.tail}: {pair['tokens']} tokens"
+    results.head(title, ["", "acceptance", "shadow's error", "speed-up"])
+    predicted = f"{pair['predicted_speed_up']:.2f}x, simulated"
+    results.row(["shadow, live", f"{pair['acceptance']:.3f}", "", predicted])
+    results.row(["shadow, offline", f"{offline['acceptance']:.3f}", "", ""])
+    errors = {mode: pair["acceptance"] / each["acceptance"] - 1 for mode, each in real.items()}
+    for mode, each in real.items():
+        figures = f"{each['acceptance']:.3f}", f"{errors[mode]:+.1%}", f"{each['speed_up']:.2f}x"
+        results.row([f"real drafts, {mode}", *figures])
+    results.save(args.json, "shadow", {"live": pair, "offline": offline, "real": real})
+    if missed := [mode for mode, error in errors.items() if abs(error) > TOLERANCE]:
+        raise ToolError(f"shadow mode is over {TOLERANCE:.0%} off in mode {' and '.join(missed)}")
+
+
+if __name__ == "__main__":
+    parser = rig.parser(__doc__)
+    results.add_options(parser, max_tokens=48)
+    parser.add_argument("--tail", choices=sides.TAILS, default="llama.cpp")
+    parser.add_argument("--count", type=int, default=4, help="prompts; default: 4")
+    parser.add_argument("--modes", nargs="+", default=["auto"], help="default: auto")
+    rig.run(parser.parse_args(), measure)

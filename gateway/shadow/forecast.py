@@ -1,0 +1,78 @@
+"""The speed-up that the simulator predicts for a profile.
+
+It runs as a child process: in a thread it would hold the GIL, and so delay the answers passing by.
+"""
+
+import asyncio
+import contextlib
+import logging
+import os
+import sys
+import time
+
+import msgspec
+
+from ..speculation.profile import Profile
+
+logger = logging.getLogger(__name__)
+
+LEAST_TOKENS = 100  # before a first prediction
+REST_SECONDS = 300.0  # between two, unless the tokens have doubled
+MAX_STREAMS = 64
+RUN_SECONDS = 120.0
+
+
+async def predict(profile: Profile, streams: int) -> float | None:
+    """None, with a warning, if the simulation fails."""
+    pipe, nowhere = asyncio.subprocess.PIPE, asyncio.subprocess.DEVNULL
+    try:
+        child = await asyncio.create_subprocess_exec(
+            sys.executable, "-P", "-m", __name__, stdin=pipe, stdout=pipe, stderr=nowhere
+        )
+        try:
+            async with asyncio.timeout(RUN_SECONDS):
+                output, _ = await child.communicate(msgspec.json.encode((profile, streams)))
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                child.kill()
+            await child.wait()
+        return round(float(output), 2)
+    except (OSError, ValueError):
+        logger.warning("the simulation of %s with %s failed", profile.target, profile.tail)
+        return None
+
+
+class Forecast:
+    """Of one pair: the last prediction, renewed now and then."""
+
+    def __init__(self, turns: asyncio.Lock) -> None:
+        """`turns` lets only one simulation run at a time."""
+        self.speed_up: float | None = None
+        self.streams = 1  # that it is for
+        self.task: asyncio.Task[None] | None = None
+        self._turns = turns
+        self._tokens, self._at = 0, time.monotonic()
+
+    def is_due(self, tokens: int) -> bool:
+        if tokens < LEAST_TOKENS or (self.task and not self.task.done()):
+            return False
+        return tokens >= 2 * self._tokens or time.monotonic() > self._at + REST_SECONDS
+
+    def renew(self, profile: Profile, streams: int, tokens: int) -> None:
+        async def run(streams: int) -> None:
+            async with self._turns:
+                self.speed_up, self.streams = await predict(profile, streams), streams
+
+        self._tokens, self._at = tokens, time.monotonic()
+        self.task = asyncio.create_task(run(min(streams, MAX_STREAMS)))
+
+
+def main() -> None:
+    from ..simulation.predict import speed_up
+
+    os.nice(5)
+    print(speed_up(*msgspec.json.decode(sys.stdin.buffer.read(), type=tuple[Profile, int])))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,171 @@
+"""Walks finished answers with one tail, as a target that waits for each draft would.
+
+The tail drafts from the answer so far. Its tokens are judged up to the first wrong one, and the
+next draft starts after that. So every token of an answer but the first is judged exactly once.
+"""
+
+import itertools
+from collections import Counter, deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from ..caller import Caller
+from ..draft_metrics import DraftMetrics
+from ..loan import Loan, Pairing
+from ..speculation.lookup import Lookup
+from ..speculation.messages import Ask, Call, CallFailed, Drafted, Event, Reply, Settings
+from ..speculation.planner import Planner
+from ..vocabulary.base import shared
+from .measures import Findings, TargetPace
+from .tokens import Sample
+
+LENGTHS = (3, 2, 5)  # in turn, which tells a call's overhead from a token's time
+MAX_BATCH = 8
+
+
+@dataclass(eq=False, repr=False)
+class Walk:
+    sequence: int
+    sample: Sample
+    lookup: Lookup
+    position: int = 1  # the first token comes out of the prefill
+    right: int = 0
+    copied: int = 0
+    warm: bool = False  # the tail has read the prompt
+
+    @property
+    def left(self) -> int:
+        return len(self.sample.output) - self.position
+
+    def judge(self, guess: Sequence[int]) -> None:
+        """An empty guess is a wrong one, as in real drafting."""
+        truth = self.sample.output[self.position : self.position + max(1, len(guess))]
+        right = shared(guess, truth)
+        for token in truth[: right + 1]:
+            if match := self.lookup.match:
+                self.copied += self.lookup.token(match) == token
+            self.lookup.commit(token)
+            self.position += 1
+        self.right += right
+
+
+class Replay:
+    """One call at a time, with the least worth that the tail's lender knows."""
+
+    def __init__(
+        self,
+        queue: deque[Sample],
+        pace: TargetPace,
+        metrics: DraftMetrics,
+        ended: Callable[[Walk | None], None],
+    ) -> None:
+        """The replicas of a drafter share a `queue`. `ended` gets None for a walk cut short."""
+        self.findings = Findings()
+        self.walks: deque[Walk] = deque()
+        self._queue, self._pace, self._ended = queue, pace, ended
+        self._planner = Planner(Settings())  # by its estimates, a loan shortens long prompts
+        self._prompts: dict[int, tuple[Sequence[int], str | None]] = {}
+        self._caller = Caller(self, self._prompts, metrics, self._handle)
+        self._loan: Loan | None = None
+        self._call: tuple[Call, list[Walk], bool] | None = None  # and whether its time counts
+        self._numbers, self._turns = itertools.count(1), itertools.count()
+        self._calls_by_size = Counter[int]()
+
+    def use(self, pairing: Pairing | None) -> None:
+        """After any change in the config, the tail or the queue."""
+        if self._loan and self._loan.pairing != pairing:
+            loan, self._loan, self._call = self._loan, None, None
+            self._caller.close()
+            loan.end()
+            for walk in list(self.walks):
+                self._end(walk)
+        if pairing and not self._loan:
+            self._loan = Loan(pairing, self._planner, self, self._pace.prefill_rate)
+        self._go_on()
+
+    def _go_on(self) -> None:
+        if (loan := self._loan) is None or self._call:
+            return
+        self._admit(loan)
+        if not self.walks:
+            return
+        tail, turnstile = loan.watch.tail, loan.watch.turnstile
+        walks = [walk for walk in self.walks if not walk.warm][:1] or self._batch()
+        self._calls_by_size[len(walks)] += 1
+        length = LENGTHS[self._calls_by_size[len(walks)] % len(LENGTHS)]
+        length = min(length, tail.terms.draft_steps, max(walk.left for walk in walks))
+        asks = tuple(Ask(w.sequence, tuple(w.sample.output[: w.position]), length) for w in walks)
+        url, warm = tail.endpoint.url, walks[0].warm
+        seconds = self._planner.tail(url).time.predict(len(walks), length)
+        call = Call(next(self._numbers), url, asks, warm, seconds, worth=0.0)
+        # Beside a tail's own users a call is slower, so it counts only for want of any other.
+        self._call = call, walks, warm and not (turnstile.busy and self.findings.call_ms())
+        self._caller.call(call, loan)
+
+    def _admit(self, loan: Loan) -> None:
+        if not self._queue:
+            return
+        offer, turnstile, before = loan.offer(), loan.watch.turnstile, len(self.walks)
+        alone = not (offer.shared or turnstile.lender.borrowers - {self})
+        seats = 0 if offer.draining else min(offer.seats, MAX_BATCH) if alone else 1
+        if slots := loan.pairing.engine.facts.slots:
+            self.findings.seats = max(self.findings.seats or 1, min(offer.seats, slots, 1 << 20))
+        while self._queue and len(self.walks) < seats:
+            samples = (*(walk.sample for walk in self.walks), self._queue[0])
+            tokens = sum(min(len(s.prompt) + len(s.output), offer.window) for s in samples)
+            if self.walks and tokens > offer.tokens:
+                break
+            sample, sequence = self._queue.popleft(), next(self._numbers)
+            self._prompts[sequence] = sample.prompt, sample.cache_salt
+            self.walks.append(Walk(sequence, sample, Lookup(sample.prompt, sample.output[:1])))
+            for rows, milliseconds in self._pace.step_ms().items():
+                self._planner.step_time.observe(rows, milliseconds / 1000)
+        if len(self.walks) != before:
+            turnstile.demand(self, len(self.walks))
+
+    def _batch(self) -> list[Walk]:
+        """Mostly the largest power of two. The smaller ones take turns, to be timed as well."""
+        doublings, turn = len(self.walks).bit_length() - 1, next(self._turns)
+        size = 1 << (turn // 3 % doublings if doublings and not turn % 3 else doublings)
+        self.walks.rotate(size)
+        return list(self.walks)[:size]
+
+    def _handle(self, event: Event) -> None:
+        if not (isinstance(event, Drafted | CallFailed) and self._call):
+            return
+        call, walks, timed = self._call
+        if event.call != call.call:
+            return
+        if isinstance(event, Drafted):
+            if timed and all(reply.tokens for reply in event.replies.values()):
+                timing = len(walks), call.asks[0].count, event.seconds
+                self.findings.timed(*timing)
+                self._planner.tail(call.tail).time.observe(*timing)
+            for walk in walks:
+                self._take(walk, event.replies.get(walk.sequence, Reply(())))
+        for walk in walks:
+            if isinstance(event, CallFailed) or not walk.left:
+                self._end(walk)
+        self._call = None
+        self._go_on()
+
+    def _take(self, walk: Walk, reply: Reply) -> None:
+        walk.warm = not reply.reading and (walk.warm or bool(reply.tokens))
+        if not reply.reading:
+            walk.judge(reply.tokens)
+            self.findings.confidences |= bool(reply.confidences)
+
+    def _end(self, walk: Walk) -> None:
+        """Only whole answers count: their starts are harder to guess than their ends."""
+        self.walks.remove(walk)
+        del self._prompts[walk.sequence]
+        if loan := self._loan:
+            loan.close(walk.sequence)
+            loan.watch.turnstile.demand(self, len(self.walks))
+        if not walk.left:
+            findings = self.findings
+            findings.answers += 1
+            findings.tokens += walk.position - 1
+            findings.right += walk.right
+            findings.copied += walk.copied
+        self._ended(None if walk.left else walk)

@@ -1,0 +1,68 @@
+"""All that the gateway knows of shadow mode: a tap for a sampled request, and a status."""
+
+import asyncio
+from collections.abc import Iterable
+from typing import Any
+
+from prometheus_client import CollectorRegistry
+
+from ..accelerator import Accelerator, Shadowed
+from .measures import TargetPace
+from .metrics import ShadowMetrics
+from .shadow import Shadow
+from .tap import Tap
+from .tokens import Source
+
+
+class Shadows:
+    def __init__(self, accelerator: Accelerator, registry: CollectorRegistry | None) -> None:
+        self._accelerator, self._metrics = accelerator, ShadowMetrics(registry)
+        self._shadows: dict[str, Shadow] = {}
+        self._simulating = asyncio.Lock()
+        self._closing: set[asyncio.Task[None]] = set()
+        accelerator.tail_changed = self._tail_changed
+
+    def configure(self, replicas: Iterable[Shadowed]) -> None:
+        """Right after the accelerator has been given the same replicas."""
+        wanted: dict[str, list[Shadowed]] = {}
+        for replica in replicas:
+            wanted.setdefault(replica.model, []).append(replica)
+        before, self._shadows = self._shadows, {}
+        for model, group in wanted.items():
+            target, endpoints = group[0], tuple(replica.endpoint for replica in group)
+            source = Source(model, endpoints, target.engine, target.tokenizer)
+            if model in before and _is_same_model(before[model].tokens.source, source):
+                self._shadows[model] = before.pop(model)
+                self._shadows[model].configure(target, source)
+            else:
+                self._shadows[model] = Shadow(
+                    target, source, self._accelerator, self._metrics, TargetPace(), self._simulating
+                )
+        for shadow in before.values():
+            for task in shadow.close():
+                self._closing.add(task)
+                task.add_done_callback(self._closing.discard)
+
+    def tap(self, model: str, route: str, request: bytes) -> Tap | None:
+        shadow = self._shadows.get(model)
+        return shadow.tap(route, request) if shadow else None
+
+    def status(self, model: str) -> list[dict[str, Any]] | None:
+        """One entry for each replica of each drafter. None if the model is not shadowed."""
+        shadow = self._shadows.get(model)
+        return shadow.status() if shadow else None
+
+    async def close(self) -> None:
+        self.configure(())
+        await asyncio.gather(*self._closing, return_exceptions=True)
+
+    def _tail_changed(self, url: str) -> None:
+        for shadow in self._shadows.values():
+            if any(tail.endpoint.url == url for tail in shadow.target.tails):
+                shadow.refresh()
+
+
+def _is_same_model(old: Source, new: Source) -> bool:
+    """Replicas may come and go, as long as one stays."""
+    stays = {each.url for each in old.endpoints} & {each.url for each in new.endpoints}
+    return bool(stays) and (old.engine, old.tokenizer) == (new.engine, new.tokenizer)

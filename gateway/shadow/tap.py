@@ -1,0 +1,72 @@
+"""Listens to one sampled answer, after its bytes have gone to the client."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from time import monotonic
+
+from .exchange import MAX_BYTES, MAX_TOKENS, Answer, Skip
+
+
+@dataclass
+class Timing:
+    """Of one answer."""
+
+    # Seconds between two events that had tokens, by the requests in flight.
+    gaps: defaultdict[int, list[float]] = field(default_factory=lambda: defaultdict(list))
+    events: int = 0
+    first_token: float | None = None  # seconds, of a stream
+    seconds: float = 0.0
+    in_flight: int = 1  # when its last bytes came
+
+
+class Tap:
+    def __init__(self, request: bytes, ended: Callable[["Tap"], None]) -> None:
+        self.request, self.answer, self.timing = request, Answer(), Timing()
+        self.skip: Skip | None = Skip("failed")  # until an engine begins to answer
+        self._ended = ended
+        self._start = self._last = monotonic()
+        self._streams = False
+        self._pending = bytearray()
+
+    def begin(self, content_type: bytes) -> None:
+        self.skip, self._streams = None, content_type.startswith(b"text/event-stream")
+
+    def saw(self, content: bytes, in_flight: int) -> None:
+        if self.skip or self.answer.full:
+            return
+        self._pending += content
+        if len(self._pending) > MAX_BYTES:
+            self.skip, self._pending = Skip("too_large"), bytearray()
+        elif self._streams and b"\n" in content:
+            *lines, rest = bytes(self._pending).split(b"\n")
+            self._pending = bytearray(rest)
+            try:
+                self._time(sum(map(self.answer.add_line, lines)), in_flight)
+            except Skip as skip:
+                self.skip = Skip(skip.reason)  # with no traceback, which holds the text
+        self.timing.in_flight = in_flight
+
+    def end(self, whole: bool) -> None:
+        self.timing.seconds = monotonic() - self._start
+        # Many clients hang up at a stream's last event, before its last byte.
+        if not (self.skip or whole or self.answer.finished or self.answer.full):
+            self.skip = Skip("failed")
+        self._ended(self)
+
+    def read(self) -> Answer:
+        """A whole answer is parsed only here, off the request's own path."""
+        if not self._streams:
+            self.answer.add(bytes(self._pending))
+        return self.answer
+
+    def _time(self, events: int, in_flight: int) -> None:
+        if not events:
+            return
+        timing, now = self.timing, monotonic()
+        if timing.first_token is None:
+            timing.first_token = now - self._start
+        elif in_flight == timing.in_flight and timing.events < MAX_TOKENS:
+            timing.gaps[in_flight].append((now - self._last) / events)
+        timing.events += events
+        self._last = now
