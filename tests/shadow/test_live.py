@@ -1,0 +1,198 @@
+"""A whole gateway in shadow mode. tests/engine/test_shadow.py has real engines."""
+
+import asyncio
+import json
+import logging
+import socket
+from pathlib import Path
+
+import aiohttp
+import msgspec
+import pytest
+
+from spectre.engine_patches.protocol import PATH, TAG_HEADER
+from spectre.gateway import config_file, server
+from spectre.gateway.config import ConfigError
+from spectre.gateway.listeners import Listeners
+from spectre.gateway.shadow import shadow
+from spectre.gateway.speculation.profile import Profile
+from tests.proxy.scripted import until
+from tests.shadow.servers import RIGHT, TOKENS
+
+SECRET = "A private matter"
+CHAT = "/v1/chat/completions"
+BODIES = {
+    CHAT: {"messages": [{"role": "user", "content": SECRET}]},
+    "/v1/completions": {"prompt": SECRET},
+    "/generate": {"text": SECRET},
+}
+
+
+def load(models):
+    return config_file.load(Path("spectre.yaml"), lambda _: json.dumps({"models": models}).encode())
+
+
+class Front:
+    def __init__(self, target, tail, session):
+        self.target, self.tail, self.session = target, tail, session
+        self.gateway = server.Gateway(self.config())
+
+    def config(self, big=(), small=(), **more):
+        big = {"urls": self.target.url, "drafters": ["small", *more], "shadow": 1, **dict(big)}
+        return load({"big": big, "small": {"urls": self.tail.url, **dict(small)}, **more})
+
+    async def reload(self, **settings):
+        await self.gateway.apply(self.config(**settings))
+
+    async def ask(self, path=CHAT, headers=None, **body):
+        body = BODIES.get(path, {}) | body
+        async with self.session.post(self.url + path, json=body, headers=headers) as response:
+            return await response.read()
+
+    def pair(self, at=0):
+        return self.gateway.shadows.status("big")[at]
+
+    async def replayed(self, answers, at=0):
+        await until(lambda: self.pair(at)["answers"] == answers)
+        return self.pair(at)
+
+    def metric(self, name, **labels):
+        name, labels = f"spectre_shadow_{name}_total", {"model": "big", **labels}
+        return self.gateway.metrics.registry.get_sample_value(name, labels) or 0
+
+
+@pytest.fixture
+async def front(target, tail, caplog):
+    caplog.set_level(logging.DEBUG, "spectre")
+    sock = socket.create_server(("127.0.0.1", 0))
+    async with aiohttp.ClientSession() as session:
+        front = Front(target, tail, session)
+        front.url = f"http://127.0.0.1:{sock.getsockname()[1]}"
+        await front.gateway.start(Listeners(sock, None))
+        try:
+            await until(lambda: not front.pair()["problem"])
+            yield front
+        finally:
+            await front.gateway.close()
+    records = caplog.get_records("call")
+    assert not [r for r in records if r.levelno >= logging.ERROR or SECRET in str(vars(r))]
+
+
+@pytest.mark.parametrize("stream", [True, False])
+@pytest.mark.parametrize("path", BODIES)
+async def test_an_answer_passes_untouched_and_each_token_is_judged_once(
+    front, target, tail, caplog, path, stream
+):
+    assert await front.ask(path, stream=stream) == b"".join(target.body(path, stream))
+    pair = await front.replayed(1)
+    assert (pair["tokens"], pair["acceptance"]) == (TOKENS, RIGHT / TOKENS)
+    assert front.metric("tokens_right", source="small") == RIGHT
+    prompt = f"user: {SECRET}\nassistant: " if path == CHAT else SECRET
+    assert tail.text(tail.drafts[0]["input_ids"][0]) == prompt + "a"
+
+    profile = msgspec.convert(pair["profile"], Profile, str_keys=True)
+    assert list(profile.step_ms) == list(profile.call_ms) == [1]
+    assert profile.copied >= 2 / TOKENS  # the second "bc"
+    assert stream != any("No answer was streamed" in each for each in profile.assumptions)
+    assert TAG_HEADER not in target.seen[0] and PATH not in target.paths
+    assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
+
+
+async def test_enough_answers_give_a_prediction(front):
+    await asyncio.gather(*(front.ask(stream=True) for _ in range(12)))
+    pair = await front.replayed(12)
+    assert pair["acceptance"] == RIGHT / TOKENS
+    assert max(len(call["input_ids"]) for call in front.tail.drafts) > 1
+    assert max(map(int, pair["profile"]["step_ms"])) > 1
+    async with asyncio.timeout(120):
+        while front.pair()["predicted_speed_up"] is None:
+            await asyncio.sleep(0.05)
+    assert 0.5 < front.pair()["predicted_speed_up"] < 8
+
+
+async def test_only_the_share_is_sampled_and_the_header_opts_out(front, monkeypatch):
+    await front.reload(big={"shadow": "30%", "speculate": 0})
+    for draw, switch, text in ((0.31, "on", "no"), (0.0, "off", "no"), (0.29, "on", "yes")):
+        monkeypatch.setattr("random.random", lambda draw=draw: draw)
+        await front.ask("/generate", {"x-spectre": switch}, text=text)
+    await front.replayed(1)
+    assert {front.tail.text(call["input_ids"][0][:3]) for call in front.tail.drafts} == {"yes"}
+
+
+async def test_what_cannot_be_replayed_is_counted(front, target):
+    picture = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "a"}}]}]
+    await front.ask("/v1/responses")
+    await front.ask(messages=picture)
+    await front.ask(messages=7)
+    await front.ask("/v1/completions", prompt=["a", "b"])
+    target.answer = "a"
+    await front.ask("/generate")
+    target.status = 400
+    await front.ask()
+    reasons = "route", "media", "unreadable", "batch", "too_short", "failed"
+    await until(lambda: all(front.metric("skipped", reason=each) == 1 for each in reasons))
+    assert not front.tail.drafts
+
+
+async def test_tools_reach_the_template_and_tenants_keep_their_own_cache(front, tail):
+    for done, salt in enumerate(("one", "two"), 1):
+        await front.ask(cache_salt=salt, tools=[{"type": "function"}])
+        await front.replayed(done)
+    salts = {call["cache_salt"][0] for call in tail.drafts}
+    assert len(salts) == 2 and not salts & {"one", "two"}
+    assert tail.text(tail.drafts[0]["input_ids"][0]).startswith("tools\n")
+
+
+async def test_a_tails_own_user_comes_first_and_the_queue_is_bounded(front, tail, monkeypatch):
+    monkeypatch.setattr(shadow, "MAX_QUEUED", 2)
+    monkeypatch.setattr("spectre.gateway.speculation.allowance.MAX_DEBT", 1e9)
+    await front.reload(small={"max_slowdown": 0})
+    tail.open.clear()
+    native = asyncio.create_task(front.ask(model="small"))
+    await until(lambda: tail.seen)
+    for _ in range(6):
+        await front.ask(stream=True)
+    await until(lambda: front.metric("skipped", reason="backlog") == 3)
+    assert not tail.drafts
+    tail.open.set()
+    await native
+    await front.replayed(3)
+
+
+async def test_a_reload_keeps_what_was_learned_of_unchanged_pairs(front, servers):
+    await front.ask()
+    await front.replayed(1)
+    other = await servers(shift=5)
+    await front.reload(big={"shadow": "100%"}, small={"draft_steps": 2}, other={"urls": other.url})
+    await until(lambda: not front.pair(1)["problem"])
+    await front.ask()
+    await front.replayed(2)
+    translated = await front.replayed(1, at=1)
+    assert other.text(other.drafts[0]["input_ids"][0]).startswith(f"user: {SECRET}")
+    assert translated["acceptance"] == pytest.approx(RIGHT / TOKENS, abs=0.1)
+
+    await front.reload(small={"lend": "off"})
+    await front.ask()
+    assert (front.pair()["problem"], front.pair()["answers"]) == ("lend is off", 2)
+    assert front.metric("skipped", reason="no_drafter") == 1
+
+    await front.reload(big={"shadow": 0})
+    await front.ask()
+    assert front.gateway.shadows.status("big") is None and TAG_HEADER in front.target.seen[-1]
+
+
+@pytest.mark.parametrize("status", [400, 500])
+async def test_a_tail_that_fails_spoils_no_figure(front, tail, status):
+    tail.draft_status = status
+    await front.ask()
+    await until(lambda: front.metric("skipped", reason="interrupted") == 1)
+    assert front.pair()["acceptance"] is None
+    tail.draft_status = 200
+    await until(lambda: not front.pair()["problem"])
+    await front.ask()
+    assert (await front.replayed(1))["tokens"] == TOKENS
+
+
+def test_a_shadow_needs_drafters():
+    with pytest.raises(ConfigError, match=r"models\.big\.shadow: needs `drafters`"):
+        load({"big": {"urls": 1, "shadow": "5%"}})

@@ -1,0 +1,108 @@
+"""From an answer's bytes and times to a profile's figures."""
+
+import re
+from pathlib import Path
+from typing import get_args
+
+import pytest
+
+from spectre.gateway.shadow import tap as tap_module
+from spectre.gateway.shadow.exchange import MAX_BYTES, Answer, Question, Reason, Skip
+from spectre.gateway.shadow.measures import Findings, TargetPace
+from spectre.gateway.shadow.tap import Tap, Timing
+from spectre.gateway.shadow.tokens import _output
+from spectre.gateway.speculation.profile import CallTime
+from spectre.gateway.vocabulary.base import Vocabulary
+from tests.shadow.servers import event
+
+
+def delta(index=0, finish=None, **said):
+    return event({"choices": [{"index": index, "delta": said, "finish_reason": finish}]})
+
+
+def listen(pieces, whole=True):
+    tap = Tap(b"", lambda _: None)
+    tap.begin(b"text/event-stream; charset=utf-8")
+    for piece in pieces:
+        tap.saw(piece, 1)
+    tap.end(whole)
+    return tap
+
+
+def test_a_stream_may_be_split_anywhere_and_only_its_first_choice_counts():
+    stream = b": ping\r\n\r\n" + delta(role="assistant") + delta(reasoning_content="Hm")
+    stream += delta(content="é") + delta(1, content="other") + delta(content="!", finish="stop")
+    for size in (1, 7, len(stream)):
+        tap = listen((stream[at : at + size] for at in range(0, len(stream), size)), whole=False)
+        assert (tap.skip, tap.read().reasoning, tap.read().text) == (None, "Hm", "é!")
+
+
+@pytest.mark.parametrize(
+    ("pieces", "whole", "reason"),
+    [
+        ([delta(content="a")], False, "failed"),
+        ([delta(content="a", finish="abort")], True, "failed"),
+        ([event({"error": {"message": "a"}})], True, "failed"),
+        ([b"data: \xff\n"], True, "unreadable"),
+        ([event({"output_ids": [-1]})], True, "unreadable"),
+        ([b"a" * MAX_BYTES, b"a"], True, "too_large"),
+    ],
+)
+def test_a_broken_stream_is_skipped(pieces, whole, reason):
+    assert listen(pieces, whole).skip.reason == reason
+
+
+@pytest.mark.parametrize("runs", [([5], [5, 5], [5, 5, 6]), ([5], [5], [6])])
+def test_generate_streams_all_so_far_or_only_what_is_new(runs):
+    counted = enumerate(runs, 1)
+    events = [event({"output_ids": r, "meta_info": {"completion_tokens": n}}) for n, r in counted]
+    assert listen(events).read().ids == [5, 5, 6]
+
+
+@pytest.mark.parametrize("tokens_an_event", [1, 3])
+def test_step_times_go_by_the_requests_in_flight_and_leave_out_stalls(monkeypatch, tokens_an_event):
+    now = [0.0]
+    monkeypatch.setattr(tap_module, "monotonic", lambda: now[0])
+    tap = Tap(b"", lambda _: None)
+    tap.begin(b"text/event-stream")
+    steps = [(1, 0.5), *[(1, 0.02)] * 6, (4, 0.9), *[(4, 0.03)] * 6, (4, 2.0)]
+    for in_flight, seconds in steps:
+        now[0] += seconds * tokens_an_event
+        tap.saw(delta(content="a"), in_flight)
+    pace = TargetPace()
+    pace.observe(Timing(seconds=60), 10, 20)  # not streamed, so it does not count
+    pace.observe(tap.timing, 1000, len(steps) * tokens_an_event)
+    assert pace.step_ms() == {1: 20, 4: 30}
+    assert pace.prefill_rate() == pytest.approx(2000 / tokens_an_event)
+
+
+def test_call_times_tell_overhead_from_tokens_despite_a_stall():
+    findings = Findings()
+    for tokens in (2, 3, 5) * 3:
+        findings.timed(1, tokens, 0.004 + 0.002 * tokens)
+    findings.timed(1, 5, 3.0)
+    findings.timed(8, 5, 3.0)  # too few
+    assert findings.call_ms() == {1: CallTime(4, 2)}
+
+
+async def test_reasoning_gets_its_markers_back():
+    def vocabulary(pattern):
+        pieces = ["<think>", "</think>", *map(chr, range(128))]
+
+        async def tokenize(text):
+            return [pieces.index(piece) for piece in re.findall(pattern, text, re.S)]
+
+        return Vocabulary([p.encode() for p in pieces], frozenset(), tokenize=tokenize, render=None)
+
+    answer, thinker = Answer(), vocabulary("</?think>|.")
+    answer.reasoning, answer.text = "Hm\n", "Yes"
+    for prompt, opening in (([99], b"<think>\n"), ([0, 12], b"")):
+        output = await _output(Question(), answer, prompt, thinker)
+        assert b"".join(thinker.spell(output)) == opening + b"Hm\n</think>\n\nYes"
+    with pytest.raises(Skip, match="reasoning"):
+        await _output(Question(), answer, [99], vocabulary("."))
+
+
+def test_the_manual_has_every_reason():
+    text = (Path(__file__).parents[2] / "docs/shadow.md").read_text().partition("| Reason |")[2]
+    assert re.findall(r"^\| `(\w+)`", text.partition("\n\n")[0], re.M) == [*get_args(Reason)]
