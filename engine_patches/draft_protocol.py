@@ -39,6 +39,7 @@ class Call(Struct, frozen=True, omit_defaults=True):
     updates: Annotated[list[Update], Meta(max_length=MAX_STREAMS)] = []
     close: Annotated[list[StreamId], Meta(max_length=MAX_STREAMS)] = []
     steps: Annotated[int, Meta(ge=1, le=MAX_STEPS)] = 10  # in a row, before native requests' turn
+    brief: bool = False  # the reply may leave out probabilities and second choices
 
 
 class Drafted(Struct, omit_defaults=True):

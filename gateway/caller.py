@@ -73,10 +73,16 @@ class Caller:
         asks = [ask for ask in call.asks if ask.sequence in self._prompts]
         try:
             for ask in asks:
-                loan.open(ask.sequence, *self._prompts[ask.sequence])
-            most = running.ticket.steps
+                if ask.sequence not in loan.streams:
+                    loan.open(ask.sequence, *self._prompts[ask.sequence])
+            most, brief = running.ticket.steps, call.brief
             guesses = await loan.draft(
-                [Request(ask.sequence, ask.continuation, min(ask.count, most)) for ask in asks]
+                [
+                    Request(
+                        ask.sequence, ask.continuation, min(ask.count, most), ask.settled, brief
+                    )
+                    for ask in asks
+                ]
             )
             replies = {
                 ask.sequence: Reply(
@@ -103,9 +109,9 @@ class Caller:
         """Returns the tokens that the call added to the tail's cache."""
         source = loan.watch.tail.name
         self._metrics.call_seconds.labels(source).inc(seconds)
-        prompt = sum(guess.usage.prompt for guess in guesses)
-        cached = sum(guess.usage.cached for guess in guesses)
-        generated = sum(guess.usage.generated for guess in guesses)
+        prompt = sum([guess.usage.prompt for guess in guesses])
+        cached = sum([guess.usage.cached for guess in guesses])
+        generated = sum([guess.usage.generated for guess in guesses])
         for kind, count in (("prompt", prompt), ("cached", cached), ("generated", generated)):
             self._metrics.tail_tokens.labels(source, kind).inc(count)
         if not call.warm:

@@ -97,13 +97,16 @@ class Endpoint:
                     raise Refused(
                         429, "too_many_calls", f"{MAX_BACKLOG} bytes of calls are waiting"
                     )
-            answer = await self._ask(parse(body, self._manager.model_config.vocab_size), receive)
+            call = parse(body, self._manager.model_config.vocab_size)
+            answer = await self._ask(call, receive)
         finally:
             self._calls -= 1
             self._backlog -= len(body)
         if answer is not None:
             if answer.refusal:
                 raise Refused(*answer.refusal)
+            for draft in answer.drafts if call.brief else ():
+                draft.probabilities, draft.runners_up = [], []
             await reply(send, 200, wire.Reply(wire.VERSION, answer.drafts))
 
     async def _ask(self, call: wire.Call, receive: Receive) -> ipc.DraftAnswer | None:

@@ -57,14 +57,14 @@ class Passes:
             return _choices(self._forward(batch).next_token_logits, range(wanted))
         # Of a prefill's other rows, SGLang gives only logprobs.
         batch.return_logprob = True
-        batch.top_logprobs_nums, batch.token_ids_logprobs = [1] * len(runs), [None] * len(runs)
+        batch.top_logprobs_nums, batch.token_ids_logprobs = [2] * len(runs), [None] * len(runs)
         batch.extend_input_logprob_token_ids = torch.zeros(wanted, dtype=torch.int64)
         output = self._forward(batch)
         tops = zip(output.input_top_logprobs_idx, output.input_top_logprobs_val, strict=True)
         return [
-            (int(token), 0.0 if isnan(logprob) else exp(logprob))
+            Choice(int(token), _chance(logprob), int(other), _chance(its_logprob))
             for tokens, logprobs in tops
-            for (token,), (logprob,) in zip(tokens, logprobs, strict=True)
+            for (token, other), (logprob, its_logprob) in zip(tokens, logprobs, strict=True)
         ]
 
     def _batch(self, mode: Any, reqs: list[Any], lengths: list[int], runs: Sequence[Run]) -> Any:
@@ -101,6 +101,10 @@ class Passes:
         if scheduler.enable_overlap:  # or the next native step could take this pass's event
             scheduler._apply_war_barrier()
         return result.logits_output
+
+
+def _chance(logprob: float) -> float:
+    return 0.0 if isnan(logprob) else exp(logprob)
 
 
 def _choices(logits: torch.Tensor, rows: Sequence[int]) -> list[Choice]:

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
+from msgspec import Struct
+
 DRAFT_PRIORITY = 1 << 30  # on SGLang the larger wins
 
 Kind = Literal["sglang", "vllm", "llama.cpp", "openai"]
@@ -40,15 +42,15 @@ class Load:
     drafts: int | None = None  # how many of all those are draft calls, where it can tell
 
 
-@dataclass(frozen=True, slots=True)
-class Request:
+class Request(Struct, frozen=True, gc=False):
     stream: int
     continuation: Sequence[int]  # all that follows the prompt
     count: int
+    settled: int = 0  # so many of its first tokens are the same in every later request
+    brief: bool = False  # confidences and second choices will not be read
 
 
-@dataclass(frozen=True, slots=True)
-class Usage:
+class Usage(Struct, frozen=True, gc=False):
     """What the tail counted for one request, in its own tokens."""
 
     prompt: int = 0
@@ -56,7 +58,7 @@ class Usage:
     generated: int = 0
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)  # a frozen one takes five times as long to make
 class Guess:
     tokens: tuple[int, ...]
     confidences: tuple[float, ...] = ()  # the drafter's probability for each, where it gives them

@@ -3,6 +3,7 @@
 import asyncio
 import hmac
 import secrets
+from array import array
 from collections.abc import Awaitable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
@@ -40,7 +41,7 @@ class IdDrafter:
         self._streams: dict[int, tuple[list[int], str]] = {}
 
     def open(self, stream: int, prompt: Sequence[int], cache_salt: str | None) -> None:
-        self._streams[stream] = self._known(prompt), salt(cache_salt)
+        self._streams[stream] = known(prompt, self._vocab_size), salt(cache_salt)
 
     def close(self, stream: int) -> None:
         self._streams.pop(stream, None)
@@ -50,7 +51,7 @@ class IdDrafter:
         for request in requests:
             if request.count > 0 and request.stream in self._streams:
                 prompt, cache_salt = self._streams[request.stream]
-                ids = (prompt + self._known(request.continuation)) or [0]
+                ids = (prompt + known(request.continuation, self._vocab_size)) or [0]
                 calls.append(Call(request.stream, ids, request.count, cache_salt))
         guesses = await self._generate(calls) if calls else []
         by_stream = {call.stream: guess for call, guess in zip(calls, guesses, strict=True)}
@@ -67,16 +68,32 @@ class IdDrafter:
         usage: Usage,
         runners_up: Sequence[tuple[int, float | None]] = (),  # ids, with log-probabilities
     ) -> Guess:
-        """Cut at the count asked for, and at the first id that is none."""
-        tokens = tuple(takewhile(lambda i: 0 <= i < self._vocab_size, ids[: call.count]))
-        chances = _probabilities([logprob for _, logprob in runners_up], len(tokens))
-        seconds = tuple(zip((token for token, _ in runners_up), chances, strict=False))
-        return Guess(tokens, _probabilities(logprobs, len(tokens)), usage=usage, runners_up=seconds)
+        return guess(believed(ids, call.count, self._vocab_size), logprobs, usage, runners_up)
 
-    def _known(self, ids: Sequence[int]) -> list[int]:
-        """An id past the tail's embedding table would kill it; the target's may be longer."""
-        size = self._vocab_size
-        return list(ids) if max(ids, default=0) < size else [i for i in ids if i < size]
+
+def known(ids: Sequence[int], vocab_size: int) -> list[int]:
+    """An id past the tail's embedding table would kill it; the target's may be longer."""
+    found = ids.tolist() if isinstance(ids, array) else list(ids)
+    return found if not found or max(found) < vocab_size else [i for i in found if i < vocab_size]
+
+
+def believed(ids: Sequence[int], count: int, vocab_size: int) -> tuple[int, ...]:
+    """Cut at the count asked for, and at the first id that is none."""
+    tokens = tuple(ids[:count])
+    if not tokens or (min(tokens) >= 0 and max(tokens) < vocab_size):
+        return tokens
+    return tuple(takewhile(lambda token: 0 <= token < vocab_size, tokens))
+
+
+def guess(
+    tokens: tuple[int, ...],
+    logprobs: Sequence[float | None],
+    usage: Usage,
+    runners_up: Sequence[tuple[int, float | None]],
+) -> Guess:
+    chances = _probabilities([logprob for _, logprob in runners_up], len(tokens))
+    seconds = tuple(zip((token for token, _ in runners_up), chances, strict=False))
+    return Guess(tokens, _probabilities(logprobs, len(tokens)), usage=usage, runners_up=seconds)
 
 
 def completion(
@@ -95,10 +112,10 @@ def completion(
 
 def counted(prompt: int | None, cached: int | None, generated: int | None) -> Usage:
     """Fit for a counter, whatever the tail said."""
-    prompt, cached, generated = (
-        n if n and 0 < n < MAX_COUNT else 0 for n in (prompt, cached, generated)
-    )
-    return Usage(prompt, min(cached, prompt), generated)
+    prompt = prompt if prompt and 0 < prompt < MAX_COUNT else 0
+    cached = cached if cached and 0 < cached < MAX_COUNT else 0
+    generated = generated if generated and 0 < generated < MAX_COUNT else 0
+    return Usage(prompt, cached if cached < prompt else prompt, generated)
 
 
 async def together(calls: Iterable[Awaitable[T]]) -> list[T]:
@@ -116,5 +133,5 @@ async def together(calls: Iterable[Awaitable[T]]) -> list[T]:
 
 def _probabilities(logprobs: Sequence[float | None], count: int) -> tuple[float, ...]:
     """One for each token, or none at all."""
-    known = tuple(exp(min(p, 0)) for p in logprobs[:count] if p is not None)
-    return known if len(known) == count else ()
+    given = tuple(exp(min(p, 0)) for p in logprobs[:count] if p is not None)
+    return given if len(given) == count else ()

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import islice
 
 from spectre.compression.head_tail import head_and_tail
 
@@ -14,7 +15,8 @@ from .compressor import Compressor
 __all__ = ["Compressed", "Compressor", "Pace"]
 
 NOT_YET = Guess((), reading=True)
-MEMORY = 0.9  # of the mean context, for each call
+MEMORY = 0.9  # of the mean context, for each request
+SAMPLED = 8  # of a call's requests count toward it
 
 
 @dataclass(slots=True)
@@ -75,11 +77,13 @@ class Compressed:
                 await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
             return [NOT_YET if state else Guess(()) for state in states]
         answers = await self._drafter.draft([requests[i] for i in ready])
-        guesses = dict(zip(ready, answers, strict=True))
-        for i, state in ready.items():
-            if not guesses[i].reading:
+        for (i, state), answer in zip(islice(ready.items(), SAMPLED), answers, strict=False):
+            if not answer.reading:
                 context = state.length + len(requests[i].continuation)
                 self._context = MEMORY * (self._context or context) + (1 - MEMORY) * context
+        if len(answers) == len(requests):
+            return answers
+        guesses = dict(zip(ready, answers, strict=True))
         return [guesses.get(i, NOT_YET if state else Guess(())) for i, state in enumerate(states)]
 
     def _forget(self, stream: int) -> None:

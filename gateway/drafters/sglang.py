@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import secrets
 from collections.abc import Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import aiohttp
@@ -22,10 +22,12 @@ from .base import (
     EngineFacts,
     Guess,
     Load,
+    Request,
     Usage,
 )
-from .calls import Call, IdDrafter, completion, counted, salt
+from .calls import believed, completion, counted, guess, salt
 from .http import DRAFT_TIMEOUT, LOAD_TIMEOUT, Count, NotOffered, Tokens, fetch, positive, read
+from .json_context import JsonContext
 from .sglang_load import Showing
 from .sglang_streams import StreamDrafter, detect
 from .vocab_size import find_vocab_size
@@ -92,6 +94,7 @@ class SglangEngine:
             "text": [text],
             "cache_salt": [salt(cache_salt)],
             "sampling_params": [sampling | {"skip_special_tokens": False, "no_stop_trim": True}],
+            "return_logprob": True,
             "return_text_in_logprobs": True,
         }
         (reply,) = await self.generate(body, 1, count)
@@ -100,8 +103,9 @@ class SglangEngine:
 
     async def generate(self, body: dict[str, Any], prompts: int, count: int) -> list[_Generated]:
         # All of one width, because an abort takes every request whose id starts with the given.
-        ids = [f"spectre-draft-{secrets.token_hex(12)}" for _ in range(prompts)]
-        body = body | self._marks | {"rid": ids, "return_logprob": True}
+        call = f"spectre-draft-{secrets.token_hex(12)}"
+        ids = [f"{call}{number:04x}" for number in range(prompts)]
+        body = body | self._marks | {"rid": ids}
         try:
             with self._showing.call(prompts, count):
                 replies = await self._fetch("/generate", body, list[_Generated], DRAFT_TIMEOUT)
@@ -148,27 +152,50 @@ class SglangEngine:
         return (await self.detokenize([ids]))[0]
 
 
-class _Drafter(IdDrafter):
+class _Drafter:
     def __init__(self, engine: SglangEngine) -> None:
-        super().__init__(engine.facts.vocab_size)
-        self._engine = engine
+        self._engine, self._vocab_size = engine, engine.facts.vocab_size
+        self._streams: dict[int, JsonContext] = {}
 
-    async def _generate(self, calls: Sequence[Call]) -> list[Guess]:
+    def open(self, stream: int, prompt: Sequence[int], cache_salt: str | None) -> None:
+        self._streams[stream] = JsonContext(prompt, cache_salt, self._vocab_size)
+
+    def close(self, stream: int) -> None:
+        self._streams.pop(stream, None)
+
+    async def draft(self, requests: Sequence[Request]) -> list[Guess]:
+        streams, size = self._streams, self._vocab_size
+        asked = [request for request in requests if request.count > 0 and request.stream in streams]
+        if not asked:
+            return [Guess(()) for _ in requests]
+        pieces, brief = [b"["], all([request.brief for request in asked])
+        for request in asked:
+            pieces += (*streams[request.stream].pieces(request), b",")
+        pieces[-1] = b"]"
+        counts = [request.count for request in asked]
         body = {
-            "input_ids": [call.ids for call in calls],
-            "cache_salt": [call.salt for call in calls],
-            "top_logprobs_num": 2,
-            # Here ignore_eos only goes on past the end of a turn; it does not bar that token.
-            "sampling_params": [
-                {"temperature": 0, "max_new_tokens": call.count, "ignore_eos": True}
-                for call in calls
-            ],
+            "input_ids": msgspec.Raw(b"".join(pieces)),
+            "cache_salt": [streams[request.stream].salt for request in asked],
+            "sampling_params": list(map(_sampling, counts)),
+            **({} if brief else {"return_logprob": True, "top_logprobs_num": 2}),
         }
-        replies = await self._engine.generate(body, len(calls), max(call.count for call in calls))
-        return [
-            self._guess(call, reply.output_ids, reply.logprobs(), reply.usage(), reply.runners_up())
-            for call, reply in zip(calls, replies, strict=True)
-        ]
+        guesses = {}
+        replies = await self._engine.generate(body, len(asked), max(counts))
+        for request, reply in zip(asked, replies, strict=True):
+            tokens = believed(reply.output_ids, request.count, size)
+            guesses[request.stream] = (
+                Guess(tokens, (), False, reply.usage())
+                if brief
+                else guess(tokens, reply.logprobs(), reply.usage(), reply.runners_up())
+            )
+        return [guesses.get(request.stream) or Guess(()) for request in requests]
+
+
+@lru_cache(protocol.MAX_DRAFT_TOKENS)
+def _sampling(count: int) -> msgspec.Raw:
+    # Here ignore_eos only goes on past the end of a turn; it does not bar that token.
+    params = {"temperature": 0, "max_new_tokens": count, "ignore_eos": True}
+    return msgspec.Raw(msgspec.json.encode(params))
 
 
 def marks(settings: dict[str, Any]) -> dict[str, Any]:

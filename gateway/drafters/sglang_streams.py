@@ -8,7 +8,7 @@ from array import array
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from itertools import takewhile
+from zlib import crc32
 
 import aiohttp
 
@@ -17,7 +17,7 @@ from spectre.engine_patches.protocol import LINK_KEY_VARIABLE, MAX_DRAFT_TOKENS
 
 from ..endpoint import Endpoint
 from .base import DrafterError, EngineFacts, Guess, Request
-from .calls import counted, salt
+from .calls import believed, counted, known, salt
 from .http import DRAFT_TIMEOUT, PROBE_TIMEOUT, NotOffered, fetch
 
 CLOSE_DELAY = 0.2  # seconds that a close waits for a draft call to carry it
@@ -59,12 +59,32 @@ class _Stream:
     prompt: "array[int]"
     salt: str
     name: str = field(default_factory=lambda: secrets.token_urlsafe(16))
-    sent: "array[int]" = field(default_factory=lambda: array("q"))  # what the tail should hold
+    # What the tail should hold of the prompt and of the answer's settled tokens.
+    fixed: "array[int]" = field(default_factory=lambda: array("q"))
+    checksum: int = 0  # of that
+    settled: int | None = None  # None: the prompt is a new one
+    sent: bool = False
+    length: int = 0  # of the last context
 
-    def update(self, context: "array[int]", count: int, keep: int) -> wire.Update:
-        self.sent = context
-        tokens, checksum = context[keep:].tolist(), wire.checksum(context, keep)
-        return wire.Update(self.name, count, tokens, keep, checksum, "" if keep else self.salt)
+    def update(self, request: Request, vocab_size: int) -> wire.Update:
+        tokens, start, fixed = request.continuation, self.settled, self.fixed
+        keep, checksum, new = len(fixed), self.checksum, []
+        if start is None or request.settled < start:
+            keep, start = wire.common_length(fixed, self.prompt), 0
+            checksum, new = wire.checksum(fixed, keep), self.prompt[keep:].tolist()
+            del fixed[keep:]
+        new += known(tokens[start : request.settled], vocab_size)
+        fixed += (more := array("q", new))
+        self.checksum, self.settled, self.sent = crc32(more, checksum), request.settled, True
+        if request.settled < len(tokens):
+            new += known(tokens[request.settled :], vocab_size)
+        self.length, count = keep + len(new) or 1, min(request.count, MAX_DRAFT_TOKENS)
+        if keep:
+            return wire.Update(self.name, count, new, keep, checksum)
+        return wire.Update(self.name, count, new or [0], cache_salt=self.salt)
+
+    def lose(self) -> None:
+        self.fixed, self.settled = array("q"), None
 
 
 class StreamDrafter:
@@ -80,56 +100,53 @@ class StreamDrafter:
         self._closer: asyncio.Task[None] | None = None
 
     def open(self, stream: int, prompt: Sequence[int], cache_salt: str | None) -> None:
-        secret = salt(cache_salt)
-        if (known := self._streams.get(stream)) and known.salt == secret:
-            known.prompt = self._known(prompt)
+        secret, ids = salt(cache_salt), array("q", known(prompt, self._vocab_size))
+        if (state := self._streams.get(stream)) and state.salt == secret:
+            state.prompt, state.settled = ids, None
         else:
             self.close(stream)
-            self._streams[stream] = _Stream(self._known(prompt), secret)
+            self._streams[stream] = _Stream(ids, secret)
 
     def close(self, stream: int) -> None:
-        if (known := self._streams.pop(stream, None)) and known.sent:
-            self._closed.append(known.name)
+        if (state := self._streams.pop(stream, None)) and state.sent:
+            self._closed.append(state.name)
             if self._closer is None or self._closer.done():
                 self._closer = asyncio.get_running_loop().create_task(self._send_closes())
 
     async def draft(self, requests: Sequence[Request]) -> list[Guess]:
-        guesses = [Guess(())] * len(requests)
-        work = {}
-        for index, request in enumerate(requests):
-            if (stream := self._streams.get(request.stream)) and request.count > 0:
-                context = (stream.prompt + self._known(request.continuation)) or array("q", [0])
-                work[index] = stream, context, min(request.count, MAX_DRAFT_TOKENS)
-        for whole in (False, True):  # the second time for streams that the tail has lost
-            updates = {
-                index: stream.update(
-                    context, count, 0 if whole else wire.common_length(stream.sent, context)
-                )
-                for index, (stream, context, count) in work.items()
-            }
-            for index, draft in zip(updates, await self._call([*updates.values()]), strict=True):
-                stream, context, count = work[index]
+        guesses, streams, size = [Guess(())] * len(requests), self._streams, self._vocab_size
+        work = [
+            (index, request, stream)
+            for index, request in enumerate(requests)
+            if (stream := streams.get(request.stream)) and request.count > 0
+        ]
+        brief = all([request.brief for request in requests])
+        for _ in range(2):  # the second time for streams that the tail has lost
+            updates, lost = [stream.update(request, size) for _, request, stream in work], []
+            for job, draft in zip(work, await self._call(updates, brief), strict=True):
+                index, request, stream = job
                 if not draft.lost:
-                    guesses[index] = self._guess(draft, len(context), count)
-                if not draft.lost or self._streams.get(requests[index].stream) is not stream:
-                    del work[index]
+                    guesses[index] = self._guess(draft, stream.length, request.count)
+                elif streams.get(request.stream) is stream:
+                    stream.lose()
+                    lost.append(job)
+            work = lost
         return guesses
 
     def _guess(self, draft: wire.Drafted, context: int, count: int) -> Guess:
-        tokens = tuple(takewhile(lambda token: token < self._vocab_size, draft.tokens[:count]))
-        chances = tuple(min(max(p, 0.0), 1.0) for p in draft.probabilities[: len(tokens)])
+        tokens = believed(draft.tokens, count, self._vocab_size)
         usage = counted(context if tokens else 0, draft.cached, len(tokens))
-        chances = chances if len(chances) == len(tokens) else ()
-        return Guess(
-            tokens, chances, usage=usage, runners_up=tuple(draft.runners_up[: len(tokens)])
-        )
+        if len(draft.probabilities) < len(tokens):
+            return Guess(tokens, (), False, usage)
+        chances = tuple(min(max(p, 0.0), 1.0) for p in draft.probabilities[: len(tokens)])
+        return Guess(tokens, chances, False, usage, tuple(draft.runners_up[: len(tokens)]))
 
-    async def _call(self, updates: list[wire.Update]) -> list[wire.Drafted]:
+    async def _call(self, updates: list[wire.Update], brief: bool) -> list[wire.Drafted]:
         drafts = []
         for first in range(0, len(updates), wire.MAX_STREAMS):
             some = updates[first : first + wire.MAX_STREAMS]
             steps = max(1, min(self.draft_steps, wire.MAX_STEPS))
-            call = wire.Call(wire.VERSION, some, self._take_closed(), steps)
+            call = wire.Call(wire.VERSION, some, self._take_closed(), steps, brief)
             drafts += await self._route.call(call, DRAFT_TIMEOUT)
         return drafts
 
@@ -144,8 +161,3 @@ class StreamDrafter:
         names = list(self._closed)
         self._closed.clear()
         return names
-
-    def _known(self, ids: Sequence[int]) -> "array[int]":
-        """The target's embedding table may be longer than the tail's."""
-        size = self._vocab_size
-        return array("q", ids if max(ids, default=0) < size else [i for i in ids if i < size])

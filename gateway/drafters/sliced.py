@@ -4,6 +4,7 @@ In one call its prefill would stop the tail's own users, and every other draft, 
 takes. Between slices the lender can give them a turn.
 """
 
+from array import array
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -60,8 +61,9 @@ class Sliced:
 
     def open(self, stream: int, prompt: Sequence[int], cache_salt: str | None) -> None:
         blocks, digest = [], hash(cache_salt)
-        for end in range(BLOCK, len(prompt) + 1, BLOCK):
-            blocks.append(digest := hash((digest, *prompt[end - BLOCK : end])))
+        data, size = array("q", prompt).tobytes(), 8 * BLOCK
+        for end in range(size, len(data) + 1, size):
+            blocks.append(digest := hash((digest, data[end - size : end])))
         self._unread[stream] = _Stream(prompt, cache_salt, blocks, self._reading.known(blocks))
 
     def close(self, stream: int) -> None:
@@ -69,6 +71,8 @@ class Sliced:
         self._drafter.close(stream)
 
     async def draft(self, requests: Sequence[Request]) -> list[Guess]:
+        if self._unread.keys().isdisjoint([request.stream for request in requests]):
+            return await self._drafter.draft(requests)
         rate = self._reading.rate
         room = FIRST_SLICE if rate is None else max(LEAST_SLICE, int(rate * self._seconds()))
         sent, slices = [], []

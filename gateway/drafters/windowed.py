@@ -41,6 +41,8 @@ class Windowed:
         state, whole = self._streams.get(request.stream), request.continuation
         if state is None:
             return request
+        if not state.folded and len(state.prompt) + len(whole) + 16 * request.count < self._window:
+            return request
         count = min(request.count, max(1, self._window // 16))
         if len(state.prompt) + len(whole) - state.folded + count >= self._window:
             # The newest tokens may be guesses that a rollback takes back, so they stay outside.
@@ -49,4 +51,5 @@ class Windowed:
             state.prompt = head_and_tail([*state.prompt, *settled], int(self._window * FILL))
             state.folded += len(settled)
             self._drafter.open(request.stream, state.prompt, state.cache_salt)
-        return Request(request.stream, whole[state.folded :], count)
+        fixed = max(0, request.settled - state.folded)
+        return Request(request.stream, whole[state.folded :], count, fixed, request.brief)

@@ -1,8 +1,7 @@
-"""A target engine with a constant number of streams, by the rules of docs/protocol.md."""
+"""A target engine's side of a link, by the rules of docs/protocol.md."""
 
 import itertools
-import random
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from spectre.engine_patches.protocol import Closed, Commit, Draft, Opened, Sampling, Step, Verdict
@@ -17,7 +16,7 @@ WAIT_STEPS, MIN_WAIT, MAX_WAIT = 4, 0.1, 1.0  # the plugin's cap on a wait
 @dataclass(slots=True)
 class _Stream:
     answer: Answer
-    position: int = 1  # the prefill gives the first token
+    position: int
     draft: Draft | None = None
     may_wait: bool = False
 
@@ -35,16 +34,24 @@ class _Stream:
 class Engine:
     """It keeps no time: `patience`, `begin` and `end` are one round."""
 
-    def __init__(self, widths: Iterable[int], answer: Callable[[], Answer]) -> None:
+    def __init__(self, widths: Iterable[int]) -> None:
         self.streams: dict[int, _Stream] = {}
-        self._widths, self._answer = sorted(set(widths)), answer
+        self._widths = sorted(set(widths))
         self._numbers = itertools.count(1)
         self._verifying: dict[int, tuple[int, ...]] = {}
         self._cap = MIN_WAIT
 
-    def fill(self, streams: int, rand: random.Random) -> Told:
-        """In mid-answer, so that they do not all end together."""
-        return [message for _ in range(streams) for message in self._open(rand.random())]
+    def open(self, answer: Answer, position: int = 0) -> tuple[int, Opened]:
+        """Its prefill begins. `join` follows, with the same answer and position."""
+        number, said = next(self._numbers), tuple(answer.tokens[:position])
+        sampling = Sampling(0, len(answer.tokens))
+        return number, Opened(
+            tag="", sequence=number, prompt=answer.prompt, output=said, sampling=sampling
+        )
+
+    def join(self, number: int, answer: Answer, position: int = 0) -> Verdict:
+        self.streams[number] = _Stream(answer, position + 1)
+        return Verdict(commits=(Commit(number, position, (answer.tokens[position],)),))
 
     def offer(self, drafts: Iterable[Draft]) -> None:
         for draft in drafts:
@@ -86,18 +93,6 @@ class Engine:
             stream.position += right + 1
             if stream.room < 0:
                 del self.streams[number]
-                others += [Closed(sequence=number, reason="length"), *self._open(0.0)]
+                others.append(Closed(sequence=number, reason="length"))
         tokens = sum(len(commit.tokens) for commit in commits)
         return tokens, [Verdict(commits=tuple(commits), step=step), *others]
-
-    def _open(self, done: float) -> Told:
-        number, answer = next(self._numbers), self._answer()
-        self.streams[number] = stream = _Stream(answer, 1 + int(done * (len(answer.tokens) - 1)))
-        *said, newest = answer.tokens[: stream.position]
-        sampling = Sampling(0, len(answer.tokens))
-        return [
-            Opened(
-                tag="", sequence=number, prompt=answer.prompt, output=(*said,), sampling=sampling
-            ),
-            Verdict(commits=(Commit(number, len(said), (newest,)),)),
-        ]

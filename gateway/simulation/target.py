@@ -46,7 +46,8 @@ class Target:
         self._clock, self._profile, self._rand = clock, profile, rand
         self._tails = {tail.name: tail for tail in tails}
         self._one_way = profile.round_trip_ms / 2000
-        self._engine = Engine(profile.widths, answer)
+        self._engine = Engine(profile.widths)
+        self._streams, self._answer = streams, answer
         planner = Planner(settings)
         planner.set_widths(profile.widths)
         self._core = Core(planner, VOCAB_SIZE)
@@ -56,7 +57,7 @@ class Target:
         for tail in tails:
             tail.lender.demand(self, streams)
             tail.listeners.append(self._tails_changed)
-        clock.later(0, self._hear, self._engine.fill(streams, rand))
+        clock.later(0, self._hear, self._fill(rand.random))
         clock.later(rand.random() * profile.step(streams), self._try_step)
 
     def _try_step(self) -> None:
@@ -75,8 +76,18 @@ class Target:
         tokens, told = self._engine.end(step)
         self.spent.update(rounds=1, tokens=tokens, rows=step.rows)
         self.ended, self._stepping = self._clock.now, False
-        self._clock.later(self._one_way, self._hear, told)
+        self._clock.later(self._one_way, self._hear, told + self._fill(lambda: 0.0))
         self._try_step()
+
+    def _fill(self, done: Callable[[], float]) -> Told:
+        """`done`: a share of each answer. With some of it, they do not all end together."""
+        told = Told()
+        while len(self._engine.streams) < self._streams:
+            answer = self._answer()
+            position = int(done() * (len(answer.tokens) - 1))
+            number, opened = self._engine.open(answer, position)
+            told += opened, self._engine.join(number, answer, position)
+        return told
 
     def _receive(self, drafts: Sequence[Draft]) -> None:
         self._engine.offer(drafts)
@@ -85,7 +96,9 @@ class Target:
     def _hear(self, told: Told) -> None:
         dropped = []
         if isinstance(told[0], Verdict):
-            dropped = [n for n, (tail, ticket) in self._calls.items() if ticket in tail.lender.queue]
+            dropped = [
+                n for n, (tail, ticket) in self._calls.items() if ticket in tail.lender.queue
+            ]
             for number in dropped:
                 self._cancel(number)
         self._handle(*map(Dropped, dropped), *told, *self._new_offers())

@@ -33,23 +33,22 @@ class _Pending:
 
 
 class Calls:
-    def __init__(self, planner: Planner, vocab_size: int) -> None:
+    def __init__(self, planner: Planner, vocab_size: int, numbers: Iterator[int]) -> None:
         self.pending: dict[int, _Pending] = {}
-        self._planner, self._vocab_size = planner, vocab_size
-        self._count = 0
+        self._planner, self._vocab_size, self._numbers = planner, vocab_size, numbers
 
     def make(self, tail: str, wants: Sequence[tuple[Track, Want]], busy: bool) -> Call:
-        self._count += 1
+        number = next(self._numbers)
         record, warm = self._planner.tail(tail), wants[0][0].warm
         asks, gain = [], 0.0
         for track, want in wants:
-            track.call, track.reading, track.asked = self._count, not warm, warm
+            track.call, track.reading, track.asked = number, not warm, warm
             continuation = (*track.output, *(hint.token for hint in want.stem))
-            asks.append(Ask(track.sequence, continuation, want.length))
+            asks.append(Ask(track.sequence, continuation, want.length, len(track.output)))
             gain += want.chance * want.length * record.acceptance_for(track) ** (want.length / 2)
         seconds = record.time.predict(len(asks), max(ask.count for ask in asks))
         worth = gain * self._planner.usual_step
-        call = Call(self._count, tail, tuple(asks), warm, seconds, worth)
+        call = Call(number, tail, tuple(asks), warm, seconds, worth)
         parts = [_Part(track, want, len(track.output)) for track, want in wants]
         self.pending[call.call] = _Pending(call, parts, warm and not busy)
         return call

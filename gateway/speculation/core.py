@@ -1,5 +1,7 @@
 """The rounds of speculation for one link: events in, commands out."""
 
+import itertools
+from array import array
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator
 
@@ -7,10 +9,12 @@ from spectre.engine_patches.protocol import MAX_DRAFT_TOKENS, Closed, Commit, Dr
 
 from . import wants
 from .calls import Calls
+from .crowd import Crowd
 from .lookup import Lookup
 from .messages import (
     MAX_SEQUENCES,
     CallFailed,
+    Cancel,
     Command,
     Drafted,
     Dropped,
@@ -22,7 +26,7 @@ from .messages import (
     TailsChanged,
     Tally,
 )
-from .placement import place
+from .placement import SETTLE_ROUNDS, place
 from .planner import Planner
 from .records import PROBATION
 from .track import LOOKUP, Hint, Track
@@ -32,12 +36,20 @@ AFFINITY_TOKENS = 64
 # The engine does not wait while it has a token, and verifies none at a limit of 0. So this says
 # "go", and unlike an empty draft with no wait, it leaves the next step waiting for us.
 _GO = Hint(0, LOOKUP, 0.0)
+# Weighing every token of a sequence takes about this long each round. Where that would be more
+# than a share of the step, sequences join the crowd, and they leave it at a good deal less.
+CARE_SECONDS, CARE_SHARE, CALM = 2e-4, 0.12, 0.7
+LEAST_CROWD = 12
 
 
 class Core:
     def __init__(self, planner: Planner, vocab_size: int) -> None:
         self.tracks: dict[int, Track] = {}
-        self.calls = Calls(planner, vocab_size)
+        numbers = itertools.count(1)
+        self.calls = Calls(planner, vocab_size, numbers)
+        self.crowd = Crowd(planner, vocab_size, numbers)
+        self._tended: dict[int, Track] = {}  # all that are not in the crowd
+        self._unplaced = 0  # steps since the crowd was last placed
         self._planner, self._vocab_size = planner, vocab_size
         self._offers: dict[str, Offer] = {}
         self._owner: tuple[int, Hashable] | None = None
@@ -46,8 +58,16 @@ class Core:
     def handle(self, *events: Event) -> list[Command]:
         """Events that arrive together are answered together, with one call for each tail."""
         commands: list[Command] = []
+        crowd, offers, unsettled = self.crowd, self._offers, False
         for event in events:
+            unsettled |= not isinstance(event, Verdict | Drafted | Dropped | Closed)
             match event:
+                case Drafted() if event.call in crowd.pending:
+                    commands += crowd.answered(event, self._offers)
+                case CallFailed() if event.call in crowd.pending:
+                    crowd.failed(event.call, event.rejected)
+                case Dropped() if event.call in crowd.pending:
+                    crowd.dropped(event.call)
                 case Verdict():
                     commands += self._verdict(event)
                 case Drafted():
@@ -63,22 +83,50 @@ class Core:
                     self._open(event)
                 case Predicted():
                     if (track := self.tracks.get(event.sequence)) and track.lookup:
+                        commands += self._tend(track)
                         track.lookup.predict([t for t in event.tokens if t < self._vocab_size])
                         track.guess = []
                 case Closed():
                     commands += self._close(event.sequence)
                 case TailsChanged():
                     self._offers = {offer.tail: offer for offer in event.offers}
-        place(self.tracks.values(), self._offers, self._planner)
-        return [*self._round(any(isinstance(event, Verdict) for event in events)), *commands]
+        if unsettled or not crowd.members or self._unplaced >= SETTLE_ROUNDS:
+            commands += self._place()
+        after_verdict = any(isinstance(event, Verdict) for event in events)
+        first = crowd.round(self._offers, self._offers is not offers)
+        return [*first, *self._round(after_verdict), *commands]
+
+    def _place(self) -> Iterator[Cancel]:
+        crowd, tracks = self.crowd, self.tracks.values()
+        if len(self._offers) > 1:
+            for track in crowd.members.values():
+                track.unsettled = max(0, track.unsettled - self._unplaced)
+        self._unplaced = 0
+        place(tracks, self._offers, self._planner)
+        most = max(LEAST_CROWD, CARE_SHARE * self._planner.usual_step / CARE_SECONDS)
+        crowded = len(tracks) >= LEAST_CROWD * CALM and bool(self._planner.step_time)
+        crowded = crowded and sum(1 for t in tracks if t.tail) >= most * (
+            CALM if crowd.members else 1
+        )
+        for track in [t for t in crowd.members.values() if not (crowded and crowd.holds(t))]:
+            yield from self._tend(track)
+        for track in list(self._tended.values()) if crowded else ():
+            if track.tail and not (track.lookup and track.lookup.predicted):
+                yield from self.calls.forget(self._tended.pop(track.sequence))
+                crowd.join(track, track.tail)
+
+    def _tend(self, track: Track) -> Iterator[Cancel]:
+        if track.sequence in self.crowd.members:
+            yield from self.crowd.leave(track)
+            self._tended[track.sequence] = track
 
     def _open(self, opened: Opened) -> None:
         if len(self.tracks) >= MAX_SEQUENCES:
             return
         sampling, planner = opened.sampling, self._planner
-        self.tracks[opened.sequence] = track = Track(
+        self.tracks[opened.sequence] = self._tended[opened.sequence] = track = Track(
             opened.sequence,
-            list(opened.output),
+            array("q", opened.output),
             sampling.max_tokens,
             sampled=sampling.temperature > 0,
             prompt_tokens=len(opened.prompt),
@@ -91,14 +139,17 @@ class Core:
 
     def _close(self, sequence: int) -> Iterator[Command]:
         if track := self.tracks.pop(sequence, None):
-            yield from self.calls.forget(track)
+            yield from self._tend(track)
+            yield from self.calls.forget(self._tended.pop(sequence))
             if track.tenant and track.lookup:
                 self._planner.history.add(track.tenant, track.lookup.output)
 
     def _verdict(self, verdict: Verdict) -> Iterator[Command]:
         stepped, unguessed = [], []
         counts: defaultdict[str, Counter[str]] = defaultdict(Counter)
-        for commit in verdict.commits:
+        commits: list[Commit] = []
+        yield from self.crowd.commit(verdict.commits, commits)
+        for commit in commits:
             track = self.tracks.get(commit.sequence)
             if track and commit.position == len(track.output):
                 if verdict.step and track.gave_up_after(verdict.step.waited) and track.tail:
@@ -110,10 +161,13 @@ class Core:
                 self._look_up(track)
         if verdict.step:
             self._planner.observe(verdict.step, self._answered_at_once)
-            self._planner.replan(stepped, unguessed)
+            self._planner.replan(stepped, unguessed, self.crowd.seated)
+            self._unplaced += 1
             yield from self.calls.step_ended()
+            yield from self.crowd.step_ended(verdict.step)
         elif stepped:  # a prefill: the next step's batch is larger
-            self._planner.replan([track for track in self.tracks.values() if track.output], ())
+            running = [track for track in self._tended.values() if track.output]
+            self._planner.replan(running, (), self.crowd.seated)
         yield from (Tally(source, **count) for source, count in counts.items())
 
     def _commit(self, track: Track, commit: Commit, counts: dict[str, Counter[str]]) -> None:
@@ -138,8 +192,8 @@ class Core:
         """For each sequence: hold the target for a draft, or let it go and draft for afterwards."""
         planner, drafts, released = self._planner, [], False
         urgent: list[tuple[Track, Want]] = []
-        seated = Counter(track.tail for track in self.tracks.values())
-        for track in self.tracks.values():
+        seated = Counter(track.tail for track in self._tended.values())
+        for track in self._tended.values():
             if track.call and self.calls.pending[track.call].call.tail != track.tail:
                 yield from self.calls.forget(track)
             if not after_verdict and track.call is None:
@@ -168,7 +222,7 @@ class Core:
     ) -> Iterator[tuple[Track, Want]]:
         """While the target waits, a tail's time goes to those drafts alone, and to new prompts."""
         probing = self._planner.probing and after_verdict
-        for track in self.tracks.values():
+        for track in self._tended.values():
             if not track.tail or track.call or track.stumped or track.verifying is None:
                 continue
             if probing and track.room(wants.PROBE_TOKENS) == wants.PROBE_TOKENS:
@@ -181,12 +235,9 @@ class Core:
 
     def _patience(self, track: Track, seated: Counter[str | None]) -> float:
         """How long the target may wait for this sequence's tail."""
-        planner, tail = self._planner, track.tail
-        if not (planner.plan.wait and tail and track.warm) or self._offers[tail].busy:
+        if not (track.tail and track.warm):
             return 0.0
-        if planner.tail(tail).probation and planner.settings.mode != "ordinary":
-            return 0.0
-        return planner.patience(tail, seated[tail])
+        return self._planner.wait_for(self._offers[track.tail], seated[track.tail])
 
     def _news(self, track: Track, wait: float) -> Draft | None:
         """Whatever the engine cannot work out from the draft that it has."""

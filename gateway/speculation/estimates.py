@@ -20,6 +20,11 @@ class Acceptance:
         self.right = self.right * keep + right
         self.judged = self.judged * keep + 1
 
+    def observe_many(self, right: int, wrong: int) -> None:
+        keep = (1 - 1 / self.memory) ** (right + wrong)
+        self.right = self.right * keep + right
+        self.judged = self.judged * keep + right + wrong
+
     def rate(self, prior: float, weight: float) -> float:
         return (self.right + prior * weight) / (self.judged + weight)
 

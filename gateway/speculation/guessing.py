@@ -26,7 +26,7 @@ class Guesser:
         lines = (rest_of(line, tokens) for line in (track.guess, *track.branches))
         track.guess, track.branches = next(filter(None, lines), []), []
         track.offered = rest_of(track.offered, tokens) or []
-        track.output += tokens
+        track.output.extend(tokens)
         track.stumped = False
         if lookup := track.lookup:
             for token in tokens:

@@ -46,6 +46,10 @@ class Lookup:
     def output(self) -> str:
         return self._texts[OUTPUT]
 
+    @property
+    def predicted(self) -> bool:
+        return bool(self._texts[PREDICTION])
+
     def predict(self, tokens: Sequence[int]) -> None:
         """What the client expects the answer to be."""
         self._texts[PREDICTION], self._broke = as_text(tokens), (PREDICTION, 0)
@@ -73,6 +77,12 @@ class Lookup:
         self._texts[OUTPUT] += _character(token)
         self.match = self.after(match, (token,))
         self._recent = (self._recent + _character(token))[-MAX_SOUGHT:]
+
+    def skip(self, tokens: Sequence[int]) -> None:
+        """Commits many at once."""
+        self._texts[OUTPUT] += (text := as_text(tokens))
+        self._recent, self._broke = (self._recent + text)[-MAX_SOUGHT:], None
+        self.match = self._search(self._recent)
 
     def _search(self, recent: str) -> Match | None:
         best, length = None, 0

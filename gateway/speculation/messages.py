@@ -1,6 +1,6 @@
 """What the core is told, beside the link's own messages, and what it asks for."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Literal
 
 from msgspec import Struct
@@ -81,8 +81,9 @@ class Owned(Struct, frozen=True):
 
 class Ask(Struct, frozen=True):
     sequence: int
-    continuation: tuple[int, ...]  # the answer so far, then the guess so far
+    continuation: Sequence[int]  # the answer so far, then the guess so far
     count: int
+    settled: int = 0  # so many of its first tokens will never change
 
 
 class Call(Struct, frozen=True):
@@ -92,9 +93,10 @@ class Call(Struct, frozen=True):
     warm: bool = True  # False: the tail has yet to read these prompts
     seconds: float = 0.0  # expected
     worth: float = 0.0  # the target's seconds that it is expected to save
+    brief: bool = False  # confidences and second choices would not be read
 
     def ticket(self, borrower: Hashable) -> Ticket:
-        steps = max(ask.count for ask in self.asks)
+        steps = max([ask.count for ask in self.asks])
         seconds = self.seconds if self.warm and self.seconds else READING_SECONDS
         return Ticket(borrower, len(self.asks), steps, seconds, self.worth, not self.warm)
 

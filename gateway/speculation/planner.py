@@ -1,6 +1,6 @@
 """Keeps one target's estimates, and turns them into a plan and prices for each round."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from itertools import accumulate
 from operator import mul
 
@@ -10,7 +10,7 @@ from . import policy
 from .estimates import StepTime
 from .guessing import Guesser
 from .history import History
-from .messages import Settings
+from .messages import Offer, Settings
 from .profile import CallTime, Profile
 from .records import FIRST_ACCEPTANCE, TailRecord
 from .track import Hint, Track
@@ -114,19 +114,24 @@ class Planner:
                 min(step.waited, 3 * self.round_trip + 1e-3) - self.round_trip
             )
 
-    def replan(self, tracks: Sequence[Track], unguessed: Sequence[Track]) -> None:
-        """`tracks` were in the last step. `unguessed` have only what was just looked up."""
-        if not tracks or not self.step_time:
+    def replan(
+        self, tracks: Sequence[Track], unguessed: Sequence[Track], crowd: Mapping[str, int]
+    ) -> None:
+        """`tracks` were in the last step, beside the `crowd` on each tail. `unguessed` have only
+        what was just looked up."""
+        if not (tracks or crowd) or not self.step_time:
             return
         self.batch = max(self.batch, len(tracks))
         # A little further at a time: past what was measured, the step time is only a hope.
         lengths = self._lengths[: 2 + sum(length <= self._longest for length in self._lengths)]
         trying = self._rounds % TRY_EVERY == 0
-        self.plan = self._plan([track for track in tracks if track.tail], lengths, trying)
+        self.plan = self._plan([track for track in tracks if track.tail], crowd, lengths, trying)
         self.probing = not self.plan.length and self._rounds % PROBE_EVERY == 0
         self.limit, self.prices = self.plan.length, None
         if self.settings.length or self.settings.mode == "hybrid":
             self.limit = self.limit or lengths[0]
+        elif crowd and self.limit:
+            pass  # it has no chances to go by, and sets the step's width
         elif self._ragged or self.batch == 1:
             self.prices = self._prices(lengths[-1], 0.5 if trying else 1.0)
         elif self.free:
@@ -144,6 +149,14 @@ class Planner:
             max(least, policy.worth_verifying(chances[at : at + len(prices)], prices))
             for at in range(len(chances))
         )
+
+    def wait_for(self, offer: Offer, sequences: int) -> float:
+        """How long the target should wait for this tail now."""
+        if not self.plan.wait or offer.busy:
+            return 0.0
+        if self.tail(offer.tail).probation and self.settings.mode != "ordinary":
+            return 0.0
+        return self.patience(offer.tail, sequences)
 
     def patience(self, tail: str, sequences: int) -> float:
         """How long the target may wait: a stale call may have to end before the fresh one."""
@@ -166,11 +179,17 @@ class Planner:
         gains = accumulate(right**n for n in range(1, self.longest + 1))
         return max(g / (step + record.time.predict(sequences, n)) for n, g in enumerate(gains, 1))
 
-    def _plan(self, tracks: Sequence[Track], lengths: Sequence[int], trying: bool) -> policy.Plan:
-        if not tracks:  # the next sequence starts on the plan that there is, if a tail takes it
+    def _plan(
+        self,
+        tracks: Sequence[Track],
+        crowd: Mapping[str, int],
+        lengths: Sequence[int],
+        trying: bool,
+    ) -> policy.Plan:
+        if not (tracks or crowd):  # the next sequence starts on the plan that there is
             plan = self.plan
             return policy.Plan(plan.length, plan.wait, plan.ahead, 1 / self.step(self.batch))
-        outlook = self._outlook(tracks)
+        outlook = self._outlook(tracks, crowd)
         plan = policy.choose(outlook, lengths, self.settings.mode)
         if trying and plan.length:
             at = self._lengths.index(plan.length) + (1 if self._rounds // TRY_EVERY % 2 else -1)
@@ -210,15 +229,18 @@ class Planner:
     def _width(self, length: float) -> int:
         return next((w for w in self._widths if w >= 1 + length), self._widths[-1])
 
-    def _outlook(self, tracks: Sequence[Track]) -> policy.Outlook:
-        ours, batch = len(tracks), self.batch
-        times = [self.tail(tail).time for tail in {track.tail for track in tracks} if tail]
+    def _outlook(self, tracks: Sequence[Track], crowd: Mapping[str, int]) -> policy.Outlook:
+        batch, count = self.batch, len(tracks) + sum(crowd.values())
+        ours = min(count, batch)  # some of the crowd may be in their prefill
+        times = [self.tail(tail).time for tail in {*crowd, *(t.tail for t in tracks)} if tail]
+        right = sum(self.tail(track.tail or "").acceptance_for(track) for track in tracks)
+        right += sum(size * self.tail(tail).usual_acceptance for tail, size in crowd.items())
 
         def step(length: float) -> float:
             return self.step(batch + ours * length if self._ragged else batch * self._width(length))
 
         return policy.Outlook(
-            acceptance=sum(self.tail(t.tail or "").acceptance_for(t) for t in tracks) / ours,
+            acceptance=right / count,
             sequences=ours,
             batch=batch,
             step=step,

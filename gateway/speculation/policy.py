@@ -64,8 +64,10 @@ def appraise(outlook: Outlook, length: int, mode: Mode) -> Plan:
     full = outlook.padded and ours > 1
     beside = ON_TIME * (step if full else outlook.step(length * (1 - 1 / ours) / 2))
     passing = max(1, ceil((ahead_call + outlook.round_trip) / beside))
-    stuck = passing * (1 - holds)
-    rolled_back = stuck / (stuck + right**passing) if passing <= length else 1.0
+    useful = right**passing / (1 - holds + right**passing) if right else 0.0  # share of the calls
+    # The target goes on while a slow tail drafts, and uses up the draft's first tokens.
+    kept = sum(right**depth for depth in range(1, length + 2 - passing)) / (gain or 1) / passing
+    rolled_back = 1 - useful * kept
 
     # Where it hides behind the step, drafting ahead spares ordinary mode the wait in each round
     # that has no rollback.
@@ -74,10 +76,9 @@ def appraise(outlook: Outlook, length: int, mode: Mode) -> Plan:
     wait = (outlook.call(waiting, length) + outlook.round_trip) * (1 - holds**ours if ahead else 1)
     ordinary_round = step + wait
     if ours == 1:
-        parallel_step = rolled_back * outlook.step(0) + (1 - rolled_back) * step
+        parallel_round = rolled_back * outlook.step(0) + (1 - rolled_back) * step
     else:
-        parallel_step = step if full else outlook.step(length * (1 - rolled_back))
-    parallel_round = max(parallel_step, ahead_call)
+        parallel_round = step if full else outlook.step(length * (1 - rolled_back))
 
     parallel = rolled_back <= threshold(tokens, ordinary_round, parallel_round)
     if mode == "parallel" or (mode != "ordinary" and parallel):

@@ -1,5 +1,6 @@
 """One sequence as the gateway sees it: what the target has committed, and the guesses beyond."""
 
+from array import array
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
@@ -50,7 +51,7 @@ def judge(guess: Sequence[Hint], truth: Sequence[int]) -> Hint | None:
 @dataclass(slots=True, eq=False)
 class Track:
     sequence: int
-    output: list[int]
+    output: "array[int]"
     max_tokens: int | None = None
     sampled: bool = False
     prompt_tokens: int = 0
@@ -60,6 +61,7 @@ class Track:
 
     guess: list[Hint] = field(default_factory=list)
     branches: list[list[Hint]] = field(default_factory=list)  # guesses for after a rollback
+    ahead: tuple[int, ...] = ()  # in place of both, while it is in the crowd
 
     tail: str | None = None
     acceptance: dict[str, Acceptance] = field(default_factory=dict)  # by tail

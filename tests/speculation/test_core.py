@@ -55,7 +55,7 @@ def test_ordinary_mode_drafts_after_each_verdict_while_the_target_waits():
     assert sent(core.handle(drafted(1, 10, 11, 12, 13))) == [(0, (10, 11, 12, 13), True)]
     assert core.handle(verdict(0, 10)) == []
     commands = core.handle(verdict(1, 11, 50, verified=3))
-    assert asks(commands) == [Ask(1, (10, 11, 50), 3)]
+    assert asks(commands) == [Ask(1, (10, 11, 50), 3, 3)]
     assert Tally("a", offered=3, accepted=1, rollbacks=1) in commands
 
 
@@ -63,10 +63,10 @@ def test_parallel_mode_goes_on_from_the_draft_being_verified_and_never_waits():
     core = start("parallel")
     core.handle(opened())
     assert sent(core.handle(drafted(1, 10, 11, 12, 13))) == [(0, (10, 11, 12, 13), False)]
-    assert asks(core.handle(verdict(0, 10))) == [Ask(1, (10, 11, 12, 13), 4)]
+    assert asks(core.handle(verdict(0, 10))) == [Ask(1, (10, 11, 12, 13), 4, 1)]
     core.handle(verdict(1, 50, verified=3))
     commands = core.handle(drafted(2, 14, 15, 16, 17))
-    assert (sent(commands), asks(commands)) == ([], [Ask(1, (10, 50), 4)])
+    assert (sent(commands), asks(commands)) == ([], [Ask(1, (10, 50), 4, 2)])
 
 
 def test_a_fresh_draft_is_sent_though_it_ends_like_the_one_rolled_back():
@@ -114,4 +114,4 @@ def test_the_target_stops_waiting_when_the_tail_is_gone_and_drafts_return_with_i
     core.handle(drafted(1, 10, 11, 12, 13))
     core.handle(verdict(0, 50))
     assert sent(core.handle(offers(), CallFailed(2))) == [(1, (), False)]
-    assert asks(core.handle(verdict(1, 51), offers("a"))) == [Ask(1, (50, 51), 4)]
+    assert asks(core.handle(verdict(1, 51), offers("a"))) == [Ask(1, (50, 51), 4, 2)]

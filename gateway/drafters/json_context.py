@@ -1,0 +1,37 @@
+"""A stream's context as JSON, for an engine that is sent all of it with every call.
+
+Only what is new is encoded. For a hundred long contexts, all of them would take a GPU's whole step.
+"""
+
+from collections.abc import Sequence
+
+from msgspec.json import encode
+
+from .base import Request
+from .calls import known, salt
+
+
+class JsonContext:
+    __slots__ = ("_answer", "_prompt", "_settled", "_vocab_size", "salt")
+
+    def __init__(self, prompt: Sequence[int], cache_salt: str | None, vocab_size: int) -> None:
+        self.salt, self._vocab_size = salt(cache_salt), vocab_size
+        self._prompt = encode(known(prompt, vocab_size))[:-1]
+        self._answer, self._settled = b"", 0  # its first tokens, each after a comma
+
+    def pieces(self, request: Request) -> tuple[bytes, ...]:
+        """Of one list."""
+        tokens, settled = request.continuation, request.settled
+        if settled < self._settled:
+            self._answer, self._settled = b"", 0
+        if settled > self._settled:
+            self._answer += self._after_commas(tokens[self._settled : settled])
+            self._settled = settled
+        loose = self._after_commas(tokens[settled:]) if settled < len(tokens) else b""
+        if len(self._prompt) == 1:  # an engine refuses an empty context
+            return b"[", (self._answer + loose)[1:] or b"0", b"]"
+        return self._prompt, self._answer, loose, b"]"
+
+    def _after_commas(self, tokens: Sequence[int]) -> bytes:
+        found = known(tokens, self._vocab_size)
+        return b"," + encode(found)[1:-1] if found else b""
