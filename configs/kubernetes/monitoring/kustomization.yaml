@@ -1,0 +1,6 @@
+# For either layout, under the Prometheus Operator.
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources:
+  - pod-monitor.yaml
+  - ../../grafana
