@@ -128,7 +128,7 @@ class _Event(Struct):
     meta_info: _Generated | None = None
 
 
-_decode = msgspec.json.Decoder(_Event | list[_Event]).decode
+_decode = msgspec.json.Decoder(_Event | list[_Event], strict=False).decode
 
 
 class Answer:

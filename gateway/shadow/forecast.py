@@ -45,8 +45,8 @@ async def predict(profile: Profile, streams: int) -> float | None:
 class Forecast:
     """Of one pair: the last prediction, renewed now and then."""
 
-    def __init__(self, turns: asyncio.Lock) -> None:
-        """`turns` lets only one simulation run at a time."""
+    def __init__(self, turns: asyncio.Lock | None) -> None:
+        """`turns` lets only one simulation run at a time. Without it, none is ever due."""
         self.speed_up: float | None = None
         self.streams = 1  # that it is for
         self.task: asyncio.Task[None] | None = None
@@ -54,13 +54,13 @@ class Forecast:
         self._tokens, self._at = 0, time.monotonic()
 
     def is_due(self, tokens: int) -> bool:
-        if tokens < LEAST_TOKENS or (self.task and not self.task.done()):
+        if not self._turns or tokens < LEAST_TOKENS or (self.task and not self.task.done()):
             return False
         return tokens >= 2 * self._tokens or time.monotonic() > self._at + REST_SECONDS
 
     def renew(self, profile: Profile, streams: int, tokens: int) -> None:
         async def run(streams: int) -> None:
-            async with self._turns:
+            async with self._turns or contextlib.nullcontext():
                 self.speed_up, self.streams = await predict(profile, streams), streams
 
         self._tokens, self._at = tokens, time.monotonic()

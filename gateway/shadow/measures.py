@@ -41,7 +41,7 @@ class TargetPace:
             self._prefills.append(prompt_tokens / max(timing.first_token, 1e-4))
         # A server may send several tokens in each event. A few always have no text of their own.
         steps = max(1, round(tokens / timing.events))
-        by_load = defaultdict(list)
+        by_load: defaultdict[int, list[float]] = defaultdict(list)
         for in_flight, gaps in timing.gaps.items():
             by_load[_load(in_flight)] += gaps
         for load, gaps in by_load.items():

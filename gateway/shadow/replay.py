@@ -37,6 +37,9 @@ class Walk:
     def left(self) -> int:
         return len(self.sample.output) - self.position
 
+    def ask(self, count: int) -> Ask:
+        return Ask(self.sequence, tuple(self.sample.output[: self.position]), count, self.position)
+
     def judge(self, guess: Sequence[int]) -> None:
         """An empty guess is a wrong one, as in real drafting."""
         truth = self.sample.output[self.position : self.position + max(1, len(guess))]
@@ -94,7 +97,7 @@ class Replay:
         self._calls_by_size[len(walks)] += 1
         length = LENGTHS[self._calls_by_size[len(walks)] % len(LENGTHS)]
         length = min(length, tail.terms.draft_steps, max(walk.left for walk in walks))
-        asks = tuple(Ask(w.sequence, tuple(w.sample.output[: w.position]), length) for w in walks)
+        asks = tuple(walk.ask(length) for walk in walks)
         url, warm = tail.endpoint.url, walks[0].warm
         seconds = self._planner.tail(url).time.predict(len(walks), length)
         call = Call(next(self._numbers), url, asks, warm, seconds, worth=0.0)

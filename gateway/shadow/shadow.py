@@ -17,7 +17,7 @@ from ..tails import TailWatch
 from ..vocabulary_watch import LOADING
 from .exchange import MAX_BYTES, Answer, Question, Reason, Skip, read_question
 from .forecast import Forecast
-from .measures import TargetPace
+from .measures import Findings, TargetPace
 from .metrics import ShadowMetrics
 from .replay import Replay, Walk
 from .tap import Tap, Timing
@@ -35,6 +35,7 @@ class Pair:
     watch: TailWatch
     replay: Replay
     forecast: Forecast
+    models: object = None  # what the two engines served while the findings were made
 
 
 class Shadow:
@@ -68,7 +69,7 @@ class Shadow:
         self._queues = {t.name: self._queues.get(t.name, deque()) for t in target.tails}
         for watch in self._accelerator.watches(target):
             key = watch.tail.identity, target.compression
-            self.pairs[key] = before.pop(key, None) or self._new_pair(key, watch)
+            self.pairs[key] = before.pop(key) if key in before else self._new_pair(key, watch)
         for pair in before.values():
             _stop(pair)
         self.refresh()
@@ -85,7 +86,7 @@ class Shadow:
             self.skip("no_drafter", len(self._queues[name]))
             self._queues[name].clear()
         for pair, pairing in sorted(pairings, key=lambda each: each[0].replay.findings.answers):
-            pair.replay.use(pairing if isinstance(pairing, Pairing) else None)
+            self._use(pair, pairing if isinstance(pairing, Pairing) else None)
         problem = self.tokens.watch.problem
         if problem not in (None, LOADING, self._warned):
             self._warned = problem
@@ -168,7 +169,20 @@ class Shadow:
     def _new_pair(self, key: object, watch: TailWatch) -> Pair:
         queue, ended = self._queues[watch.tail.name], partial(self._ended, key)
         replay = Replay(queue, self.pace, self._accelerator.metrics, ended)
-        return Pair(watch, replay, Forecast(self._simulating or asyncio.Lock()))
+        return Pair(watch, replay, Forecast(self._simulating))
+
+    def _use(self, pair: Pair, pairing: Pairing | None) -> None:
+        if pairing:
+            models = (
+                self.tokens.served,
+                pairing.engine.facts.fingerprint,
+                pairing.engine.facts.model,
+            )
+            if models != pair.models:
+                _stop(pair)
+                pair.models, pair.replay.findings = models, Findings()
+                pair.forecast = Forecast(self._simulating)
+        pair.replay.use(pairing)
 
     def _ended(self, key: object, walk: Walk | None) -> None:
         if walk is None:
@@ -178,7 +192,7 @@ class Shadow:
         metrics.answers.labels(*labels).inc()
         metrics.tokens.labels(*labels).inc(walk.position - 1)
         metrics.right.labels(*labels).inc(walk.right)
-        if self._simulating and pair.forecast.is_due(tokens) and (profile := self.profile(pair)):
+        if pair.forecast.is_due(tokens) and (profile := self.profile(pair)):
             pair.forecast.renew(profile, self.pace.streams, tokens)
 
     def _pair(self, watch: TailWatch) -> Pairing | str:

@@ -12,7 +12,7 @@ from spectre.engine_patches.protocol import FINGERPRINT_TEXT, fingerprint
 
 from ..config import EngineKind
 from ..drafters.base import DrafterError, DraftRejected, Engine
-from ..drafters.http import Tokens, fetch
+from ..drafters.http import ServerFault, Tokens, fetch
 from ..drafters.probe import probe
 from ..endpoint import Endpoint
 from ..vocabulary.base import Vocabulary, VocabularyError
@@ -54,6 +54,11 @@ class TargetTokens:
         self._checked, self._tries = 0.0, 0
         self.watch = VocabularyWatch(self._load, changed)
 
+    @property
+    def served(self) -> tuple[str | None, str]:
+        """Changes when the target comes back with another model."""
+        return self.fingerprint, self._engine[0].facts.model if self._engine else ""
+
     def configure(self, source: Source) -> None:
         """For a change of replicas."""
         self.source = source
@@ -68,11 +73,12 @@ class TargetTokens:
             await self._recheck()
             prompt = await self._prompt(question, vocabulary)
             output = answer.ids or await _output(question, answer, prompt, vocabulary)
-        except (DraftRejected, VocabularyError, UnicodeError, TypeError):
+        except (DraftRejected, ServerFault, VocabularyError, UnicodeError, TypeError):
             # `tokenizers` raises TypeError at half of a surrogate pair.
             raise Skip("untokenized", "the target's tokenizer or template refuses it") from None
         except DrafterError as error:
             self._reload()
+            self._changed()
             raise Skip("untokenized", f"the target does not tokenize: {error}") from None
         if len(output) < 2 or not prompt:
             raise Skip("tools" if answer.calls_tools else "too_short")

@@ -8,7 +8,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from spectre.gateway.shadow.exchange import MAX_BYTES, Answer, Question, Skip, read_question
+from spectre.gateway.shadow.exchange import (
+    MAX_BYTES,
+    MAX_CHARACTERS,
+    Answer,
+    Question,
+    Skip,
+    read_question,
+)
 from spectre.gateway.tools.terminal import ToolError
 
 MAX_LINE = 4 * MAX_BYTES  # characters
@@ -64,6 +71,8 @@ def _parse(line: str) -> Any:
     except json.JSONDecodeError as error:
         problem = error.msg.removesuffix(" at")
         why = f"it is not one whole JSON value: {problem} at column {error.colno}"
+        if line in ("[", "{", "[{"):
+            why = "a record spans lines; `jq -c` puts each on one, and `jq -c '.[]'` an array's"
     except (RecursionError, ValueError):
         why = "its JSON is nested too deeply, or has a vast number"
     raise Skip("unreadable", why)
@@ -71,6 +80,8 @@ def _parse(line: str) -> Any:
 
 def _entry(record: Any) -> Entry:
     if isinstance(record, list):
+        if any(isinstance(item, dict) and "role" not in item for item in record):
+            raise Skip("unreadable", "it is an array of records; `jq -c '.[]'` puts each on a line")
         record = {"messages": record}
     if not isinstance(record, dict):
         raise Skip("unreadable", _SHAPES)
@@ -92,6 +103,8 @@ def _entry(record: Any) -> Entry:
         response = _body(response)
     model = request.get("model") or record.get("model")
     question, answer = read_question(request), _answer(response)
+    if any(m["role"] == "user" and m.get("content") is None for m in question.messages):
+        raise Skip("unreadable", 'a user\'s message has no "content"')
     if not (answer.text or answer.reasoning or answer.ids):
         raise Skip("tools" if answer.calls_tools else "too_short", "its answer has no text")
     return Entry(model if isinstance(model, str) else None, question, answer)
@@ -123,11 +136,11 @@ def _conversation(request: dict[str, Any]) -> list[Any]:
 def _answer(response: Any) -> Answer:
     answer = Answer()
     match response:
-        case str() if response.startswith("data:"):
+        case str() if response.startswith(("data: {", "data:{")):
             for line in response.encode(errors="replace").splitlines():
                 answer.add_line(line)
         case str():
-            answer.text = response
+            answer.text = response[:MAX_CHARACTERS]
         case ({"role": _} as message) | [{"role": _} as message, *_]:
             answer.add(json.dumps({"choices": [{"message": message}]}).encode())
         case dict() | list():

@@ -151,8 +151,8 @@ async def _print(results: list[Result]) -> None:
                 *(printable(result.target), printable(result.tail)),
                 *(str(found.answers), str(found.tokens), _percent(found.acceptance)),
                 _percent(found.copied / found.tokens if found.tokens else None),
-                _milliseconds(call and call.overhead_ms / 1000),
-                _milliseconds(call and call.token_ms / 1000),
+                _milliseconds(call.overhead_ms / 1000 if call else None),
+                _milliseconds(call.token_ms / 1000 if call else None),
                 await _speed_up(result),
             ]
         )

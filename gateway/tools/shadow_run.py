@@ -65,6 +65,8 @@ async def replay(
             if shadow.skipped["interrupted"] and not findings.answers:
                 problem = problem or "it failed or refused the draft calls"
             report(Result(name, pair.watch.tail.name, findings, shadow.profile(pair), problem))
+        for reason in shadow.skipped.elements():
+            skipped(0, Skip(reason))
         await asyncio.gather(*shadow.close(), return_exceptions=True)
         await accelerator.close()
 

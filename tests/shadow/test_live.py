@@ -193,6 +193,18 @@ async def test_a_tail_that_fails_spoils_no_figure(front, tail, status):
     assert (await front.replayed(1))["tokens"] == TOKENS
 
 
+async def test_a_target_that_comes_back_with_another_vocabulary_starts_anew(front, monkeypatch):
+    await front.ask()
+    await front.replayed(1)
+    monkeypatch.setattr("spectre.gateway.shadow.tokens.RECHECK_SECONDS", 0)
+    front.target.shift = 5
+    await front.ask()
+    await until(lambda: not front.pair()["answers"] and not front.pair()["problem"])
+    assert front.metric("skipped", reason="untokenized") == 1
+    await front.ask()
+    assert (await front.replayed(1))["acceptance"] > 0.7
+
+
 def test_a_shadow_needs_drafters():
     with pytest.raises(ConfigError, match=r"models\.big\.shadow: needs `drafters`"):
         load({"big": {"urls": 1, "shadow": "5%"}})

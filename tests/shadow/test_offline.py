@@ -75,6 +75,24 @@ def test_files_as_windows_saves_them(log, encoding):
     ]
 
 
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (json.dumps([CHAT], indent=1), "jq -c"),
+        (json.dumps([CHAT]), "jq -c"),
+        (json.dumps([{"role": "user"}, SAID]), 'no "content"'),
+        (json.dumps({"request": CHAT, "response": {"error": "Secret"}}), "failed"),
+        (json.dumps({"prompt": [-1], "completion": ANSWER}), "text or ids"),
+        ("[" * 100_000, "nested too deeply"),
+    ],
+    ids=range(6),
+)
+def test_a_bad_line_names_its_cause(log, text, cause):
+    log.write_text(text)
+    number, skip = next(answer_log.read(log))
+    assert number == 1 and cause in str(skip) and "Secret" not in str(skip)
+
+
 async def test_a_log_gives_a_table_and_a_profile(run, log, target, tail, tmp_path, monkeypatch):
     monkeypatch.setattr(answer_log, "MAX_LINE", 300)
     bad = [GOOD[:60], json.dumps(CHAT), '"Secret?"', "Secret?" * 100, '{"prompt": "Secret\xe9"}']
