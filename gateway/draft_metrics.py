@@ -1,6 +1,11 @@
 """The metrics of speculation. Every label value comes from the config or from a fixed set."""
 
+from copy import copy
+from typing import Self
+
 from prometheus_client import CollectorRegistry, Counter, Gauge
+
+from .ledger import Ledger
 
 MODES = ("ordinary", "parallel", "off")
 
@@ -35,3 +40,10 @@ class DraftMetrics:
         self.links = gauge("link_up", "Open links", "model")
         self.sequences = gauge("sequences", "Sequences that are followed", "model")
         self.mode = gauge("speculation_mode", "Open links by their last mode", "model", "mode")
+        self.ledger: Ledger | None = None
+
+    def with_ledger(self, ledger: Ledger) -> Self:
+        """The same series, for one replica whose links also count into its own ledger."""
+        own = copy(self)
+        own.ledger = ledger
+        return own

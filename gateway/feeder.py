@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import aiohttp
+import msgspec
 
 from .config import Compression
 from .draft_metrics import MODES, DraftMetrics
@@ -13,6 +14,7 @@ from .drafters.compressed import Compressor
 from .drafters.probe import probe
 from .driver import Driver
 from .endpoint import Endpoint
+from .ledger import Ledger
 from .link import LinkError, connect
 from .loan import Pairing
 from .note import Note
@@ -54,8 +56,10 @@ class Feeder:
         self.target, self.gateway = target, gateway
         self.notes: dict[str, Note] = {}  # by tag, for open requests
         self.fed = False  # a tail can draft for it, or lookup where it has none
-        self._compressor, self._session, self._metrics = compressor, session, metrics
+        self._compressor, self._session = compressor, session
         self._planner = Planner(target.settings)  # outlives links and reloads
+        self.ledger = Ledger(self._planner.step, self._mode)
+        self._metrics = metrics.with_ledger(self.ledger)
         self._watches: list[TailWatch] = []
         self._driver: Driver | None = None
         self._fingerprint: str | None = None
@@ -100,6 +104,9 @@ class Feeder:
             self.fed = fed
             self.target.report(self)
 
+    def _mode(self) -> str:
+        return self._planner.plan.mode if self.fed and not self.target.paused else "off"
+
     def _lookup_alone(self) -> bool:
         settings = self.target.settings
         return not self._watches and settings.lookup and settings.mode == "auto"
@@ -131,8 +138,20 @@ class Feeder:
             "engine": facts and facts.kind,
             "plugin": bool(facts and facts.plugin),
             "path": path,
+            "lend": watch.tail.lend,
+            "max_slowdown": watch.tail.terms.max_slowdown,
             **watch.turnstile.status(),
+            "profile": self._profile(watch),
         }
+
+    def _profile(self, watch: TailWatch) -> object:
+        if (profile := self._planner.profile(watch.tail.endpoint.url)) is None:
+            return None
+        slots = watch.engine and watch.engine.facts.slots
+        seats = watch.turnstile.lender.room(self._driver)[0] if slots else None
+        names = {"target": self.target.model, "tail": watch.tail.name}
+        profile = msgspec.structs.replace(profile, seats=seats, **names)
+        return msgspec.to_builtins(profile, str_keys=True)
 
     async def _run(self) -> None:
         delay = FIRST_RETRY

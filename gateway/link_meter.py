@@ -56,6 +56,8 @@ class LinkMeter:
         for counter, count in zip(self._counters, counts, strict=True):
             if count:
                 counter.labels(self._model, self._sources[tally.source]).inc(count)
+        if ledger := self._metrics.ledger:
+            ledger.tally(tally)
 
     def report(self, sequences: int, mode: str | None) -> None:
         """The gauges sum over a model's replicas, so each link adds only its change."""
@@ -71,10 +73,13 @@ class LinkMeter:
     def _verdict(self, verdict: Verdict) -> None:
         if step := verdict.step:
             metrics, model, count = self._metrics, self._model, len(verdict.commits)
+            tokens = sum(len(commit.tokens) for commit in verdict.commits)
             metrics.steps.labels(model).inc(count)
-            metrics.tokens.labels(model).inc(sum(len(c.tokens) for c in verdict.commits))
+            metrics.tokens.labels(model).inc(tokens)
             metrics.step_seconds.labels(model).inc(count * step.seconds)
             metrics.wait_seconds.labels(model).inc(count * step.waited)
+            if metrics.ledger:
+                metrics.ledger.step(step, count, tokens)
             return
         for commit in verdict.commits:
             if began := self._prefilling.pop(commit.sequence, None):

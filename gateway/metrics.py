@@ -78,8 +78,10 @@ class Metrics:
 
         @cache
         def latencies_of(model: str, arm: str) -> Latencies:
-            return Latencies(*(family.labels(model, arm) for family in latencies))
+            self.arms[model, arm] = Latencies(*(family.labels(model, arm) for family in latencies))
+            return self.arms[model, arm]
 
+        self.arms: dict[tuple[str, str], Latencies] = {}  # those that have had a request
         self.requests = requests_of
         self.latencies = latencies_of
 

@@ -1,15 +1,18 @@
 """The routes under /spectre/, which the gateway answers itself, and its status document."""
 
 import asyncio
-import json
 from importlib.metadata import version
 from typing import TYPE_CHECKING
 
 from aiohttp import web
 
+from spectre.gateway.page.document import page
+from spectre.gateway.page.history import History
+from spectre.gateway.page.overview import overview
+from spectre.gateway.page.recorder import Recorder
 from spectre.gateway.proxy.errors import GatewayError
 from spectre.gateway.proxy.fleet import Service
-from spectre.gateway.status import Peers, Status, add
+from spectre.gateway.status import Peers, Status, View, add
 
 if TYPE_CHECKING:
     from spectre.gateway.server import Gateway
@@ -23,12 +26,17 @@ class OwnRoutes:
     def __init__(self, gateway: "Gateway", peers: Peers | None) -> None:
         self._gateway, self._peers = gateway, peers
         self._server: asyncio.Server | None = None
+        self._recorder = Recorder(gateway)
+        self._recording: asyncio.Task[None] | None = None
 
     async def start(self) -> None:
+        self._recording = asyncio.create_task(self._recorder.run())
         if self._peers:
-            self._server = await asyncio.start_unix_server(self._tell_peer, self._peers.own_socket)
+            self._server = await self._peers.serve(self._view)
 
     def close(self) -> None:
+        if self._recording:
+            self._recording.cancel()
         if self._server:
             self._server.close()
 
@@ -36,9 +44,12 @@ class OwnRoutes:
         """On the address that clients use."""
         if request.path not in ("/spectre/live", "/spectre/ready"):
             if self._gateway.config.status_listen:
-                message = "status and metrics are on the gateway's `status_listen` address"
+                message = (
+                    "the page, status and metrics are on the gateway's `status_listen` address"
+                )
                 raise GatewayError(404, "not_found", message)
-            self._gateway.proxy.access.authenticate(request)
+            if request.path != OWN_PREFIX:  # the page holds no data, and asks for the key
+                self._gateway.proxy.access.authenticate(request)
         return await self.private(request)
 
     async def private(self, request: web.BaseRequest) -> web.Response:
@@ -59,12 +70,32 @@ class OwnRoutes:
                     body=self._gateway.metrics.render(), headers={"Content-Type": _METRICS_TYPE}
                 )
             case "/spectre/status":
-                others = await self._peers.statuses() if self._peers else []
-                total = self.status()
-                for other in others:
-                    add(total, other)
-                return web.json_response(total)
-        raise GatewayError(404, "not_found", "try /spectre/live, ready, status or metrics")
+                return web.json_response(_status_of(await self._views(with_history=False)))
+            case "/spectre/":
+                return page()
+            case "/spectre/page.json":
+                return await self._overview()
+        raise GatewayError(404, "not_found", "try /spectre/, or its live, ready, status or metrics")
+
+    async def _overview(self) -> web.Response:
+        views, history = await self._views(with_history=True), History()
+        config, now = self._gateway.config, self._recorder.slot  # as in the first view
+        for key, series in [each for view in views for each in view.history.items()]:
+            history.merge(key, series)
+            await asyncio.sleep(0)
+        shown = await overview(config, _status_of(views), history, now)
+        return web.json_response(shown, headers={"Cache-Control": "no-store"})
+
+    async def _views(self, with_history: bool) -> list[View]:
+        """This worker's first."""
+        others = await self._peers.views(with_history) if self._peers else []
+        return [self._view(with_history), *others]
+
+    def _view(self, with_history: bool) -> View:
+        if not with_history:
+            return View(self.status())
+        self._recorder.record()
+        return View(self.status(), self._recorder.history.series)
 
     def _not_ready(self) -> str | None:
         if self._gateway.proxy.draining:
@@ -93,6 +124,7 @@ class OwnRoutes:
             "aliases": service.config.aliases,
             "drafters": service.config.drafters,
             "speculate": service.config.speculate,
+            "shadow": self._gateway.shadows.status(service.name),
             "replicas": [
                 {
                     "url": replica.endpoint.url,
@@ -106,6 +138,8 @@ class OwnRoutes:
             ],
         }
 
-    async def _tell_peer(self, _: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        writer.write(json.dumps(self.status()).encode())
-        writer.close()
+
+def _status_of(views: list[View]) -> Status:
+    for other in views[1:]:
+        add(views[0].status, other.status)
+    return views[0].status

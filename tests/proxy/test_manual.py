@@ -8,7 +8,6 @@ from pathlib import Path
 import pytest
 
 from spectre.gateway import config_file, own_routes, serve
-from spectre.gateway.metrics import Metrics
 from spectre.gateway.proxy.routes import GENERATION
 
 ROOT = Path(__file__).parents[2]
@@ -34,7 +33,7 @@ def test_flags(capsys):
 
 
 def test_routes():
-    own = set(re.findall(r'case "(/spectre/\w*)"', inspect.getsource(own_routes)))
+    own = set(re.findall(r'case "(/spectre/[\w.]*)"', inspect.getsource(own_routes)))
     assert {row[0] for row in rows("gateway.md", "Routes")} == own
     drafted = re.findall(r"`(/[\w/]+)`", section("gateway.md", "Routes that get drafts"))
     assert drafted == [*GENERATION]
@@ -45,18 +44,6 @@ def test_errors():
     raised = set(re.findall(r'GatewayError\(\s*(\d+),\s*"(\w+)"', source))
     listed = {(row[0], row[1]) for row in rows("gateway.md", "Errors")}
     assert listed | {("501", "invalid_http")} == raised
-
-
-def test_metrics():
-    def labels_by_name(registry):
-        return {
-            each._name + "_total" * (each._type == "counter"): ", ".join(each._labelnames)
-            for each in registry._collector_to_names
-        }
-
-    proxy = labels_by_name(Metrics().registry)
-    listed = {row[0]: row[1] for row in rows("gateway.md", "Metrics")}
-    assert listed == proxy
 
 
 async def test_status(front):

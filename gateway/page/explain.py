@@ -1,0 +1,145 @@
+"""Whether a model was sped up in the last minute and, in plain words, why not."""
+
+from collections.abc import Iterator, Mapping
+from typing import Literal, NamedTuple
+
+from spectre.gateway.config import Model
+from spectre.gateway.ledger import Counts
+from spectre.gateway.page import figures
+from spectre.gateway.status import Status
+
+GAIN = 1.05  # less than this cannot be told from noise
+LOSS = 0.95
+LOW_ACCEPTANCE = 0.4
+BUSY_SECONDS = 15.0  # of the minute, with native requests
+
+
+class Finding(NamedTuple):
+    state: Literal["good", "quiet", "warning", "fault"]
+    headline: str
+    reasons: list[str]
+
+
+def explain(config: Model, model: Status, minute: Counts, tails: Mapping[str, Counts]) -> Finding:
+    """`model` is its part of the status. `tails` has each tail's minute, by its URL."""
+    replicas = model["replicas"]
+    if not replicas:
+        return Finding("fault", "Not serving", ["None of its host names has an address."])
+    if not any(replica["healthy"] for replica in replicas):
+        return Finding("fault", "Not serving", [*_faults(replicas)])
+    if config.shadow:
+        reason = f"{config.shadow * 100:g}% of its answers are replayed. No request gets drafts."
+        return Finding("quiet", "Not sped up: it is in shadow mode", [reason, *_faults(replicas)])
+    if not config.speculate:
+        return Finding("quiet", "Paused", ["The config sets speculate to 0."])
+    faults, fed = [*_faults(replicas)], [replica for replica in replicas if _is_fed(replica)]
+    if not fed:
+        if minute["accepted"] and any(replica["speculation"]["linked"] for replica in replicas):
+            return Finding("fault", "No tail is drafting for it", faults)
+        return Finding("fault", "Not sped up: it cannot get drafts", faults)
+    drafters = [each for r in fed for each in r["speculation"]["drafters"] if not each["problem"]]
+    if minute["steps"]:
+        state, headline, reasons = _at_work(config, minute, drafters, tails)
+    else:
+        state, headline, reasons = _at_rest(config, minute, fed)
+    if len(fed) < len(replicas):
+        state, headline = "warning", f"Only {len(fed)} of {len(replicas)} replicas can get drafts"
+    if config.speculate < 1:
+        reasons.append(f"Only {config.speculate * 100:g}% of requests get drafts (speculate).")
+    return Finding(state, headline, faults + reasons)
+
+
+def _is_fed(replica: Status) -> bool:
+    return bool(replica["healthy"] and replica["speculation"]["drafting"])
+
+
+def _faults(replicas: list[Status]) -> Iterator[str]:
+    """Replicas that have the same one share a line."""
+    urls: dict[str, list[str]] = {}
+    for replica in replicas:
+        speculation = replica["speculation"]
+        if not replica["healthy"]:
+            problem = f"the engine is not healthy ({replica['problem']})"
+        elif speculation and speculation["problem"]:
+            problem = speculation["problem"]
+        else:
+            continue
+        urls.setdefault(problem, []).append(replica["url"])
+    for problem, (first, *more) in urls.items():
+        yield f"{first}{f' and {len(more)} more' if more else ''}: {problem}"
+
+
+def _at_rest(config: Model, minute: Counts, replicas: list[Status]) -> Finding:
+    if any(replica["speculation"]["sequences"] for replica in replicas):
+        return Finding("quiet", "Ready", ["Its requests have not begun to decode yet."])
+    if minute["plain_answers"]:
+        chance = ", or fell outside the share that gets drafts" if config.speculate < 1 else ""
+        reason = f"The last minute's requests had the header x-spectre: off{chance}."
+        return Finding("quiet", "Not sped up: no request asked for drafts", [reason])
+    if minute["drafts_answers"] or any(replica["in_flight"] for replica in replicas):
+        reason = "There are requests, but the engine has reported no step of one that gets drafts."
+        return Finding("quiet", "Ready, with nothing to draft for", [reason])
+    reason = "Everything is linked, but no request came through this gateway in the last minute."
+    return Finding("quiet", "Ready, with no traffic", [reason])
+
+
+def _at_work(
+    config: Model, minute: Counts, drafters: list[Status], tails: Mapping[str, Counts]
+) -> Finding:
+    speeds = {"measured": figures.measured(minute), "estimated": figures.estimated(minute)}
+    known = {basis: speed for basis, speed in speeds.items() if speed is not None}
+    said = ", ".join(f"{speed:.2f}\u00d7 {basis}" for basis, speed in known.items())
+    reasons = [f"In the last minute: {said}."] if known else []
+    busy = [*_busy(drafters, tails)]
+    if known and min(known.values()) >= GAIN:
+        return Finding("good", "Sped up", reasons + busy)
+    if not known and minute["tokens"] >= GAIN * minute["steps"]:
+        reason = (
+            "Drafts are being accepted, but there is no plain decoding to compare with. To measure"
+            " the gain, send some requests with x-spectre: off, or set speculate below 1."
+        )
+        return Finding("quiet", "Drafting, with an unknown gain", [reason, *busy])
+    verdict = "Slowed down" if known and max(known.values()) < LOSS else "Not sped up"
+    if busy and len(busy) == len({each["url"] for each in drafters}):
+        whose = "its tail is busy with its" if len(busy) == 1 else "its tails are busy with their"
+        return Finding("warning", f"{verdict}: {whose} own users", reasons + busy)
+    if drafters and all(each["lend"] == "drain" for each in drafters):
+        reasons.append("With lend: drain, a tail takes no new sequences.")
+        return Finding("warning", f"{verdict}: its tails are draining", reasons)
+    reasons += [*busy, *_costs(config, minute, bool(drafters))]
+    return Finding("warning", f"{verdict}: drafting does not pay", reasons)
+
+
+def _busy(drafters: list[Status], tails: Mapping[str, Counts]) -> Iterator[str]:
+    for url, each in {each["url"]: each for each in drafters}.items():
+        if each["load"] == "saturated":
+            yield f"{each['name']} at {url} is full of its own requests, so it is left alone."
+        elif each["max_slowdown"] < 1 and (
+            each["load"] == "busy" or tails[url]["native"] >= BUSY_SECONDS
+        ):
+            yield (
+                f"{each['name']} at {url} has requests of its own, and drafts may slow those by"
+                f" only {each['max_slowdown'] * 100:g}% (max_slowdown)."
+            )
+
+
+def _costs(config: Model, minute: Counts, has_tails: bool) -> Iterator[str]:
+    if not has_tails:
+        yield "It has only the lookup, which helps where an answer repeats earlier text."
+    elif minute["off"] > minute["steps"] / 2:
+        yield (
+            f"The gateway turned drafting off for {minute['off'] / minute['steps']:.0%} of steps:"
+            f" at a batch of {minute['batch'] / minute['steps']:.0f}, getting and verifying drafts"
+            " would cost more time than it saves. It keeps checking."
+        )
+    else:
+        yield (
+            f"A step gives {minute['tokens'] / minute['steps']:.2f} tokens, which does not clearly"
+            " outweigh the time of getting and verifying drafts."
+        )
+    if (kept := figures.acceptance(minute)) is not None and kept < LOW_ACCEPTANCE:
+        yield f"The target kept only {kept:.0%} of the draft tokens that it verified."
+    if minute["late"] > minute["offered"]:
+        yield "Most draft tokens came after their step: the tail is too slow, or too far away."
+    if config.mode != "auto":
+        yield f"With mode: {config.mode} it drafts whether or not that pays. Try mode: auto."
