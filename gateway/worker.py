@@ -19,6 +19,9 @@ from spectre.gateway.supervisor import SIGNALS
 
 logger = logging.getLogger("spectre.gateway")
 
+# More than a round of speculation holds at once, or each round would set off several collections.
+YOUNG_OBJECTS = 10_000
+
 
 def run(
     config: Config,
@@ -45,6 +48,7 @@ async def _serve(
     gateway = Gateway(config, peers)
     await gateway.start(listeners)
     gc.freeze()  # later collections, which pause every stream, skip the imported modules
+    gc.set_threshold(YOUNG_OBJECTS)
     scheme = "https" if config.tls else "http"
     logger.info("listening on %s://%s", scheme, config.listen, extra={"models": [*config.models]})
 

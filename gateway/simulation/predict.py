@@ -74,7 +74,9 @@ def simulate(profile: Profile, fleet: Fleet, seed: int = 0) -> Outcome:
     run(rounds, began + (NATIVE_SECONDS / len(tails) if tails and fleet.native_load else 0))
 
     plain = fleet.streams / profile.step(fleet.streams)
-    gains = [t.spent["tokens"] / (t.ended - at) / plain for t, at in zip(targets, starts, strict=True)]
+    gains = [
+        t.spent["tokens"] / (t.ended - at) / plain for t, at in zip(targets, starts, strict=True)
+    ]
     rounds, tokens, rows = (sum(t.spent[k] for t in targets) for k in ("rounds", "tokens", "rows"))
     waited = sum(tail.native_seconds for tail in tails)
     return Outcome(
@@ -82,7 +84,9 @@ def simulate(profile: Profile, fleet: Fleet, seed: int = 0) -> Outcome:
         worst_speed_up=min(gains),
         tokens_per_step=tokens / rounds / fleet.streams,
         rows=rows / rounds,
-        lent=sum(tail.drafting_seconds for tail in tails) / (clock.now - began) / max(1, len(tails)),
+        lent=sum(tail.drafting_seconds for tail in tails)
+        / (clock.now - began)
+        / max(1, len(tails)),
         slowdown=max(0.0, 1 - sum(tail.native_work for tail in tails) / waited) if waited else None,
     )
 

@@ -94,7 +94,7 @@ class Planner:
             return None
         return Profile(
             step_ms={rows: _millis(seconds) for rows, seconds in self.step_time.curve().items()},
-            widths=tuple(self._widths),
+            widths=tuple(sorted({1, *self._widths})),
             call_ms={size: CallTime(*map(_millis, line)) for size, line in lines.items()},
             acceptance=round(record.usual_acceptance, 3),
             copied=round(self.guesser.copied.rate(0.0, 1), 3),

@@ -37,6 +37,10 @@ class Profile(Struct, frozen=True, kw_only=True):
     round_trip_ms: Millis = 1.0  # between the target and the gateway
     assumptions: tuple[str, ...] = ()  # what in here was not measured
 
+    def __post_init__(self) -> None:
+        if 1 not in self.widths:
+            raise ValueError("`widths` must hold 1, the plain step")
+
     def step(self, rows: float) -> float:
         """In seconds."""
         return _interpolate(self.step_ms, rows) / 1000

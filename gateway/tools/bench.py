@@ -1,6 +1,7 @@
 """`spectre bench`: how much faster a running deployment is with drafts."""
 
 import argparse
+import asyncio
 import json
 import math
 import os
@@ -15,7 +16,8 @@ import msgspec
 from tqdm import tqdm
 
 from spectre.gateway.endpoint import Endpoint
-from spectre.gateway.tools import prompts, stream
+from spectre.gateway.speculation.profile import Profile
+from spectre.gateway.tools import profiles, prompts, stream
 from spectre.gateway.tools.natives import NativeUser
 from spectre.gateway.tools.report import report
 from spectre.gateway.tools.signals import run_until_signalled
@@ -50,8 +52,11 @@ def _bench(args: argparse.Namespace) -> int:
     if args.native:
         user = NativeUser(args.native, sides[1].server)
         work = replace(work, native=user, native_loads=args.native_load or (NATIVE_LOAD,))
-    if args.json:
-        _check_output(args.json, args.prompts)
+    for flag, path in (("--json", args.json), ("--profile", args.profile)):
+        if path:
+            _check_output(flag, path, args.prompts)
+    if args.json and args.profile and args.json.resolve() == args.profile.resolve():
+        raise ToolError("--json and --profile need a file each")
 
     signal = run_until_signalled(_measure(work, sides))
 
@@ -65,6 +70,8 @@ def _bench(args: argparse.Namespace) -> int:
         print(render(result))
     if signal is not None:
         return 128 + signal
+    if args.profile:
+        profiles.write(args.profile, asyncio.run(_profile(sides[1].server, args.model)))
     native_failed = any(spell.errors for side in sides for spell in side.spells)
     return 1 if native_failed or any(side.failures for side in sides) else 0
 
@@ -76,6 +83,11 @@ async def _measure(work: Workload, sides: list[Side]) -> None:
     with tqdm(total=total, unit="answer", leave=log, mininterval=interval, smoothing=0) as bar:
         async with stream.client() as session:
             await Run(session, work, bar.update).measure(sides)
+
+
+async def _profile(gateway: Endpoint, model: str | None) -> Profile:
+    async with stream.client() as session:
+        return await profiles.fetch(session, gateway, model)
 
 
 def _sides(main: tuple[str | None, str], against: list[tuple[str | None, str]]) -> list[Side]:
@@ -94,14 +106,14 @@ def _sides(main: tuple[str | None, str], against: list[tuple[str | None, str]]) 
     return sides
 
 
-def _check_output(path: Path, prompt_file: Path | None) -> None:
+def _check_output(flag: str, path: Path, prompt_file: Path | None) -> None:
     """Before the run, and without touching an earlier result."""
     if path.is_dir() or not path.parent.is_dir():
-        raise ToolError(f"cannot write {path}: --json needs a file in a folder that exists")
+        raise ToolError(f"cannot write {path}: {flag} needs a file in a folder that exists")
     if not os.access(path if path.exists() else path.parent, os.W_OK):
         raise ToolError(f"cannot write {path}: permission denied")
     if prompt_file and path.exists() and path.samefile(prompt_file):
-        raise ToolError(f"--json would overwrite the prompts in {path}")
+        raise ToolError(f"{flag} would overwrite the prompts in {path}")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -145,6 +157,7 @@ def _parser() -> argparse.ArgumentParser:
         " (default: 25)",
     )
     add("--json", type=Path, metavar="FILE", help="also write the result here")
+    add("--profile", type=Path, metavar="FILE", help="write the times here, for `spectre plan`")
     return parser
 
 

@@ -1,0 +1,77 @@
+import random
+
+import pytest
+from msgspec.structs import replace
+
+from spectre.gateway.simulation import predict
+from spectre.gateway.simulation.answers import Answer
+from spectre.gateway.simulation.predict import Fleet, simulate
+from spectre.gateway.simulation.sweeps import NO_GAIN, delay_limit, tails_needed
+from spectre.gateway.speculation.lookup import Lookup
+from spectre.gateway.speculation.messages import Settings
+from spectre.gateway.speculation.profile import CallTime, Profile
+from tests.speculation.world import World
+
+FLAT = Profile(step_ms={1: 100}, call_ms={1: CallTime(4, 8)}, acceptance=0.75)
+
+
+def test_times_are_interpolated_and_go_on_at_the_last_slope():
+    profile = replace(FLAT, step_ms={2: 100, 4: 120, 8: 200})
+    assert [profile.step(rows) for rows in (1, 3, 8, 16)] == pytest.approx([0.1, 0.11, 0.2, 0.36])
+
+
+@pytest.mark.parametrize(("acceptance", "copied"), [(0.75, 0), (0.75, 0.3), (0.4, 0.2), (0.9, 0.7)])
+def test_answers_are_guessed_as_often_as_the_profile_says(acceptance, copied):
+    rand, drafted, found = random.Random(0), [], []
+    for _ in range(60):
+        answer = Answer(200, acceptance, copied, rand)
+        lookup = Lookup(answer.prompt, ())
+        for at, token in enumerate(answer.tokens):
+            drafted.append(answer.draft(answer.tokens[:at], 1, False).tokens == (token,))
+            found.append(bool(lookup.match) and lookup.token(lookup.match) == token)
+            lookup.commit(token)
+    assert sum(drafted) / len(drafted) == pytest.approx(acceptance, abs=0.03)
+    assert sum(found) / len(found) == pytest.approx(copied, abs=0.08)
+
+
+def test_ordinary_mode_at_a_fixed_length_gives_the_papers_rate(monkeypatch):
+    monkeypatch.setattr(predict, "STREAM_ROUNDS", 2000)
+    outcome = simulate(FLAT, Fleet(settings=Settings("ordinary", length=4)))
+    tokens = sum(0.75**depth for depth in range(5))
+    assert outcome.speed_up == pytest.approx(tokens * 100 / (100 + 4 + 4 * 8 + 1), rel=0.04)
+
+
+def test_it_agrees_with_the_plugins_own_desk_and_with_the_profile_that_the_core_learns():
+    world = World("auto", step=FLAT.step, call=lambda n: FLAT.call(1, n), acceptance=0.75)
+    measured = world.rate(1000) * FLAT.step(1)
+    learned = world.planner.profile("tail")
+    assert learned.acceptance == pytest.approx(0.75, abs=0.04)
+    assert (learned.step(4), learned.call(1, 4)) == pytest.approx((0.1, 0.036), rel=0.1)
+    assert predict.speed_up(learned) == pytest.approx(measured, rel=0.1)
+
+
+def test_a_busy_tail_is_lent_less_and_keeps_its_budget(monkeypatch):
+    monkeypatch.setattr(predict, "NATIVE_SECONDS", 10)
+    idle, busy = (simulate(FLAT, Fleet(native_load=load)) for load in (0, 1))
+    assert idle.slowdown is None
+    assert 0.02 < busy.slowdown <= 0.1
+    assert 0.97 < busy.speed_up < 0.7 * idle.speed_up
+
+
+def test_every_target_of_a_fleet_gains_and_the_same_seed_gives_the_same():
+    outcome = simulate(FLAT, fleet := Fleet(targets=3, tails=2, streams=2))
+    assert outcome.worst_speed_up > 1.8
+    assert simulate(FLAT, fleet) == outcome
+
+
+def test_more_tails_are_needed_where_each_has_few_seats():
+    assert tails_needed(replace(FLAT, seats=2), Fleet(streams=6)).found == 3
+    assert tails_needed(FLAT, Fleet(streams=6)).found < 1
+    assert tails_needed(replace(FLAT, acceptance=0), Fleet()).found is None
+
+
+def test_the_gain_ends_at_a_delay_of_a_few_steps():
+    limit = delay_limit(FLAT, Fleet()).found
+    near, far = (simulate(FLAT, Fleet(delay_ms=limit * share)).speed_up for share in (0.4, 2))
+    assert 50 < limit < 400
+    assert near > NO_GAIN > far > 0.97
