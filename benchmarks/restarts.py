@@ -1,0 +1,257 @@
+"""Two gateways on one target and one tail, restarted in turn under load.
+
+    python -m benchmarks.restarts
+
+Two clients keep the target busy, and a native user the tail. Each request goes to a gateway that
+is ready, and none is tried twice. Every spell holds one restart; spells with drafts and with
+`x-spectre: off` take turns. It fails if a request is lost, an answer changes, or the native user
+loses more than the budget. See docs/network.md.
+"""
+
+import argparse
+import asyncio
+import contextlib
+import itertools
+import time
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import aiohttp
+
+from benchmarks import results, rig
+from benchmarks.plain import PROMPTS, Asker, accepted
+from benchmarks.results import milliseconds, number
+from benchmarks.sides import GATEWAY, TAILS, Gateway, Servers
+from spectre.gateway.endpoint import Endpoint
+from spectre.gateway.tools import stream
+from spectre.gateway.tools.figures import divide, percentile
+from spectre.gateway.tools.natives import NativeUser
+from spectre.gateway.tools.servers import Server
+from spectre.gateway.tools.terminal import ToolError, note
+
+CLIENTS = 2
+CHECK_SECONDS = 1.0  # between the balancer's looks at /spectre/ready
+LEAD_SECONDS = 2.0  # of load before each SIGTERM
+COLUMNS = [
+    *("Side", "Restarts", "Requests open at SIGTERM", "Longest drain s", "Target answers"),
+    *("Equal", "Native answers", "Lost", "The tail's tokens accepted", "Target tokens/s a stream"),
+    *("Native tokens/s", "First token p50 ms", "p99 ms"),
+]
+
+
+class Balancer:
+    """Knows only what a load balancer would: its last check, and its own open requests."""
+
+    def __init__(self, session: aiohttp.ClientSession, gateways: list[Gateway]) -> None:
+        self.ready = {gateway.endpoint for gateway in gateways}
+        self.open = Counter[tuple[Endpoint, str]]()
+        self.sent = Counter[tuple[Endpoint, str]]()
+        self._session, self._all = session, [gateway.endpoint for gateway in gateways]
+        self._turns = Counter[str]()
+
+    async def check(self) -> None:
+        while True:
+            for server in self._all:
+                self.ready.add(server) if await self._is_ready(server) else self.ready.discard(
+                    server
+                )
+            await asyncio.sleep(CHECK_SECONDS)
+
+    @contextlib.contextmanager
+    def choose(self, model: str) -> Iterator[Endpoint]:
+        """The one with the fewest requests for that model, and among equals each in turn."""
+        self._turns[model] += 1
+        order = self._all if self._turns[model] % 2 else self._all[::-1]
+        if not (ready := [server for server in order if server in self.ready]):
+            raise stream.AnswerError("no gateway is ready")
+        key = min(ready, key=lambda server: self.open[server, model]), model
+        self.open[key] += 1
+        self.sent[key] += 1
+        try:
+            yield key[0]
+        finally:
+            self.open[key] -= 1
+
+    async def _is_ready(self, server: Endpoint) -> bool:
+        with contextlib.suppress(aiohttp.ClientError, OSError):
+            url, timeout = f"{server.url}/spectre/ready", aiohttp.ClientTimeout(2)
+            async with self._session.get(url, timeout=timeout) as response:
+                return response.ok
+        return False
+
+
+@dataclass
+class BalancedUser(NativeUser):
+    balancer: Balancer = field(kw_only=True)
+
+    async def _ask(self, session: aiohttp.ClientSession, server: Endpoint) -> stream.Answer:
+        with self.balancer.choose(self.model) as chosen:
+            return await super()._ask(session, chosen)
+
+
+@dataclass
+class Spell:
+    drafts: bool
+    open_at_signal: int = 0
+    drain_seconds: float = 0.0
+    accepted: float = 0.0  # without those of the drain: a gateway takes its counters with it
+    equal: int = 0
+    answers: list[stream.Answer] = field(default_factory=list)
+    natives: list[stream.Answer] = field(default_factory=list)
+    errors: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Site:
+    held: rig.Rig
+    gateways: list[Gateway]
+    asker: Asker
+    user: BalancedUser
+    load: float
+
+    async def spell(self, gateway: Gateway, seed: str, *, drafts: bool) -> Spell:
+        spell, over, prompts = Spell(drafts), asyncio.Event(), itertools.cycle(PROMPTS)
+
+        async def client() -> None:
+            while not over.is_set():
+                prompt = next(prompts)
+                try:
+                    with self.user.balancer.choose("target") as server:
+                        answer = await self.asker.ask(server, prompt, drafts=drafts)
+                except stream.AnswerError as error:
+                    spell.errors.append(str(error))
+                    await asyncio.sleep(CHECK_SECONDS)
+                else:
+                    spell.answers.append(answer)
+                    spell.equal += self.asker.is_plain(prompt, answer)
+
+        async def restart() -> None:
+            await asyncio.sleep(LEAD_SECONDS)
+            await self._restart(gateway, spell)
+            over.set()
+
+        before = await self._accepted()
+        async with self.user.at_work(self.held.session, self.user.server, self.load, seed) as own:
+            await asyncio.gather(restart(), *(client() for _ in range(CLIENTS)))
+        spell.accepted += await self._accepted() - before
+        spell.natives = own.answers
+        spell.errors += own.errors
+        return spell
+
+    async def _accepted(self) -> float:
+        return sum([accepted(await gateway.counters()) for gateway in self.gateways])
+
+    async def _restart(self, gateway: Gateway, spell: Spell) -> None:
+        """Until the new process has been given a request for the target."""
+        balancer, old, key = self.user.balancer, gateway.server, (gateway.endpoint, "target")
+        spell.accepted += accepted(await gateway.counters())
+        spell.open_at_signal = balancer.open[key] + balancer.open[gateway.endpoint, "drafter"]
+        began = time.monotonic()
+        gateway.processes()[0].terminate()
+        while not old.exited():
+            await asyncio.sleep(0.1)
+        spell.drain_seconds, sent = time.monotonic() - began, balancer.sent[key]
+        old.stop()
+        words = [*GATEWAY, "serve", "--config", str(old.log.with_suffix(".yaml"))]
+        gateway.server = Server(old.name, words, {}, self.held.state.other_cores, old.log.parent)
+        while balancer.sent[key] == sent:
+            if gateway.server.exited():
+                raise gateway.server.failure()
+            await asyncio.sleep(0.1)
+
+
+def rate(answers: list[stream.Answer]) -> float | None:
+    return divide(sum(a.decode_tokens for a in answers), sum(a.decode_seconds for a in answers))
+
+
+def kept(spells: list[Spell]) -> float:
+    """The native user's decode rate with drafts, over that without."""
+    on, off = ([a for s in spells if s.drafts is d for a in s.natives] for d in (True, False))
+    return divide(rate(on) or 0, rate(off) or 0) or 0.0
+
+
+def show(name: str, spells: list[Spell]) -> None:
+    answers = [answer for spell in spells for answer in spell.answers]
+    natives = [answer for spell in spells for answer in spell.natives]
+    firsts = sorted(answer.first_token_seconds for answer in natives)
+    results.row(
+        [
+            name,
+            len(spells),
+            sum(spell.open_at_signal for spell in spells),
+            number(max(spell.drain_seconds for spell in spells), 1),
+            len(answers),
+            sum(spell.equal for spell in spells),
+            len(natives),
+            sum(len(spell.errors) for spell in spells),
+            number(sum(spell.accepted for spell in spells), 0),
+            number(rate(answers)),
+            number(rate(natives), 1),
+            *(milliseconds(percentile(firsts, p) if firsts else None) for p in (0.5, 0.99)),
+        ]
+    )
+
+
+def judge(spells: list[Spell], budget: float) -> None:
+    results.head("Two gateways, restarted in turn", COLUMNS)
+    for name, drafts in (("x-spectre: off", False), ("drafts", True)):
+        show(name, [spell for spell in spells if spell.drafts is drafts])
+    pairs = sorted(kept(spells[at : at + 2]) for at in range(0, len(spells), 2))
+    print(
+        f"\nThe native user keeps {kept(spells):.1%} of their decode rate ({pairs[0]:.1%} to"
+        f" {pairs[-1]:.1%} in {len(pairs)} pairs of spells). The budget is {budget:.0%}."
+    )
+    faults = sorted({f"a request was lost ({e})" for spell in spells for e in spell.errors})
+    if any(spell.equal < len(spell.answers) for spell in spells):
+        faults.append("an answer changed")
+    if kept(spells) < 1 - budget:
+        faults.append("the native user lost more than the budget")
+    if not any(spell.accepted for spell in spells):
+        faults.append("the tail drafted nothing that counted, so its budget was not tested")
+    if faults:
+        raise ToolError("; ".join(faults))
+
+
+async def measure(args: argparse.Namespace, held: rig.Rig) -> None:
+    with Servers(held, args.set) as servers:
+        (tail,) = await servers.tails(TAILS[args.tail])
+        terms = {"max_slowdown": f"{args.budget:g}%"}
+        gateways = [await servers.gateway(tail, drafter=terms) for _ in range(2)]
+        asker, balancer = Asker(held.session, args.max_tokens), Balancer(held.session, gateways)
+        await asyncio.gather(*(asker.ask(held.plugin, p, drafts=False) for p in PROMPTS))
+        user = BalancedUser("drafter", tail.endpoint, balancer=balancer)
+        await user.calibrate(held.session)
+        site, spells = Site(held, gateways, asker, user, args.load / 100), []
+        checks, ends = asyncio.create_task(balancer.check()), time.monotonic() + args.seconds
+        try:
+            for pair in itertools.count():
+                for gateway, drafts in zip(gateways, (pair % 2 == 0, pair % 2 == 1), strict=True):
+                    spells.append(await site.spell(gateway, str(pair), drafts=drafts))
+                note(f"After {len(spells)} restarts the native user keeps {kept(spells):.1%}")
+                results.save(args.json, f"restarts-{args.tail}", spells)
+                if time.monotonic() > ends:
+                    break
+        finally:
+            checks.cancel()
+    judge(spells, args.budget / 100)
+
+
+def main() -> None:
+    parser = rig.parser(__doc__)
+    results.add_options(parser, max_tokens=24)
+    add = parser.add_argument
+    add("--tail", choices=[name for name in TAILS if name != "gpt2"], default="llama.cpp")
+    add("--seconds", type=float, default=200, help="after which no pair of spells starts")
+    add("--load", type=float, default=50, metavar="PERCENT", help="the native user's (default: 50)")
+    add("--budget", type=float, default=10, metavar="PERCENT", help="the tail's max_slowdown")
+    args = parser.parse_args()
+    if args.prompts:
+        parser.error("this benchmark has its own prompts")
+    if not 0 < args.load <= 100:
+        parser.error("--load takes a percentage over 0, up to 100")
+    rig.run(args, measure)
+
+
+if __name__ == "__main__":
+    main()
