@@ -3,7 +3,11 @@
 #include "blocks.h"
 #if INTEGER
 
-#define TILE 6    /* rows whose sums fit in 16 vector registers */
+#if LANES == 16 && defined(__AVX512VNNI__)
+#define TILE 12 /* rows whose sums fit in the vector registers */
+#else
+#define TILE 6
+#endif
 #define HEIGHT 96 /* rows that stay in cache while all panels pass */
 #define AHEAD 512 /* bytes prefetched in each stream */
 #define LINE (PANEL * (int)sizeof(Pair))
@@ -75,7 +79,12 @@ static void panel(const Tiles *x, const Pair *w, const uint8_t *exponents, float
   case rows:                                                                                     \
     tile(rows, pairs, x_scales, w, (wide *)scales, lines, gap, ahead, pace, sums + x->tops[t]);  \
     break;
-      switch (x->tops[t + 1] - x->tops[t]) { CASE(1) CASE(2) CASE(3) CASE(4) CASE(5) CASE(6) }
+      switch (x->tops[t + 1] - x->tops[t]) {
+        CASE(1) CASE(2) CASE(3) CASE(4) CASE(5) CASE(6)
+#if TILE > 6
+        CASE(7) CASE(8) CASE(9) CASE(10) CASE(11) CASE(12)
+#endif
+      }
     }
     w += lines * PANEL;
   }

@@ -27,7 +27,7 @@
 #endif
 
 #define INLINE static inline __attribute__((always_inline))
-#define UNROLL _Pragma("GCC unroll 8")
+#define UNROLL _Pragma("GCC unroll 16")
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define VECTOR(name, type, count) \
   typedef type name __attribute__((vector_size(sizeof(type) * (count)), aligned(2), may_alias))

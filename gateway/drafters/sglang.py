@@ -168,7 +168,7 @@ class _Drafter:
         asked = [request for request in requests if request.count > 0 and request.stream in streams]
         if not asked:
             return [Guess(()) for _ in requests]
-        pieces, brief = [b"["], all([request.brief for request in asked])
+        pieces, brief = [b"["], all(request.brief for request in asked)
         for request in asked:
             pieces += (*streams[request.stream].pieces(request), b",")
         pieces[-1] = b"]"

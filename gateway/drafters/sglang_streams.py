@@ -120,7 +120,7 @@ class StreamDrafter:
             for index, request in enumerate(requests)
             if (stream := streams.get(request.stream)) and request.count > 0
         ]
-        brief = all([request.brief for request in requests])
+        brief = all(request.brief for request in requests)
         for _ in range(2):  # the second time for streams that the tail has lost
             updates, lost = [stream.update(request, size) for _, request, stream in work], []
             for job, draft in zip(work, await self._call(updates, brief), strict=True):

@@ -90,7 +90,7 @@ def _render(profile: Profile, fleet: Fleet, rows: list[Row]) -> str:
     measured = max(profile.step_ms)
     if beyond := [str(row.streams) for row in rows if row.outcome.rows > 1.5 * measured]:
         lines.append(
-            f"Doubtful at {', '.join(beyond)} streams: the profile has no step over {measured} rows."
+            f"Doubtful at {', '.join(beyond)} streams: no known step is over {measured} rows."
         )
     return "\n".join(lines)
 
