@@ -99,7 +99,10 @@ def _at_work(
             " the gain, send some requests with x-spectre: off, or set speculate below 1."
         )
         return Finding("quiet", "Drafting, with an unknown gain", [reason, *busy])
-    verdict = "Slowed down" if known and max(known.values()) < LOSS else "Not sped up"
+    best = max(known.values(), default=1.0)
+    verdict = "Not sped up" if best >= LOSS else "Slowed down"
+    if best >= GAIN:  # by one figure, and not by the other
+        verdict = "Not clearly sped up"
     if busy and len(busy) == len({each["url"] for each in drafters}):
         whose = "its tail is busy with its" if len(busy) == 1 else "its tails are busy with their"
         return Finding("warning", f"{verdict}: {whose} own users", reasons + busy)

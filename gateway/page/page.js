@@ -4,7 +4,7 @@ const HEIGHT = 100; // of a chart, in its own units; a slot is 1 wide
 const PATHS = { ids: "same vocabulary", translated: "translated", text: "as text" };
 const MODES = {
   ordinary: "the target waits for fresh drafts",
-  parallel: "the target never waits for a draft",
+  parallel: "the target does not wait",
   off: "no tail is asked for drafts",
 };
 const LOADS = { idle: "idle", busy: "busy with its own users", saturated: "full of its own requests" };
@@ -80,7 +80,7 @@ function speedUp(page, target) {
     if (known(estimated)) note += ` Estimated: ${times(estimated)}.`;
   } else if (known(estimated)) {
     basis = "estimated";
-    note = "From the target’s step time without drafts.";
+    note = "From the target’s step time; it may be too high. Plain requests would measure it.";
   }
   const lines = { estimated: series.estimated, measured: series.measured };
   return tile("Speed-up of decoding", times(measured ?? estimated), basis, note,
@@ -99,7 +99,7 @@ function mode(page, target) {
   const bars = modes.flatMap((name, x) =>
     name ? [svg("rect", { class: name, x, y: 30, width: 1, height: 40 })] : []);
   return tile("Mode now", target.mode ?? "–", `set to ${target.mode_setting}`,
-    target.mode ? `Mostly, ${MODES[target.mode]}.` : "No steps just now.",
+    target.mode ? `In most steps ${MODES[target.mode]}.` : "No steps just now.",
     chart(page, "Mode", bars, modes, legend(Object.keys(MODES))));
 }
 

@@ -15,7 +15,7 @@ class Stepper(Lookalike):
     """A target that reports the steps that a test dictates, on every link."""
 
     def __init__(self):
-        super().__init__(plugin=True)
+        super().__init__(plugin=True, model_path="/nowhere")  # no hub is asked for its tokenizer
         self.open_links, self.sent = [], 0
 
     async def _link(self, request):
