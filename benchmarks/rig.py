@@ -2,7 +2,7 @@
 
     python -m benchmarks.rig
 
-holds them until Ctrl-C, in about 18 GiB. A benchmark uses a running rig if it finds one on its
+holds them until Ctrl-C, in about 14 GiB. A benchmark uses a running rig if it finds one on its
 --port, with the prompts that earlier ones left in its caches, and else starts its own.
 """
 
@@ -31,7 +31,7 @@ from spectre.gateway.tools.terminal import ToolError, note
 
 BODY = {"model": "target", "temperature": 0}
 SALT = "benchmark"  # one for all benchmarks, so that each engine prefills a prompt only once
-KV_TOKENS, GPU_KV_TOKENS = 16384, 32768  # the caps also let all engines share one GPU
+KV_TOKENS, GPU_KV_TOKENS = 8192, 32768  # the caps also let all engines share one GPU
 START_SECONDS = 900
 STOCK_PORT = 10  # from the rig's first
 

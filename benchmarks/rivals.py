@@ -10,10 +10,11 @@ from pathlib import Path
 from benchmarks import rig
 from spectre.gateway.endpoint import Endpoint
 from spectre.gateway.tools import demo, gguf, llama_cpp, machine, models
-from spectre.gateway.tools.launch import SGLANG
+from spectre.gateway.tools.launch import ENGINE_BYTES, GIB, SGLANG
 from spectre.gateway.tools.servers import PYTHON, Server
+from spectre.gateway.tools.terminal import ToolError
 
-KV_TOKENS = 4096
+KV_TOKENS = 2560  # for one prompt at a time
 _offsets = itertools.count(150, 3)  # from the rig's first port
 
 
@@ -42,11 +43,18 @@ async def _serving(held: rig.Rig, server: Server, url: str, path: str) -> AsyncI
         server.wait()
 
 
+def _check_memory(held: rig.Rig, overhead: int) -> None:
+    needed = overhead + models.find(held.state.target).memory("bfloat16", KV_TOKENS)
+    if machine.free_gpu_memory() is None and needed > machine.free_memory():
+        raise ToolError(f"it needs {needed / GIB:.1f} GiB of memory beside the rig")
+
+
 def _logs() -> Path:
     return Path(tempfile.mkdtemp(prefix="spectre-rival-"))
 
 
 def sglang(held: rig.Rig, *flags: str, whole_machine: bool = False):
+    _check_memory(held, ENGINE_BYTES)
     state = held.state
     launch = _Variant(
         {"target": models.find(state.target)},
@@ -77,6 +85,7 @@ def eagle3(held: rig.Rig, head: str):
 
 def llama(held: rig.Rig, drafted: int):
     """The target in 16 bits, as on SGLang. With `drafted` tokens a step, from the usual tail."""
+    _check_memory(held, GIB // 2)
     target, tail = models.find(held.state.target), models.find(demo.DRAFTER)
     port, cores = held.port + next(_offsets), held.state.target_cores
     command = [llama_cpp.find_server(), "--model", str(gguf.convert(target.folder, "F16"))]

@@ -8,7 +8,7 @@ import pytest
 from spectre.engine_patches.protocol import Closed, Draft, Opened, Step
 from spectre.engine_patches.sglang_plugin.desk import Desk
 from spectre.engine_patches.sglang_plugin.sequence import sequence_of
-from tests.speculation.world import Req
+from tests.speculation.world import NONSENSE, Req
 
 
 def following(output=(10, 11), length=50):
@@ -75,7 +75,7 @@ def test_a_new_link_is_told_the_answer_so_far():
     desk.link_changed("gateway", 1)
     (message,) = desk.outbox["gateway"]
     assert isinstance(message, Opened)
-    assert (message.prompt, message.output) == ((1, 2), (10, 11))
+    assert (message.prompt, message.output) == ((NONSENSE - 1,), (10, 11))
 
 
 def test_nothing_of_a_finished_request_is_kept():

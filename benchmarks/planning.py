@@ -1,0 +1,67 @@
+"""How near `spectre plan` comes to this machine's measured speed-ups.
+
+    python -m benchmarks.planning --prompts question.jsonl
+
+Each tail's gateway first answers other prompts, which gives its profile. All answers are equally
+long, since a plan is for a constant number of streams.
+"""
+
+import argparse
+
+from benchmarks import results, rig
+from benchmarks.sides import TAILS, Servers
+from benchmarks.speedup import PrimedRun, short
+from spectre.gateway.simulation.predict import speed_up
+from spectre.gateway.tools import profiles, prompts
+from spectre.gateway.tools.report import report
+from spectre.gateway.tools.trials import Side, Workload
+
+COLUMNS = ["Tail", "Streams", "Measured (95%)", "Predicted", "Error", "Tokens a step"]
+FEW = 8  # prompts, where the streams are fewer
+
+
+async def measure(args: argparse.Namespace, held: rig.Rig) -> None:
+    most = max(FEW, *args.streams)
+    chosen = short(prompts.choose(prompts.load(args.prompts), most))
+    measured, others = chosen[:most], chosen[most : 2 * most]
+    await held.prefill(measured + others)
+
+    async def run(some, streams, tokens, sides):
+        body = rig.BODY | {"max_tokens": tokens, "ignore_eos": True}
+        work = Workload(some[: max(FEW, streams)], body, streams, salt=rig.SALT)
+        await PrimedRun(held, work, gateways if streams == 1 else {}).measure(sides)
+        return report(work, sides, interrupted=False)
+
+    with Servers(held, args.set, streams=4) as servers:
+        tails = await servers.tails(*(TAILS[name] for name in args.tails))
+        gateways = {n: await servers.gateway(t) for n, t in zip(args.tails, tails, strict=True)}
+        for streams in sorted(args.streams, reverse=True):
+            tokens = args.max_tokens if streams == 1 else args.max_tokens // 3
+            await run(others, streams, tokens, [g.side(name) for name, g in gateways.items()])
+        found = {}
+        for name, gateway in gateways.items():
+            found[name] = await profiles.fetch(held.session, gateway.endpoint, "target")
+            results.save(args.json, f"profile-{name}", found[name])
+        results.head("Predicted from a profile of other prompts", COLUMNS)
+        for streams in args.streams:
+            sides = [Side("stock", held.stock), *(g.side(name) for name, g in gateways.items())]
+            result = await run(measured, streams, args.max_tokens, sides)
+            results.save(args.json, f"planning-{streams}", result)
+            for side in result.sides[1:]:
+                predicted, overall = speed_up(found[side.name], streams), side.overall
+                error = predicted / overall.against_baseline.decode_rate.value - 1
+                cells = [results.speed_up(overall, interval=True), f"{predicted:.2f}x"]
+                cells += [f"{error:+.0%}", results.number(overall.tokens_per_step)]
+                results.row([side.name, streams, *cells])
+
+
+def main() -> None:
+    parser = rig.parser(__doc__)
+    results.add_options(parser, max_tokens=64)
+    parser.add_argument("--tails", nargs="+", choices=TAILS, default=["llama.cpp", "sglang"])
+    parser.add_argument("--streams", nargs="+", type=int, default=[1, 4, 16])
+    rig.run(parser.parse_args(), measure)
+
+
+if __name__ == "__main__":
+    main()
