@@ -15,8 +15,12 @@ LLAMA_CFLAGS ?= $(shell $(CC) -Werror -fprefetch-loop-arrays -E - </dev/null >/d
 	--param=simultaneous-prefetches=1000 --param=min-insn-to-prefetch-ratio=1 \
 	--param=prefetch-min-insn-to-mem-ratio=1)
 GENERIC_LLAMA := $(CURDIR)/.venv/llama.cpp
+VALIDATORS := $(CURDIR)/.venv/validators
+# With package lists of its own, it needs no root and changes nothing.
+OWN_APT := apt-get -qq -o Dir::State::Lists="$(CURDIR)/build/apt" -o Dir::Cache="$(CURDIR)/build/apt" \
+	-o Acquire::Retries=0 -o APT::Sandbox::User="$$(id -un)"
 
-.PHONY: demo llama any-llama test exactness lint types lock
+.PHONY: demo llama any-llama test exactness deploy-check lint types lock
 
 demo: $(READY)
 	$(BIN)/spectre demo $(ARGS)
@@ -39,6 +43,10 @@ exactness: $(READY)
 	SPECTRE_TEST_NO_FORK=1 $(BIN)/pytest tests/verify tests/engine/miniature \
 		tests/engine/test_exactness.py tests/engine/test_endpoint.py $(ARGS)
 
+# The Dockerfile, Compose, Kubernetes and Prometheus files, under their own tools.
+deploy-check: $(READY) $(VALIDATORS)/.ready
+	PATH="$(VALIDATORS)/bin:$$PATH" $(BIN)/pytest -rs tests/deploy/validators.py $(ARGS)
+
 lint: types
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -59,6 +67,21 @@ $(BIN)/uv:
 
 $(READY): pyproject.toml requirements.lock | $(BIN)/uv
 	$(BIN)/uv pip install --python $(BIN)/python -r requirements.lock -e .
+	@touch $@
+
+# conda-forge's Prometheus has no promtool, so Debian's package is unpacked where there is none.
+$(VALIDATORS)/.ready: | $(BIN)/uv
+	rm -rf "$(VALIDATORS)"
+	micromamba create --quiet --yes --prefix "$(VALIDATORS)" --channel conda-forge \
+		docker-compose kustomize
+	UV_TOOL_DIR="$(VALIDATORS)/python" UV_TOOL_BIN_DIR="$(VALIDATORS)/bin" \
+		$(BIN)/uv tool install --quiet --python $(BIN)/python kubernetes-validate==1.37.0
+	command -v promtool >/dev/null || { mkdir -p build/apt && cd build/apt \
+		&& { $(OWN_APT) update; $(OWN_APT) download promtool 2>/dev/null \
+			|| $(OWN_APT) download prometheus; } \
+		&& dpkg --extract prom*.deb . && cp usr/bin/promtool "$(VALIDATORS)/bin"; } \
+		|| { echo "Debian's package could not be had: install promtool."; false; }
+	rm -rf build/apt
 	@touch $@
 
 $(BIN)/llama-server: | $(BIN)/uv
