@@ -21,7 +21,7 @@ from spectre.gateway.tools.terminal import ToolError, note
 
 TOLERANCE = 0.1
 REPLAY_SECONDS = 120
-FORECAST_SECONDS = 15
+FORECAST_SECONDS = 60
 
 
 class ShadowGateway(sides.Gateway):
