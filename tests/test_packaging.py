@@ -133,16 +133,18 @@ def under(name, *packages):
 
 
 PROTOCOL = "spectre.engine_patches.protocol"
+PROTOCOLS = PROTOCOL, "spectre.engine_patches.draft_protocol"
 PURE = (  # no I/O, no clock
     *("__future__", "abc", "array", "bisect", "collections", "copy", "dataclasses", "enum"),
     *("functools", "heapq", "itertools", "math", "msgspec", "operator", "statistics", "typing"),
+    *("sys.byteorder", "sys.maxunicode", "zlib"),
 )
 RULES = {
     "compression": lambda name: under(name, "spectre.compression") or not under(name, "spectre"),
     "engine_patches": lambda name: (
         under(name, "spectre.engine_patches") or not under(name, "spectre")
     ),
-    "gateway": lambda name: under(name, PROTOCOL) or not under(name, "spectre.engine_patches"),
+    "gateway": lambda name: under(name, *PROTOCOLS) or not under(name, "spectre.engine_patches"),
     "gateway/speculation": lambda name: under(name, "spectre.gateway.speculation", PROTOCOL, *PURE),
 }
 

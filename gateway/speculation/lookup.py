@@ -4,9 +4,9 @@ Tokens are held as the characters of a string, so a search is `str.rfind`: no in
 store, and about a nanosecond for each token passed.
 """
 
-import sys
 from array import array
 from collections.abc import Sequence
+from sys import byteorder, maxunicode
 from typing import NamedTuple
 
 MAX_SOUGHT = 24  # tokens; a longer match is no surer
@@ -17,13 +17,13 @@ OUTPUT, PREDICTION, PROMPT, HISTORY = range(4)  # in the order of preference
 
 def as_text(tokens: Sequence[int]) -> str:
     try:
-        return array("I", tokens).tobytes().decode(f"utf-32-{sys.byteorder[0]}e", "surrogatepass")
+        return array("I", tokens).tobytes().decode(f"utf-32-{byteorder[0]}e", "surrogatepass")
     except (OverflowError, UnicodeDecodeError):  # ids of images, or a vast vocabulary
         return "".join(map(_character, tokens))
 
 
 def _character(token: int) -> str:
-    return chr(token if token <= sys.maxunicode else 0)
+    return chr(token if token <= maxunicode else 0)
 
 
 class Match(NamedTuple):
