@@ -13,6 +13,7 @@ from prometheus_client import CollectorRegistry
 from .config import EngineKind
 from .draft_metrics import DraftMetrics
 from .drafters.compressed import Compressor
+from .drafters.http import impatient_socket
 from .feeder import Feeder, Target
 from .note import Note
 from .speculation.lender import Terms
@@ -38,7 +39,9 @@ class Accelerator:
         self.tail_changed: Callable[[str], None] = lambda url: None  # for other borrowers
         self.metrics = DraftMetrics(registry)
         # No limit on connections: the core has at most one call in flight for each sequence.
-        connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEP_ALIVE_SECONDS)
+        connector = aiohttp.TCPConnector(
+            limit=0, keepalive_timeout=KEEP_ALIVE_SECONDS, socket_factory=impatient_socket
+        )
         self.session = aiohttp.ClientSession(
             connector=connector, cookie_jar=aiohttp.DummyCookieJar()
         )

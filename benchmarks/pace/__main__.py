@@ -10,6 +10,7 @@ import argparse
 import asyncio
 import contextlib
 import gc
+import logging
 import os
 import socket
 import statistics
@@ -136,6 +137,7 @@ def show(cells, pair, used, seconds):
     )
     figures = [f"{on_time:.1%}", f"{pair.committed / pair.stepped:.2f}"]
     figures += [f"{1e6 * used / pair.stepped:.0f}", results.percent(used / seconds)]
+    if os.environ.get("DBG"): print(statistics.median(out), statistics.median(back), sorted((round(a,1),round(b,1)) for a,b in zip(out,back))[-8:], sorted(round(b,1) for b in back)[-8:])
     results.row([*cells, len(rounds), *(f"{ms:.1f}" for ms in times), *figures])
 
 
@@ -167,4 +169,5 @@ if __name__ == "__main__":
     add("--repeats", type=int, default=1)
     if len(CORES) < 2:
         parser.error("it needs two cores")
+    logging.getLogger("aiohttp.server").disabled = True  # of the connections cut at the end
     uvloop.run(run(parser.parse_args()))

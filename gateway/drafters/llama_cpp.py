@@ -26,7 +26,7 @@ from .http import (
 )
 from .llama_slots import Context, Lanes
 
-DRAFT_SEED = 1 << 30  # greedy calls have no use for a seed, and /slots shows it
+DRAFT_SEEDS = range(1 << 30, (1 << 30) + 4096)  # greedy calls need none, and /slots shows it
 MAX_SLOTS = 1024
 RUNS_AT_ONCE = 4096
 LOSSES = 3  # of a slot's whole cache, that show it to be a habit
@@ -37,7 +37,6 @@ _GREEDY = {
     "top_k": 1,
     "mirostat": 0,
     "ignore_eos": False,  # here it would bar the token that ends a turn
-    "seed": DRAFT_SEED,
     "n_probs": 2,
     "return_tokens": True,  # only without streaming, which drops ids inside a character
     "response_fields": ["tokens", "content", "completion_probabilities", "timings"],
@@ -115,7 +114,7 @@ class LlamaEngine:
         # By default it moves each idle slot's cache to memory when any request starts, and
         # brings it back only for a request that names no slot.
         self.empties_idle_slots = False
-        self._losses = 0
+        self._losses, self._seed = 0, secrets.choice(DRAFT_SEEDS)
         self._session, self._endpoint = session, endpoint
         self._fetch = partial(fetch, session, endpoint)
 
@@ -136,6 +135,7 @@ class LlamaEngine:
         body = _GREEDY | {
             "prompt": context,
             "n_predict": count,
+            "seed": self._seed,
             "id_slot": -1 if self.empties_idle_slots else slot,
             "cache_prompt": lane.salt == cache_salt,  # in place of the salts that it lacks
         }
@@ -171,7 +171,9 @@ class LlamaEngine:
         except NotOffered:
             return None
         running = [slot for slot in slots if slot.is_processing]
-        native = {slot.id for slot in running if slot.params.seed != DRAFT_SEED}
+        native = {slot.id for slot in running if slot.params.seed not in DRAFT_SEEDS}
+        others = (s for s in slots if s.params.seed in DRAFT_SEEDS and s.params.seed != self._seed)
+        self.lanes.saw_borrowed({slot.id for slot in others})
         sizes = [s.n_prompt_tokens for s in slots if s.n_prompt_tokens is not None]
         emptied = any(slot.n_prompt_tokens == 0 and not slot.is_processing for slot in slots)
         if emptied or (not sizes and self._losses >= LOSSES):

@@ -1,5 +1,6 @@
 """Which of a llama.cpp server's slots each draft call runs in. A slot caches one context."""
 
+import random
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
@@ -42,6 +43,15 @@ class Lanes:
     def saw_taken(self, slots: set[int], now: float) -> None:
         """These run requests of the tail's own users."""
         self._taken, self._seen = slots, now
+
+    def saw_borrowed(self, slots: set[int]) -> None:
+        """Another gateway drafted in these last. Chance decides which of the two moves on."""
+        for lane in [lane for lane in self._lanes if lane.slot in slots]:
+            spare = [other for other in self._lanes if other.stream is None and not other.calls]
+            if lane.stream is not None and spare and random.random() < 0.5:
+                other = random.choice(spare)
+                lane.slot, other.slot = other.slot, lane.slot
+                lane.salt = other.salt = None
 
     def find(self, stream: Hashable | None, context: Context, salt: str, now: float) -> Lane | None:
         """None where it has to wait: streams that shared a slot would be read anew in each call.

@@ -91,7 +91,7 @@ class Calls:
                     asks, seconds = pending.call.asks, 3 * self._planner.usual_step
                     longest = max(ask.count for ask in asks)
                     record = self._planner.tail(pending.call.tail)
-                    record.answered(len(asks), longest, max(seconds, pending.call.seconds))
+                    record.gave_up(len(asks), longest, max(seconds, pending.call.seconds))
                 yield Cancel(number, late=True)
 
     def forget(self, track: Track) -> Iterator[Cancel]:

@@ -122,7 +122,7 @@ class Crowd:
                 self._finish(number)
                 if pending.timed:
                     seconds = max(pending.steps * planner.usual_step, call.seconds)
-                    record.answered(len(call.asks), longest, seconds)
+                    record.gave_up(len(call.asks), longest, seconds)
                 yield Cancel(number, late=True)
 
     def answered(self, drafted: Drafted, offers: Mapping[str, Offer]) -> list[Tally]:

@@ -6,6 +6,7 @@ from .track import Track
 
 FIRST_ACCEPTANCE = 0.7
 PRIOR_WEIGHT = 24  # tokens of a sequence's own that count as much as all other sequences
+SLOW_CALLS = 2  # given up in a row, that count towards a tail's call time
 PROBATION = 4  # calls that have to be on time before a tail that was late is waited for again
 
 
@@ -16,6 +17,7 @@ class TailRecord:
         self.chances = Chances(name), Chances(name)  # for greedy and for sampled answers
         self.time = DraftTime()
         self.probation = 0
+        self._unanswered = 0  # calls given up in a row
         self.confides = False  # it says how sure it is
 
     @property
@@ -35,3 +37,11 @@ class TailRecord:
         if self.probation:
             self.probation = self.probation - 1 if on_time else PROBATION
         self.time.observe(sequences, tokens, seconds)
+        self._unanswered = 0
+
+    def gave_up(self, sequences: int, tokens: int, seconds: float) -> None:
+        """A few in a row show a slow tail. More are an outage, which says nothing of its speed."""
+        self.probation = self.probation and PROBATION
+        if self._unanswered < SLOW_CALLS:
+            self.time.observe(sequences, tokens, seconds)
+        self._unanswered += 1

@@ -61,3 +61,15 @@ async def test_two_targets_streams_of_one_number_get_two_slots():
         guesses = [(await drafter.draft([Request(1, [], 1)]))[0] for drafter in drafters * 2]
     assert [bool(guess.tokens) for guess in guesses] == [True, True, False] * 2
     assert [body["id_slot"] for body in tail.calls] == [3, 2, 3, 2]
+
+
+def test_two_gateways_that_meet_in_one_slot_part():
+    random.seed(0)
+    gateways = Lanes(4), Lanes(4)
+    lanes = [each.find("stream", [1], "", 0) for each in gateways]
+    assert lanes[0].slot == lanes[1].slot
+    for _ in range(12):
+        slots = [lane.slot for lane in lanes]
+        for each, theirs in zip(gateways, reversed(slots), strict=True):
+            each.saw_borrowed({theirs})
+    assert {lane.slot for lane in lanes} == {2, 3}

@@ -170,7 +170,7 @@ class Gateway(Server):
 
     ready_path = "/spectre/ready"
 
-    def __init__(self, target_url, drafter_url, *, log, env=None, **settings):
+    def __init__(self, target_url, drafter_url, *, log, env=None, script=None, **settings):
         port, config = free_port(), Path(log).with_suffix(".yaml")
         self.config = config
         models = {
@@ -180,7 +180,8 @@ class Gateway(Server):
         config.write_text(
             yaml.safe_dump({"listen": f"127.0.0.1:{port}", "models": models}, sort_keys=False)
         )
-        command = [sys.executable, "-m", "spectre.gateway", "serve", "--config", config]
+        program = ["-P", Path(__file__).with_name(script)] if script else ["-m", "spectre.gateway"]
+        command = [sys.executable, *program, "serve", "--config", config]
         super().__init__(command, port, log, env)
 
     def speculation(self):

@@ -295,14 +295,24 @@ def test_a_gateway_drafts_through_it_and_takes_the_stock_route_after_a_fault(sta
         start("--api-key", "") as tail,
         Engine(tail.model, *PLUGIN, log=new_log("target")) as target,
         Gateway(target.wait().url, tail.wait().url, mode="ordinary", log=new_log("gate")) as front,
+        Gateway(
+            target.url, tail.url, mode="ordinary", script="crowded.py", log=new_log("crowd")
+        ) as crowded,
     ):
         plain = target.post("/generate", body)["output_ids"]
+        several = [body | {"input_ids": ids(random.Random(seed), 20)} for seed in range(4)]
+        theirs = [each["output_ids"] for each in target.post_all("/generate", several)]
 
         def drafted_with(letter):
             tail.trace.write_text("")
             accepted = front.wait_for_drafts().accepted()
             assert front.post("/generate", body)["output_ids"] == plain
-            return front.accepted() > accepted and letter in tail.trace.read_text()
+            if front.accepted() == accepted or letter not in tail.trace.read_text():
+                return False
+            accepted = crowded.wait_for_drafts().accepted()
+            answers = crowded.post_all("/generate", several)
+            assert [each["output_ids"] for each in answers] == theirs
+            return crowded.accepted() > accepted + 40
 
         until(lambda: drafted_with("d"), "drafts through the plugin")
         tail.post(wire.PATH, {"version": 1, "updates": [update([1], cache_salt=tail_probe.FAULT)]})

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
+from spectre.gateway.tools import bench, profiles
 from tests.engine.cases import STORY
 from tests.engine.servers import Gateway, until
 from tests.engine.wire import Wire
@@ -123,6 +124,21 @@ def test_a_budget_of_nothing_stops_drafts_while_a_user_is_served(front, target, 
     until(lambda: calls() > before + 1, "drafts to resume")
     pieces.close()
     assert front.metric("spectre_tail_native_seconds_total") > 0
+
+
+def test_bench_writes_the_profile_that_the_gateway_has_learned(front, target, stock, tmp_path):
+    configure(
+        front,
+        target={"urls": target.url, "drafters": "same", "mode": "ordinary"},
+        same={"urls": stock.url},
+    )
+    front.wait_for_drafts()
+    (prompt := tmp_path / "prompt.txt").write_text("Tell me a long story.\n")
+    files = ["--prompts", str(prompt), "--profile", str(tmp_path / "profile.json")]
+    assert bench.main(["--url", front.url, "--model", "target", "--max-tokens", "40", *files]) == 0
+    profile = profiles.parse(profiles.read(tmp_path / "profile.json"))
+    assert (profile.target, profile.tail, profile.confidences) == ("target", "same", True)
+    assert profile.acceptance > 0.85  # the tail is the target's own model
 
 
 def test_lookup_drafts_with_no_tail(front, target):
