@@ -6,9 +6,12 @@ The corpus, the matching and the worker are SGLang's. Its four tree kernels need
 chain each is a line or two of torch. SGLang's child processes import this file again.
 """
 
+import importlib
+import sys
+from types import SimpleNamespace
+
 import torch
 from sglang.cli.main import main
-from sglang.srt.speculative import ngram_worker
 
 
 def chain_positions(mask, lengths, positions, index, child, sibling, batch, width):
@@ -29,7 +32,10 @@ def accept(verify_input, batch, logits_output, *_, **__):
     return chosen.flatten().int(), counts.int(), kept.int()
 
 
-ngram_worker.reconstruct_indices_from_tree_mask_func = chain_positions
+sys.modules["sglang.kernels.ops.speculative.reconstruct_tree"] = SimpleNamespace(
+    reconstruct_indices_from_tree_mask_func=chain_positions
+)
+ngram_worker = importlib.import_module("sglang.srt.speculative.ngram_worker")
 ngram_worker.assign_extend_cache_locs_func = slots
 ngram_worker.eagle_sample = accept
 ngram_worker.move_accept_tokens_to_target_kvcache = lambda *_: None  # a chain's are in place

@@ -32,20 +32,24 @@ async def measure(args: argparse.Namespace, held: rig.Rig) -> None:
         await PrimedRun(held, work, gateways if streams == 1 else {}).measure(sides)
         return report(work, sides, interrupted=False)
 
+    def all_sides():
+        return [Side("stock", held.stock), *(each.side(name) for name, each in gateways.items())]
+
     with Servers(held, args.set, streams=4) as servers:
         tails = await servers.tails(*(TAILS[name] for name in args.tails))
         gateways = {n: await servers.gateway(t) for n, t in zip(args.tails, tails, strict=True)}
-        for streams in sorted(args.streams, reverse=True):
-            tokens = args.max_tokens if streams == 1 else args.max_tokens // 3
-            await run(others, streams, tokens, [g.side(name) for name, g in gateways.items()])
+        for streams in sorted(set(args.streams) - {1}, reverse=True):
+            await run(others, streams, args.max_tokens // 3, all_sides()[1:])
+        plain, *drafted = all_sides()
+        await run(others, 1, args.max_tokens, [plain, *drafted])
         found = {}
-        for name, gateway in gateways.items():
-            found[name] = await profiles.fetch(held.session, gateway.endpoint, "target")
-            results.save(args.json, f"profile-{name}", found[name])
+        for side in drafted:
+            profile = await profiles.fetch(held.session, side.server, "target")
+            found[side.name] = profiles.with_interference(profile, plain, side, 1)
+            results.save(args.json, f"profile-{side.name}", found[side.name])
         results.head("Predicted from a profile of other prompts", COLUMNS)
         for streams in args.streams:
-            sides = [Side("stock", held.stock), *(g.side(name) for name, g in gateways.items())]
-            result = await run(measured, streams, args.max_tokens, sides)
+            result = await run(measured, streams, args.max_tokens, all_sides())
             results.save(args.json, f"planning-{streams}", result)
             for side in result.sides[1:]:
                 predicted, overall = speed_up(found[side.name], streams), side.overall

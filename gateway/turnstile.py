@@ -13,6 +13,8 @@ from .speculation.lender import Lender, Terms, Ticket
 
 # Between two looks at the engine's load, while a target has sequences.
 POLL_SECONDS, WARY_POLL_SECONDS = 0.25, 0.1
+# Each look takes time from the users that it sees, and drafts are on their budget already.
+BUSY_POLL_SECONDS = 0.5
 
 
 class Turnstile:
@@ -108,6 +110,7 @@ class Turnstile:
         self._counted = totals
 
     async def _poll(self) -> None:
+        pause = POLL_SECONDS
         while True:
             if not self._wanted.is_set():
                 self._saw(None, 0.0)
@@ -116,9 +119,11 @@ class Turnstile:
             if self._engine and self.lender.allowance.share < 1:
                 with contextlib.suppress(DrafterError):
                     load = await self._engine.load()
+            self._saw(load, pause)
             wary = began < self._bypass.last_seen + IDLE_SECONDS
             pause = WARY_POLL_SECONDS if wary else POLL_SECONDS
-            self._saw(load, pause)
+            if self.lender.allowance.bypassing or (self.lender.allowance.present and not wary):
+                pause = BUSY_POLL_SECONDS
             await asyncio.sleep(pause)
 
     def _saw(self, load: Load | None, seconds: float) -> None:

@@ -64,7 +64,7 @@ def gateway(args, workers, target, tail, port):
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "gateway.yaml")
         path.write_text(yaml.safe_dump({"listen": f"127.0.0.1:{port}", "models": models}))
-        command = [sys.executable, "-P", "-m", "spectre.gateway", "serve", "--config", str(path)]
+        command = [sys.executable, "-P", *os.environ.get("GW", "-m spectre.gateway").split(), "serve", "--config", str(path)]
         with Path(folder, "log").open("w+") as log:
             server = psutil.Popen(
                 [*command, "--workers", str(workers)],

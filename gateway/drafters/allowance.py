@@ -15,7 +15,7 @@ LADDER = tuple(step << shift for shift in range(20) for step in (512, 768))
 # What is assumed of an answer that has yet to be written.
 ANSWER = 256  # tokens
 ACCEPTANCE = 0.75  # of a draft token, after the whole prompt
-LOSS = 0.08  # the share of that which each halving of the prompt costs
+LOSS = 0.03  # the share of that which each halving of the prompt costs
 DOUBLING = 3000  # the context at which a draft token takes twice as long as with none
 MARGIN = 0.02  # the least gain that is worth a cut
 

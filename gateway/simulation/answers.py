@@ -10,8 +10,8 @@ WRONG = VOCAB_SIZE - 1  # in no answer, and nor is the one before it
 PROMPT_TOKENS = 256
 SECOND_CHOICE = 0.4  # of the first one's misses, as for SmolLM2-135M against 1.7B
 # Of the drafter's chances over the tokens of an answer, as the sum of a beta law's parameters.
-# At 1, it is nearly sure of most tokens and nearly lost on some.
-CONCENTRATION = 1.0
+# It gives the variance that the same pair shows.
+CONCENTRATION = 1.6
 
 
 class Answer:

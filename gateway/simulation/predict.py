@@ -73,7 +73,8 @@ def simulate(profile: Profile, fleet: Fleet, seed: int = 0) -> Outcome:
     rounds = max(LEAST_ROUNDS, STREAM_ROUNDS // (fleet.streams * fleet.targets))
     run(rounds, began + (NATIVE_SECONDS / len(tails) if tails and fleet.native_load else 0))
 
-    plain = fleet.streams / profile.step(fleet.streams)
+    lent = sum(tail.drafting_seconds for tail in tails) / (clock.now - began) / max(1, len(tails))
+    plain = fleet.streams / profile.step(fleet.streams) * (1 + profile.interference * lent)
     gains = [
         t.spent["tokens"] / (t.ended - at) / plain for t, at in zip(targets, starts, strict=True)
     ]
@@ -84,9 +85,7 @@ def simulate(profile: Profile, fleet: Fleet, seed: int = 0) -> Outcome:
         worst_speed_up=min(gains),
         tokens_per_step=tokens / rounds / fleet.streams,
         rows=rows / rounds,
-        lent=sum(tail.drafting_seconds for tail in tails)
-        / (clock.now - began)
-        / max(1, len(tails)),
+        lent=lent,
         slowdown=max(0.0, 1 - sum(tail.native_work for tail in tails) / waited) if waited else None,
     )
 

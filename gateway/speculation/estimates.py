@@ -136,9 +136,15 @@ class DraftTime:
         return {size: (line.at(0), line.at(1) - line.at(0)) for size, (line, _) in usual}
 
     def predict(self, batch: float, tokens: int) -> float:
-        if not self._by_batch:
-            return 0.0
-        return self._by_batch[min(self._by_batch, key=lambda size: abs(size - batch))].at(tokens)
+        return self._nearest(batch).at(tokens) if self._by_batch else 0.0
+
+    def spread(self, batch: float) -> float:
+        """How far a call is from its prediction, on average."""
+        return self._nearest(batch).error if self._by_batch else 0.0
+
+    def _nearest(self, batch: float) -> "_Line":
+        lines = self._by_batch
+        return lines.get(_bucket(batch)) or lines[min(lines, key=lambda size: abs(size - batch))]
 
 
 @dataclass(slots=True)
@@ -149,8 +155,10 @@ class _Line:
     seconds: float
     variance: float = 0.0
     covariance: float = 0.0
+    error: float = 0.0
 
     def observe(self, tokens: int, seconds: float, weight: float = 0.2) -> None:
+        self.error += weight / 8 * (abs(seconds - self.at(tokens)) - self.error)
         more_tokens, more_seconds = tokens - self.tokens, seconds - self.seconds
         self.tokens += weight * more_tokens
         self.seconds += weight * more_seconds

@@ -21,6 +21,7 @@ UNTRIED = 1e9  # the promise of a tail of which too little is known, so that it 
 TRY_EVERY = 24
 PROBE_EVERY = 16  # while drafting is off, one sequence gets a draft, to see what it is worth
 FIRST_ROUND_TRIP = 0.002  # seconds from a verdict to its answer, until measured
+SPREADS = 4  # of a call's time, left free for a crowd: one late call costs all of it a step
 
 
 def _millis(seconds: float) -> float:
@@ -247,4 +248,5 @@ class Planner:
             call=lambda size, tokens: max(t.predict(size / len(times), tokens) for t in times),
             round_trip=self.round_trip,
             padded=not self._ragged,
+            slack=SPREADS * max(t.spread(ours / len(times)) for t in times) if crowd else 0.0,
         )

@@ -33,6 +33,7 @@ class Outlook:
     call: Callable[[float, int], float]  # seconds, by sequences and tokens in a draft call
     round_trip: float  # of the link
     padded: bool  # one sequence's draft makes the step as wide for all
+    slack: float = 0.0  # seconds that a parallel call should leave of its step
 
 
 def threshold(tokens: float, ordinary_round: float, parallel_round: float) -> float:
@@ -63,7 +64,7 @@ def appraise(outlook: Outlook, length: int, mode: Mode) -> Plan:
     # guessed to get going again.
     full = outlook.padded and ours > 1
     beside = ON_TIME * (step if full else outlook.step(length * (1 - 1 / ours) / 2))
-    passing = max(1, ceil((ahead_call + outlook.round_trip) / beside))
+    passing = max(1, ceil((ahead_call + outlook.round_trip + outlook.slack) / beside))
     useful = right**passing / (1 - holds + right**passing) if right else 0.0  # share of the calls
     # The target goes on while a slow tail drafts, and uses up the draft's first tokens.
     kept = sum(right**depth for depth in range(1, length + 2 - passing)) / (gain or 1) / passing

@@ -35,6 +35,8 @@ class Profile(Struct, frozen=True, kw_only=True):
     copied: Share = 0.0  # tokens of an answer that a lookup would have had right
     confidences: bool = True  # the tail says how sure it is
     round_trip_ms: Millis = 1.0  # between the target and the gateway
+    # Where the two share hardware: the share by which a working tail lengthens those steps.
+    interference: Share = 0.0
     assumptions: tuple[str, ...] = ()  # what in here was not measured
 
     def __post_init__(self) -> None:

@@ -71,7 +71,9 @@ def _bench(args: argparse.Namespace) -> int:
     if signal is not None:
         return 128 + signal
     if args.profile:
-        profiles.write(args.profile, asyncio.run(_profile(sides[1].server, args.model)))
+        profile = asyncio.run(_profile(sides[1].server, args.model))
+        profile = profiles.with_interference(profile, sides[0], sides[1], args.concurrency)
+        profiles.write(args.profile, profile)
     native_failed = any(spell.errors for side in sides for spell in side.spells)
     return 1 if native_failed or any(side.failures for side in sides) else 0
 

@@ -5,12 +5,17 @@ from typing import Any
 
 import aiohttp
 import msgspec
+from msgspec.structs import replace
 
 from spectre.gateway.endpoint import Endpoint
 from spectre.gateway.speculation.profile import FORMAT, Profile
+from spectre.gateway.tools import counters
+from spectre.gateway.tools.figures import figures
 from spectre.gateway.tools.terminal import ToolError
+from spectre.gateway.tools.trials import Side
 
 MAX_BYTES = 1 << 20
+LEAST_BUSY = 0.25  # of the tail's time; with less, its effect on the target is lost in the noise
 
 
 def read(path: Path) -> dict[str, Any]:
@@ -46,6 +51,17 @@ def write(path: Path, profile: Profile) -> None:
         path.write_bytes(msgspec.json.format(msgspec.json.encode(profile)) + b"\n")
     except OSError as error:
         raise ToolError(f"cannot write {path}: {error.strerror}") from None
+
+
+def with_interference(profile: Profile, plain: Side, drafted: Side, streams: int) -> Profile:
+    """The gateway times steps only while it drafts. The baseline shows them with an idle tail."""
+    rate = figures(plain.trials, None).decode_rate
+    seconds = sum(trial.wall_seconds for trial in drafted.trials)
+    busy = min(1.0, counters.total(drafted.growth, "draft_call_seconds") / (seconds or 1))
+    if not rate or busy < LEAST_BUSY:
+        return profile
+    share = (profile.step(streams) * rate - 1) / busy
+    return replace(profile, interference=round(min(max(share, 0.0), 1.0), 3))
 
 
 async def fetch(session: aiohttp.ClientSession, gateway: Endpoint, model: str | None) -> Profile:

@@ -58,6 +58,12 @@ def test_a_busy_tail_is_lent_less_and_keeps_its_budget(monkeypatch):
     assert 0.97 < busy.speed_up < 0.7 * idle.speed_up
 
 
+def test_a_tail_that_slows_its_target_gains_less_by_the_time_that_it_works():
+    apart, beside = (simulate(replace(FLAT, interference=share), Fleet()) for share in (0, 0.2))
+    assert apart.speed_up / beside.speed_up == pytest.approx(1 + 0.2 * apart.lent)
+    assert apart.lent > 0.5
+
+
 def test_every_target_of_a_fleet_gains_and_the_same_seed_gives_the_same():
     outcome = simulate(FLAT, fleet := Fleet(targets=3, tails=2, streams=2))
     assert outcome.worst_speed_up > 1.8
