@@ -34,7 +34,7 @@ def draw(path: Path) -> None:
     native.axhline(0.9, label="plain decoding (left), the budget (right)", **GUIDE)
     target.set_title("The target: decode rate over stock SGLang's", fontsize=11)
     native.set_title("The tail's own user: decode rate kept", fontsize=11)
-    target.yaxis.set_major_formatter("{x:.1f}x")
+    target.yaxis.set_major_formatter("{x:g}x")
     native.yaxis.set_major_formatter(PercentFormatter(1))
     for axes in (target, native):
         axes.set_xlabel("Share of the time that its user keeps the tail busy")

@@ -64,7 +64,7 @@ def gateway(args, workers, target, tail, port):
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "gateway.yaml")
         path.write_text(yaml.safe_dump({"listen": f"127.0.0.1:{port}", "models": models}))
-        command = [sys.executable, "-P", *os.environ.get("GW", "-m spectre.gateway").split(), "serve", "--config", str(path)]
+        command = [sys.executable, "-P", "-m", "spectre.gateway", "serve", "--config", str(path)]
         with Path(folder, "log").open("w+") as log:
             server = psutil.Popen(
                 [*command, "--workers", str(workers)],
@@ -137,7 +137,6 @@ def show(cells, pair, used, seconds):
     )
     figures = [f"{on_time:.1%}", f"{pair.committed / pair.stepped:.2f}"]
     figures += [f"{1e6 * used / pair.stepped:.0f}", results.percent(used / seconds)]
-    if os.environ.get("DBG"): print(statistics.median(out), statistics.median(back), sorted((round(a,1),round(b,1)) for a,b in zip(out,back))[-8:], sorted(round(b,1) for b in back)[-8:])
     results.row([*cells, len(rounds), *(f"{ms:.1f}" for ms in times), *figures])
 
 

@@ -18,6 +18,7 @@ ACCEPTANCE = 0.75  # of a draft token, after the whole prompt
 LOSS = 0.03  # the share of that which each halving of the prompt costs
 DOUBLING = 3000  # the context at which a draft token takes twice as long as with none
 MARGIN = 0.02  # the least gain that is worth a cut
+LOYALTY = 0.05  # and another length than the last, which the tail may have cached
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,9 +33,15 @@ class Pace:
 
 
 def allowance(
-    length: int, settings: config.Compression, window: int, pace: Pace, context: float = 0
+    length: int,
+    settings: config.Compression,
+    window: int,
+    pace: Pace,
+    context: float = 0,
+    last: int = 0,
 ) -> int:
-    """`context` is the length at which `pace.tail_token` was measured."""
+    """`context` is the length at which `pace.tail_token` was measured, and `last` that of
+    the last prompt that was cut."""
     most = min(length, window - min(window // 4, ANSWER_ROOM))
     if settings.method == "none" or length <= SHORT:
         return most
@@ -59,6 +66,12 @@ def allowance(
         return alone * step + (ANSWER - alone) * drafted
 
     best = min((kept for kept in LADDER if kept < most), key=seconds, default=most)
+    if (
+        last in LADDER
+        and last < most
+        and (1 - LOYALTY) * seconds(last) < min(seconds(best), seconds(most))
+    ):
+        return last
     return best if best < most and seconds(best) < (1 - MARGIN) * seconds(most) else most
 
 

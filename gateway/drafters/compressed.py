@@ -39,12 +39,16 @@ class Compressed:
         self._window, self._pace = window, pace
         self._streams: dict[int, _Stream] = {}
         self._context = 0.0  # the mean of recent calls: the length at which the pace was measured
+        self._last = 0  # the budget of the last prompt that was cut
 
     def open(self, stream: int, prompt: Sequence[int], cache_salt: str | None) -> None:
         self._forget(stream)
         self._streams[stream] = state = _Stream()
         settings = self._compressor.settings
-        budget = allowance(len(prompt), settings, self._window, self._pace(), self._context)
+        budget = allowance(
+            len(prompt), settings, self._window, self._pace(), self._context, self._last
+        )
+        self._last = budget if budget < len(prompt) else self._last
 
         def show(version: Sequence[int]) -> None:
             state.length = len(version)

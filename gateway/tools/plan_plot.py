@@ -38,7 +38,7 @@ def draw(path: Path, loads: Mapping[int, tuple[Outcome, Sweep, Sweep]]) -> None:
     for axes in (load, tails):
         axes.set_xscale("log", base=2)
         axes.xaxis.set_major_formatter("{x:g}")
-    load.yaxis.set_major_formatter("{x:.1f}x")
+    load.yaxis.set_major_formatter("{x:g}x")
     for axes in (load, tails, delay):
         axes.axhline(1, color="#666666", linewidth=1, linestyle=":")
         axes.spines[["top", "right"]].set_visible(False)

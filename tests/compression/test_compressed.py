@@ -79,10 +79,19 @@ def test_a_slow_reader_gets_about_what_hides_behind_the_targets_prefill():
     assert 6000 <= allowance(90_000, Compression(), WIDE, pace) <= 9000
 
 
-def test_costly_drafts_shorten_a_prompt_unless_they_were_measured_at_its_length():
+def test_costly_drafts_shorten_a_prompt_less_where_they_were_measured_at_its_length():
     pace = replace(FAST, tail_token=0.001)
-    assert allowance(30_000, Compression(), WIDE, pace, context=200) < 15_000
-    assert allowance(30_000, Compression(), WIDE, pace, context=30_000) == 30_000
+    short, long = (allowance(30_000, Compression(), WIDE, pace, at) for at in (200, 30_000))
+    assert 4 * short <= long < 30_000
+
+
+def test_the_length_kept_does_not_follow_every_change_of_pace():
+    def kept(token, last=0):
+        return allowance(3000, Compression(), WIDE, Pace(150, 40, 0.3, token), 700, last)
+
+    assert kept(0.015) != kept(0.025)
+    assert kept(0.025, last=kept(0.015)) == kept(0.015)
+    assert kept(0.06, last=2048) < 2048
 
 
 async def test_a_prompt_that_is_being_shortened_holds_up_no_other(stack):
