@@ -47,6 +47,7 @@ class Crowd:
         self._drafts: list[Draft] = []
         self._homes: dict[int, str] = {}
         self._probing = 0
+        self._awaited = 0.0  # seconds of the longest call that the target is waiting for
 
     def join(self, track: Track, tail: str) -> None:
         self.members[track.sequence], self._homes[track.sequence] = track, tail
@@ -108,6 +109,9 @@ class Crowd:
     def step_ended(self, step: Step) -> Iterator[Cancel]:
         planner = self._planner
         self._probing = PROBED * planner.probing
+        if 0 < self._awaited < step.waited:  # the rest went to the link, and to this gateway
+            planner.observe_round_trip(step.waited - self._awaited, weight=0.3)
+        self._awaited = 0.0
         for number, pending in list(self.pending.items()):
             call, record = pending.call, planner.tail(pending.call.tail)
             pending.steps += 1
@@ -158,6 +162,8 @@ class Crowd:
                 track.sent = sent = Draft(ask.sequence, len(output), line, limit, wait)
                 drafts.append(sent)
         if pending.timed and longest and not reading:
+            if not pending.steps:
+                self._awaited = max(self._awaited, drafted.seconds)
             planner.tail(call.tail).answered(len(call.asks), longest, drafted.seconds)
         return [Tally(call.tail, late=late)] if late else []
 

@@ -85,7 +85,7 @@ class StepTime:
             return times[0] * rows / sizes[0] * self._scale
         if at == len(sizes):
             lower, average = bisect_left(sizes, 0.8 * sizes[-1]) - 1, times[-1] / sizes[-1]
-            slope = average / 2
+            slope = 0.0
             if lower >= 0:
                 slope = min(average, (times[-1] - times[lower]) / (sizes[-1] - sizes[lower]))
             return (times[-1] + 0.9 * slope * (rows - sizes[-1])) * self._scale

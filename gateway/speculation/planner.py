@@ -111,9 +111,10 @@ class Planner:
         self._longest = max(self._longest, step.width - 1)
         self._rounds += 1
         if prompt_answer:
-            self.round_trip += 0.1 * (
-                min(step.waited, 3 * self.round_trip + 1e-3) - self.round_trip
-            )
+            self.observe_round_trip(step.waited)
+
+    def observe_round_trip(self, seconds: float, weight: float = 0.1) -> None:
+        self.round_trip += weight * (min(seconds, 3 * self.round_trip + 1e-3) - self.round_trip)
 
     def replan(
         self, tracks: Sequence[Track], unguessed: Sequence[Track], crowd: Mapping[str, int]

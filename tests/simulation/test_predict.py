@@ -31,7 +31,7 @@ def test_answers_are_guessed_as_often_as_the_profile_says(acceptance, copied):
             found.append(bool(lookup.match) and lookup.token(lookup.match) == token)
             lookup.commit(token)
     assert sum(drafted) / len(drafted) == pytest.approx(acceptance, abs=0.03)
-    assert sum(found) / len(found) == pytest.approx(copied, abs=0.08)
+    assert sum(found) / len(found) == pytest.approx(copied, rel=0.15)  # long copies are cut short
 
 
 def test_ordinary_mode_at_a_fixed_length_gives_the_papers_rate(monkeypatch):
@@ -62,6 +62,11 @@ def test_a_tail_that_slows_its_target_gains_less_by_the_time_that_it_works():
     apart, beside = (simulate(replace(FLAT, interference=share), Fleet()) for share in (0, 0.2))
     assert apart.speed_up / beside.speed_up == pytest.approx(1 + 0.2 * apart.lent)
     assert apart.lent > 0.5
+
+
+def test_a_gateway_that_starts_under_a_steady_batch_tries_wider_steps():
+    gpu = replace(FLAT, step_ms={1: 20}, call_ms={1: CallTime(3, 2)}, widths=(1, 3, 5, 8))
+    assert simulate(gpu, Fleet(tails=3, streams=8)).speed_up > 1.5
 
 
 def test_every_target_of_a_fleet_gains_and_the_same_seed_gives_the_same():

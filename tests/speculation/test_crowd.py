@@ -33,6 +33,13 @@ def test_a_crowd_gains_about_as_much_as_tended_sequences(mode, monkeypatch):
     assert rate > 0.93 * World(mode, **GPU, **QUICK).rate(200) > 1.5 / 0.025
 
 
+def test_it_learns_how_far_away_the_target_is(monkeypatch):
+    monkeypatch.setattr("tests.speculation.world.LINK_SECONDS", 0.005)
+    world = World("ordinary", **GPU, **QUICK)
+    world.rate(100)
+    assert world.planner.round_trip == pytest.approx(0.01, rel=0.1)
+
+
 def test_a_slow_target_has_time_for_every_token():
     sizes = watched(world := World("auto", **GPU | {"step": lambda rows: 0.2}, **QUICK))
     world.rate(20)
