@@ -15,12 +15,13 @@ LLAMA_CFLAGS ?= $(shell $(CC) -Werror -fprefetch-loop-arrays -E - </dev/null >/d
 	--param=simultaneous-prefetches=1000 --param=min-insn-to-prefetch-ratio=1 \
 	--param=prefetch-min-insn-to-mem-ratio=1)
 GENERIC_LLAMA := $(CURDIR)/.venv/llama.cpp
+PYTEST := PATH="$(CURDIR)/$(BIN):$$PATH:$(GENERIC_LLAMA)/bin" $(BIN)/pytest
 VALIDATORS := $(CURDIR)/.venv/validators
 # With package lists of its own, it needs no root and changes nothing.
 OWN_APT := apt-get -qq -o Dir::State::Lists="$(CURDIR)/build/apt" -o Dir::Cache="$(CURDIR)/build/apt" \
 	-o Acquire::Retries=0 -o APT::Sandbox::User="$$(id -un)"
 
-.PHONY: demo llama any-llama test exactness deploy-check lint types lock
+.PHONY: demo llama any-llama test test-engine test-rest exactness deploy-check lint types lock
 
 demo: $(READY)
 	$(BIN)/spectre demo $(ARGS)
@@ -35,8 +36,15 @@ any-llama: | $(BIN)/uv
 			--prefix "$(GENERIC_LLAMA)" --channel conda-forge "llama.cpp=*=cpu*"; } \
 		|| echo "There is no llama-server, so its tests cannot run: see make llama."
 
+# Without ARGS, the tests on real engines run beside all the others.
 test: $(READY) any-llama
-	PATH="$(CURDIR)/$(BIN):$$PATH:$(GENERIC_LLAMA)/bin" $(BIN)/pytest $(ARGS)
+	$(if $(ARGS),$(PYTEST) $(ARGS),$(MAKE) --jobs 2 --keep-going --output-sync test-engine test-rest)
+
+test-engine:
+	$(PYTEST) --durations=10 tests/engine
+
+test-rest:
+	$(PYTEST) --durations=10 --ignore tests/engine
 
 # On a GPU where there is one, with SGLang's own attention, CUDA graphs and overlap scheduler.
 exactness: $(READY)

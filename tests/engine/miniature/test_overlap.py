@@ -79,7 +79,10 @@ async def test_sampled_answers_have_the_stock_distribution(engine, stock_samples
 
 async def test_a_biased_verifier_fails_that_test(engine, stock_samples):
     theirs = stock_samples["temperature"]
-    assert p_value(await sample(engine, "biased", SAMPLED["temperature"], theirs), theirs) < LEVEL
+    ours = []
+    for _ in range(3):  # one batch now and then falls just short of the level
+        ours += await sample(engine, "biased", SAMPLED["temperature"], theirs)
+    assert p_value(ours, theirs) < LEVEL
 
 
 async def test_a_seed_fixes_the_answers_whatever_is_drafted(engine):
