@@ -175,7 +175,8 @@ class Gateway(Server):
         self.config = config
         models = {
             "target": {"urls": [target_url], "drafters": ["drafter"], **settings},
-            "drafter": {"urls": [drafter_url]},
+            # The tail also gives the reference answers, which a budget would take for its users'.
+            "drafter": {"urls": [drafter_url], "max_slowdown": "100%"},
         }
         config.write_text(
             yaml.safe_dump({"listen": f"127.0.0.1:{port}", "models": models}, sort_keys=False)

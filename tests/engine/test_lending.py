@@ -64,8 +64,8 @@ def test_tails_are_drained_and_switched_off_in_mid_request(front, target, stock,
         configure(
             front,
             target={"urls": target.url, "drafters": ["first", "second"], "mode": "ordinary"},
-            first={"urls": stock.url, "lend": first},
-            second={"urls": twin.url, "lend": second},
+            first={"urls": stock.url, "lend": first, "max_slowdown": "100%"},
+            second={"urls": twin.url, "lend": second, "max_slowdown": "100%"},
         )
 
     def read_until_accepted_from(source):
@@ -130,7 +130,7 @@ def test_bench_writes_the_profile_that_the_gateway_has_learned(front, target, st
     configure(
         front,
         target={"urls": target.url, "drafters": "same", "mode": "ordinary"},
-        same={"urls": stock.url},
+        same={"urls": stock.url, "max_slowdown": "100%"},
     )
     front.wait_for_drafts()
     (prompt := tmp_path / "prompt.txt").write_text("Tell me a long story.\n")
