@@ -43,8 +43,9 @@ test: $(READY) any-llama
 test-engine:
 	$(PYTEST) --durations=10 tests/engine
 
+# Drafts have to arrive in time in the engine tests, so these give way.
 test-rest:
-	$(PYTEST) --durations=10 --ignore tests/engine
+	nice -n 5 env $(PYTEST) --durations=10 --ignore tests/engine
 
 # On a GPU where there is one, with SGLang's own attention, CUDA graphs and overlap scheduler.
 exactness: $(READY)
