@@ -16,12 +16,14 @@ LLAMA_CFLAGS ?= $(shell $(CC) -Werror -fprefetch-loop-arrays -E - </dev/null >/d
 	--param=prefetch-min-insn-to-mem-ratio=1)
 GENERIC_LLAMA := $(CURDIR)/.venv/llama.cpp
 PYTEST := PATH="$(CURDIR)/$(BIN):$$PATH:$(GENERIC_LLAMA)/bin" $(BIN)/pytest
+PLUGIN_TESTS := $(addprefix tests/engine/,miniature test_drafter_plugin.py test_endpoint.py \
+	test_exactness.py)
 VALIDATORS := $(CURDIR)/.venv/validators
 # With package lists of its own, it needs no root and changes nothing.
 OWN_APT := apt-get -qq -o Dir::State::Lists="$(CURDIR)/build/apt" -o Dir::Cache="$(CURDIR)/build/apt" \
 	-o Acquire::Retries=0 -o APT::Sandbox::User="$$(id -un)"
 
-.PHONY: demo llama any-llama test test-engine test-rest exactness deploy-check lint types lock
+.PHONY: demo llama any-llama test test-plugins test-rest exactness deploy-check lint types lock
 
 demo: $(READY)
 	$(BIN)/spectre demo $(ARGS)
@@ -36,16 +38,20 @@ any-llama: | $(BIN)/uv
 			--prefix "$(GENERIC_LLAMA)" --channel conda-forge "llama.cpp=*=cpu*"; } \
 		|| echo "There is no llama-server, so its tests cannot run: see make llama."
 
-# Without ARGS, the tests on real engines run beside all the others.
 test: $(READY) any-llama
-	$(if $(ARGS),$(PYTEST) $(ARGS),$(MAKE) --jobs 2 --keep-going --output-sync test-engine test-rest)
+ifdef ARGS
+	$(PYTEST) $(ARGS)
+else
+	$(MAKE) --jobs 2 --keep-going --output-sync test-plugins test-rest
+	$(PYTEST) --durations=10 tests/engine $(addprefix --ignore ,$(PLUGIN_TESTS))
+endif
 
-test-engine:
-	$(PYTEST) --durations=10 tests/engine
+# These two run side by side. The other engine tests need a real tail's drafts to come in time.
+test-plugins:
+	$(PYTEST) --durations=10 $(PLUGIN_TESTS)
 
-# Drafts have to arrive in time in the engine tests, so these give way.
 test-rest:
-	nice -n 5 env $(PYTEST) --durations=10 --ignore tests/engine
+	$(PYTEST) --durations=10 --ignore tests/engine
 
 # On a GPU where there is one, with SGLang's own attention, CUDA graphs and overlap scheduler.
 exactness: $(READY)
