@@ -16,7 +16,7 @@ from .driver import Driver
 from .endpoint import Endpoint
 from .ledger import Ledger
 from .link import LinkError, connect
-from .loan import Pairing
+from .loan import Pairing, translating
 from .note import Note
 from .speculation.messages import Settings
 from .speculation.planner import Planner
@@ -216,11 +216,7 @@ class Feeder:
             return Pairing(watch, engine, self._compressor, self._own_vocabulary())
         if ours.vocabulary is None:
             return f"translating for it needs the target's vocabulary: {ours.problem}"
-        theirs = watch.vocabulary(engine) if fingerprint or watch.tail.tokenizer else None
-        if theirs and theirs.vocabulary is None:
-            return f"translating for it needs its vocabulary: {theirs.problem}"
-        tail = theirs.vocabulary if theirs else None
-        return Pairing(watch, engine, self._compressor, ours.vocabulary, tail, same_ids=False)
+        return translating(watch, engine, self._compressor, ours.vocabulary)
 
     def _problem(self) -> str | None:
         if self.target.paused:

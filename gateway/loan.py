@@ -31,6 +31,17 @@ class Pairing:
     same_ids: bool = True
 
 
+def translating(
+    watch: TailWatch, engine: Engine, compressor: Compressor, target: Vocabulary
+) -> Pairing | str:
+    """For a tail whose ids are not the target's, or why it cannot draft yet."""
+    theirs = watch.vocabulary(engine) if engine.facts.fingerprint or watch.tail.tokenizer else None
+    if theirs and theirs.vocabulary is None:
+        return f"translating for it needs its vocabulary: {theirs.problem}"
+    tail = theirs.vocabulary if theirs else None
+    return Pairing(watch, engine, compressor, target, tail, same_ids=False)
+
+
 class Loan:
     def __init__(
         self,

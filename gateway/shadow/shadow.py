@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 
 from ..accelerator import Accelerator, Shadowed
-from ..loan import Pairing
+from ..loan import Pairing, translating
 from ..speculation.profile import Profile
 from ..tails import TailWatch
 from ..vocabulary_watch import LOADING
@@ -208,11 +208,7 @@ class Shadow:
         fingerprint = engine.facts.fingerprint
         if fingerprint == self.tokens.fingerprint:
             return Pairing(watch, engine, compressor, ours.vocabulary)
-        theirs = watch.vocabulary(engine) if fingerprint or watch.tail.tokenizer else None
-        if theirs and theirs.vocabulary is None:
-            return f"translating for it needs its vocabulary: {theirs.problem}"
-        tail = theirs.vocabulary if theirs else None
-        return Pairing(watch, engine, compressor, ours.vocabulary, tail, same_ids=False)
+        return translating(watch, engine, compressor, ours.vocabulary)
 
     async def _tokenize(self) -> None:
         while True:
