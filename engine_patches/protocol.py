@@ -6,8 +6,8 @@ answer is at position 0.
 """
 
 import hashlib
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Annotated, Any, Generic, TypeVar
+from collections.abc import Iterable, Iterator
+from typing import Annotated, Generic, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
@@ -203,32 +203,3 @@ FINGERPRINT_TEXT = (
 def fingerprint(ids: Iterable[int]) -> str:
     """Names a vocabulary by its ids for FINGERPRINT_TEXT, with no special tokens added."""
     return hashlib.sha256(",".join(map(str, ids)).encode()).hexdigest()[:16]
-
-
-def unsupported(settings: Mapping[str, Any]) -> list[str]:
-    """The settings of an SGLang server, as in /server_info, that the plugin refuses to start with.
-
-    It is here so that `spectre check` can warn of them before the restart.
-    """
-
-    def over_one(name: str) -> bool:
-        return (settings.get(name) or 1) > 1
-
-    faults = {
-        "--pp-size above 1": over_one("pp_size"),
-        "--tokenizer-worker-num above 1": over_one("tokenizer_worker_num"),
-        "--attn-dp-size above 1": over_one("attn_dp_size"),
-        "--disaggregation-mode": settings.get("disaggregation_mode") not in (None, "null"),
-    }
-    for name in (
-        "dllm_algorithm",
-        "enable_deterministic_inference",
-        "enable_dp_attention",
-        "enable_pdmux",
-        "enable_watermark",
-        "is_embedding",
-        "skip_tokenizer_init",
-        "speculative_adaptive",
-    ):
-        faults["--" + name.replace("_", "-")] = bool(settings.get(name))
-    return [flag for flag, present in faults.items() if present]

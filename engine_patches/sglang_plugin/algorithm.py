@@ -7,7 +7,7 @@ from typing import Any
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 from sglang.srt.speculative.spec_registry import CustomSpecAlgo
 
-from .. import protocol
+from .. import sglang_support
 
 logger = logging.getLogger(__name__)
 
@@ -47,7 +47,7 @@ class _Settings(dict[str, Any]):
 
 def settle_settings(args: Any) -> None:
     """Leaves the limits on running requests and the KV pool alone, unlike NGRAM's handler."""
-    refused = protocol.unsupported(_Settings(args))
+    refused = sglang_support.unsupported(_Settings(args))
     if os.environ.get("SGLANG_RUST_SERVER", "").lower() in ("1", "true", "yes", "y"):
         refused.append("SGLANG_RUST_SERVER")
     if refused:

@@ -10,8 +10,8 @@ import signal
 from typing import Any
 
 from .. import protocol
+from ..asgi import App, Receive, Refused, Scope, Send, reply
 from . import one_shot
-from .asgi import App, Receive, Refused, Scope, Send, reply
 from .links import Links
 from .tagging import current_tag
 

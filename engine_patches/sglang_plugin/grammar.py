@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from .layout import Layout
+from ..verify.layout import Layout
 
 
 class GrammarMasks:

@@ -3,24 +3,21 @@
 import functools
 import logging
 import pkgutil
-from collections.abc import Callable
 from importlib.metadata import version
 from typing import Any
 
-logger = logging.getLogger(__name__)
+from ..sglang_patching import START_FRONTEND, START_SCHEDULER, TESTED_VERSION, after, around
 
-TESTED_VERSION = "0.5.23"
+logger = logging.getLogger(__name__)
 
 _TOKENIZER = "managers.tokenizer_manager:TokenizerManager"
 _SCHEDULER = "managers.scheduler:Scheduler"
 _RECEIVER = "managers.scheduler_components.request_receiver:SchedulerRequestReceiver"
 _RESULTS = "managers.scheduler_components.batch_result_processor:SchedulerBatchResultProcessor"
 
-START_FRONTEND = f"{_TOKENIZER}.init_request_dispatcher"
 TOKENIZED = f"{_TOKENIZER}._create_tokenized_object"
 SEND_REQUEST = f"{_TOKENIZER}._send_one_request"
 LORA_CHECK = "arg_groups.lora_hook:check_lora_speculative_compatibility"
-START_SCHEDULER = f"{_SCHEDULER}.init_request_dispatcher"
 RECEIVE = f"{_RECEIVER}._pull_raw_reqs"
 RESOLVE_TOKENS = f"{_RESULTS}._resolve_spec_v2_tokens"
 
@@ -85,25 +82,3 @@ def install_scheduler() -> None:
 
     after(START_SCHEDULER, start)
     after(RESOLVE_TOKENS, lambda runs, _, result, batch: finishing.cut_runs(runs, batch))
-
-
-def around(name: str, hook: Callable[..., Any]) -> None:
-    module, _, path = name.partition(":")
-    owner_path, _, attribute = path.rpartition(".")
-    owner = pkgutil.resolve_name(f"sglang.srt.{module}:{owner_path}")
-    original = getattr(owner, attribute)
-
-    @functools.wraps(original)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        return hook(original, *args, **kwargs)
-
-    setattr(owner, attribute, wrapper)
-
-
-def after(name: str, hook: Callable[..., object]) -> None:
-    def both(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        result = original(*args, **kwargs)
-        hook(result, *args, **kwargs)
-        return result
-
-    around(name, both)

@@ -7,9 +7,9 @@ import logging
 from collections.abc import AsyncIterator, Callable
 
 from .. import protocol
+from ..asgi import Receive, Refused, Send, check_ids
 from ..protocol import Drafts, FromGateway, GatewayHello, ProtocolError, Refusal, frame
 from . import ipc
-from .asgi import Receive, Refused, Send, check_ids
 
 logger = logging.getLogger(__name__)
 

@@ -4,8 +4,8 @@ from typing import Any
 
 import msgspec
 
+from ..asgi import Receive, Refused, Send, check_ids, reply
 from ..protocol import MAX_ENGINE_FRAME, OneShot, OneShotResult
-from .asgi import Receive, Refused, Send, check_ids, reply
 
 
 def parse(body: bytes | bytearray, vocab_size: int) -> OneShot:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from .layout import Layout, to_device
+from ..verify.layout import Layout, to_device
 from .sequence import sequence_of, stop_tokens
 
 

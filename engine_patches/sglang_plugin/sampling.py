@@ -11,8 +11,8 @@ from sglang.srt.layers.logprob_processor import compute_spec_logprobs
 from sglang.srt.layers.sampler import apply_custom_logit_processor
 
 from .. import verify
+from ..verify.layout import Layout, to_device
 from .grammar import GrammarMasks
-from .layout import Layout, to_device
 from .penalties import forbid_early_stops, penalize
 from .sequence import sequence_of, temperature_of
 

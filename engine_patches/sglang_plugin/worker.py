@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import torch
 from sglang.srt.managers.utils import GenerationBatchResult
-from sglang.srt.model_executor.forward_batch_info import ForwardMode
 from sglang.srt.runtime_context import get_device, get_schedule, get_spec
 from sglang.srt.speculative import spec_utils
 from sglang.srt.speculative.base_spec_worker import BaseSpecWorker
@@ -14,9 +13,10 @@ from sglang.srt.speculative.ngram_info import NgramVerifyInput
 
 from ..protocol import Step
 from ..verify import Accepted
-from . import ipc, sampling, widths
+from ..verify.layout import Layout
+from . import ipc, sampling
+from .forward import Forward
 from .grammar import GrammarMasks
-from .layout import Layout
 from .scheduling import Receiver
 from .sequence import Sequence, begin, sequence_of
 
@@ -44,14 +44,14 @@ class SpectreWorker(BaseSpecWorker):  # type: ignore[misc]
         self.speculative_num_draft_tokens: int = get_spec().speculative_num_draft_tokens
         self.plan: dict[str, tuple[int, tuple[int, ...]]] = {}
         self._overlap = not get_schedule().disable_overlap_schedule
-        self._widths = widths.Widths(self.model_runner)
+        self._forward = Forward(target_worker)
         self._launched: Launched | None = None
         self._prefills = 0
 
     def init_cuda_graphs(self) -> None:
         if self.model_runner.ngram_embedding_manager.enabled:
             raise ValueError("SPECTRE does not work with models that have n-gram embeddings")
-        self._widths.capture()
+        self._forward.capture()
 
     def take_plan(self, plan: ipc.Plan) -> None:
         self.plan = plan.drafts
@@ -143,28 +143,15 @@ class SpectreWorker(BaseSpecWorker):  # type: ignore[misc]
         started = time.monotonic()
         sequences = [sequence_of(req) for req in batch.reqs]
         drafts, grammars = self._drafts(batch)
-        # SGLang reads hidden states as if all sequences were equally wide.
-        ragged = self._widths.ragged and not batch.return_hidden_states
-        padded_to = None if ragged else self._widths.at_least(1 + max(map(len, drafts)))
+        padded_to = self._forward.padded_width(batch, 1 + max(map(len, drafts)))
+        if padded_to:
+            drafts = [draft[: padded_to - 1] for draft in drafts]
         layout = Layout(drafts, self.device, padded_to)
         tokens = layout.tokens([sequence.output[-1] for sequence in sequences])
 
-        positions = batch.seq_lens[layout.owners] + layout.depths
-        table = batch.req_to_token_pool.req_to_token
-        batch.out_cache_loc = table[batch.req_pool_indices[layout.owners], positions].long()
-        batch.forward_mode, batch.input_ids = ForwardMode.TARGET_VERIFY, tokens
-        spec_utils.prepare_mamba_track_for_verify(batch)
-        batch.spec_info = self._verify_input(batch, layout, positions)
-        with self._widths.using(layout.width):
-            result = self._target_worker.forward_batch_generation(batch, is_verify=True)
-            accepted = sampling.choose(batch, result.logits_output, layout, tokens, grammars)
-            if padded_to:
-                kept = layout.depths.view(-1, padded_to) < accepted.counts[:, None]
-                rows = torch.where(kept, layout.grid(), -1).int()
-                spec_utils.commit_mamba_states_after_verify(
-                    self._target_worker, batch, accepted.counts, rows, padded_to
-                )
-        batch.forward_mode = ForwardMode.DECODE
+        result = self._forward.run(batch, layout, tokens)
+        accepted = sampling.choose(batch, result.logits_output, layout, tokens, grammars)
+        self._forward.commit(batch, layout, accepted.counts)
         self._launched = Launched([*sequences], layout, accepted, started)
         return result, accepted
 
@@ -185,19 +172,3 @@ class SpectreWorker(BaseSpecWorker):  # type: ignore[misc]
         if not batch.has_grammar:
             return None
         return GrammarMasks(batch.reqs, width, batch.sampling_info.vocab_size, self.device)
-
-    def _verify_input(self, batch: Any, layout: Layout, positions: torch.Tensor) -> Any:
-        # Padding can run past the model's last position.
-        positions = positions.clamp(max=self.model_runner.model_config.context_len - 1)
-        info = NgramVerifyInput(
-            batch.input_ids, positions.new_empty(0), positions, draft_token_num=layout.width
-        )
-        info.lengths = layout.spans_tensor
-        if not widths.any_width():
-            info.custom_mask = layout.causal_mask(batch.seq_lens_cpu)
-            # The drafts as trees, which Mamba's kernels walk: one child each, and no siblings.
-            depths = layout.depths.view(-1, layout.width)
-            info.retrieve_index = layout.grid()
-            info.retrieve_next_token = torch.where(depths + 1 < layout.width, depths + 1, -1)
-            info.retrieve_next_sibling = torch.full_like(depths, -1)
-        return info

@@ -9,8 +9,8 @@ from typing import Any
 import msgspec
 
 from .. import draft_protocol as wire
+from ..asgi import App, Receive, Refused, Scope, Send, check_ids, reply
 from ..protocol import LINK_KEY_VARIABLE
-from ..sglang_plugin.asgi import App, Receive, Refused, Scope, Send, check_ids, reply
 from . import ipc
 
 MAX_CALLS = 256

@@ -6,14 +6,13 @@ from collections.abc import Callable
 from importlib.metadata import version
 from typing import Any
 
-from ..sglang_plugin.hooks import START_FRONTEND, TESTED_VERSION, after, around
+from ..sglang_patching import START_FRONTEND, START_SCHEDULER, TESTED_VERSION, after, around
 
 logger = logging.getLogger(__name__)
 
 _SCHEDULER = "managers.scheduler:Scheduler"
 _PARTS = "managers.scheduler_components"
 
-START_SCHEDULER = f"{_SCHEDULER}.init_request_dispatcher"
 INGEST = f"{_SCHEDULER}.ingest_requests"
 SLEEP = f"{_SCHEDULER}.maybe_sleep_on_idle"
 FLUSH = f"{_SCHEDULER}.flush_cache"

@@ -4,7 +4,7 @@ from typing import Any
 
 from sglang.srt.environ import envs
 
-from .. import protocol
+from .. import sglang_support
 
 # Each keeps state beside the plain KV pool, or needs all replicas to step together.
 _FLAGS = (
@@ -26,7 +26,7 @@ _FLAGS = (
 def obstacles(scheduler: Any) -> list[str]:
     settings = scheduler.server_args.resolved_dict()
     runner, table = scheduler.tp_worker.model_runner, scheduler.req_to_token_pool
-    found = protocol.unsupported(settings)
+    found = sglang_support.unsupported(settings)
     found += ["--" + name.replace("_", "-") for name in _FLAGS if settings.get(name)]
     others = {
         "--dp-size above 1": (settings.get("dp_size") or 1) > 1,

@@ -9,7 +9,7 @@ from typing import Any
 
 import aiohttp
 
-from spectre.engine_patches import protocol
+from spectre.engine_patches import protocol, sglang_support
 from spectre.gateway.config import Config, Url
 from spectre.gateway.drafters import sglang
 from spectre.gateway.drafters.base import DrafterError
@@ -43,7 +43,7 @@ def _obstacles(settings: dict[str, Any]) -> list[str]:
     obstacles = [f"--speculative-algorithm {algorithm}"] if algorithm else []
     if settings.get("frontend") == "rust":
         obstacles.append("SGLANG_RUST_SERVER")
-    return [*obstacles, *protocol.unsupported(settings)]
+    return [*obstacles, *sglang_support.unsupported(settings)]
 
 
 class Examination:

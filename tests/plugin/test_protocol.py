@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from spectre.engine_patches import protocol
+from spectre.engine_patches import protocol, sglang_support
+from spectre.engine_patches.asgi import Refused
 from spectre.engine_patches.protocol import ProtocolError, frame
 from spectre.engine_patches.sglang_plugin import one_shot
-from spectre.engine_patches.sglang_plugin.asgi import Refused
 
 FROM_GATEWAY = [
     {"type": "hello", "versions": [1], "gateway": "g", "capabilities": ["x"]},
@@ -105,8 +105,8 @@ def test_a_one_shot_body_gives_ids_in_range_or_a_400(context, draft, junk):
 
 
 def test_unsupported_settings_are_named_by_their_flags():
-    assert protocol.unsupported({"pp_size": 1, "disaggregation_mode": "null"}) == []
-    assert protocol.unsupported({"pp_size": 2, "enable_dp_attention": True}) == [
+    assert sglang_support.unsupported({"pp_size": 1, "disaggregation_mode": "null"}) == []
+    assert sglang_support.unsupported({"pp_size": 2, "enable_dp_attention": True}) == [
         "--pp-size above 1",
         "--enable-dp-attention",
     ]

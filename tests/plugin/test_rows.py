@@ -4,9 +4,9 @@ from types import SimpleNamespace
 
 import torch
 
-from spectre.engine_patches.sglang_plugin.layout import Layout
 from spectre.engine_patches.sglang_plugin.penalties import penalize
 from spectre.engine_patches.sglang_plugin.sequence import sequence_of
+from spectre.engine_patches.verify.layout import Layout
 from tests.speculation.world import Req
 
 

@@ -29,6 +29,7 @@ class Layout:
         self.lengths = [1 + len(draft) for draft in drafts]
         self.spans = [padded_to] * len(drafts) if padded_to else self.lengths
         self.width = max(self.spans)
+        self.padded = padded_to is not None
         *self.starts, self.rows = accumulate(self.spans, initial=0)
         self.starts_tensor = to_device(self.starts, torch.int32, device)
         self.spans_tensor = to_device(self.spans, torch.int64, device)
