@@ -33,8 +33,9 @@ class Widths:
         self._runner = runner
         self._widths = verify_widths(runner.model_config)
         self._narrow: dict[int, tuple[Any, Any]] = {}
-        # SGLang's LoRA and multimodal positions take all sequences to be equally wide.
-        needs_padding = get_lora().enable_lora or runner.model_config.model_is_mrope
+        # SGLang's LoRA, multimodal positions and recurrent state take one width for all sequences.
+        needs_padding = bool(get_lora().enable_lora or runner.model_config.model_is_mrope)
+        needs_padding |= mambaish_config(runner.model_config) is not None
         self.ragged = any_width() and not needs_padding
 
     def at_least(self, rows: int) -> int:
