@@ -9,12 +9,14 @@ import torch
 from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
 from sglang.srt.layers.radix_attention import AttentionType
 from sglang.srt.mem_cache.memory_pool import KVWriteLoc
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 
 from . import kernels
 
 
 class CpuAttention(TorchNativeAttnBackend):  # type: ignore[misc]
+    needs_cpu_seq_lens = False
+
     def init_forward_metadata(self, forward_batch: Any) -> None:
         super().init_forward_metadata(forward_batch)
         totals, mode = forward_batch.seq_lens.long(), forward_batch.forward_mode
@@ -57,6 +59,7 @@ class CpuAttention(TorchNativeAttnBackend):  # type: ignore[misc]
         layer: Any,
         forward_batch: Any,
         save_kv_cache: bool = True,
+        sinks: torch.Tensor | None = None,
     ) -> torch.Tensor:
         if layer.is_cross_attention or layer.attn_type != AttentionType.DECODER:
             decoding = forward_batch.forward_mode.is_decode()
@@ -69,38 +72,59 @@ class CpuAttention(TorchNativeAttnBackend):  # type: ignore[misc]
             pool.set_kv_buffer(layer, where, k, v)
         keys, values = pool.get_key_buffer(layer.layer_id), pool.get_value_buffer(layer.layer_id)
         queries = q.reshape(-1, layer.tp_q_head_num, layer.qk_head_dim).float().contiguous()
-        if library := self.kernels_for(layer):
+        if sinks is None and (library := self.kernels_for(layer)):
             out = torch.empty_like(queries)
             shape = (layer.tp_q_head_num, layer.tp_k_head_num, layer.qk_head_dim, layer.scaling)
             library.call(
                 "attention", queries, queries.stride(0), keys, values, out, self.sequences, *shape
             )
         else:
-            out = self._in_torch(queries, keys, values, layer)
+            out = self._in_torch(queries, keys, values, layer, sinks)
         return out.flatten(1).to(q.dtype)
 
     forward_decode = forward_extend
 
     def _in_torch(
-        self, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, layer: Any
+        self,
+        queries: torch.Tensor,
+        keys: torch.Tensor,
+        values: torch.Tensor,
+        layer: Any,
+        sinks: torch.Tensor | None,
     ) -> torch.Tensor:
         widths, totals, table_rows = (column.tolist() for column in self._columns)
+        window = _window(layer)
         outputs = []
         for query, total, row in zip(torch.split(queries, widths), totals, table_rows, strict=True):
-            slots = self.req_to_token_pool.req_to_token[row, :total].long()
-            visible = torch.ones(len(query), total, dtype=torch.bool).tril(total - len(query))
-            if (window := _window(layer)) is not None:
-                visible = visible.triu(total - len(query) - window)
+            # A sliding-window pool has given away the slots of earlier tokens.
+            first = 0 if window is None else max(0, total - len(query) - window)
+            slots = self.req_to_token_pool.req_to_token[row, first:total].long()
+            earlier = len(slots) - len(query)
+            visible = torch.ones(len(query), len(slots), dtype=torch.bool).tril(earlier)
+            if window is not None:
+                visible = visible.triu(earlier - window)
                 if self.use_sliding_window_kv_pool:
                     slots = self.token_to_kv_pool.translate_loc_from_full_to_swa(slots)
             # In float32: torch's bf16 path is three times slower for a single query.
             inputs = (query, keys[slots].float(), values[slots].float())
             q, k, v = (tensor.transpose(0, 1)[None] for tensor in inputs)
+            if sinks is not None:
+                k, v, visible = _with_sinks(k, v, visible, sinks)
             out = scaled_dot_product_attention(
                 q, k, v, attn_mask=visible, scale=layer.scaling, enable_gqa=True
             )
             outputs.append(out[0].transpose(0, 1))
         return torch.cat(outputs)
+
+
+def _with_sinks(
+    keys: torch.Tensor, values: torch.Tensor, visible: torch.Tensor, sinks: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """A head's sink is the score of one more token, whose value is zero. Returns a float mask."""
+    mask = torch.zeros(len(sinks), len(visible), visible.shape[1] + 1)
+    mask[..., :-1].masked_fill_(~visible, -torch.inf)
+    mask[..., -1] = sinks[:, None]
+    return pad(keys, (0, 0, 0, 1)), pad(values, (0, 0, 0, 1)), mask[None]
 
 
 def _window(layer: Any) -> int | None:

@@ -8,8 +8,9 @@ from sglang.srt.platforms.cpu import CpuSRTPlatform
 from sglang.srt.platforms.device_mixin import PlatformEnum
 from sglang.srt.platforms.interface import PlatformCapabilities
 
-# Uncapped, the pool would take most of the machine's memory.
+# Uncapped, the pools would take most of the machine's memory.
 DEFAULT_KV_TOKENS = 16384
+DEFAULT_RECURRENT_STATES = 64
 OVERLAP_VARIABLE = "SPECTRE_CPU_OVERLAP"  # for tests: a CPU has nothing to overlap with
 
 
@@ -20,21 +21,30 @@ class CpuPlatform(CpuSRTPlatform):  # type: ignore[misc]
     def apply_server_args_defaults(self, args: Any) -> None:
         if args.device != "cpu":
             raise ValueError(f"SPECTRE_CPU=1 needs --device cpu, not {args.device}")
-        if args.attention_backend == "intel_amx":  # SGLang's default; the wheel lacks its kernels
+        # SGLang's default, whose kernels the wheel lacks. It refuses torch_native for gpt-oss, but
+        # falls back to that by itself after the check.
+        if args.attention_backend == "intel_amx" and not _is_gpt_oss(args):
             args.attention_backend = "torch_native"
+        if args.moe_runner_backend == "auto":
+            args.moe_runner_backend = "triton"  # of the runners, this one has a path in torch
         args.lora_backend = "torch_native"
         args.disable_overlap_schedule |= os.environ.get(OVERLAP_VARIABLE) != "1"
         args.sleep_on_idle = True  # or an idle scheduler spins a core
         if args.max_total_tokens is None:
             args.max_total_tokens = DEFAULT_KV_TOKENS
+        if args.max_mamba_cache_size is None:
+            args.max_mamba_cache_size = DEFAULT_RECURRENT_STATES
         if args.mem_fraction_static is None:
-            args.mem_fraction_static = 0.95  # of the memory free at start: the token cap decides
+            args.mem_fraction_static = 0.95  # of the memory free at start: the caps decide
 
     def get_default_attention_backend(self) -> str:
         return "torch_native"
 
     def supports_speculative_algorithm(self, algorithm: str) -> bool:
         return algorithm == "SPECTRE"
+
+    def support_mamba_cache_extra_buffer(self) -> bool:
+        return True
 
     def init_backend(self) -> None:
         from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS
@@ -45,14 +55,18 @@ class CpuPlatform(CpuSRTPlatform):  # type: ignore[misc]
             return CpuAttention(runner)
 
         ATTENTION_BACKENDS["torch_native"] = create
+        # Asked for no device in particular, a CUDA build of torch answers with CUDA.
+        device_module = torch.get_device_module
+        vars(torch)["get_device_module"] = lambda device=None: device_module(device or "cpu")
 
     def post_load_model(self, model: torch.nn.Module) -> None:
         from sglang.srt.mem_cache import allocation
         from sglang.srt.runtime_context import get_lora, get_parallel
 
-        from . import gpt2, layers, llama, pinning
+        from . import gpt2, layers, llama, pinning, stand_ins
 
         allocation.assign_req_to_token_pool_func = _assign_slots
+        stand_ins.install(model)
         lora = bool(get_lora().enable_lora)
         if lora:
             pinning.turn_off()
@@ -69,6 +83,12 @@ class CpuPlatform(CpuSRTPlatform):  # type: ignore[misc]
                 """This is Triton code, and only draft trees copy KV."""
 
         return Pool if kind == "mha" else None
+
+
+def _is_gpt_oss(args: Any) -> bool:
+    from sglang.srt.arg_groups.model_override_base import model_config_of
+
+    return "GptOssForCausalLM" in model_config_of(args._cfg).hf_config.architectures
 
 
 def _assign_slots(

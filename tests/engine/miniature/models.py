@@ -28,7 +28,7 @@ SIZES = {
 }
 
 
-def _tokenizer():
+def byte_tokenizer():
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     inner = Tokenizer(models.BPE({byte: index for index, byte in enumerate(alphabet)}, []))
     inner.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -46,7 +46,7 @@ def save_llama(folder):
     torch.manual_seed(0)
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**SIZES))
     model.save_pretrained(folder / "model")
-    _tokenizer().save_pretrained(folder / "model")
+    byte_tokenizer().save_pretrained(folder / "model")
     modules = ["q_proj", "k_proj", "v_proj", "o_proj"]
     config = peft.LoraConfig(r=8, lora_alpha=32, target_modules=modules, init_lora_weights=False)
     peft.get_peft_model(model, config).save_pretrained(folder / "adapter")
@@ -56,7 +56,7 @@ def save_llama(folder):
 def save_qwen_vl(folder):
     """Qwen2-VL, whose positions after an image are not the tokens' places in the sequence."""
     torch.manual_seed(0)
-    tokenizer = _tokenizer()
+    tokenizer = byte_tokenizer()
     start, end, image, video = tokenizer.convert_tokens_to_ids(VISION)
     rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]}
     config = transformers.Qwen2VLConfig(
