@@ -1,30 +1,54 @@
-"""What the plugins refuse on an SGLang server. It imports no SGLang, for `spectre check`."""
+"""What the target's plugin refuses. It imports no SGLang, for `spectre check`."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
+# SGLang runs these only under some of its own algorithms.
+_MODELS = {
+    "DeepseekV4ForCausalLM": "DeepSeek V4 and V4.1",
+    "IQuestQ1ForCausalLM": "IQuest Q1",
+    "Qwen4ExpForConditionalGeneration": "Qwen4",
+}
+_BACKENDS = ("flex_attention", "hpc_ops")
 
-def unsupported(settings: Mapping[str, Any]) -> list[str]:
-    """The settings of a server, as in /server_info, that the plugin refuses to start with."""
+
+def unsupported(settings: Mapping[str, Any], architectures: Iterable[str] = ()) -> list[str]:
+    """What the plugin refuses to start with, given /server_info and /model_info's architectures."""
 
     def over_one(name: str) -> bool:
         return (settings.get(name) or 1) > 1
 
+    backends = [
+        settings.get(f"{phase}_attention_backend") or settings.get("attention_backend")
+        for phase in ("prefill", "decode")
+    ]
     faults = {
         "--pp-size above 1": over_one("pp_size"),
         "--tokenizer-worker-num above 1": over_one("tokenizer_worker_num"),
         "--attn-dp-size above 1": over_one("attn_dp_size"),
+        "--dcp-size above 1": over_one("dcp_size"),
         "--disaggregation-mode": settings.get("disaggregation_mode") not in (None, "null"),
+        "--weight-cache-mode": settings.get("weight_cache_mode") not in (None, "off"),
+        "MiniMax M3.1 in NVFP4": settings.get("quantization") == "minimax_m3_nvfp4",
+        "--kv-cache-dtype nvfp4 on trtllm_mha": (
+            settings.get("kv_cache_dtype") == "nvfp4" and backends[0] == "trtllm_mha"
+        ),
     }
     for name in (
         "dllm_algorithm",
         "enable_deterministic_inference",
         "enable_dp_attention",
+        "enable_kv_cache_sharding",
         "enable_pdmux",
+        "enable_two_batch_overlap",
+        "enable_unified_memory",
         "enable_watermark",
         "is_embedding",
         "skip_tokenizer_init",
         "speculative_adaptive",
     ):
         faults["--" + name.replace("_", "-")] = bool(settings.get(name))
-    return [flag for flag, present in faults.items() if present]
+    for name in _BACKENDS:
+        faults[f"--attention-backend {name}"] = name in backends
+    found = [flag for flag, present in faults.items() if present]
+    return found + [_MODELS[name] for name in architectures if name in _MODELS]

@@ -1,65 +1,120 @@
 """The forward pass of a decode step: its width, its attention metadata and its recurrent state."""
 
+import logging
 from typing import Any
 
 import torch
+from sglang.srt.configs.hybrid_arch import mambaish_config
 from sglang.srt.model_executor.forward_batch_info import ForwardMode
+from sglang.srt.runtime_context import get_exec, get_lora
 from sglang.srt.speculative import spec_utils
-from sglang.srt.speculative.ngram_info import NgramVerifyInput
 
 from ..verify.layout import Layout
-from . import widths
+from . import chain, graphs, widths
+
+logger = logging.getLogger(__name__)
 
 
 class Forward:
     def __init__(self, target_worker: Any) -> None:
         self._target_worker, self.model_runner = target_worker, target_worker.model_runner
-        self._widths = widths.Widths(self.model_runner)
+        config = self.model_runner.model_config
+        self._graphs = graphs.of(self.model_runner)
+        self._widths = widths.verify_widths(config)
+        self._context_length: int = config.context_len
+        self._recurrent = mambaish_config(config) is not None
+        self._masked = chain.needs_mask()
+        self._stock_decode = widths.stock_decode()
+        # SGLang's LoRA, multimodal positions and recurrent state take one width for all sequences.
+        needs_padding = get_lora().enable_lora or config.model_is_mrope or self._recurrent
+        self._ragged = widths.any_width() and not needs_padding
+        self._host_lengths: dict[int, bool] = {}
 
     def capture(self) -> None:
-        self._widths.capture()
+        runner = self.model_runner
+        if runner.device != "cpu":
+            logger.warning(
+                "SPECTRE's GPU path has not run on a GPU yet: its tests ran on CPUs."
+                " Run `make gpu-report` before you rely on it."
+            )
+        self._graphs.capture()
+        for width in self._widths:
+            with self._graphs.using(width):
+                also = runner.model_config.model_is_mrope if width == 1 else self._masked
+                self._host_lengths[width] = bool(runner.attn_backend.needs_cpu_seq_lens or also)
+
+    def width_limit(self, batch_size: int) -> int:
+        """The widest step that a batch of this size may take."""
+        limits = self._graphs.batch_limits
+        return max(width for width in self._widths if batch_size <= limits.get(width, batch_size))
 
     def padded_width(self, batch: Any, rows: int) -> int | None:
-        """The width of a step whose longest sequence wants `rows`; None if it needs no padding."""
+        """The width of a step whose longest sequence wants `rows`; None if it needs no padding.
+
+        It is less than `rows` where the batch is too large for that many.
+        """
         # SGLang reads hidden states as if all sequences were equally wide.
-        if self._widths.ragged and not batch.return_hidden_states:
+        if self._ragged and not batch.return_hidden_states:
             return None
-        return self._widths.at_least(rows)
+        rows = min(rows, self.width_limit(len(batch.reqs)))
+        return next(width for width in self._widths if width >= rows)
+
+    def needs_host_lengths(self, width: int) -> bool:
+        """Whether `run` needs an exact `batch.seq_lens_cpu` at this width."""
+        return self._host_lengths[width]
 
     def run(self, batch: Any, layout: Layout, tokens: torch.Tensor) -> Any:
         """Launches the model on these rows. `batch.seq_lens` counts the tokens that have KV."""
-        positions = batch.seq_lens[layout.owners] + layout.depths
-        table = batch.req_to_token_pool.req_to_token
-        batch.out_cache_loc = table[batch.req_pool_indices[layout.owners], positions].long()
-        batch.forward_mode, batch.input_ids = ForwardMode.TARGET_VERIFY, tokens
+        batch.input_ids = tokens
         spec_utils.prepare_mamba_track_for_verify(batch)
-        batch.spec_info = self._verify_input(batch, layout, positions)
-        with self._widths.using(layout.width):
-            return self._target_worker.forward_batch_generation(batch, is_verify=True)
+        if self._decodes(layout):
+            return self._decode(batch)
+        return self._verify(batch, layout)
 
     def commit(self, batch: Any, layout: Layout, counts: torch.Tensor) -> None:
         """Keeps each sequence's recurrent state as it was after its first `counts` rows."""
-        if layout.padded:
+        if self._recurrent and not self._decodes(layout):
             kept = layout.depths.view(-1, layout.width) < counts[:, None]
             rows = torch.where(kept, layout.grid(), -1).int()
-            with self._widths.using(layout.width):
+            with self._graphs.using(layout.width):
                 spec_utils.commit_mamba_states_after_verify(
                     self._target_worker, batch, counts, rows, layout.width
                 )
         batch.forward_mode = ForwardMode.DECODE
 
-    def _verify_input(self, batch: Any, layout: Layout, positions: torch.Tensor) -> Any:
-        # Padding can run past the model's last position.
-        positions = positions.clamp(max=self.model_runner.model_config.context_len - 1)
-        info = NgramVerifyInput(
-            batch.input_ids, positions.new_empty(0), positions, draft_token_num=layout.width
-        )
+    def _decodes(self, layout: Layout) -> bool:
+        return layout.width == 1 and self._stock_decode
+
+    def _decode(self, batch: Any) -> Any:
+        """Stock's step, whose lengths count the new token too."""
+        before = batch.seq_lens, batch.seq_lens_cpu, batch.seq_lens_sum, batch.spec_info
+        table = batch.req_to_token_pool.req_to_token
+        batch.out_cache_loc = table[batch.req_pool_indices, batch.seq_lens].long()
+        lengths = batch.seq_lens + 1
+        if get_exec().mamba.enable_mamba_extra_buffer:
+            interval = spec_utils.mamba_track_grid(batch.tree_cache.page_size)
+            # A request that has finished has no slot for its checkpoint.
+            batch.mamba_track_mask = (lengths % interval == 0) & (batch.mamba_track_indices >= 0)
+        # Under overlap a request runs once more after its end, which a draft may have passed.
+        batch.seq_lens = lengths.clamp_(max=self._context_length)
+        if batch.seq_lens_cpu is not None:
+            batch.seq_lens_cpu = (batch.seq_lens_cpu + 1).clamp_(max=self._context_length)
+        batch.seq_lens_sum = batch.spec_info = None
+        try:
+            return self._target_worker.forward_batch_generation(batch, is_verify=True)
+        finally:
+            batch.seq_lens, batch.seq_lens_cpu, batch.seq_lens_sum, batch.spec_info = before
+
+    def _verify(self, batch: Any, layout: Layout) -> Any:
+        positions = batch.seq_lens[layout.owners] + layout.depths
+        table = batch.req_to_token_pool.req_to_token
+        batch.out_cache_loc = table[batch.req_pool_indices[layout.owners], positions].long()
+        batch.forward_mode = ForwardMode.TARGET_VERIFY
+        positions.clamp_(max=self._context_length - 1)  # padding can run past the last position
+        info = chain.ChainInput(batch.input_ids, positions, layout.width)
         info.lengths = layout.spans_tensor
-        if not widths.any_width():
-            info.custom_mask = layout.causal_mask(batch.seq_lens_cpu)
-            # The drafts as trees, which Mamba's kernels walk: one child each, and no siblings.
-            depths = layout.depths.view(-1, layout.width)
-            info.retrieve_index = layout.grid()
-            info.retrieve_next_token = torch.where(depths + 1 < layout.width, depths + 1, -1)
-            info.retrieve_next_sibling = torch.full_like(depths, -1)
-        return info
+        if self._masked:
+            info.custom_mask = chain.causal_mask(batch.seq_lens_cpu, layout.width, positions.device)
+        batch.spec_info = info
+        with self._graphs.using(layout.width):
+            return self._target_worker.forward_batch_generation(batch, is_verify=True)

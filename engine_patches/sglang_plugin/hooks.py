@@ -40,10 +40,10 @@ REQUIRED = (
 )
 
 
-def check() -> None:
+def check(*extra_names: str) -> None:
     installed = version("sglang")
     missing = []
-    for name in REQUIRED:
+    for name in (*REQUIRED, *extra_names):
         try:
             pkgutil.resolve_name(f"sglang.srt.{name}")
         except (ImportError, AttributeError):

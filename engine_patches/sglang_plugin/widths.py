@@ -1,17 +1,23 @@
-"""The widths that a step can have, and for each its attention back end and CUDA graphs."""
+"""The widths that a step can have, and how many requests each of them takes."""
 
-import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from sglang.srt.configs.hybrid_arch import mambaish_config
-from sglang.srt.runtime_context import get_context, get_device, get_lora, get_spec
+from sglang.srt.environ import envs
+from sglang.srt.runtime_context import (
+    attention_backends,
+    get_device,
+    get_exec,
+    get_memory,
+    get_parallel,
+    get_spec,
+)
 
-logger = logging.getLogger(__name__)
-
-# Beside the widest. Each costs a set of graphs: start-up time and GPU memory.
-NARROW_WIDTHS = (1, 3, 5)
+# Beside 1 and the widest. Each costs a set of graphs: start-up time and GPU memory.
+NARROW_WIDTHS = (3, 5)
+# Four draft tokens at batch 128. Far past a GPU's ridge point, a row costs as much as a request.
+ROW_BUDGET = 640
+GRAPH_SIZES = (1, 2, 4, 8, 12, 16, 24, 32, 48, 64, 96, 128, 160, 192, 256)
 
 
 def any_width() -> bool:
@@ -19,64 +25,72 @@ def any_width() -> bool:
     return bool(get_device().device == "cpu")
 
 
+def stock_decode() -> bool:
+    """Whether DECODE steps may come between verify steps.
+
+    ReplaySSM and HiSparse keep state that only one of the two modes brings up to date.
+    """
+    mamba = get_exec().mamba
+    replays = mamba.enable_linear_replayssm or mamba.enable_linear_replayssm_spec
+    return not (replays or get_memory().enable_hisparse)
+
+
 def verify_widths(model_config: Any) -> tuple[int, ...]:
     widest: int = get_spec().speculative_num_draft_tokens
+    if not stock_decode():
+        return (widest,)
+    if mambaish_config(model_config) is not None:
+        return (1, widest)  # the states of a draft's tokens are laid out for one width
     if any_width():
         return tuple(range(1, widest + 1))
-    if get_lora().enable_lora or mambaish_config(model_config) is not None:
-        return (widest,)  # their graph buffers are laid out for one width
-    return (*(width for width in NARROW_WIDTHS if width < widest), widest)
+    return (1, *(width for width in NARROW_WIDTHS if width < widest), widest)
 
 
-class Widths:
-    def __init__(self, runner: Any) -> None:
-        self._runner = runner
-        self._widths = verify_widths(runner.model_config)
-        self._narrow: dict[int, tuple[Any, Any]] = {}
-        # SGLang's LoRA, multimodal positions and recurrent state take one width for all sequences.
-        needs_padding = bool(get_lora().enable_lora or runner.model_config.model_is_mrope)
-        needs_padding |= mambaish_config(runner.model_config) is not None
-        self.ragged = any_width() and not needs_padding
-
-    def at_least(self, rows: int) -> int:
-        return next(width for width in self._widths if width >= rows)
-
-    def capture(self) -> None:
-        """SGLang has set up the widest. GPU back ends read the width once, when they are made."""
-        if any_width():
-            return
-        runner, widest = self._runner, self._widths[-1]
-        new_workspace = runner.init_new_workspace
-        try:
-            for width in self._widths[:-1]:
-                logger.info("SPECTRE prepares steps of width %d", width)
-                _publish_width(width)
-                backend = runner._get_attention_backend(init_new_workspace=True)
-                graphs = None
-                if (widest_graphs := runner.decode_cuda_graph_runner) is not None:
-                    graphs = type(widest_graphs)(
-                        runner,
-                        attn_backend=backend,
-                        speculative_num_steps=width - 1,
-                        speculative_num_draft_tokens=width,
-                    )
-                self._narrow[width] = backend, graphs
-        finally:
-            runner.init_new_workspace = new_workspace
-            _publish_width(widest)
-
-    @contextmanager
-    def using(self, width: int) -> Iterator[None]:
-        runner = self._runner
-        usual = runner.attn_backend, runner.decode_cuda_graph_runner
-        runner.attn_backend, runner.decode_cuda_graph_runner = self._narrow.get(width, usual)
-        try:
-            yield
-        finally:
-            runner.attn_backend, runner.decode_cuda_graph_runner = usual
+def verify_backend() -> str:
+    """The name of the attention back end that runs steps with drafts."""
+    prefill, decode = attention_backends()
+    return str(decode if get_spec().speculative_attention_mode == "decode" else prefill)
 
 
-def _publish_width(width: int) -> None:
-    get_context().override(
-        "spectre.capture", speculative_num_steps=width - 1, speculative_num_draft_tokens=width
-    )
+def batch_limits(model_config: Any, state_slots: int | None = None) -> dict[int, int]:
+    """For each width with drafts, its largest batch.
+
+    `state_slots`: how many requests have room for the recurrent states of a draft.
+    """
+    rows = ROW_BUDGET
+    if get_exec().moe.moe_a2a_backend == "deepep":
+        per_rank = envs.SGLANG_DEEPEP_NUM_MAX_DISPATCH_TOKENS_PER_RANK.get()
+        rows = min(rows, per_rank * get_parallel().tp_size)
+    requests = state_slots or rows
+    if verify_backend() == "flashinfer" and not _is_mla(model_config):
+        requests = min(requests, _flashinfer_requests(model_config, rows))
+    return {
+        width: max(1, min(rows // width, requests))
+        for width in verify_widths(model_config)
+        if width > 1
+    }
+
+
+def graph_sizes(batch_limit: int) -> list[int]:
+    """The batch sizes to capture for one width. They end where stock's do, at the latest."""
+    graph = get_exec().graph
+    largest = min(batch_limit, max(graph.cuda_graph_config.decode.bs))
+    sizes = range(1, largest) if graph.disable_cuda_graph_padding else GRAPH_SIZES
+    return [*(size for size in sizes if size < largest), largest]
+
+
+def _is_mla(model_config: Any) -> bool:
+    return bool(model_config.attention_arch.name == "MLA")
+
+
+def _flashinfer_requests(model_config: Any, rows: int) -> int:
+    """The largest batch whose partial results fit FlashInfer's workspace under a graph.
+
+    Its plan takes one tile of queries for each request, and those that the rows fill.
+    """
+    ranks = get_parallel().tp_size
+    kv_heads = model_config.get_num_kv_heads(ranks)
+    group = model_config.num_attention_heads // ranks // kv_heads
+    tile = 128 if model_config.head_dim < 256 else 64
+    tile_bytes = kv_heads * tile * (model_config.head_dim + 1) * 4
+    return int(envs.SGLANG_FLASHINFER_WORKSPACE_SIZE.get() // tile_bytes - rows * group // tile - 1)

@@ -15,10 +15,10 @@ def test_a_setting_that_cannot_work_stops_the_engine_by_name(new_log):
 
 @pytest.mark.parametrize("width", [1, 65])
 def test_a_width_out_of_range(width):
-    from spectre.engine_patches.sglang_plugin.algorithm import settle_settings
+    from spectre.engine_patches.sglang_plugin.arguments import settle
 
     with pytest.raises(ValueError, match="--speculative-num-draft-tokens from 2 to 64"):
-        settle_settings(SimpleNamespace(speculative_num_draft_tokens=width))
+        settle(SimpleNamespace(speculative_num_draft_tokens=width))
 
 
 def test_a_missing_hook_is_named_and_another_version_is_warned_of(monkeypatch, caplog):

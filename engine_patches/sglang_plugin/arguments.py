@@ -1,0 +1,114 @@
+"""The server's arguments under SPECTRE: what is refused, what stays stock's, and what is set."""
+
+import logging
+import os
+from collections.abc import Callable
+from typing import Any
+
+from .. import sglang_support
+
+logger = logging.getLogger(__name__)
+
+NAME = "SPECTRE"
+DEFAULT_WIDTH = 8
+RECURRENT_WIDTH = 4  # each row of a step keeps a whole recurrent state
+MAX_WIDTH = 64
+REPLAYSSM_REQUESTS = 48  # SGLang's limit under its own algorithms
+
+# SGLang's steps that choose graph sizes, the attention back end and the page size.
+_STOCK_STEPS = (
+    "handle_gpu_memory_settings",
+    "handle_model_specific_adjustments",
+    "handle_attention_backend_compatibility",
+)
+_HIDDEN = ("speculative_algorithm", "speculative_eagle_topk")
+_REQUIRED = (
+    "arg_groups.overrides:declare_resolution",
+    "arg_groups.overrides:model_config_of",
+    "arg_groups.overrides:resolving_view",
+)
+
+
+class _Settings(dict[str, Any]):
+    def __init__(self, args: Any) -> None:
+        self._args = args
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return getattr(self._args, name, default)
+
+
+def register() -> None:
+    from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
+
+    for step in _STOCK_STEPS:
+        register_resolution_hook(step)(_as_stock)
+    register_resolution_hook("handle_platform_defaults")(_check_hooks)
+    register_resolution_hook("handle_speculative_decoding")(_look_at_model)
+
+
+def _chosen(args: Any) -> bool:
+    return str(args.speculative_algorithm).upper() == NAME
+
+
+def _check_hooks(args: Any, step: Callable[[Any], None]) -> None:
+    """Before any of our other steps."""
+    step(args)
+    if _chosen(args):
+        from . import forward_hooks, hooks
+
+        hooks.check(*_REQUIRED, *forward_hooks.REQUIRED)
+
+
+def _as_stock(args: Any, step: Callable[[Any], None]) -> None:
+    """Runs a step as if nothing speculated. `sglang_support` has the refusals that this skips."""
+    if not _chosen(args):
+        return step(args)
+    from sglang.srt.arg_groups.overrides import declare_resolution, resolving_view
+
+    given = {name: getattr(resolving_view(args), name) for name in _HIDDEN}
+    declare_resolution(args, NAME, **dict.fromkeys(_HIDDEN))
+    step(args)
+    declare_resolution(args, NAME, **given)
+
+
+def _look_at_model(args: Any, step: Callable[[Any], None]) -> None:
+    """`settle` is given only the flags, so what depends on the model is done here."""
+    if _chosen(args):
+        from sglang.srt.arg_groups.overrides import (
+            declare_resolution,
+            model_config_of,
+            resolving_view,
+        )
+        from sglang.srt.configs.hybrid_arch import mambaish_config
+
+        flags, model = resolving_view(args), model_config_of(args)
+        refused = sglang_support.unsupported(_Settings(flags), model.hf_config.architectures)
+        if os.environ.get("SGLANG_RUST_SERVER", "").lower() in ("1", "true", "yes", "y"):
+            refused.append("SGLANG_RUST_SERVER")
+        if refused:
+            raise ValueError(f"SPECTRE does not work with {', '.join(refused)}")
+        if flags.speculative_num_draft_tokens is None and mambaish_config(model) is not None:
+            declare_resolution(args, NAME, speculative_num_draft_tokens=RECURRENT_WIDTH)
+    step(args)
+
+
+def settle(args: Any) -> None:
+    """Leaves the limit on running requests alone where it can, unlike NGRAM's handler."""
+    width = args.speculative_num_draft_tokens
+    if width is None:
+        width = DEFAULT_WIDTH
+    if not 2 <= width <= MAX_WIDTH:
+        raise ValueError(f"SPECTRE needs --speculative-num-draft-tokens from 2 to {MAX_WIDTH}")
+    settings = [
+        ("speculative_num_draft_tokens", width, "the widest step"),
+        ("speculative_num_steps", width - 1, "the longest draft"),
+        ("speculative_eagle_topk", 1, "drafts are chains"),
+        ("enable_mixed_chunk", False, "SGLang cannot verify inside a prefill"),
+    ]
+    replays = args.enable_linear_replayssm or args.enable_linear_replayssm_spec
+    if replays and args.max_running_requests is None:
+        settings.append(("max_running_requests", REPLAYSSM_REQUESTS, "ReplaySSM needs a limit"))
+    for name, value, reason in settings:
+        if getattr(args, name) != value:
+            logger.warning("SPECTRE sets --%s to %s: %s", name.replace("_", "-"), value, reason)
+            setattr(args, name, value)

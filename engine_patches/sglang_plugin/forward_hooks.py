@@ -1,0 +1,71 @@
+"""Every place where the forward pass attaches to SGLang. `hooks.check` looks for all of them."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from ..sglang_patching import around
+
+_RUNNER = "model_executor.model_runner:ModelRunner"
+_CONFIGURATOR = "mem_cache.kv_cache_configurator:KVCacheConfigurator"
+
+BUILD_BACKENDS = f"{_RUNNER}.init_attention_backends"
+CAPTURE = f"{_RUNNER}.init_cuda_graphs"
+RECAPTURES = (f"{_RUNNER}.init_decode_cuda_graph", f"{_RUNNER}._recapture_elastic_cuda_graphs")
+LOGITS_ROWS = f"{_RUNNER}.max_decode_logits_rows"
+CAPTURE_INPUT = "model_executor.runner.decode_cuda_graph_runner:DecodeCudaGraphRunner.get_spec_info"
+KV_BYTES = f"{_CONFIGURATOR}._profile_available_bytes"
+STATE_POOL = "mem_cache.memory_pool:HybridReqToTokenPool.__init__"
+WINDOW_PLAN = (
+    "layers.attention.flashinfer_backend:FlashInferIndicesUpdaterPrefill.update_sliding_window"
+)
+SHRINK_LORA = "lora.backend.base_backend:BaseLoRABackend.resize_cuda_graph_moe_buffers"
+
+REQUIRED = (
+    *(BUILD_BACKENDS, CAPTURE, *RECAPTURES, LOGITS_ROWS, CAPTURE_INPUT),
+    *(KV_BYTES, STATE_POOL, WINDOW_PLAN, SHRINK_LORA),
+    # Called, not wrapped:
+    f"{_CONFIGURATOR}._calculate_mamba_ratio",
+    "mem_cache.kv_index_translator:KVIndexTranslator.bind_and_verify_backends",
+    "model_executor.model_runner_components.attention_backend_setup:build_attention_backends",
+    "speculative.dflash_info:DFlashVerifyInput",
+    "speculative.spec_utils:commit_mamba_states_after_verify",
+    "speculative.spec_utils:mamba_track_grid",
+    "speculative.spec_utils:prepare_mamba_track_for_verify",
+)
+
+
+@functools.cache
+def install() -> None:
+    """In a scheduler, after the weights are loaded and before the pools are made."""
+    from . import chain, graphs, memory, widths
+
+    around(CAPTURE_INPUT, chain.input_for_capture)
+    around(WINDOW_PLAN, chain.plan_as_prefill)
+    if not widths.stock_decode():
+        return  # SGLang's own set-up for one width is all that is needed
+
+    def build_backends(build: Callable[..., None], runner: Any) -> None:
+        with graphs.as_stock(runner), graphs.stock_settings():
+            build(runner)
+
+    def capture(original: Callable[..., None], runner: Any, **options: Any) -> None:
+        with graphs.as_stock(runner):
+            original(runner, **options)
+
+    def recapture(original: Callable[..., None], runner: Any) -> None:
+        capture(original, runner)
+        graphs.of(runner).capture()
+
+    def logits_rows(original: Callable[..., int], runner: Any) -> int:
+        return max(original(runner), memory.graph_rows(runner.model_config))
+
+    reserve = memory.Reserve()
+    around(KV_BYTES, reserve.kv_bytes)
+    around(STATE_POOL, reserve.make_state_pool)
+    around(BUILD_BACKENDS, build_backends)
+    around(CAPTURE, capture)
+    for name in RECAPTURES:
+        around(name, recapture)
+    around(LOGITS_ROWS, logits_rows)
+    around(SHRINK_LORA, lambda *_: False)  # all sets of graphs share these buffers

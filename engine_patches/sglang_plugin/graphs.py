@@ -1,0 +1,142 @@
+"""For each width with drafts, its attention back end and CUDA graphs.
+
+The model runner's own are stock's, and serve prefills and steps without drafts.
+"""
+
+import copy
+import functools
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from sglang.srt.model_executor.model_runner_components import attention_backend_setup
+from sglang.srt.runtime_context import get_exec, get_memory, get_spec
+from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
+from sglang.srt.utils import get_available_gpu_memory
+
+from . import memory, widths
+
+logger = logging.getLogger(__name__)
+
+# Where SGLang's LoRA back ends keep the buffers that one set of graphs reads.
+_LORA_BUFFERS = (
+    "cuda_graph_batch_info",
+    "cuda_graph_sgemm_batch_info",
+    "decode_cuda_graph_batch_info",
+)
+
+
+class Attribute(NamedTuple):
+    owner: Any
+    name: str
+    value: Any
+
+
+class VerifyGraphs:
+    def __init__(self, runner: Any) -> None:
+        self._runner = runner
+        self._attributes: dict[int, list[Attribute]] = {}
+        self.batch_limits: dict[int, int] = {}  # by width; a width that is absent has no limit
+
+    def capture(self) -> None:
+        """Comes after stock's graphs are captured, and again whenever they are renewed."""
+        runner = self._runner
+        self._attributes.clear()
+        slots = memory.state_slots(runner)
+        if not widths.stock_decode() or (widths.any_width() and slots is None):
+            return
+        self.batch_limits = widths.batch_limits(runner.model_config, slots)
+        started, free = time.perf_counter(), get_available_gpu_memory(runner.device, runner.gpu_id)
+        for width in sorted(self.batch_limits, reverse=True):
+            with _setting(self._current()):
+                self._capture_width(width)
+                self._attributes[width] = self._current()
+        logger.info("SPECTRE's largest batch for each width: %s", self.batch_limits)
+        if runner.decode_cuda_graph_runner is not None:
+            used = free - get_available_gpu_memory(runner.device, runner.gpu_id)
+            runner.graph_memory_usage["target_verify"] = used
+            runner.graph_time_usage["target_verify"] = time.perf_counter() - started
+            logger.info("SPECTRE's graphs and attention buffers take %.2f GB", used)
+
+    @contextmanager
+    def using(self, width: int) -> Iterator[None]:
+        with _setting(self._attributes.get(width, [])):
+            yield
+
+    def _capture_width(self, width: int) -> None:
+        runner, stock = self._runner, self._runner.decode_cuda_graph_runner
+        # GPU back ends read the width once, when they are made.
+        spec = {"speculative_num_steps": width - 1, "speculative_num_draft_tokens": width}
+        with get_spec().override(**spec):
+            runner.attn_backend = build_verify_backend(runner)
+            if stock is None:
+                return
+            sizes = widths.graph_sizes(self.batch_limits[width])
+            config = copy.deepcopy(get_exec().graph.cuda_graph_config)
+            config.decode.bs = sizes
+            with get_exec().graph.override(cuda_graph_config=config):
+                graphs = runner.decode_cuda_graph_runner = type(stock)(runner)
+        # SGLang drops sizes whose rows do not divide among the ranks.
+        if graphs.max_bs < min(sizes[-1], stock.max_bs):
+            self.batch_limits[width] = graphs.max_bs
+
+    def _current(self) -> list[Attribute]:
+        runner, lora = self._runner, self._runner.lora_manager
+        places = [(runner, "attn_backend"), (runner, "decode_cuda_graph_runner")]
+        if lora is not None:
+            places.append((lora, "max_bs_in_decode_cuda_graph"))
+            places += [(lora.lora_backend, name) for name in _LORA_BUFFERS]
+        return [Attribute(*place, getattr(*place)) for place in places if hasattr(*place)]
+
+
+@functools.cache
+def of(runner: Any) -> VerifyGraphs:
+    return VerifyGraphs(runner)
+
+
+def build_verify_backend(runner: Any) -> Any:
+    with (
+        # One split: only Triton's decode kernel reads the splits' scratch, gigabytes under MLA.
+        get_exec().kernel.override(
+            triton_attention_split_tile_size=runner.model_config.context_len
+        ),
+        # Without a prefix cache, KDA would leave its state where a DECODE step does not look.
+        get_memory().override(disable_radix_cache=False),
+    ):
+        backend = attention_backend_setup.build_attention_backends(model_runner=runner).attn_backend
+    runner.kv_index_translator.bind_and_verify_backends([backend])
+    return backend
+
+
+@contextmanager
+def as_stock(runner: Any) -> Iterator[None]:
+    """The runner warms up and captures in DECODE mode."""
+    with _setting([Attribute(runner, "spec_algorithm", SpeculativeAlgorithm.NONE)]):
+        yield
+
+
+@contextmanager
+def stock_settings() -> Iterator[None]:
+    """Attention back ends are made as on a server that does not speculate."""
+    with get_spec().override(
+        speculative_algorithm=None,
+        speculative_attention_mode="decode",
+        speculative_eagle_topk=None,
+        speculative_num_draft_tokens=None,
+        speculative_num_steps=None,
+    ):
+        yield
+
+
+@contextmanager
+def _setting(attributes: list[Attribute]) -> Iterator[None]:
+    before = [Attribute(owner, name, getattr(owner, name)) for owner, name, _ in attributes]
+    for attribute in attributes:
+        setattr(*attribute)
+    try:
+        yield
+    finally:
+        for attribute in before:
+            setattr(*attribute)

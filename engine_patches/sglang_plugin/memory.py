@@ -1,0 +1,129 @@
+"""The memory that steps with drafts need, which comes out of the KV pool."""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+from sglang.srt.configs.hybrid_arch import mambaish_config
+from sglang.srt.model_executor.cuda_graph_config import Backend
+from sglang.srt.platforms import current_platform
+from sglang.srt.runtime_context import (
+    attention_backends,
+    get_exec,
+    get_parallel,
+    get_schedule,
+    get_spec,
+)
+from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
+
+from . import widths
+
+logger = logging.getLogger(__name__)
+
+MIB = 1 << 20
+# SGLang's own allowances: activations for a row of the largest graph, and the driver's for a graph.
+ROW_BYTES = 2 * MIB
+GRAPH_BYTES = 8 * MIB
+BACKEND_BYTES = 64 * MIB  # a back end's buffers that do not grow with the context
+PLAN_BYTES = 8 * MIB  # FlashInfer's, for each graph and kind of layer
+# Of the KV pool, the most that the recurrent states of drafts may take.
+STATE_SHARE = 1 / 3
+
+
+def graph_rows(model_config: Any) -> int:
+    """The rows of the largest graph with drafts."""
+    limits = widths.batch_limits(model_config)
+    return max(width * widths.graph_sizes(limit)[-1] for width, limit in limits.items())
+
+
+def graph_bytes(model_config: Any, window: int | None, slots: int | None = None) -> int:
+    """What the graphs with drafts and their back ends take beyond stock's."""
+    decode = get_exec().graph.cuda_graph_config.decode
+    if decode.backend == Backend.DISABLED or not current_platform.capabilities.graph_capture:
+        return 0
+    more_rows = max(0, graph_rows(model_config) - max(decode.bs))
+    total: int = more_rows * (ROW_BYTES + 4 * model_config.vocab_size)  # logits are float32
+    for width, limit in widths.batch_limits(model_config, slots).items():
+        sizes = widths.graph_sizes(limit)
+        total += len(sizes) * GRAPH_BYTES
+        for name in {widths.verify_backend(), attention_backends()[1]}:
+            total += _backend_bytes(name, model_config, window, width, sizes)
+    return total
+
+
+def _backend_bytes(
+    name: str, model_config: Any, window: int | None, width: int, sizes: list[int]
+) -> int:
+    requests, rows, context = sizes[-1], sizes[-1] * width, model_config.context_len
+    if name == "triton":  # for each row: int64 indices, a mask, and one split of the output
+        heads = model_config.num_attention_heads // get_parallel().tp_size
+        head_size = getattr(model_config, "kv_lora_rank", None) or model_config.v_head_dim
+        size = rows * (9 * context + 8 * (window or 0) + 8 * heads * head_size)
+    elif name == "flashinfer":  # for each row: int32 indices for each kind of layer, and a mask
+        kinds = 2 if window else 1
+        size = rows * context * (4 * kinds + 1) + PLAN_BYTES * kinds * len(sizes)
+    elif name in ("aiter", "dsa", "nsa", "wave"):
+        size = rows * context * 5
+    else:  # int32 page tables, for each mode and kind of layer
+        tables = 6 if window else 3
+        size = requests * (context // get_schedule().page_size + 1) * 4 * tables
+    return int(size) + BACKEND_BYTES
+
+
+def state_slots(runner: Any) -> int | None:
+    """How many requests have room for the recurrent states of a draft; None without such state."""
+    if mambaish_config(runner.model_config) is None or not widths.stock_decode():
+        return None
+    states = runner.req_to_token_pool.mamba_pool.mamba_cache.intermediate_ssm
+    return int(states.shape[1]) - 1  # [layers, requests and one for padding, width, ...]
+
+
+class Reserve:
+    """Sizes the pools as stock would, then takes our part from the KV pool alone.
+
+    SGLang would give every running request the states of a draft, and so run far fewer. Its
+    kernels index those states by place in the batch, so fewer of them only limit a step's batch.
+    """
+
+    def __init__(self) -> None:
+        self._slots: int | None = None
+
+    def kv_bytes(self, profile: Callable[..., int], configurator: Any, *args: Any) -> int:
+        algorithm = configurator.spec_algorithm
+        configurator.spec_algorithm = SpeculativeAlgorithm.NONE
+        try:
+            available = profile(configurator, *args)
+        finally:
+            configurator.spec_algorithm = algorithm
+        ours = self._state_bytes(configurator, available)
+        if not configurator.post_capture_kv_active:  # which measures what the graphs have left
+            window = configurator.sliding_window_size
+            ours += graph_bytes(configurator.model_config, window, self._slots)
+        if ours >= available:
+            raise ValueError(
+                f"SPECTRE needs {ours / MIB:.0f} MiB of the {available / MIB:.0f} MiB that are left"
+                " for the KV pool. Lower --context-length or --cuda-graph-max-bs-decode, or raise"
+                " --mem-fraction-static."
+            )
+        if ours:
+            logger.info("SPECTRE takes %.2f GB from the KV pool", ours / MIB / 1024)
+        return available - ours
+
+    def make_state_pool(self, init: Callable[..., None], pool: Any, **options: Any) -> None:
+        options["mamba_spec_state_size"] = min(options["mamba_spec_state_size"], self._slots)
+        init(pool, **options)
+
+    def _state_bytes(self, configurator: Any, available: int) -> int:
+        if configurator.mambaish_config is None:
+            return 0
+        width, schedule = get_spec().speculative_num_draft_tokens, get_schedule()
+        each = width * configurator.mambaish_config.mamba2_cache_params.mamba_cache_per_req
+        running = schedule.max_mamba_cache_size // configurator._calculate_mamba_ratio()
+        slots = min(
+            running,
+            schedule.max_running_requests or running,
+            widths.batch_limits(configurator.model_config)[width],
+            int(STATE_SHARE * available) // each - 1,
+        )
+        self._slots = max(1, slots)
+        return int((self._slots + 1) * each)
