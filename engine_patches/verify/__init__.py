@@ -59,7 +59,7 @@ def find_floors(
 
     The rule is SGLang's. With p = softmax(logits / temperature) in descending order, a token stays
     if its rank is under top_k, the mass before it is at most top_p, and p >= min_p * max(p). Ties
-    with the last one kept stay too. Greedy rows get -inf.
+    with the last one kept stay too. Greedy rows, and rows with no rule, get -inf and are not read.
     """
     logits = without_padding(logits, vocab_size)
     check_vectors(

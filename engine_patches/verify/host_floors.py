@@ -19,7 +19,11 @@ def find_floors(
 ) -> Tensor:
     """Row by row, which keeps the temporaries in the cache and lets each row skip its own rules."""
     rules = zip(*(x.tolist() for x in (scale(temperatures), top_ks, top_ps, min_ps)), strict=True)
-    floors = [_floor(row, *rule) for row, rule in zip(logits, rules, strict=True)]
+    vocab_size = logits.shape[1]
+    floors = [-math.inf] * len(logits)
+    for row, (temperature, top_k, top_p, min_p) in enumerate(rules):
+        if temperature and (1 <= top_k < vocab_size or top_p < 1 or min_p > 0):
+            floors[row] = _floor(logits[row], temperature, top_k, top_p, min_p)
     exact = torch.tensor(floors, dtype=torch.float64, device=logits.device)
     rounded = exact.float()
     # Upwards: at a tiny temperature the next float down is far less probable.
@@ -28,16 +32,13 @@ def find_floors(
 
 def _floor(row: Tensor, temperature: float, top_k: int, top_p: float, min_p: float) -> float:
     """Each rule keeps a prefix of the same ranking, so the joint floor is the highest of three."""
-    by_rank = 1 <= top_k < len(row)
-    if temperature == 0 or not (by_rank or top_p < 1 or min_p > 0):
-        return -math.inf
     row = without_nan(row)
     peak = float(row.amax())
     if math.isinf(peak):
         return -math.inf
 
     floor = peak + temperature * math.log(min(min_p, 1)) if min_p > 0 else -math.inf
-    ranked = row.topk(top_k).values if by_rank else None
+    ranked = row.topk(top_k).values if 1 <= top_k < len(row) else None
     if top_p < 1:
         rate = math.log2(math.e) / max(temperature, 1e-30)
         return max(floor, _top_p_floor(row, ranked, peak, rate, max(top_p, 0)))

@@ -5,7 +5,7 @@ import functools
 import torch
 from torch import Tensor
 
-from . import kernel_floors, kernel_sample, kernel_walk
+from . import kernel_floors, kernel_sample, kernel_shortlist, kernel_walk
 from .batch import Accepted, Batch
 
 # Bytes of logits for each program. Scoring costs the same in all, so a large split does the least
@@ -70,14 +70,32 @@ def launch(logits: Tensor, batch: Batch, floors: Tensor | None, split_bytes: int
 def find_floors(
     logits: Tensor, temperatures: Tensor, top_ks: Tensor, top_ps: Tensor, min_ps: Tensor
 ) -> Tensor:
-    floors = logits.new_empty(len(logits), dtype=torch.float32)
+    """Two launches. A row's floor does not depend on the other rows."""
+    rows, vocab_size = logits.shape
+    rules = [vector.contiguous() for vector in (temperatures, top_ks, top_ps, min_ps)]
+    parts = kernel_shortlist.PARTS
+    listed = kernel_shortlist.DEPTH.value * kernel_shortlist.COLUMNS.value
+    shortlists = logits.new_empty((rows, listed), dtype=torch.float32)
+    summaries = logits.new_empty((rows, parts, 3), dtype=torch.float32)
+    floors = logits.new_empty(rows, dtype=torch.float32)
     with torch.cuda.device(logits.get_device()):
-        kernel_floors.bisect_floors[(len(logits),)](
+        kernel_shortlist.shortlist_columns[(rows * parts,)](
             logits,
-            *(vector.contiguous() for vector in (temperatures, top_ks, top_ps, min_ps)),
+            *rules,
+            shortlists,
+            summaries,
+            logits.stride(0),
+            vocab_size,
+            num_warps=kernel_shortlist.WARPS,
+        )
+        kernel_floors.bisect_floors[(rows,)](
+            logits,
+            *rules,
+            shortlists,
+            summaries,
             floors,
             logits.stride(0),
-            logits.shape[1],
+            vocab_size,
             num_warps=kernel_floors.WARPS,
         )
     return floors

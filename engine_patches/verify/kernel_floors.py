@@ -1,141 +1,195 @@
 # mypy: disable-error-code="untyped-decorator"
-"""The threshold pass: top-k, top-p and min-p floors by bisection, with no sort and no scratch."""
+"""The second launch of find_floors: bisection on a row's shortlist, with no sort.
+
+A floor is the lowest logit that has fewer than top_k tokens and at most top_p of the mass above
+it. Part of a row has less above any logit, so the floor of a shortlist is a lower bound. It is the
+row's floor if no logit that was left out is higher.
+"""
 
 import triton
 import triton.language as tl
 
-from .kernel_noise import scale
+from . import kernel_shortlist
 from .kernel_sample import INF
+from .kernel_shortlist import (
+    COLUMNS,
+    DEPTH,
+    FOLDS,
+    LOWEST,
+    RULES,
+    empty_shortlist,
+    halvings_per_logit,
+    insert,
+    load,
+    load_folds,
+    load_rule,
+)
 
 WARPS = 16
-BLOCK = tl.constexpr(4096)
-LOG2_E = tl.constexpr(1.4426950408889634)
+PARTS = tl.constexpr(kernel_shortlist.PARTS)
+# The sample that places a pivot: this many logits, in runs of one 32-byte memory sector.
+SAMPLES = tl.constexpr(4096)
+SAMPLE_RUN = tl.constexpr(8)
+# A read settles a floor that is up to about 900 tokens under its pivot, and none above. So the
+# pivot goes this many samples above the estimate.
+LEAD = tl.constexpr(8)
+# Later reads halve the range, which bounds their number where the sample misleads.
+ESTIMATED_READS = tl.constexpr(4)
 
 
-@triton.jit(do_not_specialize_on_alignment=["temperatures", "top_ks", "top_ps", "min_ps"])
+@triton.jit(do_not_specialize_on_alignment=RULES)
 def bisect_floors(
     logits: tl.tensor,
     temperatures: tl.tensor,
     top_ks: tl.tensor,
     top_ps: tl.tensor,
     min_ps: tl.tensor,
+    shortlists: tl.tensor,
+    summaries: tl.tensor,
     floors: tl.tensor,
     row_stride: tl.tensor,
     vocab_size: tl.tensor,
 ) -> None:
-    """One program for each row.
-
-    The floor is the lowest logit that passes min-p, and has fewer than top_k tokens and at most
-    top_p of the mass above it.
-    """
-    row = tl.program_id(0)
-    logits += row.to(tl.int64) * row_stride
-    heat = scale(tl.load(temperatures + row))
-    top_k = tl.load(top_ks + row)
-    top_k = tl.where((top_k >= 1) & (top_k < vocab_size), top_k, vocab_size).to(tl.int32)
-    top_p = tl.load(top_ps + row).to(tl.float32)
-    min_p = tl.minimum(tl.maximum(tl.load(min_ps + row).to(tl.float32), 0.0), 1.0)
-
+    """One program for each row."""
+    row = tl.program_id(0).to(tl.int64)
+    restricted, heat, top_k, top_p, min_p = load_rule(
+        temperatures, top_ks, top_ps, min_ps, row, vocab_size
+    )
     floor = -INF
-    if (heat > 0) & ((top_k < vocab_size) | (top_p < 1) | (min_p > 0)):
-        firsts, seconds = _shortlist(logits, vocab_size)
-        peak = tl.max(firsts)
+    if restricted:
+        shortlist = tl.load(shortlists + row * DEPTH * COLUMNS + tl.arange(0, DEPTH * COLUMNS))
+        peak = tl.max(shortlist)
         if tl.abs(peak) < INF:
-            rate = LOG2_E / tl.maximum(heat, 1e-30)
-            total, low = _weigh(logits, vocab_size, peak, rate, heat * tl.log(min_p))
+            rate = halvings_per_logit(heat)
+            parts = summaries + 3 * (row * PARTS + tl.arange(0, PARTS))
+            total = tl.sum(tl.load(parts + 1) * tl.exp2((tl.load(parts) - peak) * rate))
             limit = tl.where(top_p < 1, tl.maximum(top_p, 0.0) * total, INF)
-
-            # What fails on part of the row fails on all of it. So the shortlist's floor is a lower
-            # bound, and is the answer unless three kept tokens share one of its columns.
-            high = peak
-            while low < high:
-                pivot = _middle(low, high)
-                tally = _add(
-                    _add(_nothing(), firsts, pivot, peak, rate), seconds, pivot, peak, rate
-                )
-                low, high = _narrow(tally, low, high, top_k, limit)
-
-            high, pivot = peak, low
-            while low < high:
-                tally = _nothing()
-                for first in range(0, vocab_size, BLOCK):
-                    tally = _add(tally, _load(logits, first, vocab_size), pivot, peak, rate)
-                low, high = _narrow(tally, low, high, top_k, limit)
-                pivot = _middle(low, high)
-            floor = low
+            floor = _min_p_floor(peak, heat, min_p)
+            if (top_k < INF) | (top_p < 1):
+                floor = _bisect(shortlist, floor, top_k, limit, peak, rate)
+                left_out = tl.max(tl.load(parts + 2))
+                if floor < left_out:
+                    logits += row * row_stride
+                    floor = _search_row(
+                        logits, vocab_size, floor, left_out, top_k, limit, total, peak, rate
+                    )
     tl.store(floors + row, floor)
 
 
 @triton.jit
-def _load(logits: tl.tensor, first: tl.tensor, vocab_size: tl.tensor) -> tl.tensor:
-    ids = first + tl.arange(0, BLOCK)
-    values = tl.load(logits + ids, ids < vocab_size, -INF).to(tl.float32)
-    return tl.where(values > -INF, values, -INF)  # NaN too
+def _min_p_floor(peak: tl.tensor, heat: tl.tensor, min_p: tl.tensor) -> tl.tensor:
+    """Finite, and rounded upwards: at a tiny temperature the next float down is far less likely."""
+    gap = tl.where(min_p > 0, tl.minimum(heat * tl.log(min_p), 0.0), -INF)
+    exact = peak.to(tl.float64) + gap.to(tl.float64)
+    rounded = tl.maximum(exact.to(tl.float32), LOWEST)
+    next_up = rounded.to(tl.int32, bitcast=True) + tl.where(rounded < 0, -1, 1)
+    return tl.where(rounded.to(tl.float64) < exact, next_up.to(tl.float32, bitcast=True), rounded)
 
 
 @triton.jit
-def _shortlist(logits: tl.tensor, vocab_size: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The two largest logits in each column, with the row folded into BLOCK columns."""
-    firsts = tl.full([BLOCK], -INF, tl.float32)
-    seconds = firsts
-    for first in range(0, vocab_size, BLOCK):
-        values = _load(logits, first, vocab_size)
-        seconds = tl.maximum(seconds, tl.minimum(firsts, values))
-        firsts = tl.maximum(firsts, values)
-    return firsts, seconds
-
-
-@triton.jit
-def _weigh(
-    logits: tl.tensor, vocab_size: tl.tensor, peak: tl.tensor, rate: tl.tensor, least_gap: tl.tensor
-) -> tuple[tl.tensor, tl.tensor]:
-    """The row's mass, and the lowest finite logit that min-p keeps."""
-    mass = tl.zeros([BLOCK], tl.float32)
-    lowest = tl.full([BLOCK], INF, tl.float32)
-    for first in range(0, vocab_size, BLOCK):
-        values = _load(logits, first, vocab_size)
-        mass += tl.exp2((values - peak) * rate)
-        kept = (values - peak >= least_gap) & (values > -INF)
-        lowest = tl.minimum(lowest, tl.where(kept, values, INF))
-    return tl.sum(mass), tl.min(lowest)
+def _bisect(
+    values: tl.tensor,
+    low: tl.tensor,
+    top_k: tl.tensor,
+    limit: tl.tensor,
+    peak: tl.tensor,
+    rate: tl.tensor,
+) -> tl.tensor:
+    """The floor of values that are in registers, or low if that is higher."""
+    weights = tl.exp2((values - peak) * rate)
+    high = tl.max(values)
+    while low < high:
+        over = values >= _middle(low, high)
+        if (tl.sum(over.to(tl.float32)) < top_k) & (tl.sum(tl.where(over, weights, 0.0)) <= limit):
+            high = tl.max(tl.where(over, -INF, values))
+        else:
+            low = tl.min(tl.where(over, values, INF))
+    return low
 
 
 @triton.jit
 def _middle(low: tl.tensor, high: tl.tensor) -> tl.tensor:
-    """A pivot from low up to, but never at, high: every pass then rules a logit out."""
+    """A pivot above low and at most high, so that either outcome narrows the range."""
     middle = 0.5 * low + 0.5 * high
-    return tl.where((low <= middle) & (middle < high), middle, low)
+    return tl.where((low < middle) & (middle <= high), middle, high)
 
 
 @triton.jit
-def _nothing() -> tl.tuple:
-    """A tally, by column: count and mass above a pivot, and the nearest logits below and above."""
-    zeros = tl.zeros([BLOCK], tl.float32)
-    return zeros.to(tl.int32), zeros, zeros - INF, zeros + INF
+def _search_row(
+    logits: tl.tensor,
+    vocab_size: tl.tensor,
+    low: tl.tensor,
+    high: tl.tensor,
+    top_k: tl.tensor,
+    limit: tl.tensor,
+    total: tl.tensor,
+    peak: tl.tensor,
+    rate: tl.tensor,
+) -> tl.tensor:
+    """The floor, between low and high, of a row that keeps more tokens than its shortlist has.
+
+    The sample chooses the pivots, so it changes the number of reads and not the floor.
+    """
+    stride = tl.cdiv(vocab_size, SAMPLES)
+    places = tl.arange(0, SAMPLES)
+    ids = places // SAMPLE_RUN * SAMPLE_RUN * stride + places % SAMPLE_RUN
+    sample = load(logits, ids, vocab_size)
+
+    # The exact count and mass of the logits from the last pivot up.
+    pivot = tl.full([], -INF, tl.float32)
+    count = tl.sum((ids < vocab_size).to(tl.float32)) * stride
+    mass = total
+    reads = 0
+    while low < high:
+        if reads < ESTIMATED_READS:
+            over = (sample >= pivot) & (ids < vocab_size)
+            weights = tl.where(over, tl.exp2((sample - peak) * rate), 0.0)
+            sample_top_k = tl.sum(over.to(tl.float32)) + (top_k - count) / stride
+            sample_limit = tl.sum(weights) + (limit - mass) / stride
+            estimate = _bisect(sample, low, sample_top_k, sample_limit, peak, rate)
+            pivot = tl.minimum(_lead(sample, estimate), high)
+        else:
+            pivot = _middle(low, high)
+        count, mass, lowest, shortlist, left_out = _read(logits, vocab_size, pivot, peak, rate)
+        if (count < top_k) & (mass <= limit):
+            low = _bisect(shortlist, low, top_k - count, limit - mass, peak, rate)
+            high = left_out
+        else:
+            low = tl.minimum(lowest, high)
+        reads += 1
+    return low
 
 
 @triton.jit
-def _add(
-    tally: tl.tuple, values: tl.tensor, pivot: tl.tensor, peak: tl.tensor, rate: tl.tensor
+def _lead(sample: tl.tensor, value: tl.tensor) -> tl.tensor:
+    """The logit that is LEAD samples above the value. Ties count: bfloat16 gives thousands."""
+    passed = 0
+    while (passed < LEAD) & (value < INF):
+        value = tl.min(tl.where(sample > value, sample, INF))
+        passed += tl.sum((sample == value).to(tl.int32))
+    return value
+
+
+@triton.jit
+def _read(
+    logits: tl.tensor, vocab_size: tl.tensor, pivot: tl.tensor, peak: tl.tensor, rate: tl.tensor
 ) -> tl.tuple:
-    count, mass, below, above = tally
-    over = values > pivot
-    return (
-        count + over.to(tl.int32),
-        mass + tl.where(over, tl.exp2((values - peak) * rate), 0.0),
-        tl.maximum(below, tl.where(over, -INF, values)),
-        tl.minimum(above, tl.where(over, values, INF)),
-    )
+    """Of the logits from the pivot up: their count, their mass and the lowest.
 
-
-@triton.jit
-def _narrow(
-    tally: tl.tuple, low: tl.tensor, high: tl.tensor, top_k: tl.tensor, limit: tl.tensor
-) -> tuple[tl.tensor, tl.tensor]:
-    """Move one end of the range to the logit next to the pivot."""
-    count, mass, below, above = tally
-    if (tl.sum(count) < top_k) & (tl.sum(mass) <= limit):
-        high = tl.maximum(low, tl.max(below))
-    else:
-        low = tl.min(above)
-    return low, high
+    Of the others: a shortlist, and the largest that it leaves out.
+    """
+    counts = tl.zeros([COLUMNS], tl.float32)
+    masses = tl.zeros([COLUMNS], tl.float32)
+    lowest = tl.full([COLUMNS], INF, tl.float32)
+    largest = empty_shortlist(COLUMNS)
+    for first in range(0, vocab_size, FOLDS * COLUMNS):
+        folds = load_folds(logits, first + tl.arange(0, COLUMNS), vocab_size)
+        for fold in tl.static_range(FOLDS):
+            values = folds[fold]
+            over = values >= pivot
+            counts += over.to(tl.float32)
+            masses += tl.where(over, tl.exp2((values - peak) * rate), 0.0)
+            lowest = tl.minimum(lowest, tl.where(over, values, INF))
+            largest = insert(largest, tl.where(over, -INF, values))
+    shortlist = tl.join(tl.join(largest[0], largest[1]), tl.join(largest[2], largest[3]))
+    return tl.sum(counts), tl.sum(masses), tl.min(lowest), shortlist, tl.max(largest[DEPTH])

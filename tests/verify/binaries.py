@@ -16,11 +16,22 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from engine_patches.verify import kernel, kernel_floors, kernel_sample, kernel_walk
+from engine_patches.verify import (
+    kernel,
+    kernel_floors,
+    kernel_sample,
+    kernel_shortlist,
+    kernel_walk,
+)
 from tests.verify.cases import DTYPES, make_batch
 
 ARCHITECTURES = (80, 90, 100)
-KERNELS = (kernel_sample.sample_splits, kernel_walk.walk_drafts, kernel_floors.bisect_floors)
+KERNELS = (
+    kernel_sample.sample_splits,
+    kernel_walk.walk_drafts,
+    kernel_shortlist.shortlist_columns,
+    kernel_floors.bisect_floors,
+)
 
 
 class Binary(NamedTuple):

@@ -151,6 +151,19 @@ def random_case(seed):
     return logits, batch, floors, answers
 
 
+def kept(logits, floors):
+    return (logits.float() >= floors[:, None]) & (logits > -math.inf)
+
+
+def rules(rows, temperature=1.0, top_k=OFF, top_p=1.0, min_p=0.0):
+    return (
+        torch.full((rows,), float(temperature)),
+        torch.full((rows,), top_k, dtype=torch.int32),
+        torch.full((rows,), float(top_p)),
+        torch.full((rows,), float(min_p)),
+    )
+
+
 def assert_commits(accepted, answers, width):
     assert accepted.counts.dtype == accepted.tokens.dtype == torch.int32
     assert accepted.tokens.tolist() == [answer + [0] * (width - len(answer)) for answer in answers]

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 import torch
 import triton
@@ -25,9 +27,11 @@ pytestmark = pytest.mark.skipif(triton.knobs.runtime.interpret, reason="nothing 
 def test_compiles_without_spills(architecture, dtype, vocab_size, split_bytes, with_floors):
     with compiling_for(architecture) as binaries:
         launch(dtype, vocab_size, split_bytes, with_floors)
-    names = ["bisect_floors"] * with_floors + ["sample_splits", "walk_drafts"]
+    names = ["shortlist_columns", "bisect_floors"] * with_floors + ["sample_splits", "walk_drafts"]
     assert [(each.name, each.spilled_bytes) for each in binaries] == [(name, 0) for name in names]
     assert all(f".target sm_{architecture}" in each.ptx for each in binaries)
+    # Tensor-parallel ranks have to agree, and atomics would add in another order on each.
+    assert not any(re.search(r"\b(atom|red)\.", each.ptx) for each in binaries)
     # A group's peak has to ignore NaN.
     assert "max.NaN" not in binaries[-2].ptx
     if vocab_size % 8 == 0:
@@ -57,7 +61,7 @@ def test_nothing_is_compiled_after_the_first_call(monkeypatch):
             for cut, offset in [(False, 0), (True, 1)]:
                 step(*shape, cut=cut, offset=offset)()
     assert {each.ptx for each in binaries} == first
-    assert len(first) == 2 * len(kernel.SPLIT_BYTES) + 2
+    assert len(first) == 2 * len(kernel.SPLIT_BYTES) + 3
     assert not any(each.spilled_bytes for each in binaries)
 
 
