@@ -1,15 +1,17 @@
 """Time verification against its alternatives: the Triton kernels on a GPU, else the torch version.
 
 Run `python benchmarks/verify_kernel.py`. It needs torch and triton, and no install of this project.
+It prints Markdown.
 """
 
 import argparse
 import itertools
-import math
+import json
 import statistics
 import sys
 import time
 from collections.abc import Callable
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import torch
@@ -22,12 +24,29 @@ from engine_patches.verify import Accepted, Batch, find_floors, reference, verif
 GPU = torch.cuda.is_available()
 DEVICE = "cuda" if GPU else "cpu"
 TEMPERATURE, TOP_P = 0.7, 0.9
-TARGET_OVER_EAGER, TARGET_SHARE, TARGET_FROM_BYTES = 5, 0.7, 256e6
+LARGE_BYTES = 256e6  # smaller logits are bound by launches, not by memory
 RIVALS = ("eager", "compile", "flashinfer", "reference")
-HEADER = ("batch", "width", "vocab", "MB", "us", "spread", "GB/s", "of card", "greedy us")
-HEADER += (*RIVALS, "floors us", "sort")
+SLOW_TO_BUILD = ["compile", "flashinfer"]  # minutes, with cold caches
+SHAPE_TITLES = ("Batch", "Width", "Vocabulary")
 
 Side = Callable[[], object]
+
+
+@dataclass
+class Result:
+    batch: int
+    width: int
+    vocab: int
+    bytes: int
+    seconds: dict[str, float]  # each side's median
+    spread: dict[str, float]  # its interquartile range, over that
+    share_of_bandwidth: float | None
+
+    def micros(self, side: str) -> str:
+        return f"{self.seconds[side] * 1e6:.1f} ({self.spread[side]:.0%})"
+
+    def ratio(self, rival: str, side: str = "ours") -> str:
+        return f"{self.seconds[rival] / self.seconds[side]:.1f}x" if rival in self.seconds else "-"
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -35,16 +54,19 @@ def parse_arguments() -> argparse.Namespace:
         description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
     )
     for name, meaning, on_gpu, on_cpu in (
-        ("batch", "sequences", [1, 16, 64, 256], [1]),
-        ("width", "rows of each sequence", [2, 8, 16], [1, 2, 4, 8]),
-        ("vocab", "vocabulary sizes", [32_000, 128_256, 256_000], [49_152]),
+        ("batch", "sequences", [1, 32, 128], [1]),
+        ("width", "rows of each sequence", [1, 4, 8], [1, 2, 4, 8]),
+        ("vocab", "vocabulary sizes", [32_000, 128_256, 262_144], [49_152]),
     ):
         default = on_gpu if GPU else on_cpu
         parser.add_argument(f"--{name}", type=positive, nargs="+", default=default, help=meaning)
     dtypes = ["bfloat16", "float16", "float32"]
-    parser.add_argument("--dtype", choices=dtypes, default=dtypes[0 if GPU else 2], help="logits")
+    parser.add_argument("--dtype", choices=dtypes, default="float32", help="SGLang gives float32")
     parser.add_argument("--rounds", type=positive, default=21, help="timings of each side")
-    parser.add_argument("--skip", choices=RIVALS[1:], nargs="+", default=[], help="rivals")
+    parser.add_argument(
+        "--skip", choices=RIVALS[1:], nargs="*", default=SLOW_TO_BUILD, help="rivals"
+    )
+    parser.add_argument("--json", type=Path, help="a file for the same results")
     return parser.parse_args()
 
 
@@ -55,7 +77,7 @@ def positive(text: str) -> int:
 
 
 def make_inputs(sequences: int, width: int, vocab: int, dtype: torch.dtype) -> tuple[Tensor, Batch]:
-    """Logits about as spread as a language model's, and no drafts yet."""
+    """Flat logits, as of a model with random weights, and no drafts yet."""
     logits = torch.randn(sequences * width, vocab, dtype=dtype, device=DEVICE).mul_(3)
     index = torch.arange(sequences, device=DEVICE)
     return logits, Batch(
@@ -67,6 +89,12 @@ def make_inputs(sequences: int, width: int, vocab: int, dtype: torch.dtype) -> t
         positions=index + 100,
         width=width,
     )
+
+
+def with_zipf_law(logits: Tensor) -> Tensor:
+    """Peaked as a trained model's are: top-p keeps tens of tokens, not thousands."""
+    ranks = torch.randperm(logits.shape[1], device=DEVICE) + 1
+    return (logits * 0.05).sub_(ranks.log(), alpha=1.5 * TEMPERATURE)
 
 
 def with_right_drafts(logits: Tensor, batch: Batch) -> Batch:
@@ -105,10 +133,15 @@ def make_sides(logits: Tensor, batch: Batch, skip: list[str]) -> dict[str, Side]
         torch.full((len(logits),), value, device=DEVICE)
         for value in (TEMPERATURE, 1 << 30, TOP_P, 0.0)
     ]
+    zipf, no_heat = with_zipf_law(logits), 0 * rules[0]
+    for each in (zipf, logits):
+        check_floors(each, rules)
     sides: dict[str, Side] = {
         "ours": lambda: verify(logits, batch),
         "greedy": lambda: verify(logits, greedy),
-        "floors": lambda: find_floors(logits, *rules),
+        "floors_zipf": lambda: find_floors(zipf, *rules),
+        "floors_flat": lambda: find_floors(logits, *rules),
+        "floors_greedy": lambda: find_floors(logits, no_heat, *rules[1:]),
         "eager": lambda: eager(logits, batch),
         "reference": lambda: reference.verify(logits, batch),
         "sort": lambda: (logits.float() / TEMPERATURE).softmax(1).sort().values.cumsum(1),
@@ -149,6 +182,19 @@ def check(logits: Tensor, batch: Batch) -> None:
         raise SystemExit(f"wrong answer on logits of shape {list(logits.shape)}")
 
 
+def check_floors(logits: Tensor, rules: list[Tensor]) -> None:
+    """Masses are summed in float32, so a token at the very edge of top-p may fall either way."""
+    last = logits[-4:]
+    temperatures, top_ks, top_ps, min_ps = (rule[-4:] for rule in rules)
+    least, most = (
+        last >= reference.find_floors(last, temperatures, top_ks, top_ps + slack, min_ps)[:, None]
+        for slack in (-1e-5, 1e-5)
+    )
+    kept = last >= find_floors(logits, *rules)[-4:, None]
+    if not ((least <= kept) & (kept <= most)).all():
+        raise SystemExit(f"wrong floors on logits of shape {list(logits.shape)}")
+
+
 def seconds(side: Side, evict: Tensor) -> float:
     if not GPU:
         started = time.perf_counter()
@@ -174,60 +220,96 @@ def card_bandwidth() -> float:
     return 2 * card["mem_clock_rate"] * 1e3 * card["mem_bus_width"] / 8
 
 
+def measure(shape: tuple[int, int, int], options: argparse.Namespace, evict: Tensor) -> Result:
+    logits, batch = make_inputs(*shape, getattr(torch, options.dtype))
+    batch = with_right_drafts(logits, batch)
+    check(logits, batch)
+    sides = make_sides(logits, batch, options.skip)
+    times: dict[str, list[float]] = {name: [] for name in sides}
+    for _, name in itertools.product(range(options.rounds), sides):
+        times[name].append(seconds(sides[name], evict))
+    medians, spreads = {}, {}
+    for name, series in times.items():
+        series.sort()
+        medians[name] = statistics.median(series)
+        spreads[name] = (series[len(series) * 3 // 4] - series[len(series) // 4]) / medians[name]
+    share = logits.nbytes / medians["ours"] / card_bandwidth() if GPU else None
+    return Result(*shape, logits.nbytes, medians, spreads, share)
+
+
+def summarize(results: list[Result]) -> dict[str, float | None]:
+    ratios = [r.seconds["eager"] / r.seconds["ours"] for r in results if "eager" in r.seconds]
+    shares = [r.share_of_bandwidth for r in results if r.bytes >= LARGE_BYTES]
+    return {
+        "least_over_eager": min(ratios, default=None),
+        "least_share_of_bandwidth": min(filter(None, shares), default=None),
+    }
+
+
 def print_row(*cells: object) -> None:
-    padded = (f"{cell:>{max(len(title), 7)}}" for cell, title in zip(cells, HEADER, strict=True))
-    print(*padded, flush=True)
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def print_header(caption: str, *titles: str) -> None:
+    print(f"\n{caption}\n")
+    print_row(*titles)
+    print_row(*["---"] * len(titles))
+
+
+def print_verify_row(result: Result) -> None:
+    share = result.share_of_bandwidth
+    print_row(
+        result.batch,
+        result.width,
+        result.vocab,
+        f"{result.bytes / 1e6:.1f}",
+        result.micros("ours"),
+        f"{result.bytes / result.seconds['ours'] / 1e9:.1f}",
+        "-" if share is None else f"{share:.0%}",
+        result.micros("greedy"),
+        *map(result.ratio, RIVALS),
+    )
+
+
+def print_floors(results: list[Result]) -> None:
+    caption = f"`find_floors` at top-p {TOP_P}. The last column is a sort's time over flat logits'."
+    print_header(caption, *SHAPE_TITLES, "Zipf logits", "Flat logits", "Greedy rows", "sort")
+    for result in results:
+        times = map(result.micros, ("floors_zipf", "floors_flat", "floors_greedy"))
+        over_sort = result.ratio("sort", "floors_flat")
+        print_row(result.batch, result.width, result.vocab, *times, over_sort)
 
 
 def main() -> None:
     options = parse_arguments()
     torch.manual_seed(0)
     torch.set_num_threads(1)
-    bandwidth = card_bandwidth() if GPU else math.nan
     evict = torch.ones(2**27 if GPU else 0, device=DEVICE)
-    machine = (
-        f"{torch.cuda.get_device_name()}, {bandwidth / 1e9:.0f} GB/s" if GPU else "one CPU core"
-    )
-    print(f"{machine}; torch {torch.__version__}; {options.dtype}; temperature {TEMPERATURE}")
-    print(f"Medians of {options.rounds} interleaved rounds. Spread is the interquartile range.")
-    print(f"A rival's column is its time over ours. Floors and sort are for top-p {TOP_P}.")
-    print_row(*HEADER)
+    machine = "One CPU core"
+    if GPU:
+        machine = f"{torch.cuda.get_device_name()}, {card_bandwidth() / 1e9:.0f} GB/s"
+    print(f"{machine}; torch {torch.__version__}; {options.dtype}; temperature {TEMPERATURE}.")
+    print(f"Times are in microseconds: the median of {options.rounds} interleaved rounds", end=" ")
+    print("(and the interquartile range).")
 
-    over_eager, shares = [], []
+    titles = "MB", "Sampled", "GB/s", "Share of bandwidth", "Greedy", *RIVALS
+    print_header("`verify`. A rival's column is its time over ours.", *SHAPE_TITLES, *titles)
+    results = []
     for shape in itertools.product(options.batch, options.width, options.vocab):
-        logits, batch = make_inputs(*shape, getattr(torch, options.dtype))
-        batch = with_right_drafts(logits, batch)
-        check(logits, batch)
-        sides = make_sides(logits, batch, options.skip)
-        times: dict[str, list[float]] = {name: [] for name in sides}
-        for _, name in itertools.product(range(options.rounds), sides):
-            times[name].append(seconds(sides[name], evict))
-        medians = {name: statistics.median(series) for name, series in times.items()}
-        ours, ranked = medians["ours"], sorted(times["ours"])
-        rate = logits.nbytes / ours
-        print_row(
-            *shape,
-            f"{logits.nbytes / 1e6:.1f}",
-            f"{ours * 1e6:.1f}",
-            f"{(ranked[len(ranked) * 3 // 4] - ranked[len(ranked) // 4]) / ours:.0%}",
-            f"{rate / 1e9:.1f}",
-            f"{rate / bandwidth:.0%}" if GPU else "-",
-            f"{medians['greedy'] * 1e6:.1f}",
-            *(f"{medians[name] / ours:.1f}x" if name in sides else "-" for name in RIVALS),
-            f"{medians['floors'] * 1e6:.1f}",
-            f"{medians['sort'] / medians['floors']:.1f}x" if "sort" in sides else "-",
-        )
-        over_eager += [medians["eager"] / ours] if "eager" in sides else []
-        shares += [rate / bandwidth] if logits.nbytes >= TARGET_FROM_BYTES else []
-        del logits, batch, sides
+        results.append(measure(shape, options, evict))
+        print_verify_row(results[-1])
         torch.cuda.empty_cache()
+    print_floors(results)
 
-    if GPU and over_eager:
-        print(f"Least over eager torch: {min(over_eager):.1f}x (target {TARGET_OVER_EAGER}x)")
-    if GPU and shares:
-        print(
-            f"Least share of bandwidth from 256 MB: {min(shares):.0%} (target {TARGET_SHARE:.0%})"
-        )
+    summary = summarize(results)
+    if ratio := summary["least_over_eager"]:
+        print(f"\nLeast speed-up over eager torch: {ratio:.1f}x.")
+    if share := summary["least_share_of_bandwidth"]:
+        print(f"Least share of memory bandwidth, on logits of 256 MB and more: {share:.0%}.")
+    if options.json:
+        shapes = [asdict(result) for result in results]
+        report = {"machine": machine, "dtype": options.dtype, "shapes": shapes, **summary}
+        options.json.write_text(json.dumps(report, indent=1))
 
 
 if __name__ == "__main__":
