@@ -63,6 +63,8 @@ def _prepare(args: argparse.Namespace) -> Launch:
     )
     launch.check_memory()
     on_cpu = launch.gpu_memory is None
+    if not on_cpu:
+        machine.cuda_toolkit()
     if on_cpu and not machine.has_compiler():
         note(
             "warning: there is no C compiler (cc), so the engines will be much slower. Install gcc"

@@ -20,6 +20,9 @@ ENGINE_BYTES = 5 * GIB // 2  # an engine's processes, without weights and KV
 GPU_ENGINE_BYTES = 2 * GIB  # CUDA context, graphs and activations; a guess
 GPU_FRACTION = 0.9
 SGLANG = [*PYTHON, "-c", "from sglang.cli.main import main; main()"]
+# SGLang's default GPU kernels take only 16 bits.
+GPU_FLOAT32_FLAGS = ["--attention-backend", "triton", "--disable-prefill-cuda-graph"]
+GPU_FLOAT32_VARIABLES = {"SGLANG_FORCE_FUSED_OP_BACKEND": "torch"}
 
 
 @dataclass(frozen=True)
@@ -80,20 +83,19 @@ class Launch:
             share = 1 if role == "target" else self._gpu_bytes(role) / self._gpu_bytes(*self.models)
             flags["mem-fraction-static"] = f"{GPU_FRACTION * share:.3f}"
         words = [w for key, value in flags.items() if value for w in (f"--{key}", str(value))]
+        if self.gpu_memory is not None and self.dtype == "float32":
+            words += GPU_FLOAT32_FLAGS
         priority = ["--enable-priority-scheduling"] if role == "drafter" else []
         return [*SGLANG, "serve", *words, *priority]
 
     def start_engine(self, role: str, logs: Path) -> Server:
-        # SGLang calls its own port to warm up, and may look for build tools beside it.
-        direct = os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or "localhost"
-        env = {
-            "no_proxy": f"{direct},{machine.HOST}",
-            "PATH": os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()]),
-            "HF_HUB_OFFLINE": "1",
-        }
+        env = engine_variables()
         if self.gpu_memory is None:
             env |= {"SPECTRE_CPU": "1", "OMP_NUM_THREADS": str(len(self.cores(role)))}
             env |= {} if self._is_sglang(role) else llama_cpp.CPU_ENVIRONMENT
+        elif self._is_sglang(role):
+            env |= machine.cuda_toolkit()
+            env |= GPU_FLOAT32_VARIABLES if self.dtype == "float32" else {}
         if role == "drafter" and self.drafter_plugin:
             env["SPECTRE_DRAFTER"] = "1"
         return Server(role, self.command(role), env, self.cores(role), logs)
@@ -130,6 +132,16 @@ class Launch:
 
     def _gpu_bytes(self, *roles: str) -> int:
         return sum(self._model_bytes(role) + GPU_ENGINE_BYTES for role in roles)
+
+
+def engine_variables() -> dict[str, str]:
+    # SGLang calls its own port to warm up, and may look for build tools beside it.
+    direct = os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or "localhost"
+    return {
+        "no_proxy": f"{direct},{machine.HOST}",
+        "PATH": os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()]),
+        "HF_HUB_OFFLINE": "1",
+    }
 
 
 def _require(what: str, needed: int, free: int) -> None:

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -10,11 +11,12 @@ from pathlib import Path
 import psutil
 
 from spectre.gateway.tools.servers import PYTHON
-from spectre.gateway.tools.terminal import ToolError
+from spectre.gateway.tools.terminal import ToolError, note
 
 HOST = "127.0.0.1"
 CGROUP = Path("/sys/fs/cgroup")  # in a container, its own limits
 CPUS = Path("/sys/devices/system/cpu")
+CUDA_HOME = "/usr/local/cuda"
 
 
 def check_port(port: int, user: str) -> None:
@@ -64,7 +66,31 @@ def free_gpu_memory() -> int | None:
     # In another process: torch would hold on to its memory, and the GPU's, for the whole demo.
     ask = [*PYTHON, "-c", "import torch; print(torch.cuda.mem_get_info()[0])"]
     answer = subprocess.run(ask, capture_output=True, text=True)
-    return int(answer.stdout.split()[-1]) if answer.returncode == 0 else None
+    if answer.returncode == 0:
+        return int(answer.stdout.split()[-1])
+    reason = answer.stderr.strip().rpartition("\n")[2]
+    note(f"warning: torch cannot use a GPU here, so the engines run on the CPU. {reason}")
+    return None
+
+
+def cuda_toolkit() -> dict[str, str]:
+    """The variables with which SGLang can compile its GPU kernels. Raises if there is no nvcc."""
+    home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
+    on_path = None if home else shutil.which("nvcc")
+    nvcc = on_path or shutil.which(f"{home or CUDA_HOME}/bin/nvcc")
+    if nvcc is None:
+        raise ToolError(
+            "SGLang compiles its GPU kernels with nvcc, and there is none. Install the CUDA toolkit"
+            " or set CUDA_HOME, or set SPECTRE_CPU=1 to run on the CPU"
+        )
+    # SGLang links against ../lib64 from nvcc. But nvcc may be a link or a script, and lib64, lib.
+    ask = [nvcc, "--dryrun", "-E", "-x", "cu", os.devnull]
+    plan = subprocess.run(ask, capture_output=True, text=True).stderr
+    if not (top := re.search(r"^#\$ TOP=(.+)$", plan, re.MULTILINE)):
+        return {}
+    home = home or os.path.realpath(top[1])
+    libraries = filter(None, [os.environ.get("LIBRARY_PATH"), f"{home}/lib"])
+    return {"CUDA_HOME": home, "LIBRARY_PATH": os.pathsep.join(libraries)}
 
 
 def has_compiler() -> bool:

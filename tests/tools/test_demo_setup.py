@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from spectre.gateway.tools import machine, models
+from spectre.gateway.tools import demo, machine, models
 from spectre.gateway.tools.launch import GIB, Launch
 from spectre.gateway.tools.terminal import ToolError
 
@@ -126,3 +126,47 @@ def test_on_a_gpu_the_engines_start_in_turn_and_share_its_memory():
     assert "--device" not in target and "--dtype" not in target
     with pytest.raises(ToolError, match=r"20\.0 GiB of GPU memory, and 19\.0"):
         launch.check_memory()
+
+
+def programs(folder, monkeypatch, **scripts):
+    """A path on which there are only these shell scripts."""
+    for name, script in scripts.items():
+        write(folder, {f"bin/{name}": f"#!/bin/sh\n{script}\n"})
+        (folder / "bin" / name).chmod(0o755)
+    monkeypatch.setenv("PATH", str(folder / "bin"))
+    monkeypatch.setattr(machine, "CUDA_HOME", str(folder / "absent"))
+    for name in ("CUDA_HOME", "CUDA_PATH", "LIBRARY_PATH", "SPECTRE_CPU"):
+        monkeypatch.delenv(name, raising=False)
+
+
+@pytest.mark.parametrize("dtype", [None, "float32"])
+def test_a_gpu_engine_gets_nvccs_own_toolkit_and_kernels_for_its_type(tmp_path, monkeypatch, dtype):
+    programs(tmp_path, monkeypatch, nvcc="echo '#$ TOP=/opt/toolkit/bin/..' >&2")
+    monkeypatch.setattr("spectre.gateway.tools.launch.Server", lambda *given: given[1:3])
+    found = {role: models.Model(role, Path(role), LLAMA, GIB) for role in ("target", "drafter")}
+    launch = Launch(found, dtype, "auto", 8000, [0], [1], gpu_memory=80 * GIB)
+
+    command, env = launch.start_engine("target", tmp_path)
+    assert (env["CUDA_HOME"], env["LIBRARY_PATH"]) == ("/opt/toolkit", "/opt/toolkit/lib")
+    assert "SPECTRE_CPU" not in env and "OMP_NUM_THREADS" not in env
+    assert ("--attention-backend triton" in " ".join(command)) == (dtype == "float32")
+    assert ("SGLANG_FORCE_FUSED_OP_BACKEND" in env) == (dtype == "float32")
+
+
+def test_a_gpu_without_nvcc_is_refused_before_any_download(tmp_path, monkeypatch, capsys):
+    programs(tmp_path, monkeypatch)
+    monkeypatch.setattr(machine, "free_gpu_memory", lambda: 80 * GIB)
+    monkeypatch.setattr(machine, "free_memory", lambda: 80 * GIB)
+    monkeypatch.setattr(machine, "check_port", lambda *_: None)
+    monkeypatch.setattr(models, "find", lambda name: models.Model(name, Path(), LLAMA, GIB))
+    monkeypatch.setattr(models, "download", lambda _: pytest.fail("it downloads"))
+    assert demo.main([]) == 1
+    assert "Install the CUDA toolkit" in capsys.readouterr().err
+
+
+def test_a_gpu_that_torch_cannot_use_is_explained(tmp_path, monkeypatch, capsys):
+    failing = "echo 'RuntimeError: The NVIDIA driver is too old' >&2; exit 1"
+    programs(tmp_path, monkeypatch, **{"nvidia-smi": "", "python": failing})
+    monkeypatch.setattr(machine, "PYTHON", ["python"])
+    assert machine.free_gpu_memory() is None
+    assert "run on the CPU. RuntimeError: The NVIDIA driver" in capsys.readouterr().err
