@@ -56,7 +56,7 @@ def input_for_capture(original: Callable[..., Any], graphs: Any, rows: int) -> A
 
 
 def plan_as_prefill(
-    plan: Callable[..., None],
+    update: Callable[..., None],
     updater: Any,
     requests: torch.Tensor,
     lengths: torch.Tensor,
@@ -74,4 +74,4 @@ def plan_as_prefill(
         options.update(spec_info=None, prefix_lens=lengths)
         total += width * len(lengths)
         lengths, host_lengths = lengths + width, host_lengths + width
-    plan(updater, requests, lengths, host_lengths, total, *rest, **options)
+    update(updater, requests, lengths, host_lengths, total, *rest, **options)

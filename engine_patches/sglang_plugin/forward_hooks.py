@@ -58,7 +58,8 @@ def install() -> None:
         graphs.of(runner).capture()
 
     def logits_rows(original: Callable[..., int], runner: Any) -> int:
-        return max(original(runner), memory.graph_rows(runner.model_config))
+        ours = memory.graph_rows(runner.model_config, memory.state_slots(runner))
+        return max(original(runner), ours)
 
     reserve = memory.Reserve()
     around(KV_BYTES, reserve.kv_bytes)

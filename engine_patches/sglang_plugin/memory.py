@@ -24,24 +24,24 @@ MIB = 1 << 20
 # SGLang's own allowances: activations for a row of the largest graph, and the driver's for a graph.
 ROW_BYTES = 2 * MIB
 GRAPH_BYTES = 8 * MIB
-BACKEND_BYTES = 64 * MIB  # a back end's buffers that do not grow with the context
+BACKEND_BYTES = 96 * MIB  # a back end's buffers that do not grow with the context
 PLAN_BYTES = 8 * MIB  # FlashInfer's, for each graph and kind of layer
 # Of the KV pool, the most that the recurrent states of drafts may take.
 STATE_SHARE = 1 / 3
 
 
-def graph_rows(model_config: Any) -> int:
+def graph_rows(model_config: Any, slots: int | None) -> int:
     """The rows of the largest graph with drafts."""
-    limits = widths.batch_limits(model_config)
+    limits = widths.batch_limits(model_config, slots)
     return max(width * widths.graph_sizes(limit)[-1] for width, limit in limits.items())
 
 
-def graph_bytes(model_config: Any, window: int | None, slots: int | None = None) -> int:
+def graph_bytes(model_config: Any, window: int | None, slots: int | None) -> int:
     """What the graphs with drafts and their back ends take beyond stock's."""
     decode = get_exec().graph.cuda_graph_config.decode
     if decode.backend == Backend.DISABLED or not current_platform.capabilities.graph_capture:
         return 0
-    more_rows = max(0, graph_rows(model_config) - max(decode.bs))
+    more_rows = max(0, graph_rows(model_config, slots) - max(decode.bs))
     total: int = more_rows * (ROW_BYTES + 4 * model_config.vocab_size)  # logits are float32
     for width, limit in widths.batch_limits(model_config, slots).items():
         sizes = widths.graph_sizes(limit)
@@ -65,7 +65,7 @@ def _backend_bytes(
     elif name in ("aiter", "dsa", "nsa", "wave"):
         size = rows * context * 5
     else:  # int32 page tables, for each mode and kind of layer
-        tables = 6 if window else 3
+        tables = 7 if window else 4
         size = requests * (context // get_schedule().page_size + 1) * 4 * tables
     return int(size) + BACKEND_BYTES
 
