@@ -23,7 +23,8 @@ VALIDATORS := $(CURDIR)/.venv/validators
 OWN_APT := apt-get -qq -o Dir::State::Lists="$(CURDIR)/build/apt" -o Dir::Cache="$(CURDIR)/build/apt" \
 	-o Acquire::Retries=0 -o APT::Sandbox::User="$$(id -un)"
 
-.PHONY: demo llama any-llama test test-plugins test-rest exactness deploy-check lint types lock
+.PHONY: demo llama any-llama test test-plugins test-rest exactness gpu-report gpu-bundle \
+	deploy-check lint types lock
 
 demo: $(READY)
 	$(BIN)/spectre demo $(ARGS)
@@ -57,6 +58,14 @@ test-rest:
 exactness: $(READY)
 	SPECTRE_TEST_NO_FORK=1 $(BIN)/pytest tests/verify tests/engine/miniature \
 		tests/engine/test_exactness.py tests/engine/test_endpoint.py $(ARGS)
+
+# All that needs a GPU, in build/gpu-report/report.md. Without one, a rehearsal on the CPU.
+gpu-report: $(READY)
+	$(BIN)/python -m benchmarks.gpu $(ARGS)
+
+# The same in one file, for a host with torch and Triton but no SGLang or network.
+gpu-bundle: $(READY)
+	$(BIN)/python -m benchmarks.gpu.bundle $(ARGS)
 
 # The Dockerfile, Compose, Kubernetes and Prometheus files, under their own tools.
 deploy-check: $(READY) $(VALIDATORS)/.ready
