@@ -105,7 +105,7 @@ def decode(
     out: torch.Tensor,
     ssm_state_indices: torch.Tensor,
     use_qk_l2norm_in_kernel: bool,
-) -> None:
+) -> tuple[torch.Tensor, torch.Tensor]:
     """A decode step. A row of `mixed_qkv` is a token's queries, keys and values, end to end."""
     heads, value_size, key_size = initial_state.shape[1:]
     qk, v = mixed_qkv.tensor_split([-heads * value_size], 1)
@@ -117,6 +117,7 @@ def decode(
     state = initial_state[ssm_state_indices].float()
     out[:, 0] = _step(state, q * scale, k, v.unflatten(1, (heads, -1)), g[0], beta[0])
     initial_state[ssm_state_indices] = state.to(initial_state.dtype)
+    return out, initial_state
 
 
 def verify(

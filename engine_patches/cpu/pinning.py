@@ -1,4 +1,4 @@
-"""SGLang's LoRA code pins host memory whatever the device, and only a GPU driver can pin."""
+"""SGLang pins memory for LoRA and recurrent state on any device, and only a GPU driver can."""
 
 from collections.abc import Callable
 from importlib import import_module
@@ -23,8 +23,12 @@ def _unpinned(make: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
     return lambda *args, pin_memory=False, **kwargs: make(*args, **kwargs)
 
 
-def turn_off() -> None:
+def turn_off_for_lora() -> None:
     for name in MODULES:
         vars(import_module(name))["torch"] = _Torch()
+    turn_off()
+
+
+def turn_off() -> None:
     tensor: Any = torch.Tensor
     tensor.pin_memory = lambda self: self

@@ -69,7 +69,7 @@ class CpuPlatform(CpuSRTPlatform):  # type: ignore[misc]
         stand_ins.install(model)
         lora = bool(get_lora().enable_lora)
         if lora:
-            pinning.turn_off()
+            pinning.turn_off_for_lora()
         layers.pack(model, head=not lora)  # LoRA's head reads the plain matrix
         if not lora and get_parallel().tp_size == get_parallel().pp_size == 1:
             llama.fuse(model)

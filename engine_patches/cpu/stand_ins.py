@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from sglang.srt.layers.radix_linear_attention import RadixLinearAttention
 
-from . import convolution, delta_rule, gates, states
+from . import convolution, delta_rule, gates, pinning, states
 
 # By module under sglang.kernels.ops, then by name.
 KERNELS: dict[str, dict[str, Callable[..., Any]]] = {
@@ -67,6 +67,7 @@ def _replace_linear_attention(layers: list[Any]) -> None:
     # SGLang's default is bf16 whatever the model's type, and its prefill needs the two to agree.
     dtype = str(layers[0].attn.conv_weights.dtype).removeprefix("torch.")
     os.environ.setdefault("SGLANG_MAMBA_CONV_DTYPE", dtype)
+    pinning.turn_off()
     for module, functions in KERNELS.items():
         for name, function in functions.items():
             _replace(f"sglang.kernels.ops.{module}", name, function)

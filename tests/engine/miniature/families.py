@@ -28,11 +28,11 @@ def _qwen3_moe():
 
 def _gemma3():
     """Its sliding-window layers share the one KV pool."""
-    sizes = COMMON | {"tie_word_embeddings": True, "query_pre_attn_scalar": 16}
+    sizes = COMMON | {"tie_word_embeddings": True, "query_pre_attn_scalar": 4}
     model = transformers.Gemma3ForCausalLM(transformers.Gemma3TextConfig(**sizes, **SLIDING))
     for layer in model.model.layers:  # or the tied embedding would predict its own token for ever
-        layer.post_attention_layernorm.weight.data += 10
-        layer.post_feedforward_layernorm.weight.data += 10
+        layer.post_attention_layernorm.weight.data += 3
+        layer.post_feedforward_layernorm.weight.data += 20
     return model
 
 
