@@ -1,8 +1,8 @@
 """The target's side: `--speculative-algorithm SPECTRE` on a stock SGLang server.
 
-In the HTTP process: tagging, endpoint, links, one_shot. In each scheduler: worker, with layout,
-grammar, sampling and widths, and finishing; on rank 0 also scheduling and desk. hooks lists every
-place where they attach to SGLang.
+It holds what is particular to SGLang; `target` and `verify` have the rest. In the HTTP process:
+frontend and tagging. In each scheduler: scheduling, worker and what that calls. hooks, arguments
+and forward_hooks list every place where they attach.
 """
 
 import os

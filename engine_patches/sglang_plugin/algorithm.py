@@ -17,6 +17,9 @@ class Spectre(CustomSpecAlgo):  # type: ignore[misc]
     def has_draft_kv(self) -> bool:
         return False
 
+    def supports_grammar_overlap(self) -> bool:
+        return True
+
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
             raise AttributeError(name)

@@ -6,6 +6,8 @@ end-of-sequence token, and tokens past the end reach the reasoning count and the
 
 from typing import Any
 
+from sglang.srt.speculative.spec_utils import mamba_track_grid
+
 
 def cut_runs(runs: list[list[int]], batch: Any) -> None:
     for req, run in zip(batch.reqs, runs, strict=True):
@@ -14,7 +16,20 @@ def cut_runs(runs: list[list[int]], batch: Any) -> None:
             if surplus:
                 del run[-surplus:]
                 req.kv.kv_committed_len -= surplus
-                req.skip_radix_cache_insert |= req.kv.holds_mamba  # that state has run ahead
+                if req.kv.holds_mamba and not _has_sound_checkpoint(req, batch, len(run), surplus):
+                    req.skip_radix_cache_insert = True
+
+
+def _has_sound_checkpoint(req: Any, batch: Any, kept: int, surplus: int) -> bool:
+    """The live recurrent state has run past the end, so only an earlier checkpoint can be cached.
+
+    SGLang finds this step's checkpoint from the cut length and the uncut count. So none may lie
+    within the surplus of either end of the run.
+    """
+    if req.kv.mamba_ping_pong_track_buffer is None:
+        return False
+    start, interval = req.seqlen - 1, mamba_track_grid(batch.tree_cache.page_size)
+    return bool((start - surplus) // interval == (start + kept + surplus) // interval)
 
 
 def _length_until_finished(req: Any, run: list[int]) -> int:

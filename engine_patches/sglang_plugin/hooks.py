@@ -1,8 +1,9 @@
-"""Every place where the plugin attaches to SGLang, and the check that all of them are there."""
+"""Where the plugin attaches to SGLang's server and scheduler, and the check of all its hooks."""
 
 import functools
 import logging
 import pkgutil
+from collections.abc import Callable
 from importlib.metadata import version
 from typing import Any
 
@@ -18,12 +19,15 @@ _RESULTS = "managers.scheduler_components.batch_result_processor:SchedulerBatchR
 TOKENIZED = f"{_TOKENIZER}._create_tokenized_object"
 SEND_REQUEST = f"{_TOKENIZER}._send_one_request"
 LORA_CHECK = "arg_groups.lora_hook:check_lora_speculative_compatibility"
+INGEST = f"{_SCHEDULER}.ingest_requests"
+PROCESS_RESULT = f"{_SCHEDULER}.process_batch_result"
+PENALIZERS = "sampling.penaltylib:BatchedPenalizerOrchestrator.__init__"
 RECEIVE = f"{_RECEIVER}._pull_raw_reqs"
 RESOLVE_TOKENS = f"{_RESULTS}._resolve_spec_v2_tokens"
 
 REQUIRED = (
     *(START_FRONTEND, TOKENIZED, SEND_REQUEST, LORA_CHECK),
-    *(START_SCHEDULER, RECEIVE, RESOLVE_TOKENS),
+    *(START_SCHEDULER, INGEST, RECEIVE, PROCESS_RESULT, RESOLVE_TOKENS, PENALIZERS),
     # Called, not wrapped:
     f"{_TOKENIZER}._dispatch_to_scheduler",
     f"{_TOKENIZER}.auto_create_handle_loop",
@@ -31,11 +35,9 @@ REQUIRED = (
     "layers.logprob_processor:compute_spec_logprobs",
     "layers.sampler:apply_custom_logit_processor",
     "managers.schedule_batch:Req.update_finish_state",
-    "model_executor.model_runner:ModelRunner._get_attention_backend",
     "speculative.base_spec_worker:BaseSpecWorker.init_cuda_graphs",
     "speculative.ngram_info:NgramVerifyInput",
-    "speculative.spec_utils:commit_mamba_states_after_verify",
-    "speculative.spec_utils:prepare_mamba_track_for_verify",
+    "speculative.spec_utils:mamba_track_grid",
     "speculative.spec_utils:record_stream_for_v2_verify",
 )
 
@@ -64,9 +66,9 @@ def check(*extra_names: str) -> None:
 
 @functools.cache
 def install_frontend() -> None:
-    from . import endpoint, tagging
+    from . import frontend, tagging
 
-    after(START_FRONTEND, lambda _, manager: endpoint.mount(manager))
+    after(START_FRONTEND, lambda _, manager: frontend.mount(manager))
     after(TOKENIZED, lambda request, *_, **__: tagging.attach_note(request))
     around(SEND_REQUEST, tagging.count_samples)
     around(LORA_CHECK, lambda *_: None)  # it passes NGRAM, but only under that name
@@ -75,10 +77,18 @@ def install_frontend() -> None:
 @functools.cache
 def install_scheduler() -> None:
     from . import finishing
-    from .scheduling import Receiver
+    from .scheduling import SchedulerHook
 
     def start(_: None, scheduler: Any) -> None:
-        around(RECEIVE, Receiver(scheduler).receive)
+        hook = SchedulerHook(scheduler)
+        around(INGEST, hook.ingest)
+        around(RECEIVE, hook.receive)
+        around(PROCESS_RESULT, hook.process)
+
+    def without_penalizers(init: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        """SGLang's keep dense counts, one token a step, which nothing would read."""
+        init(*args, **kwargs | {"penalizers": set()})
 
     after(START_SCHEDULER, start)
+    around(PENALIZERS, without_penalizers)
     after(RESOLVE_TOKENS, lambda runs, _, result, batch: finishing.cut_runs(runs, batch))

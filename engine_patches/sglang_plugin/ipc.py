@@ -2,7 +2,8 @@
 
 from sglang.srt.managers.io_struct import BaseReq
 
-from ..protocol import Draft
+from ..target.drafts import PackedDrafts, Plan
+from ..target.links import Outgoing
 
 
 class LinkChanged(BaseReq, kw_only=True):  # type: ignore[misc,call-arg]
@@ -16,17 +17,13 @@ class LinkInput(BaseReq, kw_only=True):  # type: ignore[misc,call-arg]
     """HTTP process to rank 0: drafts whose ids have been checked."""
 
     gateway: str
-    drafts: list[Draft]
+    drafts: PackedDrafts
 
 
 class LinkOutput(BaseReq, kw_only=True):  # type: ignore[misc,call-arg]
-    """Rank 0 to the HTTP process: frames to pass on, and the sequences that they concern."""
+    """Rank 0 to the HTTP process."""
 
-    gateway: str
-    link: int
-    frames: bytes
-    running: list[int]
-    closed: list[int]
+    output: Outgoing
 
 
 class Fault(BaseReq, kw_only=True):  # type: ignore[misc,call-arg]
@@ -35,10 +32,15 @@ class Fault(BaseReq, kw_only=True):  # type: ignore[misc,call-arg]
     cause: str
 
 
-class Plan(BaseReq, kw_only=True):  # type: ignore[misc,call-arg]
-    """Rank 0 to all ranks: the position and the draft of each request id, for the next step."""
+class NextStep(BaseReq, kw_only=True):  # type: ignore[misc,call-arg]
+    """Rank 0 to all ranks."""
 
-    drafts: dict[str, tuple[int, tuple[int, ...]]]
+    plan: Plan
 
 
-TYPES = (LinkChanged, LinkInput, LinkOutput, Fault)
+class Drain(BaseReq, kw_only=True):  # type: ignore[misc,call-arg]
+    """Rank 0 to all ranks: process the step in flight before scheduling the next."""
+
+
+FROM_LINKS = (LinkChanged, LinkInput)
+TYPES = (*FROM_LINKS, LinkOutput, Fault)

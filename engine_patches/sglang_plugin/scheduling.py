@@ -1,4 +1,4 @@
-"""Rank 0's part of a round: report the last step, wait for drafts, tell all ranks the next.
+"""The plugin's part of the scheduler's loop: report the last step, take drafts, plan the next.
 
 Only rank 0 ever looks at a draft as it arrives. The others get a finished plan with SGLang's own
 broadcast, so all ranks verify the same drafts at the same step, and a fault here ends speculation
@@ -7,118 +7,192 @@ on all of them at once.
 
 import logging
 import time
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable, Iterable
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any
 
 from sglang.srt.runtime_context import get_parallel
 from sglang.utils import TypeBasedDispatcher
 
-from ..protocol import Closed, Opened, Step, Verdict, frame
-from . import ipc
-from .desk import Desk
-from .sequence import Sequence
+from ..target.draft_table import DraftTable
+from ..target.drafts import Ints
+from ..target.links import outgoing
+from ..target.step_timer import StepTimer
+from . import ipc, requests
+
+if TYPE_CHECKING:
+    from .worker import Launched, SpectreWorker
 
 logger = logging.getLogger(__name__)
 
+# The overlap loop takes one entry from its queue for each batch. This one stands for a batch that
+# was processed early.
+PROCESSED = SimpleNamespace(reqs=[]), SimpleNamespace(grammar_advanced=True)
 
-class Receiver:
+
+class SchedulerHook:
     def __init__(self, scheduler: Any) -> None:
-        self._scheduler, self._worker = scheduler, scheduler.draft_worker
-        self._worker.observer = self
+        self._scheduler = scheduler
+        self._worker: SpectreWorker = scheduler.draft_worker
+        self._worker.hook = self
         self._send = scheduler.ipc_channels.send_to_tokenizer.send_output
-        self._waited = 0.0
-        self._desk: Desk | None = None  # on other ranks, and after a fault
-        if scheduler.ipc_channels.recv_from_tokenizer is not None:
-            replica = get_parallel().dp_rank or 0
-            self._desk = Desk(replica, self._worker.speculative_num_draft_tokens)
-        scheduler._request_dispatcher += TypeBasedDispatcher([(ipc.Plan, self._worker.take_plan)])
+        self._socket = scheduler.ipc_channels.recv_from_tokenizer
+        self._timer = StepTimer()
+        self._reqs: dict[int, Any] = {}  # those in the table, by slot
+        self._draining = False
+        self._table: DraftTable | None = None  # on other ranks, and after a fault
+        if self._socket is not None:
+            slots = len(scheduler.req_to_token_pool.req_to_token)
+            width = self._worker.speculative_num_draft_tokens
+            self._table = DraftTable(slots, width, get_parallel().dp_rank or 0)
+        scheduler.future_map.needs_cpu_seq_lens = False  # the worker knows them with no read
+        scheduler._request_dispatcher += TypeBasedDispatcher(
+            [(ipc.NextStep, self._take_plan), (ipc.Drain, self._take_drain)]
+        )
+
+    def ingest(self, ingest: Callable[..., list[Any]], *args: Any, **kwargs: Any) -> list[Any]:
+        """Wraps the scheduler's receive, broadcast and dispatch, on every rank."""
+        self._worker.plan, self._draining = None, False
+        received = ingest(*args, **kwargs)
+        if self._draining:
+            queue = self._scheduler.result_queue
+            self._scheduler.process_batch_result(*queue.popleft())
+            queue.append(PROCESSED)
+            received += ingest(*args, **kwargs)
+        return received
+
+    def process(
+        self, process: Callable[..., None], scheduler: Any, batch: Any, result: Any
+    ) -> None:
+        """Wraps the processing of a step's result, so that its verdict leaves before its tokens."""
+        if result is not PROCESSED[1]:
+            if self._worker.in_flight and self._worker.in_flight[0].result is result:
+                self._worker.settle()
+            process(scheduler, batch, result)
 
     def receive(self, pull: Callable[[Any], list[Any] | None], receiver: Any) -> list[Any] | None:
-        """Wraps the scheduler's read of its socket, which comes before the broadcast."""
-        self._worker.plan = {}
-        if (self._desk and self._desk.following) or not self._scheduler.last_batch:
-            self._worker.settle()  # under the overlap scheduler the last step is still in flight
+        """Wraps the read of the scheduler's socket, which comes before the broadcast."""
         messages = pull(receiver)
         if messages is None:
             return None
-        started = time.monotonic()
-        others = self._take_ours(messages)
-        while not others and (seconds := self._patience()) > 0:
-            receiver.recv_from_tokenizer.poll(max(1, round(seconds * 1000)))
-            others = self._take_ours(pull(receiver) or [])
-        if self._desk and self._desk.following:
-            self._waited += time.monotonic() - started
-            with self._guard():
-                if drafts := dict(self._desk.plan()):
-                    others.append(ipc.Plan(drafts=drafts))
+        others = [message for message in messages if not isinstance(message, ipc.FROM_LINKS)]
+        if table := self._table:
+            try:
+                self._sweep(table)
+                self._take(table, messages)
+                if table.requests:
+                    self._plan(table, others, lambda: pull(receiver) or [])
+            except Exception as error:
+                self.fail(error)
+        now = time.monotonic()
+        self._timer.planned(now)
+        if self._scheduler._engine_paused:
+            self._timer.restart(now)
         return others
 
     def opened(self, reqs: Iterable[Any]) -> None:
         """Before a prefill, so that the drafter's own prefill runs beside it."""
-        if desk := self._desk:
-            with self._guard():
-                for req in reqs:
-                    desk.open(req)
-                self._flush(desk)
-
-    def committed(self, runs: list[tuple[Sequence, list[int], int]], step: Step | None) -> None:
-        if desk := self._desk:
-            with self._guard():
-                if step:
-                    step = Step(step.seconds, step.batch, step.width, step.rows, self._waited)
-                desk.commit(runs, step, time.monotonic())
-                self._flush(desk)
-        self._waited = 0.0
-
-    def fail(self, error: Exception) -> None:
-        if self._desk:
-            self._desk = None
-            logger.error("SPECTRE turns speculation off after a fault", exc_info=error)
-            self._send(ipc.Fault(cause=type(error).__name__))
-
-    @contextmanager
-    def _guard(self) -> Iterator[None]:
+        if not (table := self._table):
+            return
         try:
-            yield
+            for req in reqs:
+                slot = req.kv.req_pool_idx
+                if self._reqs.get(slot) is req and not table.requests[slot].output:
+                    continue  # a further chunk of its prefill
+                if slot in self._reqs:
+                    self._close(table, slot)
+                if (request := requests.tracked(req)) and table.open(slot, request):
+                    self._reqs[slot] = req
+            self._flush(table)
         except Exception as error:
             self.fail(error)
 
-    def _take_ours(self, messages: list[Any]) -> list[Any]:
-        ours = ipc.LinkInput, ipc.LinkChanged
-        if desk := self._desk:
-            with self._guard():
-                desk.sweep()
-                for message in messages:
-                    if isinstance(message, ipc.LinkInput):
-                        desk.offer(message.gateway, message.drafts)
-                    elif isinstance(message, ipc.LinkChanged):
-                        desk.link_changed(message.gateway, message.link)
-                self._flush(desk)
-        return [message for message in messages if not isinstance(message, ours)]
+    def launched(self) -> None:
+        self._timer.launched(time.monotonic())
 
-    def _patience(self) -> float:
+    def committed(
+        self, launched: "Launched", slots: Ints, tokens: Ints, counts: Ints, verified: Ints
+    ) -> None:
+        now, layout, step = time.monotonic(), launched.layout, None
+        if launched.complete is None:
+            step = self._timer.ended(now, len(launched.members.slots), layout.width, layout.rows)
+        else:
+            self._timer.restart(now)
+        if (table := self._table) and table.requests:
+            try:
+                table.commit(slots, tokens, counts, verified, step, now)
+                self._flush(table)
+            except Exception as error:
+                self.fail(error)
+
+    def fail(self, error: Exception) -> None:
+        if self._table:
+            self._table = None
+            self._reqs.clear()
+            logger.error("SPECTRE turns speculation off after a fault", exc_info=error)
+            self._send(ipc.Fault(cause=type(error).__name__))
+
+    def _plan(self, table: DraftTable, others: list[Any], pull: Callable[[], list[Any]]) -> None:
+        """Takes drafts for as long as is useful, and adds what all ranks must know to `others`."""
+        running = self._worker.in_flight[0] if self._worker.in_flight else None
+        if not others and self._decodes_next():
+            if running and table.asked_to_wait():
+                others.append(ipc.Drain())  # the wait depends on that step, and must not hold it
+                return
+            started = time.monotonic()
+            while not others and (seconds := self._timeout(table, running)) > 0:
+                if self._socket.poll(max(1, round(seconds * 1000))):
+                    messages = pull()
+                    others += [each for each in messages if not isinstance(each, ipc.FROM_LINKS)]
+                    self._take(table, messages)
+            if not running:
+                self._timer.waited(time.monotonic() - started)
+        if plan := table.plan():
+            others.append(ipc.NextStep(plan=plan))
+
+    def _decodes_next(self) -> bool:
+        """False if a prefill can run."""
         scheduler = self._scheduler
-        with self._guard():
-            if not self._desk or scheduler.chunked_req is not None:
-                return 0
-            if scheduler.waiting_queue and not scheduler.running_batch.batch_is_full:
-                return 0  # a prefill can run
-            last = scheduler.last_batch
-            if scheduler.enable_overlap and last and last.forward_mode.is_extend():
-                return 0  # its first tokens go out only after the next launch
-            return self._desk.patience(time.monotonic())
-        return 0
+        admits = scheduler.waiting_queue and not scheduler.running_batch.batch_is_full
+        return not (admits or scheduler.chunked_req is not None or scheduler._engine_paused)
 
-    def _flush(self, desk: Desk) -> None:
-        while desk.outbox:
-            gateway, messages = desk.outbox.popitem()
-            running = [m.sequence for m in messages if isinstance(m, Opened)]
-            running += [c.sequence for m in messages if isinstance(m, Verdict) for c in m.commits]
-            closed = [m.sequence for m in messages if isinstance(m, Closed)]
-            link, frames = desk.links[gateway], b"".join(map(frame, messages))
-            self._send(
-                ipc.LinkOutput(
-                    gateway=gateway, link=link, frames=frames, running=running, closed=closed
-                )
-            )
+    def _timeout(self, table: DraftTable, running: "Launched | None") -> float:
+        """Seconds to listen for drafts before asking again."""
+        now = time.monotonic()
+        if running is None:
+            return table.wait_timeout(now)
+        if running.complete is not None or not table.expects_drafts() or running.done.query():
+            return 0.0
+        # A millisecond at a time, in case the step ends sooner than the last ones did.
+        return 0.001 if self._timer.slack(now, running.layout.width) >= 0.001 else 0.0
+
+    def _sweep(self, table: DraftTable) -> None:
+        """Closes what has left the batch. A request that comes back is opened afresh."""
+        for slot in requests.departed(self._reqs):
+            self._close(table, slot)
+        if self._reqs and self._worker.in_flight:
+            running = self._worker.in_flight[0]
+            table.running(running.members.slots, running.layout.width)
+
+    def _close(self, table: DraftTable, slot: int) -> None:
+        finished = self._reqs.pop(slot).finished_reason
+        table.close(slot, finished.to_json()["type"] if finished else "retracted")
+
+    def _take(self, table: DraftTable, messages: list[Any]) -> None:
+        for message in messages:
+            if isinstance(message, ipc.LinkInput):
+                table.offer(message.gateway, message.drafts)
+            elif isinstance(message, ipc.LinkChanged):
+                table.link_changed(message.gateway, message.link)
+        self._flush(table)
+
+    def _flush(self, table: DraftTable) -> None:
+        while table.outbox:
+            gateway, messages = table.outbox.popitem()
+            self._send(ipc.LinkOutput(output=outgoing(gateway, table.links[gateway], messages)))
+
+    def _take_plan(self, message: ipc.NextStep) -> None:
+        self._worker.plan = message.plan
+
+    def _take_drain(self, _: ipc.Drain) -> None:
+        self._draining = True

@@ -5,14 +5,11 @@ batches and samples. The scheduler takes the note out again.
 """
 
 from collections.abc import Awaitable, Callable
-from contextvars import ContextVar
 from typing import Any, NamedTuple
 
-NOTE = "__spectre__"
-MAX_TAG_LENGTH = 200
+from ..target.endpoint import current_tag
 
-# Set for each HTTP request, so every route is covered, and no log of requests shows the tag.
-current_tag: ContextVar[str] = ContextVar("spectre_tag", default="")
+NOTE = "__spectre__"
 
 
 class Note(NamedTuple):
@@ -25,7 +22,7 @@ def attach_note(request: Any) -> None:
     if params is None or not isinstance(params.custom_params, dict | None):
         return
     given = params.custom_params
-    tag = current_tag.get()[:MAX_TAG_LENGTH]
+    tag = current_tag.get()
     seeded_samples = params.sampling_seed is not None and params.n > 1
     if tag or seeded_samples or NOTE in (given or ()):  # a client's own note is overwritten
         note = {"tag": tag, "sample": 0, "alone": given is None}

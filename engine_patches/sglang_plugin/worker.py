@@ -1,38 +1,53 @@
-"""One step of the target: the whole batch and its drafts in one forward pass, on CPU or GPU."""
+"""One step of the target: the whole batch and its drafts in one forward pass, on CPU or GPU.
 
-import time
+A step is launched without reading the one before it. Its last tokens come through SGLang's relay
+on the device, and the drafts are lined up against them there.
+"""
+
+from collections import deque
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
+from sglang.srt.layers.sampler import apply_custom_logit_processor
 from sglang.srt.managers.utils import GenerationBatchResult
-from sglang.srt.runtime_context import get_device, get_schedule, get_spec
+from sglang.srt.runtime_context import get_device, get_spec
 from sglang.srt.speculative import spec_utils
 from sglang.srt.speculative.base_spec_worker import BaseSpecWorker
 from sglang.srt.speculative.ngram_info import NgramVerifyInput
 
-from ..protocol import Step
+from ..target.drafts import Plan
 from ..verify import Accepted
 from ..verify.layout import Layout
-from . import ipc, sampling
+from ..verify.line_up import Chains, last_tokens, line_up
+from ..verify.sampler import Sampler
+from ..verify.transfer import HostCopy, record_event
+from . import requests
 from .forward import Forward
 from .grammar import GrammarMasks
-from .scheduling import Receiver
-from .sequence import Sequence, begin, sequence_of
+from .logprobs import add_logprobs
+from .scheduling import SchedulerHook
+from .slots import Members, Slots
 
 
-class Launched(NamedTuple):
+@dataclass(slots=True)
+class Launched:
     """A step whose tokens the host has not read yet."""
 
-    sequences: list[Sequence | None]  # None: a prefill chunk that is not its prompt's last
+    result: Any  # SGLang copies its tokens to pinned memory, and records `copy_done`
+    members: Members
     layout: Layout
-    accepted: Accepted
-    started: float | None  # None: a prefill
+    done: Any  # an event
+    lengths: HostCopy | None = None  # the rows that each sequence used; None: one
+    complete: NDArray[np.bool_] | None = None  # for a prefill: the prompts that it finishes
 
 
 class SpectreWorker(BaseSpecWorker):  # type: ignore[misc]
     draft_worker = None
-    observer: Receiver
+    hook: SchedulerHook
 
     def __init__(self, server_args: Any, gpu_id: int, nccl_port: int, target_worker: Any) -> None:
         super().__init__()
@@ -42,133 +57,181 @@ class SpectreWorker(BaseSpecWorker):  # type: ignore[misc]
             raise ValueError("SPECTRE does not work with encoder-decoder or embedding models")
         self.device = get_device().device
         self.speculative_num_draft_tokens: int = get_spec().speculative_num_draft_tokens
-        self.plan: dict[str, tuple[int, tuple[int, ...]]] = {}
-        self._overlap = not get_schedule().disable_overlap_schedule
+        self.plan: Plan | None = None
+        self.in_flight: deque[Launched] = deque()  # one at a launch, and two just after it
         self._forward = Forward(target_worker)
-        self._launched: Launched | None = None
         self._prefills = 0
 
     def init_cuda_graphs(self) -> None:
-        if self.model_runner.ngram_embedding_manager.enabled:
+        """SGLang calls it once the pools and its own graphs are made."""
+        runner = self.model_runner
+        if runner.ngram_embedding_manager.enabled:
             raise ValueError("SPECTRE does not work with models that have n-gram embeddings")
         self._forward.capture()
-
-    def take_plan(self, plan: ipc.Plan) -> None:
-        self.plan = plan.drafts
+        count = len(runner.req_to_token_pool.req_to_token)
+        self._slots = Slots(count, runner.model_config.vocab_size, self.device)
 
     def forward_batch_generation(
         self,
         batch: Any,
         on_publish: Callable[[torch.Tensor], None] | None = None,
+        grammar_barrier: Callable[[], None] | None = None,
         pp_proxy_tensors: Any = None,
     ) -> Any:
         stream = torch.get_device_module(self.device).current_stream()
         spec_utils.record_stream_for_v2_verify(batch, None, stream)
-        self.settle()
         if batch.forward_mode.is_decode():
-            result, accepted = self._verify(batch)
-            lengths = batch.seq_lens + accepted.counts
+            result = self._decode(batch, grammar_barrier)
         else:
-            result, accepted = self._prefill(batch)
-            lengths = batch.seq_lens.clone()
+            result = self._prefill(batch)
         if on_publish is not None:
-            on_publish(lengths)
-        if not self._overlap:
-            self.settle()  # the drafter starts while SGLang is still streaming these tokens
+            on_publish(result.new_seq_lens)
+        return result
 
+    def settle(self) -> None:
+        """Waits for the oldest step in flight, and reports its tokens."""
+        step = self.in_flight.popleft()
+        step.result.copy_done.synchronize()
+        slots = step.members.slots
+        counts = step.result.accept_lens.numpy()
+        tokens = step.result.next_token_ids.numpy().reshape(len(slots), -1)
+        verified = step.lengths.wait() - 1 if step.lengths else np.zeros_like(counts)
+        kept = self._slots.unchanged(step.members)
+        if step.complete is not None:
+            kept &= step.complete
+        if not kept.all():
+            slots, tokens, counts, verified = (
+                slots[kept],
+                tokens[kept],
+                counts[kept],
+                verified[kept],
+            )
+        self._slots.seq_lens[slots] += counts - 1
+        self.hook.committed(step, slots, tokens, counts, verified)
+
+    def _prefill(self, batch: Any) -> Any:
+        """The first token is drawn like the others, so that one seed covers the whole answer."""
+        self._prefills += 1
+        for req in batch.reqs:
+            requests.identify(req, (self._target_worker.random_seed, self._prefills))
+        slots = batch.req_pool_indices_cpu.numpy()
+        self._slots.begin(batch.reqs, slots, batch.seq_lens_cpu.numpy())
+        members, layout = self._slots.members(batch), Layout.padded_to(1, len(slots), self.device)
+        if batch.is_prefill_only:
+            output = self._target_worker.forward_batch_generation(batch)
+            accepted = Accepted(layout.full_lengths, output.next_token_ids.int()[:, None])
+        else:
+            self.hook.opened(batch.reqs)
+            output = self._target_worker.forward_batch_generation(batch, is_verify=True)
+            chains = Chains(layout.depths[:, None], layout.full_lengths)  # no draft, so not read
+            positions = batch.seq_lens + members.position_offsets - 1
+            sampler = Sampler(members.settings, self._slots.settings.counts, layout, positions)
+            masks = GrammarMasks(batch.reqs, chains) if batch.has_grammar else None
+            accepted, _ = self._sample(batch, output.logits_output, sampler, chains, masks)
+            if batch.return_logprob:
+                logits = output.logits_output
+                logits.next_token_logprobs = logits.next_token_logprobs.flatten()
+        result = self._result(output, accepted, batch.seq_lens.clone())
+        complete = [req.extend_end == len(req.full_untruncated_fill_ids) for req in batch.reqs]
+        done = record_event(self.device)
+        self.in_flight.append(Launched(result, members, layout, done, complete=np.array(complete)))
+        return result
+
+    def _decode(self, batch: Any, grammar_barrier: Callable[[], None] | None) -> Any:
+        members = self._slots.members(batch)
+        positions = batch.seq_lens + members.position_offsets
+        layout, chains = self._chains(batch, members, positions)
+        masks = GrammarMasks(batch.reqs, chains) if batch.has_grammar else None
+        self._give_host_lengths(batch, members, layout.width)
+        seq_lens = batch.seq_lens
+        output = self._forward.run(batch, layout, layout.flatten(chains.tokens))
+        self.hook.launched()
+        if masks and grammar_barrier:  # the step before is read while this one runs
+            self._settle_all()
+            grammar_barrier()
+        sampler = Sampler(members.settings, self._slots.settings.counts, layout, positions)
+        accepted, chains = self._sample(batch, output.logits_output, sampler, chains, masks)
+        self._forward.commit(batch, layout, accepted.counts)
+
+        self._slots.seq_lens[members.slots] += 1
+        result = self._result(output, accepted, seq_lens + accepted.counts)
+        lengths = HostCopy(chains.lengths) if layout.width > 1 else None
+        self.in_flight.append(Launched(result, members, layout, record_event(self.device), lengths))
+        return result
+
+    def _chains(self, batch: Any, members: Members, positions: Any) -> tuple[Layout, Chains]:
+        """Chooses the step's width on the host, and its tokens on the device."""
+        relay, count = batch.spec_info, len(members.slots)
+        last_step = Accepted(relay.accept_lens, relay.accept_tokens.view(count, -1))
+        plan = self.plan and self.plan.for_batch(members.slots)
+        wanted = 1 + int(plan.expected.max()) if plan else 1
+        width = self._forward.padded_width(batch, wanted)
+        if plan is None or wanted == 1 or width == 1:
+            layout = Layout.padded_to(width or 1, count, self.device)
+            ones = Layout.padded_to(1, count, self.device).full_lengths
+            return layout, Chains(last_tokens(last_step).expand(-1, layout.width), ones)
+        if width or plan.lag:
+            layout = Layout.padded_to(width or wanted, count, self.device)
+        else:  # the host knows every length, and attention takes any
+            layout = Layout(1 + plan.expected, self.device)
+        return layout, line_up(plan, layout.width, positions, last_step)
+
+    def _give_host_lengths(self, batch: Any, members: Members, width: int) -> None:
+        """The host knows the lengths, unless the step in flight has drafts."""
+        if any(step.layout.width > 1 for step in self.in_flight):
+            if not self._forward.needs_host_lengths(width):
+                return
+            self._settle_all()
+        seq_lens = self._slots.seq_lens[members.slots]
+        batch.seq_lens_cpu, batch.seq_lens_sum = torch.from_numpy(seq_lens), int(seq_lens.sum())
+
+    def _settle_all(self) -> None:
+        while self.in_flight:
+            self.settle()
+
+    def _sample(
+        self, batch: Any, output: Any, sampler: Sampler, chains: Chains, masks: GrammarMasks | None
+    ) -> tuple[Accepted, Chains]:
+        """`output` is SGLang's logits output. It gains the logprobs that were asked for."""
+        logits, layout = output.next_token_logits, sampler.layout
+        sampler.adjust(logits, chains)
+        if masks:
+            chains = masks.apply(logits, layout, self.hook.fail)
+        if batch.sampling_info.has_custom_logit_processor:
+            _apply_processors(logits, batch.sampling_info, layout)
+        accepted = sampler.draw(logits, chains)
+        if batch.return_logprob:
+            add_logprobs(batch, output, layout, accepted)
+        return accepted, chains
+
+    def _result(self, output: Any, accepted: Accepted, seq_lens: torch.Tensor) -> Any:
         widest, width = self.speculative_num_draft_tokens, accepted.tokens.shape[1]
+        relayed = torch.nn.functional.pad(accepted.tokens, (0, widest - width))
         return GenerationBatchResult(
-            logits_output=result.logits_output,
-            can_run_cuda_graph=result.can_run_cuda_graph,
-            expert_distribution_metrics=result.expert_distribution_metrics,
-            routed_experts_output=result.routed_experts_output,
-            indexer_topk_output=result.indexer_topk_output,
+            logits_output=output.logits_output,
+            can_run_cuda_graph=output.can_run_cuda_graph,
+            expert_distribution_metrics=output.expert_distribution_metrics,
+            routed_experts_output=output.routed_experts_output,
+            indexer_topk_output=output.indexer_topk_output,
             next_token_ids=accepted.tokens.flatten(),
             accept_lens=accepted.counts,
-            new_seq_lens=lengths,
+            new_seq_lens=seq_lens,
             speculative_num_draft_tokens=widest,
             speculative_output_stride=width,
             next_draft_input=NgramVerifyInput(
                 draft_token_num=widest,
-                new_seq_lens=lengths,
-                accept_tokens=torch.nn.functional.pad(
-                    accepted.tokens, (0, widest - width)
-                ).flatten(),
+                new_seq_lens=seq_lens,
+                accept_tokens=relayed.flatten(),
                 accept_lens=accepted.counts,
             ),
         )
 
-    def settle(self) -> None:
-        """Reads the last step's tokens. On a GPU this waits for that step."""
-        launched, self._launched = self._launched, None
-        if launched is None:
-            return
-        layout, accepted = launched.layout, launched.accepted
-        columns = accepted.tokens.tolist(), accepted.counts.tolist(), layout.drafts
-        runs = []
-        for sequence, tokens, count, draft in zip(launched.sequences, *columns, strict=True):
-            if sequence is not None:
-                sequence.output.extend(tokens[:count])
-                runs.append((sequence, tokens[:count], len(draft)))
-        step = None
-        if launched.started is not None:
-            step = Step(time.monotonic() - launched.started, len(runs), layout.width, layout.rows)
-        self.observer.committed(runs, step)
 
-    def _prefill(self, batch: Any) -> tuple[Any, Accepted]:
-        """The first token is drawn like the others, so that one seed covers the whole answer."""
-        self._prefills += 1
-        entropy = self._target_worker.random_seed, self._prefills
-        sequences = [begin(req, entropy) for req in batch.reqs]
-        if batch.is_prefill_only:
-            result = self._target_worker.forward_batch_generation(batch)
-            tokens = result.next_token_ids.int()
-            return result, Accepted(counts=torch.ones_like(tokens), tokens=tokens[:, None])
-        self.observer.opened(batch.reqs)
-        result = self._target_worker.forward_batch_generation(batch, is_verify=True)
-        layout = Layout([()] * len(sequences), self.device)
-        output = result.logits_output
-        unused = layout.tokens([0] * len(sequences))
-        accepted = sampling.choose(batch, output, layout, unused, self._grammars(batch, 1))
-        if batch.return_logprob:
-            output.next_token_logprobs = output.next_token_logprobs.flatten()
-        complete = [
-            sequence if req.extend_end == len(req.full_untruncated_fill_ids) else None
-            for req, sequence in zip(batch.reqs, sequences, strict=True)
-        ]
-        self._launched = Launched(complete, layout, accepted, None)
-        return result, accepted
-
-    def _verify(self, batch: Any) -> tuple[Any, Accepted]:
-        started = time.monotonic()
-        sequences = [sequence_of(req) for req in batch.reqs]
-        drafts, grammars = self._drafts(batch)
-        padded_to = self._forward.padded_width(batch, 1 + max(map(len, drafts)))
-        if padded_to:
-            drafts = [draft[: padded_to - 1] for draft in drafts]
-        layout = Layout(drafts, self.device, padded_to)
-        tokens = layout.tokens([sequence.output[-1] for sequence in sequences])
-
-        result = self._forward.run(batch, layout, tokens)
-        accepted = sampling.choose(batch, result.logits_output, layout, tokens, grammars)
-        self._forward.commit(batch, layout, accepted.counts)
-        self._launched = Launched([*sequences], layout, accepted, started)
-        return result, accepted
-
-    def _drafts(self, batch: Any) -> tuple[list[tuple[int, ...]], GrammarMasks | None]:
-        drafts = []
-        for req in batch.reqs:
-            position, tokens = self.plan.get(req.rid, (0, ()))
-            drafts.append(tokens if position == len(sequence_of(req).output) else ())
-        if grammars := self._grammars(batch, 1 + max(map(len, drafts))):
-            try:
-                drafts = [grammars.follow(index, draft) for index, draft in enumerate(drafts)]
-            except Exception as error:  # all ranks have the same grammars and drafts, so all raise
-                self.observer.fail(error)
-                drafts = [()] * len(drafts)
-        return drafts, grammars
-
-    def _grammars(self, batch: Any, width: int) -> GrammarMasks | None:
-        if not batch.has_grammar:
-            return None
-        return GrammarMasks(batch.reqs, width, batch.sampling_info.vocab_size, self.device)
+def _apply_processors(logits: torch.Tensor, info: Any, layout: Layout) -> None:
+    """Requests with a custom logit processor have no drafts, so only first rows matter."""
+    if layout.width == 1:
+        apply_custom_logit_processor(logits, info)
+    else:
+        first_rows = logits[layout.starts_tensor]
+        apply_custom_logit_processor(first_rows, info)
+        logits[layout.starts_tensor] = first_rows

@@ -1,62 +1,47 @@
 """Where each sequence's tokens lie among the rows of one forward pass."""
 
-from collections.abc import Sequence
-from itertools import accumulate
+import functools
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
+from torch import Tensor
 
-Device = torch.device | str
-
-
-def to_device(values: object, dtype: torch.dtype, device: Device) -> torch.Tensor:
-    """A copy that does not wait for the forward pass in flight."""
-    tensor = torch.as_tensor(values, dtype=dtype)
-    if torch.device(device).type == "cuda":
-        tensor = tensor.pin_memory()
-    return tensor.to(device, non_blocking=True)
+from .transfer import Device, to_device
 
 
 class Layout:
-    """A sequence has one row for its last token, then one for each draft token.
+    """A sequence has one row for its last token, then its span's other rows for its draft."""
 
-    With `padded_to`, every sequence gets that many rows; otherwise none is wasted.
-    """
-
-    def __init__(
-        self, drafts: Sequence[Sequence[int]], device: Device, padded_to: int | None = None
-    ) -> None:
-        self.drafts, self.device = drafts, device
-        self.lengths = [1 + len(draft) for draft in drafts]
-        self.spans = [padded_to] * len(drafts) if padded_to else self.lengths
-        self.width = max(self.spans)
-        self.padded = padded_to is not None
-        *self.starts, self.rows = accumulate(self.spans, initial=0)
-        self.starts_tensor = to_device(self.starts, torch.int32, device)
-        self.spans_tensor = to_device(self.spans, torch.int64, device)
+    def __init__(self, spans: NDArray[np.int64], device: Device, padded: bool = False) -> None:
+        self.device = device
+        self.padded = padded  # all spans are equal, and may be longer than the drafts need
+        self.width = int(spans.max())
+        self.rows = int(spans.sum())
+        starts = spans.cumsum() - spans
+        owners = np.arange(len(spans)).repeat(spans)
+        grid = starts[:, None] + np.minimum(np.arange(self.width), spans[:, None] - 1)
+        self.starts_tensor = to_device(starts.astype(np.int32), device)
+        self.spans_tensor = to_device(spans, device)
         # For each row, its sequence and its place in it.
-        self.owners = torch.repeat_interleave(self.spans_tensor, output_size=self.rows)
-        self.depths = torch.arange(self.rows, device=device) - self.starts_tensor[self.owners]
+        self.owners = to_device(owners, device)
+        self.depths = to_device(np.arange(self.rows) - starts[owners], device)
+        self._grid = to_device(grid, device)
 
-    def tokens(self, last_tokens: Sequence[int]) -> torch.Tensor:
-        flat: list[int] = []
-        for last, draft, span in zip(last_tokens, self.drafts, self.spans, strict=True):
-            flat += (last, *draft, *[0] * (span - 1 - len(draft)))
-        return to_device(flat, torch.int64, self.device)
+    @staticmethod
+    @functools.lru_cache(maxsize=1024)
+    def padded_to(width: int, sequences: int, device: Device) -> "Layout":
+        return Layout(np.full(sequences, width), device, padded=True)
 
-    def grid(self) -> torch.Tensor:
-        """[sequence, width] -> row. Past a sequence's end its last row repeats."""
-        depths = torch.arange(self.width, device=self.device)
-        return self.starts_tensor[:, None] + torch.minimum(depths, self.spans_tensor[:, None] - 1)
+    def grid(self) -> Tensor:
+        """[sequence, width] -> row. Past a sequence's span its last row repeats."""
+        return self._grid
 
-    def causal_mask(self, cached: torch.Tensor) -> torch.Tensor:
-        """For GPU attention: each sequence's [width, cached + width] mask, flat, one after another.
+    def flatten(self, values: Tensor) -> Tensor:
+        """[sequence, width] -> [row]."""
+        return values.flatten() if self.padded else values[self.owners, self.depths]
 
-        `cached` is on the host.
-        """
-        width = self.width
-        columns = cached + width
-        ends = (columns * width).cumsum(0)
-        row, column = torch.triu_indices(width, width, offset=1)
-        hidden = (ends - columns * width + cached)[:, None] + row * columns[:, None] + column
-        mask = torch.ones(int(ends[-1]), dtype=torch.bool, device=self.device)
-        return mask.index_fill_(0, to_device(hidden.flatten(), torch.int64, self.device), False)
+    @functools.cached_property
+    def full_lengths(self) -> Tensor:
+        """The spans, in the type that the kernel is compiled for."""
+        return self.spans_tensor.to(torch.int32)

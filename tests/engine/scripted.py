@@ -72,7 +72,7 @@ class Scripted:
         while True:
             try:
                 async with connect(self._session, self._endpoint, self._id) as link:
-                    self.hello = link.hello
+                    self.link, self.hello = link, link.hello
                     self._linked.set()
                     while True:
                         for message in await link.receive():

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from spectre.engine_patches import protocol, sglang_support
 from spectre.engine_patches.asgi import Refused
 from spectre.engine_patches.protocol import ProtocolError, frame
-from spectre.engine_patches.sglang_plugin import one_shot
+from spectre.engine_patches.target import one_shot
 
 FROM_GATEWAY = [
     {"type": "hello", "versions": [1], "gateway": "g", "capabilities": ["x"]},

@@ -41,7 +41,7 @@ def test_ordinary_mode_at_a_fixed_length_gives_the_papers_rate(monkeypatch):
     assert outcome.speed_up == pytest.approx(tokens * 100 / (100 + 4 + 4 * 8 + 1), rel=0.04)
 
 
-def test_it_agrees_with_the_plugins_own_desk_and_with_the_profile_that_the_core_learns():
+def test_it_agrees_with_the_plugins_own_table_and_with_the_profile_that_the_core_learns():
     world = World("auto", step=FLAT.step, call=lambda n: FLAT.call(1, n), acceptance=0.75)
     measured = world.rate(1000) * FLAT.step(1)
     learned = world.planner.profile("tail")

@@ -1,4 +1,4 @@
-"""Many streams at a GPU's pace, against the plugin's real desk."""
+"""Many streams at a GPU's pace, against the plugin's draft table."""
 
 import pytest
 

@@ -96,4 +96,4 @@ def test_failed_late_doubled_and_garbled_replies_leave_nothing_behind(mode, stre
     world = World(mode, **WORLDS["good guesser"], streams=streams, faults=0.2)
     world.rate(300)
     assert world.tally["accepted"] == world.accepted > 0
-    assert (world.core.tracks, world.core.calls.pending, world.desk.following) == ({}, {}, 0)
+    assert (world.core.tracks, world.core.calls.pending, world.table.requests) == ({}, {}, {})

@@ -1,15 +1,16 @@
-"""A simulated target and tail around the real core and the plugin's real desk, in virtual time."""
+"""A simulated target and tail around the real core and draft table, in virtual time."""
 
 import heapq
 import itertools
 import random
+from array import array
 from collections import Counter
-from types import SimpleNamespace
 
-from spectre.engine_patches.protocol import Step
-from spectre.engine_patches.sglang_plugin.desk import Desk
-from spectre.engine_patches.sglang_plugin.sequence import begin, sequence_of
-from spectre.engine_patches.sglang_plugin.tagging import attach_note, current_tag
+import numpy as np
+
+from spectre.engine_patches.protocol import Sampling, Step
+from spectre.engine_patches.target.draft_table import DraftTable, TrackedRequest
+from spectre.engine_patches.target.drafts import pack
 from spectre.gateway.speculation.core import Core
 from spectre.gateway.speculation.messages import (
     Call,
@@ -25,35 +26,25 @@ from spectre.gateway.speculation.messages import (
 )
 from spectre.gateway.speculation.planner import Planner
 
-VOCAB_SIZE, LINK_SECONDS = 100_000, 0.001
+VOCAB_SIZE, LINK_SECONDS, SLOTS = 100_000, 0.001, 256
 NONSENSE = VOCAB_SIZE - 2  # in no answer
 
 
-class Req:
-    """As much of SGLang's request as the desk reads."""
+def planned(table):
+    """The next step's drafts by slot, with no step in flight."""
+    if (plan := table.plan()) is None:
+        return {}
+    rows = zip(plan.slots.tolist(), plan.tokens.tolist(), plan.expected.tolist(), strict=True)
+    return {slot: tuple(tokens[:count]) for slot, tokens, count in rows if count}
 
-    custom_logit_processor = grammar = cache_salt = extra_key = None
-    is_retracted, eos_token_ids = False, frozenset()
-    kv = SimpleNamespace(holds_kv=True)
-    tokenizer = SimpleNamespace(eos_token_id=VOCAB_SIZE - 1, additional_stop_token_ids=None)
-    finished_reason = SimpleNamespace(to_json=lambda: {"type": "length"})
 
-    def __init__(self, rid, length, tag="gateway.1", prompt=(NONSENSE - 1,)):
-        self.rid, self.output_ids = rid, []
-        self.origin_input_ids = self.origin_input_ids_unpadded = list(prompt)
-        self.sampling_params = SimpleNamespace(
-            **dict.fromkeys(("custom_params", "sampling_seed", "stop_token_ids")),
-            max_new_tokens=length,
-            ignore_eos=False,
-            temperature=0,
-            top_k=1,
-        )
-        current_tag.set(tag)
-        attach_note(self)
-        begin(self, entropy=0)
-
-    def finished(self):
-        return len(sequence_of(self).output) >= self.sampling_params.max_new_tokens
+def commit(table, runs, step, now, drafts=None):
+    """`runs` and `drafts` are tokens by slot."""
+    width = max(map(len, runs.values()))
+    tokens = np.array([[*run, *[0] * (width - len(run))] for run in runs.values()])
+    counts = np.array([len(run) for run in runs.values()])
+    verified = np.array([len((drafts or {}).get(slot, ())) for slot in runs])
+    table.commit(np.array(list(runs)), tokens, counts, verified, step, now)
 
 
 class Script:
@@ -96,14 +87,14 @@ class World:
     ):
         self.planner = Planner(Settings(mode, **settings))
         self.planner.set_widths(widths)
-        self.core, self.desk = Core(self.planner, VOCAB_SIZE), Desk(0, max(widths))
+        self.core, self.table = Core(self.planner, VOCAB_SIZE), DraftTable(SLOTS, max(widths))
         self.now, self.tally, self.modes, self.accepted = 0.0, Counter(), Counter(), 0
         self.spent = Counter()  # steps, rows, and seconds by what they went to
         self._step, self._call, self._acceptance, self._crowd = step, call, acceptance, crowd
         self._streams, self._widths, self._faults = streams, list(widths), faults
         self._events, self._order, self._tail_free = [], itertools.count(), 0.0
         self._random, self._scripts, self._opened = random.Random(0), {}, itertools.count(1)
-        self.desk.link_changed("gateway", 0)
+        self.table.link_changed("gateway", 0)
         self.core.handle(TailsChanged(tuple(map(Offer, tails))))
 
     def rate(self, length=1500):
@@ -115,19 +106,20 @@ class World:
     def run(self, scripts):
         """All at once. Returns the tokens after each answer's first, and the time after it."""
         seconds_in_all, running = 0.0, {}
-        for script in scripts:
-            req = Req(str(next(self._order)), len(script.answer), prompt=script.prompt)
-            running[req] = self._scripts[next(self._opened)] = script
-            self.desk.open(req)
+        for slot, script in enumerate(scripts):
+            next(self._order)
+            running[slot] = self._scripts[next(self._opened)] = script
+            sampling = Sampling(0, len(script.answer))
+            self.table.open(slot, TrackedRequest("gateway.1", script.prompt, array("q"), sampling))
         self._flush()
         self._advance(self.now + 1.0)
         self._commit(running, {}, None)
-        while running := {req: each for req, each in running.items() if not req.finished()}:
+        while running := {slot: running[slot] for slot in self.table.requests}:
             started = self.now
-            while (patience := self.desk.patience(self.now)) > 0:
+            while (patience := self.table.wait_timeout(self.now)) > 0:
                 self._advance(min([self.now + patience + 1e-9, *(e[0] for e in self._events[:1])]))
             waited = self.now - started
-            drafts = {rid: tokens for rid, (_, tokens) in self.desk.plan()}
+            drafts = planned(self.table)
             width = next(w for w in self._widths if w > max(map(len, drafts.values()), default=0))
             rows = len(running) + sum(map(len, drafts.values()))
             if len(self._widths) < self._widths[-1]:
@@ -142,27 +134,30 @@ class World:
         return sum(len(script.answer) - 1 for script in scripts), seconds_in_all
 
     def _commit(self, running, drafts, step):
-        runs = []
-        for req, script in running.items():
-            output, draft = sequence_of(req).output, drafts.get(req.rid, ())
-            run = [script.answer[len(output)]]
+        runs = {}
+        for slot, script in running.items():
+            at, draft = len(self.table.requests[slot].output), drafts.get(slot, ())
+            run = runs[slot] = [script.answer[at]]
             while len(run) <= len(draft) and draft[len(run) - 1] == run[-1]:
-                run.append(script.answer[len(output) + len(run)])
-            output.extend(run)
+                run.append(script.answer[at + len(run)])
             self.accepted += len(run) - 1
-            runs.append((sequence_of(req), run, len(draft)))
-        self.desk.commit(runs, step, self.now)
-        self.desk.sweep()
+        commit(self.table, runs, step, self.now, drafts)
+        for slot, script in running.items():
+            if len(self.table.requests[slot].output) >= len(script.answer):
+                self.table.close(slot, "length")
         self._flush()
 
     def _flush(self):
-        self._at(self.now + LINK_SECONDS, self._tell, *self.desk.outbox.pop("gateway", ()))
+        self._at(self.now + LINK_SECONDS, self._tell, *self.table.outbox.pop("gateway", ()))
+
+    def _offer(self, drafts):
+        self.table.offer("gateway", pack({draft.sequence: draft for draft in drafts}.values()))
 
     def _tell(self, *events):
         for command in self.core.handle(*events):
             match command:
                 case Send():
-                    self._at(self.now + LINK_SECONDS, self.desk.offer, "gateway", command.drafts)
+                    self._at(self.now + LINK_SECONDS, self._offer, command.drafts)
                 case Call():
                     self._draft(command)
                 case Cancel():

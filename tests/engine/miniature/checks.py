@@ -13,6 +13,16 @@ from tests.engine.scripted import KINDS, Scripted
 from tests.engine.servers import until
 
 
+class Ahead(Scripted):
+    """Drafts the rest of the answer, with a mistake now and then, and never asks to wait."""
+
+    def _drafts(self, sequence):
+        followed, rand = self.open[sequence], self._random
+        (answer,), at = self.answers[followed.name, followed.prompt], len(followed.output)
+        tokens = [token if rand.random() < 0.93 else 0 for token in answer[at:]]
+        return [Draft(sequence, at, tuple(tokens), rand.randint(1, 7))]
+
+
 class HardCases:
     replicas = 1
     soak_requests = 150
@@ -28,6 +38,12 @@ class HardCases:
         if kind == "right":
             assert any(answer["meta_info"]["num_retractions"] for answer in answers)
             assert "retracted" in drafter.reasons
+
+    async def test_mixed_requests_with_drafts_that_are_never_waited_for(self, engine, known):
+        """Under the overlap scheduler, these are lined up on the device."""
+        async with Ahead(engine.url, "right", known.script) as drafter:
+            await known.replay(drafter)
+        assert 0 < sum(drafter.accepted.values()) < sum(drafter.verified.values())
 
     async def test_the_context_limit_inside_a_run(self, engine, reference):
         rand = random.Random(1)

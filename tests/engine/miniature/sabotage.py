@@ -5,11 +5,15 @@
 
 import os
 import shutil
+from pathlib import Path
 
 CAPTURED_WIDTHS = "SABOTAGE_CAPTURED_WIDTHS"  # take the GPU's path: a few widths, padding, masks
 BIAS = 1.5  # added to the logit of each draft token of a request named "biased"
 # A draft with one of these limits raises an exception in that place.
 LIMITS = {"link": 101, "offer": 102, "plan": 103}
+# What makes a CPU engine behave as on a GPU, with the flag --page-size 16.
+AS_ON_A_GPU = {"SPECTRE_CPU_OVERLAP": "1", CAPTURED_WIDTHS: "1", "LATE_DEVICE": "1"}
+EARLY_READ = "SABOTAGE_EARLY_READ"  # read a step's tokens without waiting for their event
 
 
 def environment(folder):
@@ -18,30 +22,42 @@ def environment(folder):
     (info / "METADATA").write_text("Metadata-Version: 2.1\nName: sabotage\nVersion: 0\n")
     (info / "entry_points.txt").write_text("[sglang.srt.plugins]\nsabotage = sabotage:register\n")
     shutil.copy(__file__, folder)
-    return {"PYTHONPATH": str(folder)}
+    shutil.copy(Path(__file__).with_name("late_device.py"), folder)
+    return {"PYTHONPATH": os.pathsep.join(filter(None, [str(folder), os.getenv("PYTHONPATH")]))}
 
 
 def register():
-    from spectre.engine_patches.sglang_plugin import desk, hooks, links
+    import late_device
+    import numpy as np
 
-    _raise_when(links.Links, "_pass_on", lambda _, __, message: _asks(message.drafts, "link"))
-    _raise_when(desk.Desk, "offer", lambda _, __, drafts: _asks(drafts, "offer"))
-    _raise_when(desk.Followed, "usable", lambda followed: _asks([followed.draft], "plan"))
+    from spectre.engine_patches.sglang_plugin import hooks
+    from spectre.engine_patches.target.draft_table import DraftTable
+    from spectre.engine_patches.target.links import Links
+
+    def linked(_, __, message):
+        return any(draft.limit == LIMITS["link"] for draft in message.drafts)
+
+    def offered(_, __, drafts):
+        return LIMITS["offer"] in np.frombuffer(drafts.limits, np.int64)
+
+    _raise_when(Links, "_pass_on", linked)
+    _raise_when(DraftTable, "offer", offered)
+    _raise_when(DraftTable, "plan", lambda table: LIMITS["plan"] in table._limits[:, 0])
     install = hooks.install_scheduler
 
     def install_scheduler():
         install()
         _bias()
+        if os.environ.get(late_device.VARIABLE) and os.environ.get("SPECTRE_CPU"):
+            late_device.attach(os.environ)
+        if os.environ.get(EARLY_READ):
+            _read_early()
 
     hooks.install_scheduler = install_scheduler
     if os.environ.get(CAPTURED_WIDTHS):
         from spectre.engine_patches.sglang_plugin import widths
 
         widths.any_width = lambda: False
-
-
-def _asks(drafts, place):
-    return any(draft and draft.limit == LIMITS[place] for draft in drafts)
 
 
 def _raise_when(owner, name, condition):
@@ -56,16 +72,30 @@ def _raise_when(owner, name, condition):
 
 
 def _bias():
-    from spectre.engine_patches.sglang_plugin import sampling
-    from spectre.engine_patches.sglang_plugin.sequence import sequence_of
+    from spectre.engine_patches.sglang_plugin.requests import identity_of
+    from spectre.engine_patches.sglang_plugin.worker import SpectreWorker
 
-    choose = sampling.choose
+    sample = SpectreWorker._sample
 
-    def biased(batch, output, layout, *rest):
-        for req, draft, start in zip(batch.reqs, layout.drafts, layout.starts, strict=True):
-            if sequence_of(req).tag.endswith(".biased"):
-                for row, token in enumerate(draft, start):
-                    output.next_token_logits[row, token] += BIAS
-        return choose(batch, output, layout, *rest)
+    def biased(worker, batch, output, sampler, chains, masks):
+        for index, req in enumerate(batch.reqs):
+            if identity_of(req).tag.endswith(".biased"):
+                draft = chains.tokens[index, 1 : chains.lengths[index]]
+                output.next_token_logits[sampler.layout.grid()[index, : len(draft)], draft] += BIAS
+        return sample(worker, batch, output, sampler, chains, masks)
 
-    sampling.choose = biased
+    SpectreWorker._sample = biased
+
+
+def _read_early():
+    """The next step's input comes by way of the host, which does not wait for it."""
+    from spectre.engine_patches.sglang_plugin import worker
+    from spectre.engine_patches.verify.transfer import HostCopy
+
+    last_tokens = worker.last_tokens
+
+    def through_the_host(last_step):
+        tokens = last_tokens(last_step)
+        return tokens.new_tensor(HostCopy(tokens)._copy.tolist())
+
+    worker.last_tokens = through_the_host

@@ -1,4 +1,4 @@
-"""As on a GPU: the overlap scheduler, a few padded widths, pages of 16. And sampled answers."""
+"""As on a GPU: overlap, a late device, a few padded widths, pages of 16. And sampled answers."""
 
 import asyncio
 from collections import Counter
@@ -25,8 +25,7 @@ SAMPLED = {
 
 @pytest.fixture(scope="module")
 def engine(start):
-    env = {"SPECTRE_CPU_OVERLAP": "1", sabotage.CAPTURED_WIDTHS: "1"}
-    with start("--page-size", 16, "--enable-mixed-chunk", env=env) as engine:
+    with start("--page-size", 16, "--enable-mixed-chunk", env=sabotage.AS_ON_A_GPU) as engine:
         yield engine.wait()
 
 

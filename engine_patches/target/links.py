@@ -4,20 +4,51 @@ import asyncio
 import contextlib
 import itertools
 import logging
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Sequence
+
+from msgspec import Struct
 
 from .. import protocol
 from ..asgi import Receive, Refused, Send, check_ids
-from ..protocol import Drafts, FromGateway, GatewayHello, ProtocolError, Refusal, frame
-from . import ipc
+from ..protocol import (
+    Closed,
+    Drafts,
+    FromGateway,
+    GatewayHello,
+    Message,
+    Opened,
+    ProtocolError,
+    Refusal,
+    Verdict,
+    frame,
+)
+from .drafts import pack
+from .engine import Engine
 
 logger = logging.getLogger(__name__)
 
 MAX_LINKS = 256
 MAX_BACKLOG = 64 << 20  # bytes that a gateway may leave unread
-# Drafts passed on for a sequence between two of its steps. SGLang's socket to the scheduler has
+# Drafts passed on for a sequence between two of its steps. An engine's socket to its scheduler has
 # no bound of its own, and the scheduler does not read it during a prefill.
 DRAFTS_PER_STEP = 32
+
+
+class Outgoing(Struct, frozen=True):
+    """From a scheduler: frames to pass on to one link, and the sequences that they concern."""
+
+    gateway: str
+    link: int
+    frames: bytes
+    running: list[int]
+    closed: list[int]
+
+
+def outgoing(gateway: str, link: int, messages: Sequence[Message]) -> Outgoing:
+    running = [m.sequence for m in messages if isinstance(m, Opened)]
+    running += [c.sequence for m in messages if isinstance(m, Verdict) for c in m.commits]
+    closed = [m.sequence for m in messages if isinstance(m, Closed)]
+    return Outgoing(gateway, link, b"".join(map(frame, messages)), running, closed)
 
 
 class Link:
@@ -44,15 +75,10 @@ class Link:
 
 
 class Links:
-    def __init__(
-        self,
-        hello: protocol.EngineHello,
-        to_scheduler: Callable[[object], None],
-        stopping: Callable[[], bool],
-    ) -> None:
-        from prometheus_client import Counter  # only now has SGLang chosen its metrics folder
+    def __init__(self, hello: protocol.EngineHello, engine: Engine) -> None:
+        from prometheus_client import Counter  # only now has the engine chosen its metrics folder
 
-        self._hello, self._to_scheduler, self._stopping = hello, to_scheduler, stopping
+        self.hello, self._engine = hello, engine
         self._links: dict[str, Link] = {}
         self._connections, self._numbers = 0, itertools.count()
         self._fault = ""
@@ -60,7 +86,7 @@ class Links:
             "spectre_plugin_faults", "Faults that turned speculation off", registry=None
         )
 
-    def deliver(self, output: ipc.LinkOutput) -> None:
+    def deliver(self, output: Outgoing) -> None:
         try:
             link = self._links.get(output.gateway)
             # What was meant for an earlier link could open a sequence that is never closed.
@@ -69,7 +95,7 @@ class Links:
                 for sequence in output.closed:
                     link.credit.pop(sequence, None)
                 link.push(output.frames)
-        except Exception as error:  # it would end SGLang's loop, and the server with it
+        except Exception as error:  # it would end the engine's loop, and the server with it
             self._crashed(error)
 
     def fail(self, cause: str) -> None:
@@ -107,7 +133,7 @@ class Links:
     def _detach(self, link: Link) -> None:
         if self._links.get(link.gateway) is link:
             del self._links[link.gateway]
-            self._to_scheduler(ipc.LinkChanged(gateway=link.gateway, link=None))
+            self._engine.link_changed(link.gateway, None)
 
     async def _read(self, link: Link, receive: Receive) -> None:
         try:
@@ -137,18 +163,18 @@ class Links:
             old.end("replaced", "this gateway opened a newer link")
         link.gateway = hello.gateway
         self._links[link.gateway] = link
-        link.push(frame(self._hello))
-        self._to_scheduler(ipc.LinkChanged(gateway=link.gateway, link=link.number))
+        link.push(frame(self.hello))
+        self._engine.link_changed(link.gateway, link.number)
 
     def _pass_on(self, link: Link, message: Drafts) -> None:
-        drafts = []
+        newest = {}
         for draft in message.drafts:
-            check_ids(draft.tokens, self._hello.vocab_size, "a draft")
+            check_ids(draft.tokens, self.hello.vocab_size, "a draft")
             if link.credit.get(draft.sequence, 0) > 0:
                 link.credit[draft.sequence] -= 1
-                drafts.append(draft)
-        if drafts:
-            self._to_scheduler(ipc.LinkInput(gateway=link.gateway, drafts=drafts))
+                newest[draft.sequence] = draft
+        if newest:
+            self._engine.offer(link.gateway, pack(newest.values()))
 
     async def _write(self, link: Link, send: Send) -> None:
         headers = [(b"content-type", protocol.LINK_CONTENT_TYPE.encode())]
@@ -161,8 +187,8 @@ class Links:
                         await link.wake.wait()
                 except TimeoutError:
                     if link.gateway:
-                        link.push(frame(protocol.Verdict()))
-                if self._stopping():
+                        link.push(frame(Verdict()))
+                if self._engine.stopping():
                     link.end("shutdown", "the engine is shutting down")
                 link.wake.clear()
                 body, more = bytes(link.backlog), not link.ended

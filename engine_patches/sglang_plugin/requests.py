@@ -1,0 +1,96 @@
+"""What the plugin reads from SGLang's requests."""
+
+from array import array
+from hashlib import blake2b, sha256
+from typing import Any, NamedTuple
+
+from sglang.srt.runtime_context import get_exec
+
+from ..protocol import Sampling
+from ..target.draft_table import TrackedRequest
+from ..verify.settings import Settings
+from .tagging import take_note
+
+ATTRIBUTE = "spectre_identity"  # on SGLang's request, so that it outlasts a retraction
+
+
+class Identity(NamedTuple):
+    tag: str
+    seed: int
+
+
+def identify(req: Any, entropy: object) -> None:
+    """`entropy` seeds a request that has no seed. It has to be the same on all ranks."""
+    if not hasattr(req, ATTRIBUTE):
+        note = take_note(req.sampling_params)
+        seed = req.sampling_params.sampling_seed
+        key = (entropy, req.rid) if seed is None else (seed, note.sample)
+        digest = blake2b(repr(key).encode(), digest_size=8).digest()
+        setattr(req, ATTRIBUTE, Identity(note.tag, int.from_bytes(digest, signed=True)))
+
+
+def identity_of(req: Any) -> Identity:
+    identity: Identity = getattr(req, ATTRIBUTE)
+    return identity
+
+
+def settings_of(req: Any) -> Settings:
+    params = req.sampling_params
+    return Settings(
+        seed=identity_of(req).seed,
+        temperature=_temperature(params),
+        top_k=params.top_k,
+        top_p=params.top_p,
+        min_p=params.min_p,
+        penalties=(params.frequency_penalty, params.presence_penalty, params.repetition_penalty),
+        min_tokens=params.min_new_tokens,
+        stop_tokens=_stop_tokens(req) if params.min_new_tokens else (),
+        logit_bias={int(token): bias for token, bias in (params.logit_bias or {}).items()},
+    )
+
+
+def tracked(req: Any) -> TrackedRequest | None:
+    """None for a request that takes no drafts."""
+    tag, params = identity_of(req).tag, req.sampling_params
+    constrained = req.grammar is not None
+    if (
+        not tag
+        or req.custom_logit_processor  # it may read the answer so far, which a draft is not in
+        or (constrained and get_exec().kernel.grammar_backend == "outlines")  # it cannot roll back
+    ):
+        return None
+    return TrackedRequest(
+        tag=tag,
+        prompt=req.origin_input_ids_unpadded,
+        output=array("q", req.output_ids),
+        sampling=Sampling(_temperature(params), params.max_new_tokens, constrained),
+        cache_salt=_salt(req),
+    )
+
+
+def departed(reqs: dict[int, Any]) -> list[int]:
+    """The slots whose requests have finished or were retracted."""
+    return [
+        slot
+        for slot, req in reqs.items()
+        if req.finished_reason is not None or req.is_retracted or req.kv.req_pool_idx != slot
+    ]
+
+
+def _temperature(params: Any) -> float:
+    """0 for a greedy request, which SGLang stores as temperature 1 with top-k 1."""
+    temperature: float = params.temperature if params.top_k > 1 else 0.0
+    return temperature
+
+
+def _stop_tokens(req: Any) -> set[int]:
+    tokenizer = req.tokenizer
+    sets = req.sampling_params.stop_token_ids, req.eos_token_ids
+    tokens = {tokenizer.eos_token_id}.union(*filter(None, sets))
+    return tokens.union(tokenizer.additional_stop_token_ids or ()) - {None}
+
+
+def _salt(req: Any) -> str | None:
+    """Stands for all that keeps this request's prefix cache apart. Clients choose those texts."""
+    keys = req.cache_salt, req.extra_key
+    return sha256(ascii(keys).encode()).hexdigest()[:32] if any(keys) else None

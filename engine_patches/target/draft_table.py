@@ -1,0 +1,236 @@
+"""The requests that gateways draft for, and the newest draft of each. No I/O, no clock.
+
+A request is known by its slot, the engine's index for it while it runs. The table's columns are
+arrays by slot, so that a step costs about the same at any batch size.
+"""
+
+from array import array
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from ..protocol import (
+    MAX_DRAFT_TOKENS,
+    MAX_ENGINE_FRAME,
+    Closed,
+    Commit,
+    Message,
+    Opened,
+    Sampling,
+    Step,
+    Verdict,
+)
+from .drafts import Ints, PackedDrafts, Plan
+
+# One link may hold up everyone's next step for this many steps' time, within these bounds (s).
+WAIT_STEPS, MIN_WAIT_CAP, MAX_WAIT_CAP = 4, 0.1, 1.0
+MAX_CONTEXT = MAX_ENGINE_FRAME // 6  # tokens that surely fit in one `Opened`
+# A request whose answer is this far past its last draft is taken to have no drafter. It covers the
+# one-token steps after a rollback, for a drafter that needs a few steps for a call.
+IDLE_TOKENS = 8
+
+
+@dataclass(slots=True, eq=False)
+class TrackedRequest:
+    tag: str
+    prompt: Sequence[int]
+    output: "array[int]"  # the table adds to it
+    sampling: Sampling
+    cache_salt: str | None = None
+    number: int = field(init=False, default=0)
+    gateway: str = field(init=False, default="")
+
+
+class DraftTable:
+    def __init__(self, slots: int, max_width: int, replica: int = 0) -> None:
+        self.links: dict[str, int] = {}  # each gateway's, by number
+        self.outbox: defaultdict[str, list[Message]] = defaultdict(list)
+        self.requests: dict[int, TrackedRequest] = {}  # by slot
+        self._slots_by_number: defaultdict[str, dict[int, int]] = defaultdict(dict)  # by gateway
+        self._next_number = replica << 40  # data-parallel replicas share the links
+        self._max_width = max_width
+        self._step_seconds = 0.0
+
+        self._tracked = np.zeros(slots, bool)
+        self._answer_length = np.zeros(slots, np.int64)
+        self._max_length = np.zeros(slots, np.int64)
+        self._committed_at = np.zeros(slots)
+        self._in_flight = np.zeros(slots, np.int64)  # tokens, if all that is verified is accepted
+        self._lag = 0  # the width of the step in flight
+
+        self._position = np.zeros(slots, np.int64)
+        self._length = np.zeros(slots, np.int64)
+        self._agrees = np.zeros(slots, bool)  # with all that was committed since its position
+        self._wait = np.zeros(slots)
+        # A plan reads this many columns, from any of a draft's tokens on.
+        self._steps = np.arange(2 * max_width)
+        self._tokens = np.zeros((slots, MAX_DRAFT_TOKENS + len(self._steps)), np.int64)
+        self._limits = np.zeros_like(self._tokens)
+        self._token_windows = sliding_window_view(self._tokens, len(self._steps), axis=1)
+        self._limit_windows = sliding_window_view(self._limits, len(self._steps), axis=1)
+
+    def link_changed(self, gateway: str, link: int | None) -> None:
+        self.outbox.pop(gateway, None)
+        self.links.pop(gateway, None)
+        if link is not None:
+            self.links[gateway] = link
+        for slot in self._slots_by_number.get(gateway, {}).values():
+            self._drop_draft(slot)
+            self._announce(self.requests[slot])
+
+    def open(self, slot: int, request: TrackedRequest) -> bool:
+        """Tracks a request in a free slot, or returns False if drafts could not help it."""
+        max_tokens = request.sampling.max_tokens or 0
+        if max_tokens < 2 or len(request.prompt) + len(request.output) > MAX_CONTEXT:
+            return False
+        self._next_number += 1
+        request.number = self._next_number
+        request.gateway = request.tag.partition(".")[0]
+        self.requests[slot] = request
+        self._slots_by_number[request.gateway][request.number] = slot
+        self._tracked[slot] = True
+        self._answer_length[slot] = len(request.output)
+        self._max_length[slot] = max_tokens
+        self._announce(request)
+        return True
+
+    def close(self, slot: int, reason: str) -> None:
+        if request := self.requests.pop(slot, None):
+            theirs = self._slots_by_number[request.gateway]
+            del theirs[request.number]
+            if not theirs:
+                del self._slots_by_number[request.gateway]
+            self._tracked[slot] = False
+            self._drop_draft(slot)
+            self._post(request.gateway, Closed(sequence=request.number, reason=reason))
+
+    def offer(self, gateway: str, drafts: PackedDrafts) -> None:
+        """Replaces the drafts of those sequences that are open and this gateway's."""
+        theirs, count = self._slots_by_number.get(gateway, {}), len(drafts.sequences)
+        slots = np.array([theirs.get(number, -1) for number in drafts.sequences])
+        rows = slice(None) if slots.min() >= 0 else slots >= 0
+        slots = slots[rows]
+        tokens = np.frombuffer(drafts.tokens, np.int64).reshape(count, -1)[rows]
+        limits = np.frombuffer(drafts.limits, np.int64).reshape(count, -1)[rows]
+        positions = np.frombuffer(drafts.positions, np.int64)[rows]
+        self._tokens[slots, : tokens.shape[1]] = tokens
+        self._limits[slots, : tokens.shape[1]] = limits
+        self._position[slots] = positions
+        self._length[slots] = np.frombuffer(drafts.lengths, np.int64)[rows]
+        self._wait[slots] = np.frombuffer(drafts.waits)[rows]
+        self._agrees[slots] = True
+        for row in (positions < self._answer_length[slots]).nonzero()[0].tolist():
+            slot = int(slots[row])
+            since = self.requests[slot].output[positions[row] :][:MAX_DRAFT_TOKENS]
+            self._agrees[slot] = tokens[row, : len(since)].tolist() == since.tolist()
+
+    def running(self, slots: Ints, width: int) -> None:
+        """Notes the step in flight. Call it before the drafts that this step has are replaced."""
+        self._lag = width
+        self._in_flight[:] = 0
+        self._in_flight[slots] = 1
+        if width > 1:
+            usable = self._usable(slots, self._passed(slots), 1)[:, 0]
+            self._in_flight[slots] += np.minimum(usable, width - 1)
+
+    def commit(
+        self, slots: Ints, tokens: Ints, counts: Ints, verified: Ints, step: Step | None, now: float
+    ) -> None:
+        """Adds the first `counts` of each row of `tokens` to the answers, and posts verdicts."""
+        self._lag = 0
+        if step:
+            self._step_seconds = step.seconds
+        if not (tracked := self._tracked[slots]).all():
+            slots, tokens = slots[tracked], tokens[tracked]
+            counts, verified = counts[tracked], verified[tracked]
+        positions = self._answer_length[slots]
+        self._answer_length[slots] = positions + counts
+        self._committed_at[slots] = now
+        offsets = (positions - self._position[slots])[:, None] + self._steps[: tokens.shape[1]]
+        drafted = self._tokens[slots[:, None], offsets.clip(0, MAX_DRAFT_TOKENS)]
+        checked = (offsets >= 0) & (self._steps[: tokens.shape[1]] < counts[:, None])
+        self._agrees[slots[((drafted != tokens) & checked).any(1)]] = False
+
+        commits = defaultdict(list)
+        columns = (column.tolist() for column in (slots, positions, tokens, counts, verified))
+        for slot, position, run, count, checked_count in zip(*columns, strict=True):
+            request = self.requests[slot]
+            del run[count:]
+            request.output.fromlist(run)
+            commit = Commit(request.number, position, tuple(run), checked_count)
+            commits[request.gateway].append(commit)
+        for gateway, theirs in commits.items():
+            self._post(gateway, Verdict(commits=tuple(theirs), step=step))
+
+    def asked_to_wait(self) -> bool:
+        """Whether the next step may have to wait, depending on what the step in flight commits."""
+        return bool(self._wait.any())
+
+    def expects_drafts(self) -> bool:
+        """Whether a gateway has drafted lately, so that more is likely to come."""
+        lately = self._answer_length <= self._position + self._length + IDLE_TOKENS
+        return bool((lately & (self._length > 0)).any())
+
+    def wait_timeout(self, now: float) -> float:
+        """Seconds that the next step should still wait for drafts, with no step in flight."""
+        slots = self._wait.nonzero()[0]
+        if not len(slots):
+            return 0.0
+        used_up = self._passed(slots) >= self._length[slots]
+        slots = slots[used_up & (self._room(slots) > 0) & (self._answer_length[slots] > 0)]
+        cap = min(MAX_WAIT_CAP, max(MIN_WAIT_CAP, WAIT_STEPS * self._step_seconds))
+        left = self._committed_at[slots] + np.minimum(self._wait[slots], cap) - now
+        self._wait[slots[left <= 0]] = 0  # a frozen drafter costs one wait, not one a step
+        return float(left.max(initial=0))
+
+    def plan(self) -> Plan | None:
+        """None if the next step would verify nothing."""
+        slots, lag = self._agrees.nonzero()[0], self._lag
+        if not len(slots):
+            return None
+        passed = self._passed(slots)
+        limits = self._usable(slots, passed, lag + 1)
+        expected = limits[np.arange(len(slots)), self._in_flight[slots] if lag else 0]
+        if not expected.any():
+            return None
+        tokens = self._token_windows[slots, passed, : lag + self._max_width - 1]
+        return Plan(slots, self._answer_length[slots], limits, tokens, expected)
+
+    def _passed(self, slots: Ints) -> Ints:
+        """How many tokens of each draft are committed: the most possible, if it does not apply."""
+        passed = self._answer_length[slots] - self._position[slots]
+        applies = self._agrees[slots] & (passed >= 0)
+        return np.where(applies, np.minimum(passed, MAX_DRAFT_TOKENS), MAX_DRAFT_TOKENS)
+
+    def _room(self, slots: Ints) -> Ints:
+        """How many draft tokens each answer can still take, beside the step's own token."""
+        return self._max_length[slots] - self._answer_length[slots] - 1
+
+    def _usable(self, slots: Ints, passed: Ints, starts: int) -> Ints:
+        """[slots, starts]: the tokens to verify once 0, 1, ... more of each draft are committed."""
+        left = np.minimum(self._length[slots] - passed, self._room(slots))
+        limits = self._limit_windows[slots, passed, :starts]
+        usable: Ints = np.minimum(limits, left[:, None] - self._steps[:starts])
+        return np.minimum(np.maximum(usable, 0), self._max_width - 1)
+
+    def _drop_draft(self, slot: int) -> None:
+        self._agrees[slot] = False
+        self._length[slot] = self._wait[slot] = 0
+
+    def _announce(self, request: TrackedRequest) -> None:
+        opened = Opened(
+            tag=request.tag,
+            sequence=request.number,
+            prompt=tuple(request.prompt),
+            output=tuple(request.output),
+            sampling=request.sampling,
+            cache_salt=request.cache_salt,
+        )
+        self._post(request.gateway, opened)
+
+    def _post(self, gateway: str, message: Message) -> None:
+        if gateway in self.links:
+            self.outbox[gateway].append(message)

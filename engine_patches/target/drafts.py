@@ -1,0 +1,72 @@
+"""Drafts as integer matrices, so that the scheduler does no work for each draft."""
+
+from collections.abc import Collection
+from itertools import chain
+from typing import NamedTuple
+
+import numpy as np
+from msgspec import Struct
+from numpy.typing import NDArray
+
+from ..protocol import Draft
+
+Ints = NDArray[np.int64]
+
+
+class PackedDrafts(Struct, frozen=True):
+    """One message's drafts, from the HTTP process to the scheduler, padded to the longest."""
+
+    sequences: list[int]
+    positions: bytes  # int64 [drafts]
+    lengths: bytes  # int64 [drafts]
+    waits: bytes  # float64 [drafts]
+    tokens: bytes  # int64 [drafts, longest]
+    limits: bytes  # int64 [drafts, longest]: for a step that starts at each token
+
+
+def pack(drafts: Collection[Draft]) -> PackedDrafts:
+    """At least one draft, and at most one for each sequence."""
+    lengths = np.array([len(draft.tokens) for draft in drafts], np.int64)
+    used = np.arange(lengths.max()) < lengths[:, None]
+    tokens = np.zeros(used.shape, np.int64)
+    tokens[used] = np.fromiter(chain.from_iterable(draft.tokens for draft in drafts), np.int64)
+    limits = used * np.array([draft.limit for draft in drafts], np.int64)[:, None]
+    for row, draft in enumerate(drafts):
+        if given := draft.limits[: len(draft.tokens)]:
+            limits[row, : len(given)] = given
+    return PackedDrafts(
+        sequences=[draft.sequence for draft in drafts],
+        positions=np.array([draft.position for draft in drafts], np.int64).tobytes(),
+        lengths=lengths.tobytes(),
+        waits=np.array([draft.wait for draft in drafts], np.float64).tobytes(),
+        tokens=tokens.tobytes(),
+        limits=limits.tobytes(),
+    )
+
+
+class Plan(NamedTuple):
+    """The drafts for the next step, which the device lines up against the step in flight."""
+
+    slots: Ints  # [n], ascending
+    positions: Ints  # [n]: the length of the answer as the host knows it
+    # [n, lag + 1]: how many tokens to verify, by how many the step in flight commits. The lag is
+    # that step's width, or 0 with none in flight.
+    limits: Ints
+    tokens: Ints  # [n, lag + longest draft]: the draft from `positions` on
+    expected: Ints  # [n]: the entry of `limits` that applies if the draft is right so far
+
+    @property
+    def lag(self) -> int:
+        return int(self.limits.shape[1] - 1)
+
+    def for_batch(self, slots: Ints) -> "Plan":
+        """A row for each of these slots, in their order. Those with no draft verify nothing."""
+        rows = np.minimum(self.slots.searchsorted(slots), len(self.slots) - 1)
+        found = self.slots[rows] == slots
+        return Plan(
+            slots,
+            self.positions[rows],
+            self.limits.take(rows, 0) * found[:, None],
+            self.tokens.take(rows, 0),
+            self.expected[rows] * found,
+        )

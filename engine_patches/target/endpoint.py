@@ -1,0 +1,55 @@
+"""/verify_tokens on the engine's own port, as the outermost layer of its ASGI application.
+
+Raw ASGI, because Starlette's streaming response reads the request body for itself, and outermost,
+because the engine's key check knows nothing of SPECTRE_LINK_KEY.
+"""
+
+import hmac
+from contextvars import ContextVar
+
+from .. import protocol
+from ..asgi import App, Receive, Refused, Scope, Send, reply
+from . import one_shot
+from .engine import Engine
+from .links import Links
+
+MAX_TAG_LENGTH = 200
+
+# Set for each HTTP request, so every route is covered, and no log of requests shows the tag.
+current_tag: ContextVar[str] = ContextVar("spectre_tag", default="")
+
+
+class Endpoint:
+    def __init__(self, app: App, engine: Engine, links: Links, key: str | None) -> None:
+        self._app, self._engine, self._links, self._key = app, engine, links, key
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        headers: dict[bytes, bytes] = dict(scope.get("headers", ()))
+        tag = headers.get(protocol.TAG_HEADER.encode(), b"")
+        current_tag.set(tag[:MAX_TAG_LENGTH].decode("latin-1"))
+        path = scope.get("path", "").removeprefix(scope.get("root_path", ""))
+        if scope["type"] != "http" or path != protocol.PATH:
+            return await self._app(scope, receive, send)
+        try:
+            self._authorize(headers.get(b"authorization", b""))
+            if scope["method"] != "POST":
+                raise Refused(405, "method_not_allowed", f"{protocol.PATH} takes POST")
+            if headers.get(b"content-type") == protocol.LINK_CONTENT_TYPE.encode():
+                await self._links.serve(receive, send)
+            else:
+                await one_shot.serve(self._engine, self._links.hello.vocab_size, receive, send)
+        except Refused as refusal:
+            error = {"message": str(refusal), "type": "spectre_error", "code": refusal.code}
+            await reply(send, refusal.status, {"error": error}, close=True)
+
+    def _authorize(self, header: bytes) -> None:
+        scheme, _, given = header.partition(b" ")
+        if self._key and not (
+            scheme.lower() == b"bearer" and hmac.compare_digest(given, self._key.encode())
+        ):
+            raise Refused(
+                401,
+                "unauthorized",
+                f"wrong or missing key: {protocol.PATH} takes the engine's API key or, where"
+                f" {protocol.LINK_KEY_VARIABLE} is set on the engine, only that one",
+            )

@@ -1,0 +1,194 @@
+"""Drafts by position, the capped wait, and what each link may see."""
+
+import random
+from array import array
+
+import numpy as np
+import pytest
+import torch
+
+from spectre.engine_patches.protocol import MAX_DRAFT_TOKENS, Closed, Draft, Opened, Sampling, Step
+from spectre.engine_patches.target.draft_table import IDLE_TOKENS, DraftTable, TrackedRequest
+from spectre.engine_patches.target.drafts import pack
+from spectre.engine_patches.verify import Accepted
+from spectre.engine_patches.verify.line_up import line_up
+from tests.speculation.world import commit, planned
+
+SLOT, WIDTH = 3, 5
+
+
+def request(length=50, tag="gateway.1"):
+    return TrackedRequest(tag, (7,), array("q"), Sampling(0, length))
+
+
+def tracking(length=50):
+    table = DraftTable(8, WIDTH)
+    for gateway in ("gateway", "other"):
+        table.link_changed(gateway, 0)
+    table.open(SLOT, request(length))
+    commit(table, {SLOT: [10, 11]}, Step(0.1, 1, 1, 1), now=100.0)
+    return table
+
+
+def offer(table, *drafts, gateway="gateway"):
+    table.offer(gateway, pack(drafts))
+
+
+@pytest.mark.parametrize(
+    ("draft", "verified"),
+    [
+        (Draft(1, 2, (12, 13)), (12, 13)),
+        (Draft(1, 0, (10, 11, 12)), (12,)),
+        (Draft(1, 0, (10, 99, 12)), None),
+        (Draft(1, 0, (10, 11)), None),
+        (Draft(1, 0, (10,)), None),
+        (Draft(1, 2, ()), None),
+        (Draft(1, 3, (13,)), None),
+        (Draft(1, (1 << 53) - 1, (13,), limit=(1 << 53) - 1), None),
+        (Draft(1, 2, (12, 13), limit=1), (12,)),
+        (Draft(1, 2, (1, 2, 3, 4, 5, 6)), (1, 2, 3, 4)),
+        (Draft(1, 1, (11, 12, 13, 14), limit=1, limits=(3, 2)), (12, 13)),
+        (Draft(1, 1, (11, 12, 13, 14), limit=1, limits=(3,)), (12,)),
+        (Draft(1, 2, (12,), limits=(3, 3, 3)), (12,)),
+        (Draft(2, 2, (12,)), None),
+    ],
+)
+def test_a_draft_is_lined_up_against_what_was_committed(draft, verified):
+    table = tracking()
+    offer(table, draft)
+    assert planned(table) == ({SLOT: verified} if verified else {})
+
+
+def test_a_draft_for_a_later_position_applies_once_the_answer_is_there():
+    table = tracking()
+    offer(table, Draft(1, 3, (13, 14)))
+    commit(table, {SLOT: [12, 13]}, None, now=101.0)
+    assert planned(table) == {SLOT: (14,)}
+
+
+def test_the_longest_draft_is_used_to_its_end_and_no_further():
+    table, tokens = tracking(length=1000), tuple(range(MAX_DRAFT_TOKENS))
+    offer(table, Draft(1, 2, tokens))
+    for at in range(0, MAX_DRAFT_TOKENS + 2 * WIDTH, WIDTH):
+        assert planned(table).get(SLOT, ()) == tokens[at : at + WIDTH - 1]
+        commit(table, {SLOT: range(at, at + WIDTH)}, None, now=101.0)
+
+
+def test_a_draft_leaves_room_for_the_steps_own_token():
+    table = tracking(length=4)
+    offer(table, Draft(1, 2, (12, 13)))
+    assert planned(table) == {SLOT: (12,)}
+
+
+def test_a_link_neither_hears_of_nor_drafts_for_anothers_requests():
+    table = tracking()
+    offer(table, Draft(1, 2, (12,)), gateway="other")
+    assert (list(table.outbox), planned(table)) == (["gateway"], {})
+
+
+def test_the_wait_is_capped_and_a_frozen_drafter_costs_only_one():
+    table = tracking()
+    assert not table.asked_to_wait()
+    offer(table, Draft(1, 0, (), wait=3600))
+    assert table.asked_to_wait()
+    assert table.wait_timeout(100.0) == pytest.approx(0.4)
+    assert table.wait_timeout(100.5) == 0
+    commit(table, {SLOT: [12]}, None, now=101.0)
+    assert (table.asked_to_wait(), table.wait_timeout(101.0)) == (False, 0)
+
+
+def test_a_draft_that_is_not_worth_verifying_is_not_waited_on():
+    table = tracking()
+    offer(table, Draft(1, 2, (12,), wait=1, limits=(0,)))
+    assert (table.wait_timeout(100.0), planned(table)) == (0, {})
+
+
+def test_drafts_are_expected_only_for_a_while_after_the_last():
+    table = tracking()
+    assert not table.expects_drafts()
+    offer(table, Draft(1, 2, (99,)))
+    for _ in range(IDLE_TOKENS + 2):
+        assert table.expects_drafts()
+        commit(table, {SLOT: [12]}, None, now=101.0)
+    assert not table.expects_drafts()
+
+
+def test_a_new_link_is_told_the_answer_so_far():
+    table = tracking()
+    table.link_changed("gateway", 1)
+    (message,) = table.outbox["gateway"]
+    assert isinstance(message, Opened)
+    assert (message.prompt, message.output) == ((7,), (10, 11))
+
+
+def test_nothing_of_a_closed_request_reaches_the_next_in_its_slot():
+    table = tracking()
+    offer(table, Draft(1, 0, (10, 11, 12), wait=1))
+    table.close(SLOT, "length")
+    assert table.outbox["gateway"][-1] == Closed(sequence=1, reason="length")
+    table.open(SLOT, request())
+    offer(table, Draft(1, 0, (10, 11, 12)))
+    commit(table, {SLOT: [10]}, None, now=101.0)
+    assert (planned(table), table.asked_to_wait()) == ({}, False)
+
+
+def rule(draft, output, length):
+    """The rule of docs/protocol.md, for a host that knows every token."""
+    if (
+        draft is None
+        or tuple(output[draft.position :]) != draft.tokens[: len(output) - draft.position]
+    ):
+        return ()
+    most = min(draft.limit_at(len(output)), length - len(output) - 1, WIDTH - 1)
+    return draft.tokens[len(output) - draft.position :][: max(0, most)]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_device_lines_drafts_up_as_a_host_that_had_waited_would(seed):
+    """Each plan is made with a step in flight, whose tokens the table has not seen."""
+    rand, length, slots = random.Random(seed), 60, [6, 1, 4, 2]
+    table = DraftTable(8, WIDTH)
+    answers = {slot: [rand.randrange(4) for _ in range(400)] for slot in slots}
+    for slot in slots:
+        table.open(slot, request(length))
+    drafts, last_runs = {}, {slot: answers[slot][:1] for slot in slots}
+    in_flight, width, verified = dict(last_runs), 1, 0
+    for _ in range(30):
+        table.running(np.array(list(in_flight)), width)
+        replaced = rand.sample(slots, 2)
+        for slot in replaced:
+            at = max(0, len(table.requests[slot].output) - rand.choice([0, 0, 2]))
+            tokens = [t if rand.random() < 0.9 else 9 for t in answers[slot][at : at + 14]]
+            limits = tuple(rand.randrange(6) for _ in range(rand.choice([0, 4])))
+            number = table.requests[slot].number
+            drafts[slot] = Draft(number, at, tuple(tokens), rand.randrange(1, 6), 0, limits)
+            offer(table, drafts[slot])
+        plan = table.plan()
+        commit(table, in_flight, None, now=0.0)
+        outputs = {slot: table.requests[slot].output.tolist() for slot in slots}
+        chains = dict.fromkeys(slots, ())
+        if plan:
+            plan = plan.for_batch(np.array(slots))
+            runs = [(last_runs[slot] + [0] * WIDTH)[:WIDTH] for slot in slots]
+            counts = [len(last_runs[slot]) for slot in slots]
+            positions = torch.tensor([len(outputs[slot]) for slot in slots])
+            last_step = Accepted(torch.tensor(counts), torch.tensor(runs))
+            tokens, lengths = line_up(plan, WIDTH, positions, last_step)
+            assert tokens[:, 0].tolist() == [outputs[slot][-1] for slot in slots]
+            for row, slot in enumerate(slots):
+                chains[slot] = tuple(tokens[row, 1 : lengths[row]].tolist())
+                assert chains[slot] == rule(drafts.get(slot), outputs[slot], length)
+        for row, slot in enumerate(slots):
+            # The width is chosen from `expected`, which is exact for a draft that still stands.
+            if slot not in replaced and (due := rule(drafts.get(slot), outputs[slot], length)):
+                assert plan.expected[row] == len(due)
+            verified += len(chains[slot])
+
+        in_flight, width = {}, WIDTH
+        for slot in rand.sample(slots, rand.choice([4, 4, 2])):
+            truth, chain = answers[slot][len(outputs[slot]) :], chains[slot]
+            right = next((at for at, token in enumerate(chain) if token != truth[at]), len(chain))
+            in_flight[slot] = last_runs[slot] = truth[: right + 1]
+        if not plan:
+            width = 1
+    assert verified > 30
