@@ -97,6 +97,7 @@ def find_floors(
             logits.stride(0),
             vocab_size,
             num_warps=kernel_floors.WARPS,
+            maxnreg=kernel_floors.REGISTERS,
         )
     return floors
 

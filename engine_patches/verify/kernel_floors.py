@@ -26,6 +26,7 @@ from .kernel_shortlist import (
 )
 
 WARPS = 16
+REGISTERS = 128  # all that 16 warps can have: left to itself, ptxas may spill to use fewer
 PARTS = tl.constexpr(kernel_shortlist.PARTS)
 # The sample that places a pivot: this many logits, in runs of one 32-byte memory sector.
 SAMPLES = tl.constexpr(4096)
@@ -130,24 +131,15 @@ def _search_row(
 
     The sample chooses the pivots, so it changes the number of reads and not the floor.
     """
-    stride = tl.cdiv(vocab_size, SAMPLES)
-    places = tl.arange(0, SAMPLES)
-    ids = places // SAMPLE_RUN * SAMPLE_RUN * stride + places % SAMPLE_RUN
-    sample = load(logits, ids, vocab_size)
-
     # The exact count and mass of the logits from the last pivot up.
     pivot = tl.full([], -INF, tl.float32)
-    count = tl.sum((ids < vocab_size).to(tl.float32)) * stride
+    count = tl.full([], 0, tl.float32) + vocab_size
     mass = total
     reads = 0
     while low < high:
         if reads < ESTIMATED_READS:
-            over = (sample >= pivot) & (ids < vocab_size)
-            weights = tl.where(over, tl.exp2((sample - peak) * rate), 0.0)
-            sample_top_k = tl.sum(over.to(tl.float32)) + (top_k - count) / stride
-            sample_limit = tl.sum(weights) + (limit - mass) / stride
-            estimate = _bisect(sample, low, sample_top_k, sample_limit, peak, rate)
-            pivot = tl.minimum(_lead(sample, estimate), high)
+            room = top_k - count, limit - mass
+            pivot = tl.minimum(_estimate(logits, vocab_size, pivot, low, room, peak, rate), high)
         else:
             pivot = _middle(low, high)
         count, mass, lowest, shortlist, left_out = _read(logits, vocab_size, pivot, peak, rate)
@@ -161,12 +153,31 @@ def _search_row(
 
 
 @triton.jit
-def _lead(sample: tl.tensor, value: tl.tensor) -> tl.tensor:
-    """The logit that is LEAD samples above the value. Ties count: bfloat16 gives thousands."""
+def _estimate(
+    logits: tl.tensor,
+    vocab_size: tl.tensor,
+    pivot: tl.tensor,
+    low: tl.tensor,
+    room: tl.tuple,
+    peak: tl.tensor,
+    rate: tl.tensor,
+) -> tl.tensor:
+    """The next pivot: above low, and LEAD samples above the floor that a sample suggests.
+
+    room is the count and the mass that may still be kept under the last pivot. It can be negative.
+    """
+    stride = tl.cdiv(vocab_size, SAMPLES)
+    places = tl.arange(0, SAMPLES)
+    ids = places // SAMPLE_RUN * SAMPLE_RUN * stride + places % SAMPLE_RUN
+    sample = load(logits, ids, vocab_size)
+    over = (sample >= pivot) & (ids < vocab_size)
+    top_k = tl.sum(over.to(tl.float32)) + room[0] / stride
+    limit = tl.sum(tl.where(over, tl.exp2((sample - peak) * rate), 0.0)) + room[1] / stride
+    value = _bisect(sample, low, top_k, limit, peak, rate)
     passed = 0
     while (passed < LEAD) & (value < INF):
         value = tl.min(tl.where(sample > value, sample, INF))
-        passed += tl.sum((sample == value).to(tl.int32))
+        passed += tl.sum((sample == value).to(tl.int32))  # logits from bfloat16 have many ties
     return value
 
 
@@ -183,7 +194,7 @@ def _read(
     lowest = tl.full([COLUMNS], INF, tl.float32)
     largest = empty_shortlist(COLUMNS)
     for first in range(0, vocab_size, FOLDS * COLUMNS):
-        folds = load_folds(logits, first + tl.arange(0, COLUMNS), vocab_size)
+        folds = load_folds(logits, first, tl.arange(0, COLUMNS), vocab_size)
         for fold in tl.static_range(FOLDS):
             values = folds[fold]
             over = values >= pivot

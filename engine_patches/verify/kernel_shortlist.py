@@ -1,4 +1,4 @@
-# mypy: disable-error-code="untyped-decorator"
+# mypy: disable-error-code="untyped-decorator, assignment"
 """The first launch of find_floors: one read of a row gives its largest logits and its mass.
 
 The row is folded into COLUMNS columns, and each keeps its DEPTH largest logits. Tokenizers give
@@ -52,7 +52,7 @@ def shortlist_columns(
     peaks = tl.full([PART_COLUMNS], LOWEST, tl.float32)  # finite, so that differences are not NaN
     masses = tl.zeros([PART_COLUMNS], tl.float32)
     for first in range(0, vocab_size, FOLDS * COLUMNS):
-        folds = load_folds(logits, first + columns, vocab_size)
+        folds = load_folds(logits, first, columns, vocab_size)
         for fold in tl.static_range(FOLDS):
             largest = insert(largest, folds[fold])
         risen = tl.maximum(peaks, largest[0])
@@ -101,10 +101,14 @@ def load(logits: tl.tensor, ids: tl.tensor, vocab_size: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def load_folds(logits: tl.tensor, ids: tl.tensor, vocab_size: tl.tensor) -> tl.tuple:
+def load_folds(
+    logits: tl.tensor, first: tl.tensor, columns: tl.tensor, vocab_size: tl.tensor
+) -> tl.tuple:
+    """The columns' logits in FOLDS folds from the id `first`. Scalar offsets save registers."""
     folds = ()
     for fold in tl.static_range(FOLDS):
-        folds += (load(logits, ids + fold * COLUMNS, vocab_size),)
+        start = first + fold * COLUMNS
+        folds += (load(logits + start, columns, vocab_size - start),)
     return folds
 
 

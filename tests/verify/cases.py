@@ -25,12 +25,20 @@ DEVICE = "cuda" if GPU else "cpu"
 
 if KERNEL_RUNS and not GPU:
     import numpy as np
+    from triton.runtime import interpreter
     from triton.runtime.interpreter import InterpreterBuilder, interpreter_builder
 
     # A GPU's maximum ignores NaN, and so does Triton 3.8's interpreter. That of 3.6 passes it on.
     InterpreterBuilder.create_maxnumf = lambda self, a, b: self.binary_op(a, b, np.fmax)
     # These checks take a third of the time, and outside debug mode their results are dropped.
     interpreter_builder.options = replace(interpreter_builder.options, sanitize_overflow=False)
+
+    # Triton 3.6 calls int() on an array of one element, which NumPy 2.5 refuses.
+    def patch_tensor(tensor, scope, patch=interpreter._patch_lang_tensor):
+        patch(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    interpreter._patch_lang_tensor = patch_tensor
 
 
 def move(value, device):

@@ -51,22 +51,22 @@ def floors_and_reads(logits, *rule):
 
 
 def main():
-    print("| Logits | Rule | Tokens kept | Reads of the row (least to most) |\n|---|---|---|---|")
+    print("| Logits | Rule | Tokens kept | Reads, bf16 values | Reads, fp32 values |")
+    print("|---|---|---|---|---|")
     for name, make, parameter, rule in [
         ("Zipf, exponent 1.5", zipf, 1.5, {"top_p": 0.95}),
         ("Zipf, exponent 1.3", zipf, 1.3, {"top_p": 0.95}),
         ("Zipf, exponent 1.1", zipf, 1.1, {"top_p": 0.95}),
-        ("normal, deviation 1", normal, 1.0, {"top_p": 0.95}),
-        ("normal, deviation 1", normal, 1.0, {"top_p": 0.95, "top_k": 50}),
+        ("standard normal", normal, 1.0, {"top_p": 0.95}),
+        ("standard normal", normal, 1.0, {"top_p": 0.95, "top_k": 50}),
     ]:
-        sizes, reads = [], []
-        for seed in range(5):
-            logits = make(parameter, seed).bfloat16().float()  # as SGLang hands them over
-            sizes.append(int(kept(logits, reference.find_floors(logits, *rules(1, **rule))).sum()))
-            reads.append(floors_and_reads(logits, *rules(1, **rule))[1])
-        words = ", ".join(f"{key} {value}" for key, value in rule.items())
-        spread = f"{statistics.mean(reads):.1f} ({min(reads):.1f} to {max(reads):.1f})"
-        print(f"| {name} | {words} | {statistics.median(sizes):,} | {spread} |", flush=True)
+        rows, vectors = [make(parameter, seed) for seed in range(5)], rules(1, **rule)
+        size = int(kept(rows[0], reference.find_floors(rows[0], *vectors)).sum())
+        cells = [name, ", ".join(f"{key} {value}" for key, value in rule.items()), f"{size:,}"]
+        for dtype in (torch.bfloat16, torch.float32):
+            reads = [floors_and_reads(row.to(dtype).float(), *vectors)[1] for row in rows]
+            cells.append(f"{statistics.mean(reads):.1f} ({min(reads):.1f} to {max(reads):.1f})")
+        print("| " + " | ".join(cells) + " |", flush=True)
 
 
 if __name__ == "__main__":
