@@ -11,6 +11,7 @@ from ..draft_protocol import Drafted, Update, checksum, common_length
 from . import ipc, stepping
 from .memory import Memory
 from .passes import Passes
+from .sliding_window import SlidingWindowMemory
 from .streams import Job, Stream
 
 READ_EVERY = 8  # draft steps that may go ahead of a prompt
@@ -26,12 +27,11 @@ class _Call:
 class Drafting:
     def __init__(self, scheduler: Any, answer: Callable[[ipc.DraftAnswer], None]) -> None:
         self._scheduler, self._answer = scheduler, answer
-        self.memory, self._passes = Memory(scheduler), Passes(scheduler)
+        self.memory = (SlidingWindowMemory if scheduler.is_hybrid_swa else Memory)(scheduler)
+        self._passes = Passes(scheduler)
         self._streams: dict[str, Stream] = {}  # least recently used first
         self._jobs: dict[Stream, Job] = {}
         self._calls: dict[int, _Call] = {}
-        self._few = min(stepping.FEW, self._passes.max_rows)
-        self._chunk = min(stepping.CHUNK, scheduler.chunked_prefill_size or stepping.CHUNK)
         self._since_read = 0
 
     @property
@@ -71,13 +71,14 @@ class Drafting:
         """The `streak`th in a row. Returns whether another may follow before natives' turn."""
         self._start_jobs()
         started = [job for job in self._jobs.values() if job.started]
-        reading = [job for job in started if job.stream.unread > self._few]
-        ready = [job for job in started if job.stream.unread <= self._few]
+        few = self._passes.limits.unread
+        reading = [job for job in started if job.stream.unread > few]
+        ready = [job for job in started if job.stream.unread <= few]
         if ready and not (reading and self._since_read >= READ_EVERY):
             stepping.draft(self._passes, ready)
             self._since_read += 1
         elif reading:
-            stepping.read(self._passes, reading, self._chunk)
+            stepping.read(self._passes, reading)
             self._since_read = 0
             for job in reading:
                 if job.draft.tokens:  # a call with the same context reads its last token again

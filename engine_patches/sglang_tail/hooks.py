@@ -18,6 +18,7 @@ SLEEP = f"{_SCHEDULER}.maybe_sleep_on_idle"
 FLUSH = f"{_SCHEDULER}.flush_cache"
 OFFLOAD = f"{_PARTS}.weight_updater:SchedulerWeightUpdaterManager.release_memory_occupation"
 CHECK_TOKENS = f"{_PARTS}.invariant_checker:SchedulerInvariantChecker._check_full_pool"
+CHECK_WINDOWS = f"{_PARTS}.invariant_checker:SchedulerInvariantChecker._check_swa_pool"
 COUNT_SLOTS = f"{_PARTS}.pool_stats_observer:SchedulerPoolStatsObserver.session_held_req_count"
 
 Original = Callable[..., Any]
@@ -37,7 +38,8 @@ def install() -> None:
 
     from . import endpoint, ipc
 
-    for name in (START_FRONTEND, START_SCHEDULER, INGEST, SLEEP, FLUSH, OFFLOAD, CHECK_TOKENS):
+    checks = CHECK_TOKENS, CHECK_WINDOWS, COUNT_SLOTS
+    for name in (START_FRONTEND, START_SCHEDULER, INGEST, SLEEP, FLUSH, OFFLOAD, *checks):
         pkgutil.resolve_name(f"sglang.srt.{name}")  # all of them, or none
     hook_custom_types(*ipc.TYPES)
     after(START_FRONTEND, lambda _, manager: endpoint.mount(manager))
@@ -69,4 +71,5 @@ def _hook_scheduler() -> None:
     around(FLUSH, without_streams)
     around(OFFLOAD, without_streams)
     around(CHECK_TOKENS, check_tokens)
+    around(CHECK_WINDOWS, check_tokens)
     around(COUNT_SLOTS, lambda count, observer: count(observer) + tail.slots)

@@ -5,6 +5,7 @@ A stream keeps the slots past a rollback and writes over them, so a rollback fre
 
 from typing import Any
 
+import torch
 from sglang.srt.managers.schedule_batch import Req
 from sglang.srt.managers.schedule_policy import CLIP_MAX_NEW_TOKENS
 from sglang.srt.mem_cache.allocation import alloc_token_slots
@@ -49,8 +50,7 @@ class Memory:
         return tokens, len(waiting)
 
     def has_free(self, tokens: int, slots: int) -> bool:
-        free = self._allocator.available_size() + self._tree.evictable_size()
-        return bool(tokens <= free and slots <= self._table.available_size())
+        return bool(tokens <= self._free_tokens() and slots <= self._table.available_size())
 
     def fits(self, stream: Stream, length: int, natives: tuple[int, int]) -> bool:
         tokens = max(0, self._in_pages(length) - self._held.get(stream, 0))
@@ -67,7 +67,7 @@ class Memory:
             self._adopt_prefix(stream)
         kv, start, end = stream.req.kv, self._held[stream], self._in_pages(length)
         if start < end:
-            places = alloc_token_slots(self._tree, end - start)
+            places = self._allocate(end - start)
             kv.kv_allocated_len = stop = min(end, self._table.max_context_len)
             self._table.write((kv.req_pool_idx, slice(start, stop)), places[: stop - start])
             self._held[stream] = end
@@ -95,6 +95,13 @@ class Memory:
             self._tree.free_kv_row(req.kv, [(req.kv.cache_protected_len, req.kv.kv_allocated_len)])
         self._tree.unlock(req.lock)
         self._table.free(req)
+
+    def _free_tokens(self) -> int:
+        return int(self._allocator.available_size() + self._tree.evictable_size())
+
+    def _allocate(self, tokens: int) -> torch.Tensor:
+        places: torch.Tensor = alloc_token_slots(self._tree, tokens)
+        return places
 
     def _adopt_prefix(self, stream: Stream) -> None:
         tokens, greedy = stream.tokens[:], SamplingParams(max_new_tokens=1, temperature=0)

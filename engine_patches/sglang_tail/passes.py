@@ -9,7 +9,9 @@ import torch
 from sglang.srt.managers.schedule_batch import ScheduleBatch
 from sglang.srt.model_executor.forward_batch_info import ForwardMode
 from sglang.srt.model_executor.runner.eager_runner import EagerRunner
+from sglang.srt.utils.common import is_pin_memory_available
 
+from .limits import limits_of
 from .streams import Choice, Stream
 
 
@@ -19,14 +21,21 @@ class Run(NamedTuple):
     wanted: int = 1  # the choices after this many of the last ones
 
 
+def graph_rows(runner: Any) -> int | None:
+    """The batch size of the largest decode graph. A larger pass would run eagerly."""
+    graphs = runner.decode_cuda_graph_runner
+    return None if graphs is None or isinstance(graphs, EagerRunner) else int(graphs.max_bs)
+
+
 class Passes:
+    """A pass makes one upload and one read of its own."""
+
     def __init__(self, scheduler: Any) -> None:
         self._scheduler = scheduler
-        self.max_rows: int = scheduler.req_to_token_pool.size  # attention's buffers hold no more
-
-    def has_graphs(self) -> bool:
-        graphs = self._scheduler.tp_worker.model_runner.decode_cuda_graph_runner
-        return graphs is not None and not isinstance(graphs, EagerRunner)
+        rows = graph_rows(scheduler.tp_worker.model_runner)
+        self.has_graphs = rows is not None
+        self.limits = limits_of(scheduler, rows)
+        self._native_steps = -1  # the scheduler's count, when the device was last waited for
 
     def decode(self, runs: Sequence[Run]) -> list[Choice]:
         """Every token is a sequence of a decode batch, so it fits the graphs captured for those.
@@ -36,10 +45,11 @@ class Passes:
         """
         reqs = [run.stream.req for run in runs for _ in run.tokens]
         lengths = [run.stream.read + 1 + i for run in runs for i in range(len(run.tokens))]
-        logits = self._forward(self._batch(ForwardMode.DECODE, reqs, lengths, runs))
         ends = zip(runs, accumulate(len(run.tokens) for run in runs), strict=True)
         rows = [row for run, end in ends for row in range(end - run.wanted, end)]
-        return _choices(logits.next_token_logits, rows)
+        batch, wanted = self._batch(ForwardMode.DECODE, reqs, lengths, runs, rows)
+        logits = self._forward(batch).next_token_logits
+        return _choices(logits[wanted] if len(rows) < len(logits) else logits)
 
     def prefill(self, runs: Sequence[Run]) -> list[Choice]:
         lengths = [run.stream.read + len(run.tokens) for run in runs]
@@ -47,14 +57,15 @@ class Passes:
             req = stream.req
             req.origin_input_ids = req.full_untruncated_fill_ids = stream.tokens
             req.prefix_len, req.extend_end = stream.read, min(length, len(stream.tokens))
-        batch = self._batch(ForwardMode.EXTEND, [run.stream.req for run in runs], lengths, runs)
+        reqs = [run.stream.req for run in runs]
+        batch, _ = self._batch(ForwardMode.EXTEND, reqs, lengths, runs)
         batch.prefix_lens = [run.stream.read for run in runs]
         batch.extend_lens = [len(run.tokens) for run in runs]
         batch.extend_logprob_start_lens = [len(run.tokens) - run.wanted for run in runs]
         batch.extend_num_tokens = sum(batch.extend_lens)
         wanted = sum(run.wanted for run in runs)
         if wanted == len(runs):
-            return _choices(self._forward(batch).next_token_logits, range(wanted))
+            return _choices(self._forward(batch).next_token_logits[:wanted])
         # Of a prefill's other rows, SGLang gives only logprobs.
         batch.return_logprob = True
         batch.top_logprobs_nums, batch.token_ids_logprobs = [2] * len(runs), [None] * len(runs)
@@ -67,7 +78,15 @@ class Passes:
             for (token, other), (logprob, its_logprob) in zip(tokens, logprobs, strict=True)
         ]
 
-    def _batch(self, mode: Any, reqs: list[Any], lengths: list[int], runs: Sequence[Run]) -> Any:
+    def _batch(
+        self,
+        mode: Any,
+        reqs: list[Any],
+        lengths: list[int],
+        runs: Sequence[Run],
+        rows: Sequence[int] = (),
+    ) -> tuple[Any, torch.Tensor]:
+        """The batch, and `rows` on the device."""
         scheduler = self._scheduler
         table, device = scheduler.req_to_token_pool, scheduler.req_to_token_pool.device
         batch = ScheduleBatch.init_new(
@@ -84,35 +103,49 @@ class Passes:
             for stream, tokens, _ in runs
             for offset, token in enumerate(tokens)
         ]
-        slots, positions, batch.input_ids = torch.tensor([*zip(*cells, strict=True)], device=device)
-        batch.out_cache_loc = table.req_to_token[slots, positions].long()
-        sequences = torch.tensor([[req.kv.req_pool_idx for req in reqs], lengths])
-        batch.req_pool_indices_cpu, batch.seq_lens_cpu = sequences
-        batch.req_pool_indices, batch.seq_lens = sequences.to(device)
+        sequences = [req.kv.req_pool_idx for req in reqs]
+        on_host, on_device = _upload([sequences, lengths, rows, *zip(*cells, strict=True)], device)
+        batch.req_pool_indices_cpu, batch.seq_lens_cpu = on_host[:2]
+        batch.req_pool_indices, batch.seq_lens, wanted, slots, positions, tokens = on_device
+        batch.input_ids, batch.out_cache_loc = tokens, table.req_to_token[slots, positions].long()
         batch.orig_seq_lens, batch.seq_lens_sum = batch.seq_lens.int(), sum(lengths)
         batch.forward_mode, batch.multimodal_inputs = mode, [None] * len(reqs)
-        return batch
+        return batch, wanted
 
     def _forward(self, batch: Any) -> Any:
         scheduler = self._scheduler
-        if scheduler.enable_overlap:  # a native step in flight uses the same buffers
-            scheduler.device_module.synchronize()
+        if scheduler.enable_overlap and self._native_steps != scheduler.forward_ct:
+            scheduler.device_module.synchronize()  # a native step in flight uses the same buffers
+            self._native_steps = scheduler.forward_ct
         result = scheduler.tp_worker.forward_batch_generation(batch, is_verify=True)
         if scheduler.enable_overlap:  # or the next native step could take this pass's event
             scheduler._apply_war_barrier()
         return result.logits_output
 
 
+def _upload(
+    vectors: Sequence[Sequence[int]], device: str
+) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+    """Each vector on the host and on the device, by one copy that the host does not wait for."""
+    flat: list[int] = []
+    spans = []
+    for vector in vectors:
+        spans.append(slice(len(flat), len(flat) + len(vector)))
+        flat += vector
+        flat += [0] * (len(flat) % 2)  # kernels are compiled for 16-byte aligned starts
+    host = torch.tensor(flat, dtype=torch.int64, pin_memory=is_pin_memory_available(device))
+    copy = host.to(device, non_blocking=True)
+    return [host[span] for span in spans], [copy[span] for span in spans]
+
+
 def _chance(logprob: float) -> float:
     return 0.0 if isnan(logprob) else exp(logprob)
 
 
-def _choices(logits: torch.Tensor, rows: Sequence[int]) -> list[Choice]:
-    if len(rows) < len(logits):
-        logits = logits[list(rows)]
+def _choices(logits: torch.Tensor) -> list[Choice]:
     chances = logits.float().softmax(-1).nan_to_num()
     # Twice, since `topk` would not break a tie as the stock route's `argmax` does.
     first, tokens = chances.max(-1, keepdim=True)
     second, others = chances.scatter_(-1, tokens, 0).max(-1, keepdim=True)
-    columns = (part.flatten().tolist() for part in (tokens, first, others, second))
-    return list(map(Choice._make, zip(*columns, strict=True)))
+    table = torch.cat([tokens, first, others, second], 1)  # float32 holds ids up to 2^24
+    return [Choice(int(token), p, int(other), its_p) for token, p, other, its_p in table.tolist()]

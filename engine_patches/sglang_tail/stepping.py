@@ -5,13 +5,10 @@ from collections.abc import Sequence
 from .passes import Passes, Run
 from .streams import Job
 
-FEW = 8  # more unread tokens than this are a prompt
-CHUNK = 256  # prompt tokens in one pass: native requests wait for it
-FREE_ROWS = 4  # a pass this narrow is bound by reading the weights, even on a CPU
 
-
-def read(passes: Passes, jobs: Sequence[Job], room: int) -> None:
-    """Reads at most `room` tokens of prompts, the oldest first."""
+def read(passes: Passes, jobs: Sequence[Job]) -> None:
+    """Reads one chunk of prompts, the oldest first."""
+    room = passes.limits.chunk
     runs: list[Run] = []
     for job in jobs:
         stream = job.stream
@@ -27,18 +24,18 @@ def read(passes: Passes, jobs: Sequence[Job], room: int) -> None:
 
 def draft(passes: Passes, jobs: Sequence[Job]) -> None:
     """Each job that fits gains a token, and one more for each token of its hunch that holds."""
-    spare = min(FREE_ROWS, passes.max_rows) - sum(job.stream.unread for job in jobs)
+    spare = passes.limits.free_rows - sum(job.stream.unread for job in jobs)
     runs: list[Run] = []
     hunches: list[tuple[Job, list[int]]] = []
     rows = 0
     for job in jobs:
         stream = job.stream
-        if rows + stream.unread <= passes.max_rows:
+        if rows + stream.unread <= passes.limits.rows:
             hunch = stream.hunch(min(spare // len(jobs), job.missing - 1))
             runs.append(Run(stream, [*stream.tokens[stream.read :], *hunch], len(hunch) + 1))
             hunches.append((job, hunch))
             rows += stream.unread + len(hunch)
-    forward = passes.decode if rows == len(runs) or passes.has_graphs() else passes.prefill
+    forward = passes.decode if rows == len(runs) or passes.has_graphs else passes.prefill
     choices = iter(forward(runs))
     for job, hunch in hunches:
         job.take(hunch, [next(choices) for _ in range(len(hunch) + 1)])

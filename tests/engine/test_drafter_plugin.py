@@ -8,12 +8,14 @@ import random
 import re
 from array import array
 from pathlib import Path
+from types import SimpleNamespace
 
 import aiohttp
 import pytest
 
 from spectre.engine_patches import draft_protocol as wire
 from spectre.engine_patches.protocol import LINK_KEY_VARIABLE
+from spectre.engine_patches.sglang_tail.limits import limits_of
 from spectre.gateway.drafters import sglang
 from spectre.gateway.drafters.base import DraftRejected, Request
 from spectre.gateway.drafters.sglang_streams import detect
@@ -21,7 +23,7 @@ from spectre.gateway.endpoint import Endpoint
 from spectre.gateway.proxy.errors import GatewayError
 from spectre.gateway.proxy.routes import classify
 from tests.engine import tail_probe
-from tests.engine.miniature import models
+from tests.engine.miniature import families, models
 from tests.engine.servers import PLUGIN, Engine, Gateway, gpus, two_cores, until
 from tests.engine.tails import API_KEY, CHUNK, CONTEXT, POOL, SLOTS, Tail, ids, update
 
@@ -30,13 +32,15 @@ FLAGS = (
     *("--max-total-tokens", POOL, "--max-running-requests", SLOTS, "--context-length", CONTEXT),
     *("--chunked-prefill-size", CHUNK, "--api-key", API_KEY, "--enable-metrics"),
 )
+GRAPH_ROWS = 6  # fewer than the streams that it may keep
 
 
 @pytest.fixture(scope="module")
 def start(tmp_path_factory, new_log):
-    model = models.save_llama(tmp_path_factory.mktemp("llama")) / "model"
+    llama = models.save_llama(tmp_path_factory.mktemp("llama")) / "model"
 
-    def start(*flags, env=None):
+    def start(*flags, env=None, family=None):
+        model = families.save(family, tmp_path_factory.mktemp(family)) if family else llama
         env = {wire.VARIABLE: "1", **(env or {})}
         env |= tail_probe.environment(tmp_path_factory.mktemp("probe"))
         server = Engine(model, *FLAGS, *flags, log=new_log("tail"), env=env)
@@ -49,12 +53,16 @@ def start(tmp_path_factory, new_log):
 
 @pytest.fixture(scope="module")
 def servers(start):
-    as_on_gpus = {"SPECTRE_CPU_OVERLAP": "1", tail_probe.GRAPHS: "1", LINK_KEY_VARIABLE: LINK_KEY}
-    with start() as plain, start("--page-size", 16, env=as_on_gpus) as paged:
-        yield {"plain": plain.wait(), "overlap-and-pages": paged.wait()}
+    as_on_gpus = {"SPECTRE_CPU_OVERLAP": "1", tail_probe.GRAPHS: str(GRAPH_ROWS)}
+    with (
+        start() as plain,
+        start("--page-size", 16, env=as_on_gpus | {LINK_KEY_VARIABLE: LINK_KEY}) as paged,
+        start("--page-size", 16, env=as_on_gpus, family="gpt-oss") as sliding,
+    ):
+        yield {"plain": plain.wait(), "overlap-and-pages": paged.wait(), "sliding": sliding.wait()}
 
 
-@pytest.fixture(params=["plain", "overlap-and-pages"])
+@pytest.fixture(params=["plain", "overlap-and-pages", "sliding"])
 async def tail(request, servers, monkeypatch):
     monkeypatch.setenv(LINK_KEY_VARIABLE, LINK_KEY)
     server = servers[request.param]
@@ -113,6 +121,49 @@ async def test_a_right_hunch_saves_passes_and_only_new_tokens_are_read(tail):
     (again,) = await agree(tail, [Request(0, [7], 12)])
     assert again.tokens == first.tokens and again.usage.cached == 50
     assert tail.trace().replace("n", "") == "ddd"
+
+
+@pytest.mark.parametrize("tail", ["overlap-and-pages"], indirect=True)
+async def test_a_pass_fits_the_graphs_and_crosses_to_the_device_once_each_way(tail):
+    rng = random.Random(8)
+    native = asyncio.create_task(tail.generate([1], 20))
+    while not native.done():
+        updates = [update(ids(rng, n), 9, cache_salt=tail_probe.WATCHED) for n in [1] * 6 + [3]]
+        drafts = (await tail.call(*updates, steps=3))[1]["drafts"]
+        assert [len(draft["tokens"]) for draft in drafts] == [9] * 7
+    trace = tail.trace()
+    assert "nduwrdur" in trace
+    # It waits for the device only after a native step.
+    assert re.fullmatch("(duwr)?(dur)*(n+duwr(dur)*)*n*", trace)
+
+
+@pytest.mark.parametrize(
+    ("device", "graph_rows", "chunk", "limits"),
+    [
+        ("cpu", None, 2048, (4096, 4, 8, 256)),
+        ("cuda", 256, 8192, (256, 16, 16, 8192)),
+        ("cuda", 8, 2048, (8, 8, 8, 2048)),
+        ("cuda", None, None, (4096, 16, 16, 16384)),
+    ],
+)
+def test_a_gpu_reads_prompts_in_the_engines_own_chunks(device, graph_rows, chunk, limits):
+    scheduler = SimpleNamespace(
+        device=device,
+        req_to_token_pool=SimpleNamespace(size=4096),
+        chunked_prefill_size=chunk,
+        max_prefill_tokens=16384,
+    )
+    assert limits_of(scheduler, graph_rows) == limits
+
+
+async def test_a_rollback_into_the_shared_prefix_reads_little_again(tail):
+    """With a sliding window, that needs the KV of the window before the rollback."""
+    rng = random.Random(9)
+    open_both(tail, 0, ids(rng, 10 * families.WINDOW))
+    unsettled = ids(rng, 20)
+    await agree(tail, [Request(0, unsettled, 2)])
+    (guess,) = await agree(tail, [Request(0, [unsettled[0] ^ 1], 2)])
+    assert guess.usage.cached == 10 * families.WINDOW
 
 
 async def test_a_prefix_is_shared_only_within_its_salt(tail):
@@ -277,15 +328,46 @@ async def test_two_ranks_draft_together_beside_a_native_request(start):
             await tail.until(lambda load: load["num_used_tokens"] == 0)
 
 
-async def test_it_stays_off_where_it_cannot_work(start):
-    with start("--max-running-requests", 1) as server:
+async def test_streams_give_way_in_a_small_sliding_window_pool(start):
+    rng = random.Random(10)
+    with start("--swa-full-tokens-ratio", 0.5, family="gpt-oss") as server:
+        async with aiohttp.ClientSession() as session:
+            engine = await sglang.probe(session, Endpoint(server.wait().url, API_KEY), "")
+            assert engine.facts.plugin
+            tail = Tail(server, session, engine.facts)
+            prompts = [ids(rng, 200) for _ in range(6)]
+            alone = await tail.generate(prompts, 40)
+            await tail.flush()
+            for stream in range(4):  # with their drafts they hold nearly all of that pool
+                open_both(tail, stream, ids(rng, 5))
+            requests = [Request(stream, (), 245) for stream in range(4)]
+            before = await tail.plugin.draft(requests)
+            assert [len(guess.tokens) for guess in before] == [245] * 4
+            async with asyncio.timeout(60):
+                beside = await tail.generate(prompts, 40)
+            assert [each["output_ids"] for each in beside] == [a["output_ids"] for a in alone]
+            assert not any(each["meta_info"]["num_retractions"] for each in beside)
+            await agree(tail, [Request(s, before[s].tokens[:100], 4) for s in range(4)])
+    assert "after a fault" not in server.output()
+
+
+@pytest.mark.parametrize(
+    ("family", "flags", "reason"),
+    [
+        (None, ("--max-running-requests", 1), "--max-running-requests 1"),
+        ("gpt-oss", ("--swa-full-tokens-ratio", 0.3), "a sliding-window KV pool under half"),
+        ("qwen3-next", (), "recurrent state"),
+    ],
+)
+async def test_it_stays_off_where_it_cannot_work(start, family, flags, reason):
+    with start(*flags, family=family) as server:
         async with aiohttp.ClientSession() as session:
             engine = await sglang.probe(session, Endpoint(server.wait().url, API_KEY), "")
             drafter = engine.drafter()
             drafter.open(0, [1, 2], None)
             (guess,) = await drafter.draft([Request(0, (), 2)])
     assert not engine.facts.plugin and guess.usage.generated == 2
-    assert "does not work with --max-running-requests 1" in server.output()
+    assert f"does not work with {reason}" in server.output()
 
 
 def test_a_gateway_drafts_through_it_and_takes_the_stock_route_after_a_fault(start, new_log):
