@@ -1,6 +1,7 @@
 """Runs the parts of the GPU report, and writes it. Without a GPU it rehearses them on the CPU."""
 
 import argparse
+import importlib.util
 import os
 import shlex
 import shutil
@@ -15,6 +16,8 @@ from benchmarks.gpu import host, report
 PART_SECONDS = 470
 LOG_END_LINES = 40
 OUTPUT, ERRORS = "stdout.txt", "stderr.log"
+# Most of the kernel tests' time goes to compiling, one kernel at a time in each process.
+IN_PARALLEL = ("-n", "4") if importlib.util.find_spec("xdist") and (os.cpu_count() or 1) > 4 else ()
 
 
 @dataclass(frozen=True)
@@ -30,7 +33,9 @@ def _on_engines(*arguments: str) -> Part:
 PARTS = {
     "exactness": _on_engines("exactness", "bfloat16"),
     "exactness-float32": _on_engines("exactness", "float32"),
-    "kernel-tests": Part(("-m", "pytest", "-q", "tests/verify"), prints_markdown=False),
+    "kernel-tests": Part(
+        ("-m", "pytest", "-q", *IN_PARALLEL, "tests/verify"), prints_markdown=False
+    ),
     "kernel-benchmark": Part(("benchmarks/verify_kernel.py", "--json", "LOGS/kernel.json")),
     **{f"speed-{batch}": _on_engines("speed", str(batch)) for batch in (1, 32, 128)},
 }

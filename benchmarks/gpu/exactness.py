@@ -103,7 +103,9 @@ async def check(pair: Pair) -> bool:
         verdicts.append("caught" if error > limit else "**not caught**")
         cells = [len(answers) * tokens, "-", "-", f"{error:.2g}", verdicts[-1]]
         results.row([f"control: {name}", *cells])
-    return set(verdicts) <= {"right", "caught"}
+    if not pair.alike():
+        print("\n**The plugin's engine does not have stock's settings.**")
+    return pair.alike() and set(verdicts) <= {"right", "caught"}
 
 
 def _corruptions(

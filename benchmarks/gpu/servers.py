@@ -84,6 +84,10 @@ class Pair:
                         return
             await asyncio.sleep(0.5)
 
+    def alike(self) -> bool:
+        """Whether the plugin has left SGLang's choices as they are for stock."""
+        return _resolved(self.settings["plugin"]) == _resolved(self.settings["stock"])
+
     def describe(self) -> None:
         shape = self.shape
         print(

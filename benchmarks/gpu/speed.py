@@ -27,6 +27,7 @@ class Side:
     url: str
     tail: Tail | None = None
     rates: list[float] = field(default_factory=list)  # of a stream, in tokens/s, for each round
+    lengths: list[float] = field(default_factory=list)  # acceptance lengths, likewise
     right: list[bool] = field(default_factory=list)  # for each of the tail's guesses
     growth: counters.Counters = field(default_factory=dict)
 
@@ -68,26 +69,31 @@ async def _round(pair: Pair, side: Side, prompts: list[list[int]], tokens: int, 
         before = await counters.read(session, gateway)
     answers = await client.generate_all(session, side.url, prompts, tokens)
     side.rates.append(sum(a.decoded for a in answers) / (sum(a.seconds for a in answers) or 1))
+    growth: counters.Counters = {}
     if side.tail:
-        counters.add_growth(side.growth, before, await counters.read(session, gateway))
+        after = await counters.read(session, gateway)
+        counters.add_growth(growth, before, after)
+        counters.add_growth(side.growth, before, after)
         for guessed, answer in zip(guesses, answers, strict=True):
             side.right += [a == b for a, b in zip(guessed, answer.tokens, strict=True)]
+    profile = counters.profile(growth)
+    side.lengths.append(profile.tokens_per_step if profile else 1.0)
     return [answer.tokens for answer in answers] == known
 
 
 def _cells(side: Side, stock: Side, batch: int) -> list[str]:
     profile = counters.profile(side.growth)
-    length = profile.tokens_per_step if profile else 1.0
+    steps = [length / rate for length, rate in zip(side.lengths, side.rates, strict=True) if rate]
     ratios = [own / base for own, base in zip(side.rates, stock.rates, strict=True) if base]
     return [
         side.name,
         _spread([batch * rate for rate in side.rates], "{:.0f}"),
         "-" if side is stock else _spread(ratios, "{:.3f}x"),
-        _spread([1000 * length / rate for rate in side.rates if rate], "{:.2f}"),
+        _spread([1000 * seconds for seconds in steps], "{:.2f}"),
         results.number(profile and 1000 * profile.wait_seconds),
         results.percent(statistics.fmean(side.right) if side.right else None),
         results.percent(profile and profile.accepted_share),
-        results.number(length),
+        _spread(side.lengths, "{:.2f}"),
     ]
 
 
