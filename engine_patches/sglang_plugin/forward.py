@@ -40,8 +40,8 @@ class Forward:
         self._graphs.capture()
         for width in self._widths:
             with self._graphs.using(width):
-                also = runner.model_config.model_is_mrope if width == 1 else self._masked
-                self._host_lengths[width] = bool(runner.attn_backend.needs_cpu_seq_lens or also)
+                masked = self._masked and width > 1
+                self._host_lengths[width] = bool(runner.attn_backend.needs_cpu_seq_lens or masked)
 
     def width_limit(self, batch_size: int) -> int:
         """The widest step that a batch of this size may take."""

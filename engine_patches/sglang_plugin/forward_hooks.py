@@ -7,6 +7,7 @@ from typing import Any
 from ..sglang_patching import around
 
 _RUNNER = "model_executor.model_runner:ModelRunner"
+_BATCH = "model_executor.forward_batch_info:ForwardBatch"
 _CONFIGURATOR = "mem_cache.kv_cache_configurator:KVCacheConfigurator"
 
 BUILD_BACKENDS = f"{_RUNNER}.init_attention_backends"
@@ -19,12 +20,14 @@ STATE_POOL = "mem_cache.memory_pool:HybridReqToTokenPool.__init__"
 WINDOW_PLAN = (
     "layers.attention.flashinfer_backend:FlashInferIndicesUpdaterPrefill.update_sliding_window"
 )
+MROPE = f"{_BATCH}._compute_mrope_positions_decode"
 SHRINK_LORA = "lora.backend.base_backend:BaseLoRABackend.resize_cuda_graph_moe_buffers"
 
 REQUIRED = (
     *(BUILD_BACKENDS, CAPTURE, *RECAPTURES, LOGITS_ROWS, CAPTURE_INPUT),
-    *(KV_BYTES, STATE_POOL, WINDOW_PLAN, SHRINK_LORA),
+    *(KV_BYTES, STATE_POOL, WINDOW_PLAN, MROPE, SHRINK_LORA),
     # Called, not wrapped:
+    f"{_BATCH}.compute_spec_mrope_positions",
     f"{_CONFIGURATOR}._calculate_mamba_ratio",
     "mem_cache.kv_index_translator:KVIndexTranslator.bind_and_verify_backends",
     "model_executor.model_runner_components.attention_backend_setup:build_attention_backends",
@@ -61,6 +64,12 @@ def install() -> None:
         ours = memory.graph_rows(runner.model_config, memory.state_slots(runner))
         return max(original(runner), ours)
 
+    def mrope(original: Callable[..., None], forward_batch: Any, runner: Any, batch: Any) -> None:
+        """Without the host's lengths, a DECODE step gets its positions as a verify step does."""
+        if forward_batch.seq_lens_cpu is not None:
+            return original(forward_batch, runner, batch)
+        forward_batch.compute_spec_mrope_positions(runner, batch, forward_batch.positions)
+
     reserve = memory.Reserve()
     around(KV_BYTES, reserve.kv_bytes)
     around(STATE_POOL, reserve.make_state_pool)
@@ -69,4 +78,5 @@ def install() -> None:
     for name in RECAPTURES:
         around(name, recapture)
     around(LOGITS_ROWS, logits_rows)
+    around(MROPE, mrope)
     around(SHRINK_LORA, lambda *_: False)  # all sets of graphs share these buffers

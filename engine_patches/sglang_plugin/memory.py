@@ -1,6 +1,7 @@
 """The memory that steps with drafts need, which comes out of the KV pool."""
 
 import logging
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -36,12 +37,14 @@ def graph_rows(model_config: Any, slots: int | None) -> int:
     return max(width * widths.graph_sizes(limit)[-1] for width, limit in limits.items())
 
 
-def graph_bytes(model_config: Any, window: int | None, slots: int | None) -> int:
+def _graph_bytes(configurator: Any, slots: int | None) -> int:
     """What the graphs with drafts and their back ends take beyond stock's."""
+    model_config, window = configurator.model_config, configurator.sliding_window_size
     decode = get_exec().graph.cuda_graph_config.decode
     if decode.backend == Backend.DISABLED or not current_platform.capabilities.graph_capture:
         return 0
-    more_rows = max(0, graph_rows(model_config, slots) - max(decode.bs))
+    stock_rows = min(max(decode.bs), _running_requests(configurator))
+    more_rows = max(0, graph_rows(model_config, slots) - stock_rows)
     total: int = more_rows * (ROW_BYTES + 4 * model_config.vocab_size)  # logits are float32
     for width, limit in widths.batch_limits(model_config, slots).items():
         sizes = widths.graph_sizes(limit)
@@ -64,10 +67,21 @@ def _backend_bytes(
         size = rows * context * (4 * kinds + 1) + PLAN_BYTES * kinds * len(sizes)
     elif name in ("aiter", "dsa", "nsa", "wave"):
         size = rows * context * 5
+    elif name.endswith("_mla"):  # they also keep the int32 indices of FlashInfer's MLA back end
+        size = requests * context * 4
     else:  # int32 page tables, for each mode and kind of layer
         tables = 7 if window else 4
         size = requests * (context // get_schedule().page_size + 1) * 4 * tables
     return int(size) + BACKEND_BYTES
+
+
+def _running_requests(configurator: Any) -> int:
+    """The most that the flags and the pool of recurrent states allow."""
+    schedule = get_schedule()
+    limit: int = schedule.max_running_requests or sys.maxsize
+    if configurator.mambaish_config is not None:
+        limit = min(limit, schedule.max_mamba_cache_size // configurator._calculate_mamba_ratio())
+    return limit
 
 
 def state_slots(runner: Any) -> int | None:
@@ -86,7 +100,7 @@ class Reserve:
     """
 
     def __init__(self) -> None:
-        self._slots: int | None = None
+        self._slots = 0  # for recurrent states
 
     def kv_bytes(self, profile: Callable[..., int], configurator: Any, *args: Any) -> int:
         algorithm = configurator.spec_algorithm
@@ -97,8 +111,7 @@ class Reserve:
             configurator.spec_algorithm = algorithm
         ours = self._state_bytes(configurator, available)
         if not configurator.post_capture_kv_active:  # which measures what the graphs have left
-            window = configurator.sliding_window_size
-            ours += graph_bytes(configurator.model_config, window, self._slots)
+            ours += _graph_bytes(configurator, self._slots or None)
         if ours >= available:
             raise ValueError(
                 f"SPECTRE needs {ours / MIB:.0f} MiB of the {available / MIB:.0f} MiB that are left"
@@ -116,12 +129,10 @@ class Reserve:
     def _state_bytes(self, configurator: Any, available: int) -> int:
         if configurator.mambaish_config is None:
             return 0
-        width, schedule = get_spec().speculative_num_draft_tokens, get_schedule()
+        width = get_spec().speculative_num_draft_tokens
         each = width * configurator.mambaish_config.mamba2_cache_params.mamba_cache_per_req
-        running = schedule.max_mamba_cache_size // configurator._calculate_mamba_ratio()
         slots = min(
-            running,
-            schedule.max_running_requests or running,
+            _running_requests(configurator),
             widths.batch_limits(configurator.model_config)[width],
             int(STATE_SHARE * available) // each - 1,
         )

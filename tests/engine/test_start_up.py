@@ -21,6 +21,17 @@ def test_a_width_out_of_range(width):
         settle(SimpleNamespace(speculative_num_draft_tokens=width))
 
 
+def test_the_forward_pass_has_its_hooks_checked_too(monkeypatch):
+    from sglang.srt.model_executor.model_runner import ModelRunner
+
+    from spectre.engine_patches.sglang_plugin import arguments
+
+    monkeypatch.delattr(ModelRunner, "max_decode_logits_rows")
+    arguments._check_hooks(SimpleNamespace(speculative_algorithm=None), lambda _: None)
+    with pytest.raises(RuntimeError, match=r"which lacks \S+max_decode_logits_rows\."):
+        arguments._check_hooks(SimpleNamespace(speculative_algorithm="spectre"), lambda _: None)
+
+
 def test_a_missing_hook_is_named_and_another_version_is_warned_of(monkeypatch, caplog):
     from sglang.srt.layers import sampler
 

@@ -1,0 +1,1 @@
+"""Checks of the GPU path that need no GPU."""
