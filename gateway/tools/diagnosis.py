@@ -37,15 +37,6 @@ class Report:
     advice: list[str] = field(default_factory=list)
 
 
-def _obstacles(settings: dict[str, Any]) -> list[str]:
-    """To the plugin, on an engine that does not have it."""
-    algorithm = settings.get("speculative_algorithm")
-    obstacles = [f"--speculative-algorithm {algorithm}"] if algorithm else []
-    if settings.get("frontend") == "rust":
-        obstacles.append("SGLANG_RUST_SERVER")
-    return [*obstacles, *sglang_support.unsupported(settings)]
-
-
 class Examination:
     def __init__(
         self,
@@ -147,7 +138,7 @@ class Examination:
             hello = await probe_link(self._session, self._endpoint)
         except LinkError as error:
             if error.code == "no_plugin" and settings:
-                self._explain_no_plugin(settings)
+                await self._explain_no_plugin(settings)
             else:
                 self._fault(str(error))
             # A stock engine has the vocabulary that it will have after the restart.
@@ -172,12 +163,12 @@ class Examination:
         if not settings:
             self._advise("real drafts will need SGLang here: no other engine can verify them")
         elif algorithm != "SPECTRE":
-            drop = ", ".join(_obstacles(settings))
+            drop = ", ".join(await self._obstacles(settings))
             self._advise(f"real drafts will need {_PLUGIN}" + (drop and f", and no {drop}"))
             if algorithm:
                 self._advise("it speculates already, so its measured step times are too short")
 
-    def _explain_no_plugin(self, settings: dict[str, Any]) -> None:
+    async def _explain_no_plugin(self, settings: dict[str, Any]) -> None:
         algorithm = settings.get("speculative_algorithm")
         if str(algorithm).upper() == "SPECTRE":
             return self._fault(
@@ -185,8 +176,18 @@ class Examination:
                 " a plugin that failed to load, and look for a proxy in between"
             )
         self._fault(f"missing: {_PLUGIN}")
-        for obstacle in _obstacles(settings):
+        for obstacle in await self._obstacles(settings):
             self._fault(f"in the way: {obstacle}")
+
+    async def _obstacles(self, settings: dict[str, Any]) -> list[str]:
+        """To the plugin, on an engine that does not have it."""
+        algorithm = settings.get("speculative_algorithm")
+        obstacles = [f"--speculative-algorithm {algorithm}"] if algorithm else []
+        if settings.get("frontend") == "rust":
+            obstacles.append("SGLANG_RUST_SERVER")
+        listed = (await self._get("/model_info"))[1].get("architectures")
+        architectures = map(str, listed) if isinstance(listed, list) else ()
+        return [*obstacles, *sglang_support.unsupported(settings, architectures)]
 
     async def _check_tail(self, settings: dict[str, Any]) -> None:
         for name in ("is_embedding", "skip_tokenizer_init"):

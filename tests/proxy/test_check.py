@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import json
+import re
 
 import pytest
 
@@ -62,6 +63,34 @@ async def test_a_stock_target_hears_all_that_its_restart_needs(check, lookalikes
         "has another vocabulary",
     ):
         assert expected in text
+
+
+@pytest.mark.parametrize(
+    ("settings", "architectures", "expected"),
+    [
+        ({}, ["DeepseekV4ForCausalLM"], ["DeepSeek V4 and V4.1"]),
+        ({}, ["Qwen4ExpForConditionalGeneration"], ["Qwen4"]),
+        ({"quantization": "minimax_m3_nvfp4"}, None, ["MiniMax M3.1 in NVFP4"]),
+        (
+            {"kv_cache_dtype": "nvfp4", "attention_backend": "trtllm_mha"},
+            [{}],
+            ["--kv-cache-dtype nvfp4 on trtllm_mha"],
+        ),
+        (
+            {"enable_two_batch_overlap": True, "dcp_size": 2},
+            7,
+            ["--dcp-size above 1", "--enable-two-batch-overlap"],
+        ),
+        ({"attention_backend": "flashinfer"}, ["Gemma3ForCausalLM"], []),
+    ],
+)
+async def test_a_model_or_a_kernel_that_the_plugin_refuses_is_named(
+    check, lookalikes, settings, architectures, expected
+):
+    target = await lookalikes(**settings)
+    target.routes["/model_info"] = lambda: {"architectures": architectures}
+    _, text = await check(pair(target, await lookalikes()))
+    assert re.findall("in the way: (.*)", text) == expected
 
 
 @pytest.mark.parametrize(
