@@ -9,6 +9,7 @@ from tests.engine.servers import PLUGIN, SMALL, Engine, Gateway
 FEATURES = (
     *("--enable-custom-logit-processor", "--enable-metrics", "--enable-cache-report"),
     *("--tool-call-parser", "qwen25", "--chunked-prefill-size", "128", "--enable-response-store"),
+    *("--context-length", "2048"),
 )
 
 

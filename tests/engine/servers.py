@@ -145,15 +145,15 @@ class Engine(Server):
     def __init__(self, model, *flags, log, env=None):
         port, env = free_port(), env or {}
         path = model if Path(model).is_dir() else snapshot(model)
-        if gpus():  # of SGLang's GPU attention back ends, only this one takes float32
-            device = ["--attention-backend", "triton", "--mem-fraction-static", "0.5"]
+        if gpus():  # of SGLang's GPU attention back ends, only Triton's takes float32
+            device = [] if "--dtype" in flags else ["--attention-backend", "triton"]
             if "SPECTRE" not in flags:  # under overlap, stock penalties lag one token behind
                 device.append("--disable-overlap-schedule")
         else:
-            device, env = ["--device", "cpu"], CPU_ENVIRONMENT | env
+            device, env = ["--device", "cpu", "--context-length", 2048], CPU_ENVIRONMENT | env
         command = [Path(sys.executable).with_name("sglang"), "serve", "--model-path", path]
         command += ["--port", port, "--dtype", "float32", "--served-model-name", "model"]
-        command += ["--max-total-tokens", 8192, "--context-length", 2048, *device, *flags]
+        command += ["--max-total-tokens", 8192, *device, *flags]  # engines share the device
         super().__init__(command, port, log, env)
 
     def _spawn(self, log):
