@@ -110,12 +110,12 @@ def decode(
     heads, value_size, key_size = initial_state.shape[1:]
     qk, v = mixed_qkv.tensor_split([-heads * value_size], 1)
     q, k = (
-        _for_value_heads(x.unflatten(1, (-1, key_size)), heads, use_qk_l2norm_in_kernel)
+        _for_value_heads(torch.unflatten(x, 1, (-1, key_size)), heads, use_qk_l2norm_in_kernel)
         for x in qk.chunk(2, 1)
     )
     g, beta = fused_gdn_gating(A_log, a, b, dt_bias)
     state = initial_state[ssm_state_indices].float()
-    out[:, 0] = _step(state, q * scale, k, v.unflatten(1, (heads, -1)), g[0], beta[0])
+    out[:, 0] = _step(state, q * scale, k, torch.unflatten(v, 1, (heads, -1)), g[0], beta[0])
     initial_state[ssm_state_indices] = state.to(initial_state.dtype)
     return out, initial_state
 

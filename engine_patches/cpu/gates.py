@@ -41,10 +41,10 @@ def split_grouped(
 ) -> tuple[torch.Tensor, ...]:
     """Qwen3-Next's projections come grouped by key head. Returns qkv, z, b and a."""
     values = num_heads_v // num_heads_qk * head_v
-    groups = mixed_qkvz.unflatten(1, (num_heads_qk, -1))
-    q, k, v, z = (x.flatten(1) for x in groups.split([head_qk, head_qk, values, values], 2))
-    b, a = (x.flatten(1) for x in mixed_ba.unflatten(1, (num_heads_qk, -1)).chunk(2, 2))
-    return torch.cat([q, k, v], 1), z.unflatten(1, (num_heads_v, head_v)), b, a
+    groups = torch.unflatten(mixed_qkvz, 1, (num_heads_qk, -1))
+    q, k, v, z = (x.flatten(1) for x in torch.split(groups, [head_qk, head_qk, values, values], 2))
+    b, a = (x.flatten(1) for x in torch.unflatten(mixed_ba, 1, (num_heads_qk, -1)).chunk(2, 2))
+    return torch.cat([q, k, v], 1), torch.unflatten(z, 1, (num_heads_v, head_v)), b, a
 
 
 def split_contiguous(
@@ -57,5 +57,5 @@ def split_contiguous(
 ) -> tuple[torch.Tensor, ...]:
     """The same for Qwen3.5, whose projections come one after the other."""
     qkv, z = mixed_qkvz.tensor_split([-num_heads_v * head_v], 1)
-    parts = qkv, z.unflatten(1, (num_heads_v, head_v)), *mixed_ba.chunk(2, 1)
+    parts = qkv, torch.unflatten(z, 1, (num_heads_v, head_v)), *mixed_ba.chunk(2, 1)
     return tuple(part.contiguous() for part in parts)

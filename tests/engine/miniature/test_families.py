@@ -10,6 +10,7 @@ import torch
 
 from spectre.engine_patches.protocol import Draft
 from tests.engine.miniature import families, sabotage
+from tests.engine.miniature.checks import Ahead
 from tests.engine.miniature.families import FAMILIES, RECURRENT, WINDOW
 from tests.engine.miniature.traffic import CONTEXT, Known, prompt, request
 from tests.engine.scripted import KINDS, Scripted
@@ -23,11 +24,10 @@ FLAGS = (
 # By default a sliding-window pool takes slots back only every 128 tokens.
 ENVIRONMENT = {"SGLANG_SWA_EVICTION_INTERVAL": "4"}
 # The plugin's flags and variables.
+PAGED, LAZY = ("--page-size", 16), ("--mamba-radix-cache-strategy", "extra_buffer_lazy")
 SETUPS = {
-    "as-on-a-gpu": (
-        ("--page-size", 16),
-        {"SPECTRE_CPU_OVERLAP": "1", sabotage.CAPTURED_WIDTHS: "1"},
-    ),
+    "as-on-a-gpu": (PAGED, sabotage.AS_ON_A_GPU),
+    "lazy-checkpoints": ((*PAGED, *LAZY), sabotage.AS_ON_A_GPU),
     "cpu-defaults": ((), {}),
 }
 
@@ -51,6 +51,8 @@ def reference(family, model, new_log):
 
 @pytest.fixture(scope="class", params=SETUPS)
 def engine(request, family, model, reference, new_log, tmp_path_factory):
+    if request.param == "lazy-checkpoints" and family != RECURRENT[0]:
+        pytest.skip("one model with recurrent state is enough")
     flags, env = SETUPS[request.param]
     flags = *PLUGIN, *FLAGS, "--chunked-prefill-size", CHUNK, *flags
     env = ENVIRONMENT | sabotage.environment(tmp_path_factory.mktemp("plugin")) | env
@@ -92,6 +94,10 @@ def test_stock_agrees_with_transformers(family, known):
     assert len(tokens) > 50  # a model that repeats itself would hide a wrong context
 
 
+def scripted(engine, kind, script):
+    return (Ahead if kind == "ahead" else Scripted)(engine.url, kind, script)
+
+
 def uncached(body):
     return body | {"cache_salt": secrets.token_hex(8)}
 
@@ -126,10 +132,15 @@ def conversations(reference):
     turns = {"drafted": whole, "undrafted": whole}
     output = reference.wait().post("/generate", whole)["output_ids"]
     new = [at for at, token in enumerate(output) if token not in output[:at]]
-    near = sorted(new, key=lambda at: abs(len(OPENING) + at - 2 * CHUNK))[:5]
-    turns |= {f"stop{at}": request(OPENING, 48, stop_token_ids=[output[at]]) for at in near}
+    near = sorted(new, key=lambda at: abs(len(OPENING) + at - 2 * CHUNK))[:4]
+    # Two, so that at least one nearly always falls inside a run.
+    later = [at for at in new if len(OPENING) + at >= 2 * CHUNK + 16][:2]
+    for name, places in {"near": near, "later": later}.items():
+        assert places
+        turns |= {f"{name}{at}": request(OPENING, 48, stop_token_ids=[output[at]]) for at in places}
     firsts = Known(reference, turns)
-    script = {(name, tuple(OPENING)): [output] for name in turns if name != "undrafted"}
+    script = {(name, tuple(OPENING)): [output] for name in turns}
+    script["undrafted", tuple(OPENING)] = [[]]
     script["drafted", tuple(OPENING)] = [output[:-3]]  # no run goes past the end of this one
     seconds = {
         name: request([*OPENING, *answer["output_ids"], 5], 8, logprobs=True, ignore_eos=True)
@@ -139,10 +150,10 @@ def conversations(reference):
 
 
 class TestPlugin:
-    @pytest.mark.parametrize("kind", KINDS)
+    @pytest.mark.parametrize("kind", [*KINDS, "ahead"])
     async def test_answers_equal_stock_beside_untagged_requests(self, engine, known, kind):
         others = list(known.bodies)[1::3]
-        async with Scripted(engine.url, kind, known.script) as drafter:
+        async with scripted(engine, kind, known.script) as drafter:
             answers = await asyncio.gather(
                 *(post(drafter, "/generate", uncached(known.bodies[name])) for name in others),
                 *(drafter.generate(name, uncached(body)) for name, body in known.bodies.items()),
@@ -181,21 +192,28 @@ class TestPlugin:
         assert len(list(itertools.groupby(drafted))) >= 4
         assert 0 < drafter.accepted[name] < drafter.verified[name]
 
+    @pytest.mark.parametrize("kind", ["right", "ahead"])
     async def test_a_second_turn_reuses_what_speculation_left_in_the_cache(
-        self, family, engine, conversations
+        self, family, engine, conversations, kind
     ):
         """Past a stop inside an accepted run, KV and recurrent state have run ahead."""
         firsts, script, seconds = conversations
-        async with Scripted(engine.url, "right", script | seconds.script) as drafter:
+        overlap = not engine.settings()["disable_overlap_schedule"]
+        if kind == "ahead" and not overlap:
+            pytest.skip("no step is in flight while the next is scheduled")
+        # Without overlap, SGLang takes no checkpoints of recurrent state during an answer.
+        prompt_only = ("near",) if overlap else ("near", "later")
+        async with scripted(engine, kind, script | seconds.script) as drafter:
             for name, body in firsts.bodies.items():
                 salt = uncached({})
                 firsts.check(name, await drafter.generate(name, body | salt))
                 await drafter.all_closed()
-                assert (drafter.accepted[name] > 0) == (name != "undrafted")
+                if kind == "right":
+                    assert (drafter.accepted[name] > 0) == (name != "undrafted")
                 answer = await drafter.generate(name, seconds.bodies[name] | salt)
                 seconds.check(name, answer)
-                cached = answer["meta_info"]["cached_tokens"]
-                if not name.startswith("stop"):
-                    assert cached >= 2 * CHUNK
-                else:  # recurrent state that has run ahead is of no use, unlike the prompt's
-                    assert cached >= (CHUNK if family in RECURRENT else len(OPENING))
+                least = len(OPENING) if name.startswith("near") else 2 * CHUNK
+                if family in RECURRENT and name.startswith(prompt_only):
+                    least = CHUNK
+                assert answer["meta_info"]["cached_tokens"] >= least, name
+        assert sum(drafter.accepted.values()) > 0
