@@ -1,6 +1,7 @@
 """Each family of models as a target: stock equals transformers, and the plugin equals stock."""
 
 import asyncio
+import functools
 import itertools
 import random
 import secrets
@@ -12,6 +13,7 @@ from spectre.engine_patches.protocol import Draft
 from tests.engine.miniature import families, sabotage
 from tests.engine.miniature.checks import Ahead
 from tests.engine.miniature.families import FAMILIES, RECURRENT, WINDOW
+from tests.engine.miniature.models import SIZES
 from tests.engine.miniature.traffic import CONTEXT, Known, prompt, request
 from tests.engine.scripted import KINDS, Scripted
 from tests.engine.servers import PLUGIN, Engine
@@ -23,13 +25,6 @@ FLAGS = (
 )
 # By default a sliding-window pool takes slots back only every 128 tokens.
 ENVIRONMENT = {"SGLANG_SWA_EVICTION_INTERVAL": "4"}
-# The plugin's flags and variables.
-PAGED, LAZY = ("--page-size", 16), ("--mamba-radix-cache-strategy", "extra_buffer_lazy")
-SETUPS = {
-    "as-on-a-gpu": (PAGED, sabotage.AS_ON_A_GPU),
-    "lazy-checkpoints": ((*PAGED, *LAZY), sabotage.AS_ON_A_GPU),
-    "cpu-defaults": ((), {}),
-}
 
 
 @pytest.fixture(scope="module", params=FAMILIES)
@@ -49,14 +44,12 @@ def reference(family, model, new_log):
         yield engine
 
 
-@pytest.fixture(scope="class", params=SETUPS)
+@pytest.fixture(scope="class")
 def engine(request, family, model, reference, new_log, tmp_path_factory):
-    if request.param == "lazy-checkpoints" and family != RECURRENT[0]:
-        pytest.skip("one model with recurrent state is enough")
-    flags, env = SETUPS[request.param]
+    flags, env = request.cls.flags, request.cls.env
     flags = *PLUGIN, *FLAGS, "--chunked-prefill-size", CHUNK, *flags
-    env = ENVIRONMENT | sabotage.environment(tmp_path_factory.mktemp("plugin")) | env
-    with Engine(model, *flags, log=new_log(f"{family}-{request.param}"), env=env) as engine:
+    env = ENVIRONMENT | sabotage.environment(tmp_path_factory.mktemp("plugin")) | (env or {})
+    with Engine(model, *flags, log=new_log(f"{family}-{request.cls.__name__}"), env=env) as engine:
         yield engine.wait()
 
 
@@ -128,7 +121,8 @@ OPENING = prompt(random.Random(1), 2 * CHUNK - 20)
 @pytest.fixture(scope="module")
 def conversations(reference):
     """First turns that cross a checkpoint or stop around it, their script, and second turns."""
-    whole = request(OPENING, 48, ignore_eos=True)
+    endless = functools.partial(request, OPENING, 48, logit_bias={SIZES["eos_token_id"]: -100})
+    whole = endless()
     turns = {"drafted": whole, "undrafted": whole}
     output = reference.wait().post("/generate", whole)["output_ids"]
     new = [at for at, token in enumerate(output) if token not in output[:at]]
@@ -137,7 +131,7 @@ def conversations(reference):
     later = [at for at in new if len(OPENING) + at >= 2 * CHUNK + 16][:2]
     for name, places in {"near": near, "later": later}.items():
         assert places
-        turns |= {f"{name}{at}": request(OPENING, 48, stop_token_ids=[output[at]]) for at in places}
+        turns |= {f"{name}{at}": endless(stop_token_ids=[output[at]]) for at in places}
     firsts = Known(reference, turns)
     script = {(name, tuple(OPENING)): [output] for name in turns}
     script["undrafted", tuple(OPENING)] = [[]]
@@ -149,7 +143,9 @@ def conversations(reference):
     return firsts, script, Known(reference, seconds)
 
 
-class TestPlugin:
+class Cases:
+    """A subclass gives the plugin's flags and variables."""
+
     @pytest.mark.parametrize("kind", [*KINDS, "ahead"])
     async def test_answers_equal_stock_beside_untagged_requests(self, engine, known, kind):
         others = list(known.bodies)[1::3]
@@ -199,8 +195,6 @@ class TestPlugin:
         """Past a stop inside an accepted run, KV and recurrent state have run ahead."""
         firsts, script, seconds = conversations
         overlap = not engine.settings()["disable_overlap_schedule"]
-        if kind == "ahead" and not overlap:
-            pytest.skip("no step is in flight while the next is scheduled")
         # Without overlap, SGLang takes no checkpoints of recurrent state during an answer.
         prompt_only = ("near",) if overlap else ("near", "later")
         async with scripted(engine, kind, script | seconds.script) as drafter:
@@ -217,3 +211,16 @@ class TestPlugin:
                     least = CHUNK
                 assert answer["meta_info"]["cached_tokens"] >= least, name
         assert sum(drafter.accepted.values()) > 0
+
+
+class TestWithCpuDefaults(Cases):
+    flags, env = (), None
+
+
+class TestAsOnAGpu(Cases):
+    flags, env = ("--page-size", 16), sabotage.AS_ON_A_GPU
+
+
+@pytest.mark.parametrize("family", ["qwen3-next"], indirect=True)
+class TestWithLazyCheckpoints(TestAsOnAGpu):
+    flags = (*TestAsOnAGpu.flags, "--mamba-radix-cache-strategy", "extra_buffer_lazy")
