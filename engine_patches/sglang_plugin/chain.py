@@ -75,3 +75,21 @@ def plan_as_prefill(
         total += width * len(lengths)
         lengths, host_lengths = lengths + width, host_lengths + width
     update(updater, requests, lengths, host_lengths, total, *rest, **options)
+
+
+def attend_as_decode(
+    attend: Callable[..., Any], backend: Any, q: Any, k: Any, v: Any, *args: Any, **options: Any
+) -> Any:
+    """Gives a chain's rows the sliding window of Triton's decode kernel.
+
+    That is one token shorter than the prefill kernel's, so a draft would change the answer.
+    """
+    layer, forward_batch = args[:2]
+    window = layer.sliding_window_size
+    if window is None or window < 0 or not isinstance(forward_batch.spec_info, ChainInput):
+        return attend(backend, q, k, v, *args, **options)
+    layer.sliding_window_size = backend.sliding_window_size - 1
+    try:
+        return attend(backend, q, k, v, *args, **options)
+    finally:
+        layer.sliding_window_size = window

@@ -20,12 +20,13 @@ STATE_POOL = "mem_cache.memory_pool:HybridReqToTokenPool.__init__"
 WINDOW_PLAN = (
     "layers.attention.flashinfer_backend:FlashInferIndicesUpdaterPrefill.update_sliding_window"
 )
+TRITON_ATTEND = "layers.attention.triton_backend:TritonAttnBackend.forward_extend"
 MROPE = f"{_BATCH}._compute_mrope_positions_decode"
 SHRINK_LORA = "lora.backend.base_backend:BaseLoRABackend.resize_cuda_graph_moe_buffers"
 
 REQUIRED = (
     *(BUILD_BACKENDS, CAPTURE, *RECAPTURES, LOGITS_ROWS, CAPTURE_INPUT),
-    *(KV_BYTES, STATE_POOL, WINDOW_PLAN, MROPE, SHRINK_LORA),
+    *(KV_BYTES, STATE_POOL, WINDOW_PLAN, TRITON_ATTEND, MROPE, SHRINK_LORA),
     # Called, not wrapped:
     f"{_BATCH}.compute_spec_mrope_positions",
     f"{_CONFIGURATOR}._calculate_mamba_ratio",
@@ -41,10 +42,14 @@ REQUIRED = (
 @functools.cache
 def install() -> None:
     """In a scheduler, after the weights are loaded and before the pools are made."""
+    from sglang.srt.runtime_context import attention_backends
+
     from . import chain, graphs, memory, widths
 
     around(CAPTURE_INPUT, chain.input_for_capture)
     around(WINDOW_PLAN, chain.plan_as_prefill)
+    if attention_backends()[1] == "triton":
+        around(TRITON_ATTEND, chain.attend_as_decode)
     if not widths.stock_decode():
         return  # SGLang's own set-up for one width is all that is needed
 

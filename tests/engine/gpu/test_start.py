@@ -12,6 +12,8 @@ import pytest
 from tests.engine.gpu.shapes import RECURRENT, SHAPES
 from tests.engine.servers import PLUGIN
 
+pytestmark = pytest.mark.engine
+
 MIB, GIB = 1 << 20, 1 << 30
 # SGLang's allowances for what a fake cannot count: a graph's activations, and the driver's memory.
 ROW_BYTES, GRAPH_BYTES = 2 * MIB, 8 * MIB
