@@ -102,6 +102,7 @@ class Step(Struct, frozen=True, omit_defaults=True):
     width: Count
     rows: Count  # tokens in the forward pass, padding included
     waited: Seconds = 0.0
+    max_width: Count = 0  # the widest step that a batch of this size may take; 0: any
 
 
 class Verdict(Message, frozen=True, kw_only=True, tag="verdict"):

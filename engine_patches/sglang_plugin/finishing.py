@@ -8,19 +8,35 @@ from typing import Any
 
 from sglang.srt.speculative.spec_utils import mamba_track_grid
 
+from .requests import constants_of
 
-def cut_runs(runs: list[list[int]], batch: Any) -> None:
+
+def cut_runs(runs: list[list[int]], processor: Any, result: Any, batch: Any) -> None:
     for req, run in zip(batch.reqs, runs, strict=True):
-        if len(run) > 1 and not (req.finished() or req.is_retracted):
+        if len(run) > 1 and _may_end(req, run) and not (req.finished() or req.is_retracted):
             surplus = len(run) - _length_until_finished(req, run)
             if surplus:
                 del run[-surplus:]
                 req.kv.kv_committed_len -= surplus
-                if req.kv.holds_mamba and not _has_sound_checkpoint(req, batch, len(run), surplus):
+                if req.kv.holds_mamba and not _has_sound_checkpoint(
+                    req, processor.tree_cache, len(run), surplus
+                ):
                     req.skip_radix_cache_insert = True
 
 
-def _has_sound_checkpoint(req: Any, batch: Any, kept: int, surplus: int) -> bool:
+def _may_end(req: Any, run: list[int]) -> bool:
+    """A quick test that spares most runs the check of each token."""
+    params = req.sampling_params
+    return bool(
+        params.stop_strs
+        or params.stop_regex_strs
+        or req.to_finish
+        or len(req.output_ids) + len(run) > params.max_new_tokens
+        or not constants_of(req).stop_tokens.isdisjoint(run)
+    )
+
+
+def _has_sound_checkpoint(req: Any, cache: Any, kept: int, surplus: int) -> bool:
     """The live recurrent state has run past the end, so only an earlier checkpoint can be cached.
 
     SGLang finds this step's checkpoint from the cut length and the uncut count. So none may lie
@@ -28,7 +44,7 @@ def _has_sound_checkpoint(req: Any, batch: Any, kept: int, surplus: int) -> bool
     """
     if req.kv.mamba_ping_pong_track_buffer is None:
         return False
-    start, interval = req.seqlen - 1, mamba_track_grid(batch.tree_cache.page_size)
+    start, interval = req.seqlen - 1, mamba_track_grid(cache.page_size)
     return bool((start - surplus) // interval == (start + kept + surplus) // interval)
 
 

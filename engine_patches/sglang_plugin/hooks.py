@@ -91,4 +91,4 @@ def install_scheduler() -> None:
 
     after(START_SCHEDULER, start)
     around(PENALIZERS, without_penalizers)
-    after(RESOLVE_TOKENS, lambda runs, _, result, batch: finishing.cut_runs(runs, batch))
+    after(RESOLVE_TOKENS, finishing.cut_runs)

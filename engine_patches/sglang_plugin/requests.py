@@ -11,47 +11,51 @@ from ..target.draft_table import TrackedRequest
 from ..verify.settings import Settings
 from .tagging import take_note
 
-ATTRIBUTE = "spectre_identity"  # on SGLang's request, so that it outlasts a retraction
+ATTRIBUTE = "spectre_constants"  # on SGLang's request, so that it outlasts a retraction
 
 
-class Identity(NamedTuple):
+class Constants(NamedTuple):
+    """Worked out at a request's first prefill."""
+
     tag: str
     seed: int
+    stop_tokens: set[int]
 
 
-def identify(req: Any, entropy: object) -> None:
+def set_constants(req: Any, entropy: object) -> None:
     """`entropy` seeds a request that has no seed. It has to be the same on all ranks."""
     if not hasattr(req, ATTRIBUTE):
         note = take_note(req.sampling_params)
         seed = req.sampling_params.sampling_seed
         key = (entropy, req.rid) if seed is None else (seed, note.sample)
         digest = blake2b(repr(key).encode(), digest_size=8).digest()
-        setattr(req, ATTRIBUTE, Identity(note.tag, int.from_bytes(digest, signed=True)))
+        seed = int.from_bytes(digest, signed=True)
+        setattr(req, ATTRIBUTE, Constants(note.tag, seed, _stop_tokens(req)))
 
 
-def identity_of(req: Any) -> Identity:
-    identity: Identity = getattr(req, ATTRIBUTE)
-    return identity
+def constants_of(req: Any) -> Constants:
+    constants: Constants = getattr(req, ATTRIBUTE)
+    return constants
 
 
 def settings_of(req: Any) -> Settings:
     params = req.sampling_params
     return Settings(
-        seed=identity_of(req).seed,
+        seed=constants_of(req).seed,
         temperature=_temperature(params),
         top_k=params.top_k,
         top_p=params.top_p,
         min_p=params.min_p,
         penalties=(params.frequency_penalty, params.presence_penalty, params.repetition_penalty),
         min_tokens=params.min_new_tokens,
-        stop_tokens=_stop_tokens(req) if params.min_new_tokens else (),
+        stop_tokens=constants_of(req).stop_tokens,
         logit_bias={int(token): bias for token, bias in (params.logit_bias or {}).items()},
     )
 
 
 def tracked(req: Any) -> TrackedRequest | None:
     """None for a request that takes no drafts."""
-    tag, params = identity_of(req).tag, req.sampling_params
+    tag, params = constants_of(req).tag, req.sampling_params
     constrained = req.grammar is not None
     if (
         not tag
@@ -84,10 +88,10 @@ def _temperature(params: Any) -> float:
 
 
 def _stop_tokens(req: Any) -> set[int]:
-    tokenizer = req.tokenizer
-    sets = req.sampling_params.stop_token_ids, req.eos_token_ids
-    tokens = {tokenizer.eos_token_id}.union(*filter(None, sets))
-    return tokens.union(tokenizer.additional_stop_token_ids or ()) - {None}
+    sets = [req.sampling_params.stop_token_ids, req.eos_token_ids]
+    if (tokenizer := req.tokenizer) is not None:
+        sets += [[tokenizer.eos_token_id], tokenizer.additional_stop_token_ids]
+    return {token for tokens in sets for token in tokens or () if token is not None}
 
 
 def _salt(req: Any) -> str | None:

@@ -80,7 +80,8 @@ class SchedulerHook:
             try:
                 self._sweep(table)
                 self._take(table, messages)
-                if table.requests:
+                batch_size = len(self._scheduler.running_batch.reqs)
+                if table.requests and self._worker.width_limit(batch_size) > 1:
                     self._plan(table, others, lambda: pull(receiver) or [])
             except Exception as error:
                 self.fail(error)
@@ -115,7 +116,9 @@ class SchedulerHook:
     ) -> None:
         now, layout, step = time.monotonic(), launched.layout, None
         if launched.complete is None:
-            step = self._timer.ended(now, len(launched.members.slots), layout.width, layout.rows)
+            size = len(launched.members.slots)
+            limit = self._worker.width_limit(size)
+            step = self._timer.ended(now, size, layout.width, layout.rows, limit)
         else:
             self._timer.restart(now)
         if (table := self._table) and table.requests:

@@ -60,6 +60,7 @@ class SpectreWorker(BaseSpecWorker):  # type: ignore[misc]
         self.plan: Plan | None = None
         self.in_flight: deque[Launched] = deque()  # one at a launch, and two just after it
         self._forward = Forward(target_worker)
+        self.width_limit = self._forward.width_limit
         self._prefills = 0
 
     def init_cuda_graphs(self) -> None:
@@ -113,7 +114,7 @@ class SpectreWorker(BaseSpecWorker):  # type: ignore[misc]
         """The first token is drawn like the others, so that one seed covers the whole answer."""
         self._prefills += 1
         for req in batch.reqs:
-            requests.identify(req, (self._target_worker.random_seed, self._prefills))
+            requests.set_constants(req, (self._target_worker.random_seed, self._prefills))
         slots = batch.req_pool_indices_cpu.numpy()
         self._slots.begin(batch.reqs, slots, batch.seq_lens_cpu.numpy())
         members, layout = self._slots.members(batch), Layout.padded_to(1, len(slots), self.device)

@@ -38,9 +38,9 @@ class StepTimer:
     def launched(self, now: float) -> None:
         self._launches.append(now - self._planned_at)
 
-    def ended(self, now: float, batch: int, width: int, rows: int) -> Step:
+    def ended(self, now: float, batch: int, width: int, rows: int, max_width: int = 0) -> Step:
         """A step's seconds and its wait add up to the time since the last one ended."""
-        step = Step(max(0.0, now - self._started), batch, width, rows, self._waited)
+        step = Step(max(0.0, now - self._started), batch, width, rows, self._waited, max_width)
         self._steps[width].append(step.seconds)
         self.restart(now)
         return step

@@ -41,6 +41,7 @@ class Planner:
         self.round_trip = FIRST_ROUND_TRIP
         self._lookup_profit = 0.0  # tokens a round, from matches that begin at a verdict
         self._rounds = self._longest = 0
+        self._max_width = MAX_DRAFT_TOKENS  # that the engine allows at its present batch size
         self._drafted_rows = 0.0  # for each sequence, lately
         self.set_widths((FIRST_LENGTH + 1,))
 
@@ -109,6 +110,7 @@ class Planner:
         self.batch = max(1, step.batch)
         self._drafted_rows += 0.2 * (step.rows / self.batch - 1 - self._drafted_rows)
         self._longest = max(self._longest, step.width - 1)
+        self._max_width = step.max_width or MAX_DRAFT_TOKENS
         self._rounds += 1
         if prompt_answer:
             self.observe_round_trip(step.waited)
@@ -124,8 +126,13 @@ class Planner:
         if not (tracks or crowd) or not self.step_time:
             return
         self.batch = max(self.batch, len(tracks))
+        if self._max_width == 1:
+            self.plan = policy.Plan(0, False, False, 1 / self.step(self.batch))
+            self.limit, self.prices, self.probing = 0, None, False
+            return
         # A little further at a time: past what was measured, the step time is only a hope.
         lengths = self._lengths[: 2 + sum(length <= self._longest for length in self._lengths)]
+        lengths = [length for length in lengths if length < self._max_width] or lengths[:1]
         trying = self._rounds % TRY_EVERY == 0
         self.plan = self._plan([track for track in tracks if track.tail], crowd, lengths, trying)
         self.probing = not self.plan.length and self._rounds % PROBE_EVERY == 0
@@ -196,7 +203,8 @@ class Planner:
         if trying and plan.length:
             at = self._lengths.index(plan.length) + (1 if self._rounds // TRY_EVERY % 2 else -1)
             length = self._lengths[min(max(at, 0), len(self._lengths) - 1)]
-            plan = policy.appraise(outlook, length, self.settings.mode)
+            if length < self._max_width:
+                plan = policy.appraise(outlook, length, self.settings.mode)
         return plan
 
     def _prices(self, longest: int, discount: float) -> tuple[float, ...]:

@@ -89,3 +89,15 @@ def test_a_sequence_with_a_prediction_leaves_the_crowd_and_is_looked_up():
     world.rate(200)
     assert sizes[9:11] == [32, 31]
     assert world.tally["lookup"] > 100
+
+
+def test_it_drafts_no_more_than_the_engine_verifies_at_this_batch_size():
+    knowing = World("auto", **GPU | {"widths": (1, 3)}, **QUICK).rate(200)
+    assert World("auto", **GPU, **QUICK, max_width=3).rate(200) > 0.98 * knowing
+
+
+@pytest.mark.parametrize("mode", ["auto", "ordinary"])
+def test_a_batch_too_large_for_drafts_gets_no_calls(mode):
+    world = World(mode, **GPU, **QUICK, max_width=1)
+    assert world.rate(200) > 0.98 / GPU["step"](32)
+    assert world.spent["calls"] < 10

@@ -83,6 +83,7 @@ class World:
         faults=0.0,
         crowd=0.0,
         tails=("tail",),
+        max_width=0,
         **settings,
     ):
         self.planner = Planner(Settings(mode, **settings))
@@ -94,6 +95,7 @@ class World:
         self._streams, self._widths, self._faults = streams, list(widths), faults
         self._events, self._order, self._tail_free = [], itertools.count(), 0.0
         self._random, self._scripts, self._opened = random.Random(0), {}, itertools.count(1)
+        self._max_width = max_width
         self.table.link_changed("gateway", 0)
         self.core.handle(TailsChanged(tuple(map(Offer, tails))))
 
@@ -120,13 +122,17 @@ class World:
                 self._advance(min([self.now + patience + 1e-9, *(e[0] for e in self._events[:1])]))
             waited = self.now - started
             drafts = planned(self.table)
+            if self._max_width:
+                drafts = {slot: draft[: self._max_width - 1] for slot, draft in drafts.items()}
             width = next(w for w in self._widths if w > max(map(len, drafts.values()), default=0))
             rows = len(running) + sum(map(len, drafts.values()))
             if len(self._widths) < self._widths[-1]:
                 rows = len(running) * width
             seconds = self._step(rows) * self._random.uniform(0.95, 1.05)
             self._advance(self.now + seconds)
-            self._commit(running, drafts, Step(seconds, len(running), width, rows, waited))
+            self._commit(
+                running, drafts, Step(seconds, len(running), width, rows, waited, self._max_width)
+            )
             self.modes[self.planner.plan.mode] += 1
             self.spent.update(steps=len(running), rounds=1, rows=rows, step=seconds, wait=waited)
             seconds_in_all += len(running) * (self.now - started)

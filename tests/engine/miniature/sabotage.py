@@ -72,14 +72,14 @@ def _raise_when(owner, name, condition):
 
 
 def _bias():
-    from spectre.engine_patches.sglang_plugin.requests import identity_of
+    from spectre.engine_patches.sglang_plugin.requests import constants_of
     from spectre.engine_patches.sglang_plugin.worker import SpectreWorker
 
     sample = SpectreWorker._sample
 
     def biased(worker, batch, output, sampler, chains, masks):
         for index, req in enumerate(batch.reqs):
-            if identity_of(req).tag.endswith(".biased"):
+            if constants_of(req).tag.endswith(".biased"):
                 draft = chains.tokens[index, 1 : chains.lengths[index]]
                 output.next_token_logits[sampler.layout.grid()[index, : len(draft)], draft] += BIAS
         return sample(worker, batch, output, sampler, chains, masks)
