@@ -83,6 +83,8 @@ class Drafting:
             for job in reading:
                 if job.draft.tokens:  # a call with the same context reads its last token again
                     self.memory.share(job.stream, job.stream.read - 1)
+                elif job.stream.unread <= few:  # a draft pass will read the rest
+                    self.memory.share(job.stream, job.stream.read)
         for job in started:
             if not job.missing:
                 self._finish(job)

@@ -166,6 +166,16 @@ async def test_a_rollback_into_the_shared_prefix_reads_little_again(tail):
     assert guess.usage.cached == 10 * families.WINDOW
 
 
+async def test_a_system_prompt_is_cached_once_two_streams_have_had_it(tail):
+    """The first stream keeps no sliding window at that place, so the second has to."""
+    rng = random.Random(11)
+    system = ids(rng, 3 * families.WINDOW)
+    for stream in range(3):
+        open_both(tail, stream, [*system, stream, *ids(rng, 5 * families.WINDOW)])
+        (guess,) = await agree(tail, [Request(stream, (), 2)])
+    assert guess.usage.cached == len(system)
+
+
 async def test_a_prefix_is_shared_only_within_its_salt(tail):
     prompt = ids(random.Random(2), 96)
 
@@ -335,7 +345,7 @@ async def test_streams_give_way_in_a_small_sliding_window_pool(start):
             engine = await sglang.probe(session, Endpoint(server.wait().url, API_KEY), "")
             assert engine.facts.plugin
             tail = Tail(server, session, engine.facts)
-            prompts = [ids(rng, 200) for _ in range(6)]
+            prompts = [ids(rng, 200) for _ in range(3)]  # the full pool has room for these
             alone = await tail.generate(prompts, 40)
             await tail.flush()
             for stream in range(4):  # with their drafts they hold nearly all of that pool
