@@ -3,8 +3,8 @@
 Timers go around SGLang's methods before our plugin wraps them, and again afterwards. What lies
 between the two is the plugin's.
 
-A GPU's host runs neither the model nor the kernel, which on a CPU would empty the processor's caches
-at every step. So both are left out: every token is 0, and so every draft of zeros is accepted.
+A GPU's host runs neither the model nor the kernel, which on a CPU would empty the processor's
+caches at every step. So both are left out: every token is 0, and every draft is accepted.
 """
 
 import json

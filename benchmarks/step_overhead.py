@@ -2,8 +2,8 @@
 
     python -m benchmarks.step_overhead [--against CHECKOUT]
 
-The engine runs as on a GPU: with the overlap scheduler and padded widths. Every request is tagged,
-and gets a draft after every verdict. CHECKOUT is another release, which takes turns with this one.
+The engine runs as on a GPU: with the overlap scheduler and padded widths. Tagged requests get a
+draft after every verdict. CHECKOUT is another release, which takes turns with this one.
 """
 
 import argparse
@@ -29,7 +29,12 @@ from tests.engine.servers import PLUGIN, Server, free_port
 BATCH, TOKENS = 128, 400
 *OTHER_CORES, SCHEDULER_CORE = sorted(os.sched_getaffinity(0))
 # Each case's draft length, and the seconds that the target may wait for a draft.
-CASES = {"no drafts": (0, 0.0), "drafts ahead": (32, 0.0), "waits for drafts": (7, 1.0)}
+CASES = {
+    "untagged": (0, 0.0),
+    "no drafts": (0, 0.0),
+    "drafts ahead": (32, 0.0),
+    "waits for drafts": (7, 1.0),
+}
 
 
 class Drafter(Scripted):
@@ -76,7 +81,10 @@ async def measure(engines: dict[str, Server], rounds: int) -> dict:
                 log = engine.log.with_name("steps")
                 log.write_text("")
                 async with Drafter(engine.url, recorder.answers, length, wait) as drafter:
-                    await drafter.generate("r", body)
+                    if case == "untagged":
+                        await asyncio.to_thread(engine.post, "/generate", body)
+                    else:
+                        await drafter.generate("r", body)
                     await drafter.all_closed()
                 steps = [json.loads(line) for line in log.read_text().split("\n")[:-1]]
                 full = [s for s in steps if (s["batch"], s["width"]) == (BATCH, 8 if length else 1)]

@@ -85,7 +85,7 @@ class Opened(Message, frozen=True, kw_only=True, tag="opened"):
     cache_salt: str | None = None
 
 
-class Commit(Struct, frozen=True, omit_defaults=True):
+class Commit(Struct, frozen=True, omit_defaults=True, gc=False):
     """What one step did for one sequence."""
 
     sequence: Count

@@ -106,9 +106,9 @@ class Forward:
             batch.seq_lens, batch.seq_lens_cpu, batch.seq_lens_sum, batch.spec_info = before
 
     def _verify(self, batch: Any, layout: Layout) -> Any:
-        positions = batch.seq_lens[layout.owners] + layout.depths
-        table = batch.req_to_token_pool.req_to_token
-        batch.out_cache_loc = table[batch.req_pool_indices[layout.owners], positions].long()
+        positions = batch.seq_lens.index_select(0, layout.owners).add_(layout.depths)
+        requests = batch.req_pool_indices.index_select(0, layout.owners)
+        batch.out_cache_loc = batch.req_to_token_pool.req_to_token[requests, positions].long()
         batch.forward_mode = ForwardMode.TARGET_VERIFY
         positions.clamp_(max=self._context_length - 1)  # padding can run past the last position
         info = chain.ChainInput(batch.input_ids, positions, layout.width)

@@ -1,6 +1,5 @@
 """What the plugin reads from SGLang's requests."""
 
-from array import array
 from hashlib import blake2b, sha256
 from typing import Any, NamedTuple
 
@@ -66,7 +65,7 @@ def tracked(req: Any) -> TrackedRequest | None:
     return TrackedRequest(
         tag=tag,
         prompt=req.origin_input_ids_unpadded,
-        output=array("q", req.output_ids),
+        output=list(req.output_ids),
         sampling=Sampling(_temperature(params), params.max_new_tokens, constrained),
         cache_salt=_salt(req),
     )

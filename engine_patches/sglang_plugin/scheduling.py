@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 from sglang.srt.runtime_context import get_parallel
 from sglang.utils import TypeBasedDispatcher
 
+from ..protocol import Step
 from ..target.draft_table import DraftTable
 from ..target.drafts import Ints
 from ..target.links import outgoing
@@ -75,14 +76,10 @@ class SchedulerHook:
         messages = pull(receiver)
         if messages is None:
             return None
-        others = [message for message in messages if not isinstance(message, ipc.FROM_LINKS)]
-        if table := self._table:
+        others = _not_ours(messages)
+        if (table := self._table) and (table.requests or messages):
             try:
-                self._sweep(table)
-                self._take(table, messages)
-                batch_size = len(self._scheduler.running_batch.reqs)
-                if table.requests and self._worker.width_limit(batch_size) > 1:
-                    self._plan(table, others, lambda: pull(receiver) or [])
+                self._next_step(table, messages, others, lambda: pull(receiver) or [])
             except Exception as error:
                 self.fail(error)
         now = time.monotonic()
@@ -111,19 +108,25 @@ class SchedulerHook:
     def launched(self) -> None:
         self._timer.launched(time.monotonic())
 
-    def committed(
-        self, launched: "Launched", slots: Ints, tokens: Ints, counts: Ints, verified: Ints
-    ) -> None:
-        now, layout, step = time.monotonic(), launched.layout, None
-        if launched.complete is None:
-            size = len(launched.members.slots)
-            limit = self._worker.width_limit(size)
-            step = self._timer.ended(now, size, layout.width, layout.rows, limit)
-        else:
+    @property
+    def tracking(self) -> bool:
+        return bool(self._reqs)
+
+    def ended(self, launched: "Launched") -> Step | None:
+        """None for a prefill."""
+        now, size, layout = time.monotonic(), len(launched.members.slots), launched.layout
+        if launched.complete is not None:
             self._timer.restart(now)
-        if (table := self._table) and table.requests:
+            return None
+        limit = self._worker.width_limit(size)
+        return self._timer.ended(now, size, layout.width, layout.rows, limit)
+
+    def committed(
+        self, slots: Ints, tokens: Ints, counts: Ints, verified: Ints, step: Step | None
+    ) -> None:
+        if table := self._table:
             try:
-                table.commit(slots, tokens, counts, verified, step, now)
+                table.commit(slots, tokens, counts, verified, step, time.monotonic())
                 self._flush(table)
             except Exception as error:
                 self.fail(error)
@@ -135,22 +138,38 @@ class SchedulerHook:
             logger.error("SPECTRE turns speculation off after a fault", exc_info=error)
             self._send(ipc.Fault(cause=type(error).__name__))
 
-    def _plan(self, table: DraftTable, others: list[Any], pull: Callable[[], list[Any]]) -> None:
+    def _next_step(
+        self, table: DraftTable, messages: list[Any], others: list[Any], pull: Callable[[], Any]
+    ) -> None:
         """Takes drafts for as long as is useful, and adds what all ranks must know to `others`."""
         running = self._worker.in_flight[0] if self._worker.in_flight else None
-        if not others and self._decodes_next():
-            if running and table.asked_to_wait():
-                others.append(ipc.Drain())  # the wait depends on that step, and must not hold it
-                return
-            started = time.monotonic()
-            while not others and (seconds := self._timeout(table, running)) > 0:
-                if self._socket.poll(max(1, round(seconds * 1000))):
-                    messages = pull()
-                    others += [each for each in messages if not isinstance(each, ipc.FROM_LINKS)]
-                    self._take(table, messages)
-            if not running:
-                self._timer.waited(time.monotonic() - started)
-        if plan := table.plan():
+        takes_drafts = self._worker.width_limit(len(self._scheduler.running_batch.reqs)) > 1
+        may_wait = takes_drafts and self._decodes_next()
+
+        def must_drain() -> bool:
+            """A wait depends on the step in flight, and must not hold back its tokens."""
+            return bool(running and may_wait and not others and table.asked_to_wait())
+
+        if must_drain():
+            self._take(table, messages)
+            others.append(ipc.Drain())
+            return
+        for slot in requests.departed(self._reqs):
+            self._close(table, slot)  # a request that comes back is opened afresh
+        if running:
+            table.running(running.members.slots, running.layout.width)
+        self._take(table, messages)
+        started = time.monotonic()
+        while may_wait and not others and (seconds := self._timeout(table, running)) > 0:
+            if self._socket.poll(max(1, round(seconds * 1000))):
+                messages = pull()
+                others += _not_ours(messages)
+                self._take(table, messages)
+        if not running:
+            self._timer.waited(time.monotonic() - started)
+        if must_drain():
+            others.append(ipc.Drain())
+        elif takes_drafts and (plan := table.plan()):
             others.append(ipc.NextStep(plan=plan))
 
     def _decodes_next(self) -> bool:
@@ -168,14 +187,6 @@ class SchedulerHook:
             return 0.0
         # A millisecond at a time, in case the step ends sooner than the last ones did.
         return 0.001 if self._timer.slack(now, running.layout.width) >= 0.001 else 0.0
-
-    def _sweep(self, table: DraftTable) -> None:
-        """Closes what has left the batch. A request that comes back is opened afresh."""
-        for slot in requests.departed(self._reqs):
-            self._close(table, slot)
-        if self._reqs and self._worker.in_flight:
-            running = self._worker.in_flight[0]
-            table.running(running.members.slots, running.layout.width)
 
     def _close(self, table: DraftTable, slot: int) -> None:
         finished = self._reqs.pop(slot).finished_reason
@@ -199,3 +210,7 @@ class SchedulerHook:
 
     def _take_drain(self, _: ipc.Drain) -> None:
         self._draining = True
+
+
+def _not_ours(messages: list[Any]) -> list[Any]:
+    return [message for message in messages if not isinstance(message, ipc.FROM_LINKS)]

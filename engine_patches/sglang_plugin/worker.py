@@ -22,7 +22,7 @@ from sglang.srt.speculative.ngram_info import NgramVerifyInput
 from ..target.drafts import Plan
 from ..verify import Accepted
 from ..verify.layout import Layout
-from ..verify.line_up import Chains, last_tokens, line_up
+from ..verify.line_up import Chains, line_up, padded_runs
 from ..verify.sampler import Sampler
 from ..verify.transfer import HostCopy, record_event
 from . import requests
@@ -93,6 +93,9 @@ class SpectreWorker(BaseSpecWorker):  # type: ignore[misc]
         """Waits for the oldest step in flight, and reports its tokens."""
         step = self.in_flight.popleft()
         step.result.copy_done.synchronize()
+        timing = self.hook.ended(step)
+        if step.layout.width == 1 and not self.hook.tracking:
+            return
         slots = step.members.slots
         counts = step.result.accept_lens.numpy()
         tokens = step.result.next_token_ids.numpy().reshape(len(slots), -1)
@@ -100,7 +103,7 @@ class SpectreWorker(BaseSpecWorker):  # type: ignore[misc]
         kept = self._slots.unchanged(step.members)
         if step.complete is not None:
             kept &= step.complete
-        if not kept.all():
+        if np.count_nonzero(kept) < len(kept):
             slots, tokens, counts, verified = (
                 slots[kept],
                 tokens[kept],
@@ -108,7 +111,8 @@ class SpectreWorker(BaseSpecWorker):  # type: ignore[misc]
                 verified[kept],
             )
         self._slots.seq_lens[slots] += counts - 1
-        self.hook.committed(step, slots, tokens, counts, verified)
+        if self.hook.tracking:
+            self.hook.committed(slots, tokens, counts, verified, timing)
 
     def _prefill(self, batch: Any) -> Any:
         """The first token is drawn like the others, so that one seed covers the whole answer."""
@@ -162,20 +166,20 @@ class SpectreWorker(BaseSpecWorker):  # type: ignore[misc]
 
     def _chains(self, batch: Any, members: Members, positions: Any) -> tuple[Layout, Chains]:
         """Chooses the step's width on the host, and its tokens on the device."""
-        relay, count = batch.spec_info, len(members.slots)
-        last_step = Accepted(relay.accept_lens, relay.accept_tokens.view(count, -1))
+        count = len(members.slots)
+        last_runs = batch.spec_info.accept_tokens.view(count, -1)
         plan = self.plan and self.plan.for_batch(members.slots)
         wanted = 1 + int(plan.expected.max()) if plan else 1
         width = self._forward.padded_width(batch, wanted)
         if plan is None or wanted == 1 or width == 1:
             layout = Layout.padded_to(width or 1, count, self.device)
             ones = Layout.padded_to(1, count, self.device).full_lengths
-            return layout, Chains(last_tokens(last_step).expand(-1, layout.width), ones)
+            return layout, Chains(last_runs[:, -layout.width :].flip(1), ones)
         if width or plan.lag:
             layout = Layout.padded_to(width or wanted, count, self.device)
         else:  # the host knows every length, and attention takes any
             layout = Layout(1 + plan.expected, self.device)
-        return layout, line_up(plan, layout.width, positions, last_step)
+        return layout, line_up(plan, layout.width, positions, last_runs)
 
     def _give_host_lengths(self, batch: Any, members: Members, width: int) -> None:
         """The host knows the lengths, unless the step in flight has drafts."""
@@ -207,7 +211,6 @@ class SpectreWorker(BaseSpecWorker):  # type: ignore[misc]
 
     def _result(self, output: Any, accepted: Accepted, seq_lens: torch.Tensor) -> Any:
         widest, width = self.speculative_num_draft_tokens, accepted.tokens.shape[1]
-        relayed = torch.nn.functional.pad(accepted.tokens, (0, widest - width))
         return GenerationBatchResult(
             logits_output=output.logits_output,
             can_run_cuda_graph=output.can_run_cuda_graph,
@@ -222,7 +225,7 @@ class SpectreWorker(BaseSpecWorker):  # type: ignore[misc]
             next_draft_input=NgramVerifyInput(
                 draft_token_num=widest,
                 new_seq_lens=seq_lens,
-                accept_tokens=relayed.flatten(),
+                accept_tokens=padded_runs(accepted, widest).contiguous().view(-1),
                 accept_lens=accepted.counts,
             ),
         )

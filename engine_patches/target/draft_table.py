@@ -4,7 +4,6 @@ A request is known by its slot, the engine's index for it while it runs. The tab
 arrays by slot, so that a step costs about the same at any batch size.
 """
 
-from array import array
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -37,7 +36,7 @@ IDLE_TOKENS = 8
 class TrackedRequest:
     tag: str
     prompt: Sequence[int]
-    output: "array[int]"  # the table adds to it
+    output: list[int]  # the table adds to it
     sampling: Sampling
     cache_salt: str | None = None
     number: int = field(init=False, default=0)
@@ -110,8 +109,9 @@ class DraftTable:
     def offer(self, gateway: str, drafts: PackedDrafts) -> None:
         """Replaces the drafts of those sequences that are open and this gateway's."""
         theirs, count = self._slots_by_number.get(gateway, {}), len(drafts.sequences)
-        slots = np.array([theirs.get(number, -1) for number in drafts.sequences])
-        rows = slice(None) if slots.min() >= 0 else slots >= 0
+        found = [theirs.get(number, -1) for number in drafts.sequences]
+        slots = np.array(found)
+        rows = slots >= 0 if -1 in found else slice(None)
         slots = slots[rows]
         tokens = np.frombuffer(drafts.tokens, np.int64).reshape(count, -1)[rows]
         limits = np.frombuffer(drafts.limits, np.int64).reshape(count, -1)[rows]
@@ -122,10 +122,9 @@ class DraftTable:
         self._length[slots] = np.frombuffer(drafts.lengths, np.int64)[rows]
         self._wait[slots] = np.frombuffer(drafts.waits)[rows]
         self._agrees[slots] = True
-        for row in (positions < self._answer_length[slots]).nonzero()[0].tolist():
-            slot = int(slots[row])
-            since = self.requests[slot].output[positions[row] :][:MAX_DRAFT_TOKENS]
-            self._agrees[slot] = tokens[row, : len(since)].tolist() == since.tolist()
+        late = (positions < self._answer_length[slots]).nonzero()[0]
+        if len(late):
+            self._agrees[slots[late]] = self._start_alike(slots[late], tokens[late])
 
     def running(self, slots: Ints, width: int) -> None:
         """Notes the step in flight. Call it before the drafts that this step has are replaced."""
@@ -143,44 +142,48 @@ class DraftTable:
         self._lag = 0
         if step:
             self._step_seconds = step.seconds
-        if not (tracked := self._tracked[slots]).all():
+        if np.count_nonzero(tracked := self._tracked[slots]) < len(slots):
             slots, tokens = slots[tracked], tokens[tracked]
             counts, verified = counts[tracked], verified[tracked]
-        positions = self._answer_length[slots]
+        positions, steps = self._answer_length[slots], self._steps[: tokens.shape[1]]
+        committed = steps < counts[:, None]
+        if np.count_nonzero(self._agrees):
+            offsets = (positions - self._position[slots])[:, None] + steps
+            drafted = self._tokens.take(
+                slots[:, None] * self._tokens.shape[1] + offsets, mode="clip"
+            )
+            differs = (drafted != tokens) & committed & (offsets >= 0)
+            self._agrees[slots[differs.nonzero()[0]]] = False
         self._answer_length[slots] = positions + counts
         self._committed_at[slots] = now
-        offsets = (positions - self._position[slots])[:, None] + self._steps[: tokens.shape[1]]
-        drafted = self._tokens[slots[:, None], offsets.clip(0, MAX_DRAFT_TOKENS)]
-        checked = (offsets >= 0) & (self._steps[: tokens.shape[1]] < counts[:, None])
-        self._agrees[slots[((drafted != tokens) & checked).any(1)]] = False
 
-        commits = defaultdict(list)
-        columns = (column.tolist() for column in (slots, positions, tokens, counts, verified))
-        for slot, position, run, count, checked_count in zip(*columns, strict=True):
-            request = self.requests[slot]
-            del run[count:]
-            request.output.fromlist(run)
-            commit = Commit(request.number, position, tuple(run), checked_count)
-            commits[request.gateway].append(commit)
-        for gateway, theirs in commits.items():
+        flat, start = tuple(tokens[committed].tolist()), 0
+        by_gateway = defaultdict(list)
+        columns = slots.tolist(), positions.tolist(), counts.cumsum().tolist(), verified.tolist()
+        for slot, position, end, checked in zip(*columns, strict=True):
+            request, run = self.requests[slot], flat[start:end]
+            request.output += run
+            by_gateway[request.gateway].append(Commit(request.number, position, run, checked))
+            start = end
+        for gateway, theirs in by_gateway.items():
             self._post(gateway, Verdict(commits=tuple(theirs), step=step))
 
     def asked_to_wait(self) -> bool:
         """Whether the next step may have to wait, depending on what the step in flight commits."""
-        return bool(self._wait.any())
+        return bool(np.count_nonzero(self._wait))
 
     def expects_drafts(self) -> bool:
         """Whether a gateway has drafted lately, so that more is likely to come."""
         lately = self._answer_length <= self._position + self._length + IDLE_TOKENS
-        return bool((lately & (self._length > 0)).any())
+        return bool(np.count_nonzero(self._length[lately]))
 
     def wait_timeout(self, now: float) -> float:
         """Seconds that the next step should still wait for drafts, with no step in flight."""
         slots = self._wait.nonzero()[0]
+        slots = slots[self._passed(slots) >= self._length[slots]]  # their drafts are used up
         if not len(slots):
             return 0.0
-        used_up = self._passed(slots) >= self._length[slots]
-        slots = slots[used_up & (self._room(slots) > 0) & (self._answer_length[slots] > 0)]
+        slots = slots[(self._room(slots) > 0) & (self._answer_length[slots] > 0)]
         cap = min(MAX_WAIT_CAP, max(MIN_WAIT_CAP, WAIT_STEPS * self._step_seconds))
         left = self._committed_at[slots] + np.minimum(self._wait[slots], cap) - now
         self._wait[slots[left <= 0]] = 0  # a frozen drafter costs one wait, not one a step
@@ -194,10 +197,20 @@ class DraftTable:
         passed = self._passed(slots)
         limits = self._usable(slots, passed, lag + 1)
         expected = limits[np.arange(len(slots)), self._in_flight[slots] if lag else 0]
-        if not expected.any():
+        if not np.count_nonzero(expected):
             return None
         tokens = self._token_windows[slots, passed, : lag + self._max_width - 1]
-        return Plan(slots, self._answer_length[slots], limits, tokens, expected)
+        rows = np.concatenate((self._answer_length[slots, None], limits, tokens), axis=1)
+        return Plan(lag, slots, expected, rows)
+
+    def _start_alike(self, slots: Ints, drafts: Ints) -> list[bool]:
+        """Whether each draft starts with what was committed since its position."""
+        columns = slots.tolist(), self._position[slots].tolist(), drafts.tolist()
+        return [
+            (since := self.requests[slot].output[position : position + len(draft)])
+            == draft[: len(since)]
+            for slot, position, draft in zip(*columns, strict=True)
+        ]
 
     def _passed(self, slots: Ints) -> Ints:
         """How many tokens of each draft are committed: the most possible, if it does not apply."""
@@ -207,7 +220,8 @@ class DraftTable:
 
     def _room(self, slots: Ints) -> Ints:
         """How many draft tokens each answer can still take, beside the step's own token."""
-        return self._max_length[slots] - self._answer_length[slots] - 1
+        room: Ints = self._max_length[slots] - self._answer_length[slots] - 1
+        return room
 
     def _usable(self, slots: Ints, passed: Ints, starts: int) -> Ints:
         """[slots, starts]: the tokens to verify once 0, 1, ... more of each draft are committed."""

@@ -47,26 +47,20 @@ def pack(drafts: Collection[Draft]) -> PackedDrafts:
 class Plan(NamedTuple):
     """The drafts for the next step, which the device lines up against the step in flight."""
 
+    lag: int  # the width of the step in flight; 0 with none
     slots: Ints  # [n], ascending
-    positions: Ints  # [n]: the length of the answer as the host knows it
-    # [n, lag + 1]: how many tokens to verify, by how many the step in flight commits. The lag is
-    # that step's width, or 0 with none in flight.
-    limits: Ints
-    tokens: Ints  # [n, lag + longest draft]: the draft from `positions` on
-    expected: Ints  # [n]: the entry of `limits` that applies if the draft is right so far
-
-    @property
-    def lag(self) -> int:
-        return int(self.limits.shape[1] - 1)
+    expected: Ints  # [n]: the tokens that each will verify, if its draft is right so far
+    # [n, 1 + (lag + 1) + (lag + longest draft)], as the device gets it:
+    # - the length of the answer as the host knows it;
+    # - how many tokens to verify, by how many the step in flight commits;
+    # - the draft, from that length on.
+    rows: Ints
 
     def for_batch(self, slots: Ints) -> "Plan":
         """A row for each of these slots, in their order. Those with no draft verify nothing."""
-        rows = np.minimum(self.slots.searchsorted(slots), len(self.slots) - 1)
-        found = self.slots[rows] == slots
-        return Plan(
-            slots,
-            self.positions[rows],
-            self.limits.take(rows, 0) * found[:, None],
-            self.tokens.take(rows, 0),
-            self.expected[rows] * found,
-        )
+        places = self.slots.searchsorted(slots)
+        missing = self.slots.take(places, mode="clip") != slots
+        expected = self.expected.take(places, mode="clip")
+        rows = self.rows.take(places, 0, mode="clip")
+        expected[missing] = rows[missing] = 0
+        return Plan(self.lag, slots, expected, rows)

@@ -19,32 +19,32 @@ class Chains(NamedTuple):
     lengths: Tensor  # int32 [B]: how many of those count
 
 
-def last_tokens(last_step: Accepted) -> Tensor:
-    """int64 [B, 1]."""
-    return last_step.tokens.gather(1, last_step.counts[:, None].long() - 1).long()
+def padded_runs(accepted: Accepted, width: int) -> Tensor:
+    """int64 [B, width]: the tokens that a step committed, and then the last of them again."""
+    tokens = accepted.tokens.long()
+    if tokens.shape[1] == 1:
+        return tokens.expand(-1, width)
+    return tokens.gather(1, _steps(width, tokens.device).minimum(accepted.counts[:, None] - 1))
 
 
-def line_up(plan: Plan, width: int, positions: Tensor, last_step: Accepted) -> Chains:
+def line_up(plan: Plan, width: int, positions: Tensor, last_runs: Tensor) -> Chains:
     """Keeps the rest of each draft that agrees with what the step in flight commits.
 
-    `plan` has a row for each sequence. `positions` are the answers' lengths, and `last_step` is
-    what each sequence's last step committed, whoever drafted for it.
+    `plan` has a row for each sequence, and `positions` are the answers' lengths. `last_runs` are
+    the `padded_runs` of each sequence's last step, whoever drafted for it.
     """
     lag, device = plan.lag, positions.device
-    lengths = np.minimum(plan.limits, width - 1) + 1
-    columns = plan.positions[:, None], lengths, plan.tokens[:, : lag + width - 1]
-    uploaded = to_device(np.concatenate(columns, axis=1), device)
-    known, length_by_count, drafts = uploaded.split_with_sizes([1, lag + 1, lag + width - 1], 1)
-    if not lag:
-        tokens = torch.cat((last_tokens(last_step), drafts), 1)
-        return Chains(tokens, length_by_count[:, 0].int())
-
-    # 0 for a sequence that is not in the step in flight.
-    passed = (positions[:, None] - known).clamp_(0, lag)
-    differs = (drafts[:, :lag] != last_step.tokens[:, :lag]) & (_steps(lag, device) < passed)
-    kept = length_by_count.gather(1, passed)[:, 0].masked_fill_(differs.any(1), 1)
-    rest = drafts.gather(1, passed + _steps(width - 1, device))
-    return Chains(torch.cat((last_tokens(last_step), rest), 1), kept.int())
+    rows = plan.rows[:, : 2 * lag + width + 1].copy()
+    rows[:, 1 : lag + 2] = np.minimum(rows[:, 1 : lag + 2] + 1, width)
+    known, lengths, drafts = to_device(rows, device).split_with_sizes(
+        [1, lag + 1, lag + width - 1], 1
+    )
+    if lag:
+        passed = (positions[:, None] - known).clamp_(0, lag)  # 0 if not in the step in flight
+        differs = (drafts[:, :lag] != last_runs[:, :lag]) & (_steps(lag, device) < passed)
+        lengths = lengths.gather(1, passed).masked_fill_(differs.any(1, keepdim=True), 1)
+        drafts = drafts.gather(1, passed + _steps(width - 1, device))
+    return Chains(torch.cat((last_runs[:, -1:], drafts), 1), lengths.int().view(-1))
 
 
 @functools.cache

@@ -1,7 +1,6 @@
 """Drafts by position, the capped wait, and what each link may see."""
 
 import random
-from array import array
 
 import numpy as np
 import pytest
@@ -11,14 +10,14 @@ from spectre.engine_patches.protocol import MAX_DRAFT_TOKENS, Closed, Draft, Ope
 from spectre.engine_patches.target.draft_table import IDLE_TOKENS, DraftTable, TrackedRequest
 from spectre.engine_patches.target.drafts import pack
 from spectre.engine_patches.verify import Accepted
-from spectre.engine_patches.verify.line_up import line_up
+from spectre.engine_patches.verify.line_up import line_up, padded_runs
 from tests.speculation.world import commit, planned
 
 SLOT, WIDTH = 3, 5
 
 
 def request(length=50, tag="gateway.1"):
-    return TrackedRequest(tag, (7,), array("q"), Sampling(0, length))
+    return TrackedRequest(tag, (7,), [], Sampling(0, length))
 
 
 def tracking(length=50):
@@ -165,14 +164,14 @@ def test_the_device_lines_drafts_up_as_a_host_that_had_waited_would(seed):
             offer(table, drafts[slot])
         plan = table.plan()
         commit(table, in_flight, None, now=0.0)
-        outputs = {slot: table.requests[slot].output.tolist() for slot in slots}
+        outputs = {slot: table.requests[slot].output[:] for slot in slots}
         chains = dict.fromkeys(slots, ())
         if plan:
             plan = plan.for_batch(np.array(slots))
             runs = [(last_runs[slot] + [0] * WIDTH)[:WIDTH] for slot in slots]
             counts = [len(last_runs[slot]) for slot in slots]
             positions = torch.tensor([len(outputs[slot]) for slot in slots])
-            last_step = Accepted(torch.tensor(counts), torch.tensor(runs))
+            last_step = padded_runs(Accepted(torch.tensor(counts), torch.tensor(runs)), WIDTH)
             tokens, lengths = line_up(plan, WIDTH, positions, last_step)
             assert tokens[:, 0].tolist() == [outputs[slot][-1] for slot in slots]
             for row, slot in enumerate(slots):

@@ -3,7 +3,6 @@
 import heapq
 import itertools
 import random
-from array import array
 from collections import Counter
 
 import numpy as np
@@ -34,7 +33,7 @@ def planned(table):
     """The next step's drafts by slot, with no step in flight."""
     if (plan := table.plan()) is None:
         return {}
-    rows = zip(plan.slots.tolist(), plan.tokens.tolist(), plan.expected.tolist(), strict=True)
+    rows = zip(plan.slots.tolist(), plan.rows[:, 2:].tolist(), plan.expected.tolist(), strict=True)
     return {slot: tuple(tokens[:count]) for slot, tokens, count in rows if count}
 
 
@@ -112,7 +111,7 @@ class World:
             next(self._order)
             running[slot] = self._scripts[next(self._opened)] = script
             sampling = Sampling(0, len(script.answer))
-            self.table.open(slot, TrackedRequest("gateway.1", script.prompt, array("q"), sampling))
+            self.table.open(slot, TrackedRequest("gateway.1", script.prompt, [], sampling))
         self._flush()
         self._advance(self.now + 1.0)
         self._commit(running, {}, None)

@@ -92,10 +92,10 @@ def _read_early():
     from spectre.engine_patches.sglang_plugin import worker
     from spectre.engine_patches.verify.transfer import HostCopy
 
-    last_tokens = worker.last_tokens
+    padded_runs = worker.padded_runs
 
-    def through_the_host(last_step):
-        tokens = last_tokens(last_step)
-        return tokens.new_tensor(HostCopy(tokens)._copy.tolist())
+    def through_the_host(accepted, width):
+        runs = padded_runs(accepted, width)
+        return runs.new_tensor(HostCopy(runs)._copy.tolist())
 
-    worker.last_tokens = through_the_host
+    worker.padded_runs = through_the_host
