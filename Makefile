@@ -18,6 +18,7 @@ GENERIC_LLAMA := $(CURDIR)/.venv/llama.cpp
 PYTEST := PATH="$(CURDIR)/$(BIN):$$PATH:$(GENERIC_LLAMA)/bin" $(BIN)/pytest
 PLUGIN_TESTS := $(addprefix tests/engine/,miniature test_drafter_plugin.py test_endpoint.py \
 	test_exactness.py)
+GPU_TESTS := tests/engine/gpu
 VALIDATORS := $(CURDIR)/.venv/validators
 # With package lists of its own, it needs no root and changes nothing.
 OWN_APT := apt-get -qq -o Dir::State::Lists="$(CURDIR)/build/apt" -o Dir::Cache="$(CURDIR)/build/apt" \
@@ -44,7 +45,7 @@ ifdef ARGS
 	$(PYTEST) $(ARGS)
 else
 	$(MAKE) --jobs 2 --keep-going --output-sync test-plugins test-rest
-	$(PYTEST) --durations=10 tests/engine $(addprefix --ignore ,$(PLUGIN_TESTS))
+	$(PYTEST) --durations=10 tests/engine $(addprefix --ignore ,$(PLUGIN_TESTS) $(GPU_TESTS))
 endif
 
 # These two run side by side. The other engine tests need a real tail's drafts to come in time.
@@ -53,6 +54,7 @@ test-plugins:
 
 test-rest:
 	$(PYTEST) --durations=10 --ignore tests/engine
+	$(PYTEST) --durations=10 $(GPU_TESTS)
 
 # On a GPU where there is one, with SGLang's own attention, CUDA graphs and overlap scheduler.
 exactness: $(READY)

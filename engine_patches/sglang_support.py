@@ -1,6 +1,6 @@
 """What the target's plugin refuses. It imports no SGLang, for `spectre check`."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 # SGLang runs these only under some of its own algorithms.
@@ -12,7 +12,7 @@ _MODELS = {
 _BACKENDS = ("flex_attention", "hpc_ops")
 
 
-def unsupported(settings: Mapping[str, Any], architectures: Iterable[str] = ()) -> list[str]:
+def unsupported(settings: Mapping[str, Any], architectures: Collection[str] = ()) -> list[str]:
     """What the plugin refuses to start with, given /server_info and /model_info's architectures."""
 
     def over_one(name: str) -> bool:
@@ -27,8 +27,14 @@ def unsupported(settings: Mapping[str, Any], architectures: Iterable[str] = ()) 
         "--tokenizer-worker-num above 1": over_one("tokenizer_worker_num"),
         "--attn-dp-size above 1": over_one("attn_dp_size"),
         "--dcp-size above 1": over_one("dcp_size"),
+        "--dwdp-size above 1": over_one("dwdp_size"),
+        "--startup-weight-load-mode overlap": settings.get("startup_weight_load_mode") == "overlap",
         "--disaggregation-mode": settings.get("disaggregation_mode") not in (None, "null"),
         "--weight-cache-mode": settings.get("weight_cache_mode") not in (None, "off"),
+        # Their graphs for verify steps attend past the model's chunk.
+        "Llama 4 on FlashAttention": (
+            "Llama4ForConditionalGeneration" in architectures and bool({"fa3", "fa4"} & {*backends})
+        ),
         "MiniMax M3.1 in NVFP4": settings.get("quantization") == "minimax_m3_nvfp4",
         "--kv-cache-dtype nvfp4 on trtllm_mha": (
             settings.get("kv_cache_dtype") == "nvfp4" and backends[0] == "trtllm_mha"
@@ -39,6 +45,8 @@ def unsupported(settings: Mapping[str, Any], architectures: Iterable[str] = ()) 
         "enable_deterministic_inference",
         "enable_dp_attention",
         "enable_kv_cache_sharding",
+        "enable_layernorm_sp",
+        "enable_paged_experts",
         "enable_pdmux",
         "enable_two_batch_overlap",
         "enable_unified_memory",

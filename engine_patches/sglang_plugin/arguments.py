@@ -13,7 +13,7 @@ NAME = "SPECTRE"
 DEFAULT_WIDTH = 8
 RECURRENT_WIDTH = 4  # each row of a step keeps a whole recurrent state
 MAX_WIDTH = 64
-REPLAYSSM_REQUESTS = 48  # SGLang's limit under its own algorithms
+ONE_WIDTH_REQUESTS = 48  # SGLang's limit under its own algorithms
 
 # SGLang's steps that choose graph sizes, the attention back end and the page size.
 _STOCK_STEPS = (
@@ -106,8 +106,8 @@ def settle(args: Any) -> None:
         ("enable_mixed_chunk", False, "SGLang cannot verify inside a prefill"),
     ]
     replays = args.enable_linear_replayssm or args.enable_linear_replayssm_spec
-    if replays and args.max_running_requests is None:
-        settings.append(("max_running_requests", REPLAYSSM_REQUESTS, "ReplaySSM needs a limit"))
+    if (replays or args.enable_hisparse) and args.max_running_requests is None:
+        settings.append(("max_running_requests", ONE_WIDTH_REQUESTS, "every step is the widest"))
     for name, value, reason in settings:
         if getattr(args, name) != value:
             logger.warning("SPECTRE sets --%s to %s: %s", name.replace("_", "-"), value, reason)

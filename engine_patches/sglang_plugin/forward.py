@@ -48,16 +48,18 @@ class Forward:
         limits = self._graphs.batch_limits
         return max(width for width in self._widths if batch_size <= limits.get(width, batch_size))
 
-    def padded_width(self, batch: Any, rows: int) -> int | None:
+    def padded_width(self, batch: Any, rows: int, longest: int) -> int | None:
         """The width of a step whose longest sequence wants `rows`; None if it needs no padding.
 
-        It is less than `rows` where the batch is too large for that many.
+        It is less than `rows` where the batch is too large for that many, or where padding would
+        take a sequence of `longest` tokens past the context, at which the graphs' page tables end.
         """
         # SGLang reads hidden states as if all sequences were equally wide.
         if self._ragged and not batch.return_hidden_states:
             return None
-        rows = min(rows, self.width_limit(len(batch.reqs)))
-        return next(width for width in self._widths if width >= rows)
+        most = min(self.width_limit(len(batch.reqs)), self._context_length - longest)
+        allowed = [width for width in self._widths if width <= most] or self._widths[:1]
+        return next((width for width in allowed if width >= rows), allowed[-1])
 
     def needs_host_lengths(self, width: int) -> bool:
         """Whether `run` needs an exact `batch.seq_lens_cpu` at this width."""

@@ -16,6 +16,7 @@ RECAPTURES = (f"{_RUNNER}.init_decode_cuda_graph", f"{_RUNNER}._recapture_elasti
 LOGITS_ROWS = f"{_RUNNER}.max_decode_logits_rows"
 CAPTURE_INPUT = "model_executor.runner.decode_cuda_graph_runner:DecodeCudaGraphRunner.get_spec_info"
 KV_BYTES = f"{_CONFIGURATOR}._profile_available_bytes"
+ROW_HEADROOM = "mem_cache.kv_cache_configurator:get_req_to_token_extra_context_len"
 STATE_POOL = "mem_cache.memory_pool:HybridReqToTokenPool.__init__"
 WINDOW_PLAN = (
     "layers.attention.flashinfer_backend:FlashInferIndicesUpdaterPrefill.update_sliding_window"
@@ -26,7 +27,7 @@ SHRINK_LORA = "lora.backend.base_backend:BaseLoRABackend.resize_cuda_graph_moe_b
 
 REQUIRED = (
     *(BUILD_BACKENDS, CAPTURE, *RECAPTURES, LOGITS_ROWS, CAPTURE_INPUT),
-    *(KV_BYTES, STATE_POOL, WINDOW_PLAN, TRITON_ATTEND, MROPE, SHRINK_LORA),
+    *(KV_BYTES, ROW_HEADROOM, STATE_POOL, WINDOW_PLAN, TRITON_ATTEND, MROPE, SHRINK_LORA),
     # Called, not wrapped:
     f"{_BATCH}.compute_spec_mrope_positions",
     f"{_CONFIGURATOR}._calculate_mamba_ratio",
@@ -42,10 +43,13 @@ REQUIRED = (
 @functools.cache
 def install() -> None:
     """In a scheduler, after the weights are loaded and before the pools are made."""
-    from sglang.srt.runtime_context import attention_backends
+    from sglang.srt.runtime_context import attention_backends, get_spec
 
     from . import chain, graphs, memory, widths
 
+    # SGLang allocates two steps ahead, but at page size 1 a request's row has room for only one.
+    widest = get_spec().speculative_num_draft_tokens
+    around(ROW_HEADROOM, lambda headroom: max(headroom(), 2 * widest + 4))
     around(CAPTURE_INPUT, chain.input_for_capture)
     around(WINDOW_PLAN, chain.plan_as_prefill)
     if attention_backends()[1] == "triton":

@@ -25,11 +25,9 @@ def add_logprobs(batch: Any, output: Any, layout: Layout, accepted: Accepted) ->
     asking = [index for index, req in enumerate(batch.reqs) if req.return_logprob]
     if not asking:
         return
-    index, width, info = (
-        to_device(np.array(asking), layout.device),
-        layout.width,
-        batch.sampling_info,
-    )
+    index = to_device(np.array(asking), layout.device)
+    width = layout.width
+    info = batch.sampling_info
     theirs = SimpleNamespace(
         seq_lens=asking,
         sampling_info=SimpleNamespace(

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
+import torch
 from sglang.srt.runtime_context import get_parallel
 from sglang.utils import TypeBasedDispatcher
 
@@ -53,12 +54,15 @@ class SchedulerHook:
 
     def ingest(self, ingest: Callable[..., list[Any]], *args: Any, **kwargs: Any) -> list[Any]:
         """Wraps the scheduler's receive, broadcast and dispatch, on every rank."""
-        self._worker.plan, self._draining = None, False
+        self._worker.plan = None
+        self._draining = False
         received = ingest(*args, **kwargs)
-        if self._draining:
+        if self._draining and self._worker.in_flight:
             queue = self._scheduler.result_queue
             self._scheduler.process_batch_result(*queue.popleft())
             queue.append(PROCESSED)
+            if skipper := self._scheduler.request_receiver.recv_skipper:
+                skipper._counter = skipper._threshold  # or --scheduler-recv-interval skips the wait
             received += ingest(*args, **kwargs)
         return received
 
@@ -69,6 +73,8 @@ class SchedulerHook:
         if result is not PROCESSED[1]:
             if self._worker.in_flight and self._worker.in_flight[0].result is result:
                 self._worker.settle()
+            if scheduler.enable_fpm and batch.seq_lens_cpu is None:  # those metrics read them
+                batch.seq_lens_cpu = torch.tensor([req.seqlen - 1 for req in batch.reqs])
             process(scheduler, batch, result)
 
     def receive(self, pull: Callable[[Any], list[Any] | None], receiver: Any) -> list[Any] | None:
@@ -148,7 +154,10 @@ class SchedulerHook:
 
         def must_drain() -> bool:
             """A wait depends on the step in flight, and must not hold back its tokens."""
-            return bool(running and may_wait and not others and table.asked_to_wait())
+            if not running or not may_wait or others:
+                return False
+            # Where the launch would block on that step anyway, it may as well take fresh drafts.
+            return table.asked_to_wait() or self._worker.blocks_behind(running)
 
         if must_drain():
             self._take(table, messages)

@@ -114,6 +114,10 @@ class SpectreWorker(BaseSpecWorker):  # type: ignore[misc]
         if self.hook.tracking:
             self.hook.committed(slots, tokens, counts, verified, timing)
 
+    def blocks_behind(self, step: Launched) -> bool:
+        """Whether the attention back end needs lengths that only this step's result gives."""
+        return step.layout.width > 1 and self._forward.needs_host_lengths(step.layout.width)
+
     def _prefill(self, batch: Any) -> Any:
         """The first token is drawn like the others, so that one seed covers the whole answer."""
         self._prefills += 1
@@ -122,20 +126,16 @@ class SpectreWorker(BaseSpecWorker):  # type: ignore[misc]
         slots = batch.req_pool_indices_cpu.numpy()
         self._slots.begin(batch.reqs, slots, batch.seq_lens_cpu.numpy())
         members, layout = self._slots.members(batch), Layout.padded_to(1, len(slots), self.device)
-        if batch.is_prefill_only:
-            output = self._target_worker.forward_batch_generation(batch)
-            accepted = Accepted(layout.full_lengths, output.next_token_ids.int()[:, None])
-        else:
-            self.hook.opened(batch.reqs)
-            output = self._target_worker.forward_batch_generation(batch, is_verify=True)
-            chains = Chains(layout.depths[:, None], layout.full_lengths)  # no draft, so not read
-            positions = batch.seq_lens + members.position_offsets - 1
-            sampler = Sampler(members.settings, self._slots.settings.counts, layout, positions)
-            masks = GrammarMasks(batch.reqs, chains) if batch.has_grammar else None
-            accepted, _ = self._sample(batch, output.logits_output, sampler, chains, masks)
-            if batch.return_logprob:
-                logits = output.logits_output
-                logits.next_token_logprobs = logits.next_token_logprobs.flatten()
+        self.hook.opened(batch.reqs)
+        output = self._target_worker.forward_batch_generation(batch, is_verify=True)
+        chains = Chains(layout.depths[:, None], layout.full_lengths)  # no draft, so not read
+        positions = batch.seq_lens + members.position_offsets - 1
+        sampler = Sampler(members.settings, self._slots.settings.counts, layout, positions)
+        masks = GrammarMasks(batch.reqs, chains) if batch.has_grammar else None
+        logits = output.logits_output
+        accepted, _ = self._sample(batch, logits, sampler, chains, masks)
+        if batch.return_logprob:
+            logits.next_token_logprobs = logits.next_token_logprobs.flatten()
         result = self._result(output, accepted, batch.seq_lens.clone())
         complete = [req.extend_end == len(req.full_untruncated_fill_ids) for req in batch.reqs]
         done = record_event(self.device)
@@ -168,9 +168,10 @@ class SpectreWorker(BaseSpecWorker):  # type: ignore[misc]
         """Chooses the step's width on the host, and its tokens on the device."""
         count = len(members.slots)
         last_runs = batch.spec_info.accept_tokens.view(count, -1)
-        plan = self.plan and self.plan.for_batch(members.slots)
+        plan = self.plan.for_batch(members.slots) if self.plan else None
         wanted = 1 + int(plan.expected.max()) if plan else 1
-        width = self._forward.padded_width(batch, wanted)
+        longest = int(self._slots.seq_lens[members.slots].max()) + plan.lag if plan else 0
+        width = self._forward.padded_width(batch, wanted, longest)
         if plan is None or wanted == 1 or width == 1:
             layout = Layout.padded_to(width or 1, count, self.device)
             ones = Layout.padded_to(1, count, self.device).full_lengths

@@ -1,7 +1,7 @@
 """From logits to accepted tokens: Triton on a CUDA device, torch elsewhere.
 
-This package imports torch and triton alone, and itself by relative name, so that it also runs from
-a bare checkout.
+The kernel imports torch and triton alone, and itself by relative name, so that it also runs from a
+bare checkout. Around it, `line_up` makes a step's input and `sampler` applies a request's settings.
 """
 
 import torch

@@ -89,7 +89,8 @@ class TokenCounts:
         ends = self._sizes[entries] + new.cumsum(1)
         # The tokens that are not new go to the last column, which is never needed.
         self._seen[entries, torch.where(new, ends - 1, self._seen.shape[1] - 1)] = tokens
-        self._sizes[batch.entries] = sizes = ends[:, -1].contiguous()
+        sizes = ends[:, -1].contiguous()
+        self._sizes[batch.entries] = sizes
         cells = (entries * self._counts.shape[1] + tokens).flatten()
         self._counts.view(-1).index_add_(0, cells, kept.flatten().int())
         if self._reading is None:

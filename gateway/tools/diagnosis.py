@@ -186,7 +186,7 @@ class Examination:
         if settings.get("frontend") == "rust":
             obstacles.append("SGLANG_RUST_SERVER")
         listed = (await self._get("/model_info"))[1].get("architectures")
-        architectures = map(str, listed) if isinstance(listed, list) else ()
+        architectures = list(map(str, listed)) if isinstance(listed, list) else []
         return [*obstacles, *sglang_support.unsupported(settings, architectures)]
 
     async def _check_tail(self, settings: dict[str, Any]) -> None:

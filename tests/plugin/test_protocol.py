@@ -106,6 +106,11 @@ def test_a_one_shot_body_gives_ids_in_range_or_a_400(context, draft, junk):
 
 def test_unsupported_settings_are_named_by_their_flags():
     assert sglang_support.unsupported({"pp_size": 1, "disaggregation_mode": "null"}) == []
+    llama = ["Llama4ForConditionalGeneration"]
+    assert sglang_support.unsupported({"attention_backend": "triton"}, llama) == []
+    assert sglang_support.unsupported({"attention_backend": "fa3"}, llama) == [
+        "Llama 4 on FlashAttention"
+    ]
     assert sglang_support.unsupported({"pp_size": 2, "enable_dp_attention": True}) == [
         "--pp-size above 1",
         "--enable-dp-attention",

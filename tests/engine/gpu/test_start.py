@@ -150,6 +150,7 @@ def test_a_pool_too_small_for_the_graphs_is_explained(start):
 @pytest.mark.parametrize(
     ("flags", "architecture", "expected"),
     [
+        ((), "Llama4ForConditionalGeneration", "Llama 4 on FlashAttention"),
         ((), "IQuestQ1ForCausalLM", "IQuest Q1"),
         (("--attention-backend", "flex_attention"), None, "--attention-backend flex_attention"),
         (("--tp-size", 2, "--dcp-size", 2), None, "--dcp-size above 1"),

@@ -5,7 +5,8 @@ forward stream, and so is all that is computed from it. Another stream that uses
 without waiting for that place gets garbage, and so does the host. As after a CUDA graph's replay,
 nothing orders the scheduler's stream after the forward stream by itself.
 
-It names nothing of the plugin but its CPU kernels, so it runs with any release.
+A read of an uploaded tensor blocks the host too, and is counted. This file names nothing of the
+plugin but its CPU kernels, so `attach` also works with a release's plugin.
 """
 
 import itertools
@@ -109,6 +110,10 @@ class LateDevice(TorchFunctionMode):
         self.operations += 1
         marks = [mark for tensor in tensors((args, kwargs)) if (mark := mark_of(tensor))]
         if not marks:
+            if name == "to" and sys._getframe(1).f_code.co_name == "to_device":
+                upload = args[0].clone()
+                upload.untyped_storage().late = Mark(self.place())
+                return upload
             return func(*args, **kwargs)
         to_host = name == "to" and any(isinstance(arg, str) for arg in args)
         if to_host and kwargs.get("non_blocking"):

@@ -13,6 +13,7 @@ BIAS = 1.5  # added to the logit of each draft token of a request named "biased"
 LIMITS = {"link": 101, "offer": 102, "plan": 103}
 # What makes a CPU engine behave as on a GPU, with the flag --page-size 16.
 AS_ON_A_GPU = {"SPECTRE_CPU_OVERLAP": "1", CAPTURED_WIDTHS: "1", "LATE_DEVICE": "1"}
+HOST_LENGTHS = "SABOTAGE_HOST_LENGTHS"  # attention plans from exact lengths, as FlashInfer does
 EARLY_READ = "SABOTAGE_EARLY_READ"  # read a step's tokens without waiting for their event
 
 
@@ -50,6 +51,8 @@ def register():
         _bias()
         if os.environ.get(late_device.VARIABLE) and os.environ.get("SPECTRE_CPU"):
             late_device.attach(os.environ)
+        if os.environ.get(HOST_LENGTHS):
+            _check_host_lengths()
         if os.environ.get(EARLY_READ):
             _read_early()
 
@@ -85,6 +88,18 @@ def _bias():
         return sample(worker, batch, output, sampler, chains, masks)
 
     SpectreWorker._sample = biased
+
+
+def _check_host_lengths():
+    from spectre.engine_patches.cpu.attention import CpuAttention
+
+    plan = CpuAttention.init_forward_metadata
+
+    def checked(backend, batch):
+        assert batch.seq_lens_cpu.tolist() == batch.seq_lens.tolist()
+        plan(backend, batch)
+
+    CpuAttention.needs_cpu_seq_lens, CpuAttention.init_forward_metadata = True, checked
 
 
 def _read_early():

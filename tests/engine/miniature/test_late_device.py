@@ -11,12 +11,14 @@ import torch
 
 from spectre.engine_patches.protocol import Draft
 from tests.engine.miniature import late_device, sabotage
-from tests.engine.miniature.traffic import Known, prompt, request
+from tests.engine.miniature.checks import Ahead
+from tests.engine.miniature.traffic import Known, mixed, prompt, request
 from tests.engine.scripted import Scripted
 from tests.engine.servers import gpus
 
 pytestmark = pytest.mark.skipif(gpus() > 0, reason="it stands in for a GPU")
 
+ATTEMPTS = 20  # where a busy machine could make every draft of a request late
 EVERY_SETTING = {
     "temperature": 0.8,
     "top_p": 0.9,
@@ -63,6 +65,23 @@ async def test_an_early_read_fails_the_comparison_with_stock(start, reference):
         known.check("r", answer)
 
 
+@pytest.mark.parametrize(
+    ("flags", "env"),
+    [
+        ((), {sabotage.HOST_LENGTHS: "1"}),
+        (("--scheduler-recv-interval", 3, "--enable-forward-pass-metrics"), {}),
+    ],
+    ids=["host-lengths", "other-readers-of-the-loop"],
+)
+async def test_drafts_are_taken_with_and_without_a_wait(start, reference, flags, env):
+    known = Known(reference, mixed(36))
+    with start("--page-size", 16, *flags, env=sabotage.AS_ON_A_GPU | env) as engine:
+        for kind in (Scripted, Ahead):
+            async with kind(engine.wait().url, "right", known.script) as drafter:
+                await known.replay(drafter)
+            assert sum(drafter.accepted.values()) > 0
+
+
 class Once(Scripted):
     """Sends each whole answer as one draft, and never asks to wait."""
 
@@ -84,7 +103,7 @@ def counted(start, tmp_path_factory):
 
         async def counted(drafter, body, mode):
             """Repeats them if the drafts came too late for many steps to be of this mode."""
-            for _ in range(20):
+            for _ in range(ATTEMPTS):
                 log.write_text("")
                 await drafter.generate("r", body)
                 await drafter.all_closed()
@@ -180,15 +199,17 @@ def known(reference):
 
 
 class TestSlowSteps:
-    """Steps are so long that a draft is in time on any machine, unless the engine is at fault.
-
-    One draft in time is enough to pass.
-    """
+    """One draft in time is enough to pass, and an engine at fault takes none in any attempt."""
 
     async def test_a_draft_that_comes_during_a_step_is_verified_in_the_next(self, engine, known):
         """It has a token for the step in flight and one for the next, and is used up after that."""
-        async with Deferred(engine.url, known.script, lambda _: asyncio.sleep(0.05), 2, 0) as late:
-            await known.replay(late)
+        for _ in range(ATTEMPTS):
+            async with Deferred(
+                engine.url, known.script, lambda _: asyncio.sleep(0.05), 2, 0
+            ) as late:
+                await known.replay(late)
+            if late.accepted["r"]:
+                break
         assert late.accepted["r"] > 0
         assert not any(verdict.step.waited for verdict in late.steps)
 

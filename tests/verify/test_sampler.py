@@ -7,12 +7,13 @@ import numpy as np
 import pytest
 import torch
 
-from spectre.engine_patches.verify.layout import Layout
-from spectre.engine_patches.verify.line_up import Chains
-from spectre.engine_patches.verify.sampler import Sampler
-from spectre.engine_patches.verify.settings import Settings, SettingsTable
+from engine_patches.verify.layout import Layout
+from engine_patches.verify.line_up import Chains
+from engine_patches.verify.sampler import Sampler
+from engine_patches.verify.settings import Settings, SettingsTable
 
 VOCAB_SIZE, SLOTS, WIDTH = 40, 24, 4
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def dense(row, settings, before):
@@ -40,7 +41,7 @@ def any_settings(rand):
 @pytest.mark.parametrize("padded", [True, False])
 @pytest.mark.parametrize("seed", range(3))
 def test_every_row_counts_the_answer_and_the_draft_before_it(seed, padded):
-    rand, table = random.Random(seed), SettingsTable(SLOTS, VOCAB_SIZE, "cpu")
+    rand, table = random.Random(seed), SettingsTable(SLOTS, VOCAB_SIZE, DEVICE)
     torch.manual_seed(seed)
     settings, outputs, longest_run = {}, {}, 0
     for _ in range(40):
@@ -50,13 +51,13 @@ def test_every_row_counts_the_answer_and_the_draft_before_it(seed, padded):
         table.begin(slot, settings[slot], outputs[slot])
         slots = rand.sample(sorted(settings), len(settings))
         lengths = np.array([rand.randint(1, WIDTH) for _ in slots])
-        layout = Layout.padded_to(WIDTH, len(slots), "cpu") if padded else Layout(lengths, "cpu")
-        tokens = torch.randint(6, (len(slots), layout.width))
-        chains = Chains(tokens, torch.tensor(lengths).int())
-        logits = torch.randn(layout.rows, VOCAB_SIZE)
+        layout = Layout.padded_to(WIDTH, len(slots), DEVICE) if padded else Layout(lengths, DEVICE)
+        tokens = torch.randint(6, (len(slots), layout.width), device=DEVICE)
+        chains = Chains(tokens, torch.tensor(lengths, device=DEVICE).int())
+        logits = torch.randn(layout.rows, VOCAB_SIZE, device=DEVICE)
         logits[layout.grid()[:, :-1], tokens[:, 1:]] += 4  # so that drafts are often accepted
         given = logits.clone()
-        positions = torch.tensor([len(outputs[slot]) for slot in slots])
+        positions = torch.tensor([len(outputs[slot]) for slot in slots], device=DEVICE)
         sampler = Sampler(table.upload(np.array(slots)), table.counts, layout, positions)
 
         sampler.adjust(logits, chains)
