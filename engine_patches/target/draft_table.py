@@ -227,8 +227,9 @@ class DraftTable:
         """[slots, starts]: the tokens to verify once 0, 1, ... more of each draft are committed."""
         left = np.minimum(self._length[slots] - passed, self._room(slots))
         limits = self._limit_windows[slots, passed, :starts]
-        usable: Ints = np.minimum(limits, left[:, None] - self._steps[:starts])
-        return np.minimum(np.maximum(usable, 0), self._max_width - 1)
+        wanted = np.minimum(limits, left[:, None] - self._steps[:starts])
+        usable: Ints = np.minimum(np.maximum(wanted, 0), self._max_width - 1)
+        return usable
 
     def _drop_draft(self, slot: int) -> None:
         self._agrees[slot] = False

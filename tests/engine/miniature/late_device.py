@@ -151,6 +151,8 @@ def install(pace=0.0):
     """Gives torch's CPU streams and events the meaning of CUDA's."""
     device, stream, event = LateDevice(pace), torch.cpu.Stream, torch.cpu.Event
     event.place = Place()
+    event.__init__ = lambda self, enable_timing=False: None
+    event.elapsed_time = lambda self, end: 1000 * (end.place.due - self.place.due)
     event.record = lambda self, stream=None: setattr(self, "place", device.place(stream))
     event.wait = lambda self, stream=None: device.order(stream, self.place)
     event.synchronize = lambda self: device.block(self.place)
