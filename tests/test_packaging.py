@@ -133,7 +133,8 @@ def under(name, *packages):
 
 
 PROTOCOL = "spectre.engine_patches.protocol"
-PROTOCOLS = PROTOCOL, "spectre.engine_patches.draft_protocol"
+SHARED = PROTOCOL, "spectre.engine_patches.draft_protocol", "spectre.engine_patches.sglang_support"
+BY_ENGINE = "spectre.engine_patches.sglang_plugin", "spectre.engine_patches.verify"
 PURE = (  # no I/O, no clock
     *("__future__", "abc", "array", "bisect", "collections", "copy", "dataclasses", "enum"),
     *("functools", "heapq", "itertools", "math", "msgspec", "operator", "statistics", "typing"),
@@ -144,7 +145,8 @@ RULES = {
     "engine_patches": lambda name: (
         under(name, "spectre.engine_patches") or not under(name, "spectre")
     ),
-    "gateway": lambda name: under(name, *PROTOCOLS) or not under(name, "spectre.engine_patches"),
+    "engine_patches/target": lambda name: not under(name, "sglang", "torch", *BY_ENGINE),
+    "gateway": lambda name: under(name, *SHARED) or not under(name, "spectre.engine_patches"),
     "gateway/speculation": lambda name: under(name, "spectre.gateway.speculation", PROTOCOL, *PURE),
 }
 
