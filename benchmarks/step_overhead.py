@@ -19,12 +19,13 @@ import tempfile
 from pathlib import Path
 
 from benchmarks import results, step_clock
+from benchmarks.ports import free_port
 from spectre.engine_patches.protocol import Draft
 from tests.engine.forked import CPU_ENVIRONMENT
 from tests.engine.miniature import models
 from tests.engine.miniature.traffic import prompt, request
 from tests.engine.scripted import Scripted
-from tests.engine.servers import PLUGIN, Server, free_port
+from tests.engine.servers import PLUGIN, Server
 
 BATCH, TOKENS = 128, 400
 *OTHER_CORES, SCHEDULER_CORE = sorted(os.sched_getaffinity(0))

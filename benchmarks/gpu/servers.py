@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import os
 import shlex
-import socket
 import tempfile
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, field
@@ -18,6 +17,7 @@ from aiohttp import web
 from benchmarks import results
 from benchmarks.gpu import host, model, report
 from benchmarks.gpu.tail import Tail
+from benchmarks.ports import free_port
 from spectre.gateway.tools import launch, machine
 from spectre.gateway.tools.machine import HOST
 from spectre.gateway.tools.models import DTYPE_BYTES
@@ -48,7 +48,7 @@ class Pair:
         # The script is the only source of drafts, and it needs whole prompts.
         target |= {"lookup": "off", "compression": {"method": "none"}}
         models = {"target": target, "tail": {"urls": [f"{HOST}:{runner.addresses[0][1]}"]}}
-        address, name = f"{HOST}:{_free_port()}", f"gateway-{len(self.servers) - len(SIDES)}"
+        address, name = f"{HOST}:{free_port()}", f"gateway-{len(self.servers) - len(SIDES)}"
         config = {"listen": address, "shutdown": {"delay": 0}, "models": models}
         path = self.logs / f"{name}.yaml"
         path.write_text(yaml.safe_dump(config, sort_keys=False))
@@ -132,7 +132,7 @@ async def start_pair(dtype: str, kv_tokens: int, logs: Path) -> AsyncIterator[Pa
         assignments = [f"{name}={value}" for name, value in variables.items()]
         pair.command = shlex.join([*assignments, "sglang", "serve", "MODEL", *flags])
         for side, own in SIDES.items():
-            port = _free_port()
+            port = free_port()
             pair.urls[side] = f"http://{HOST}:{port}"
             address = ["--model-path", folder, "--host", HOST, "--port", str(port)]
             arguments = ["-m", "benchmarks.gpu.engine", "serve", *address, *flags, *own]
@@ -164,9 +164,3 @@ def _environment() -> dict[str, str]:
     paths = os.pathsep.join(filter(None, [str(host.ROOT), os.environ.get("PYTHONPATH")]))
     toolkit = machine.cuda_toolkit() if host.on_gpu() else {}
     return launch.engine_variables() | toolkit | {"PYTHONPATH": paths}
-
-
-def _free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind((HOST, 0))
-        return probe.getsockname()[1]

@@ -12,7 +12,6 @@ import contextlib
 import gc
 import logging
 import os
-import socket
 import statistics
 import subprocess
 import sys
@@ -27,6 +26,7 @@ from aiohttp import web
 
 from benchmarks import results
 from benchmarks.pace.engines import Pair
+from benchmarks.ports import free_port
 
 BODY = b'{"model":"target","stream":true,"messages":[{"role":"user","content":"%b"}]}'
 BODY %= b"word " * 3200
@@ -46,12 +46,6 @@ class Client(asyncio.Protocol):
     def data_received(self, data):
         if data.endswith(b"\r\n0\r\n\r\n") or data == b"0\r\n\r\n":
             self.transport.write(REQUEST)
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 @contextlib.contextmanager

@@ -6,7 +6,6 @@ import os
 import secrets
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -18,6 +17,7 @@ from typing import Any, Self
 
 import psutil
 
+from benchmarks.ports import free_port
 from benchmarks.proxy.backend import MODEL, allow_more_files, chat
 
 ROOT = Path(__file__).parents[2]
@@ -32,11 +32,6 @@ _LITELLM_DOWNLOADS = (
     *("MODEL_COST_MAP", "ANTHROPIC_BETA_HEADERS", "AUTOROUTER_PRESETS", "BLOG_POSTS"),
     "POLICY_TEMPLATES",
 )
-
-
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as sock:
-        return int(sock.getsockname()[1])
 
 
 def raw_request(body: bytes) -> bytes:

@@ -5,7 +5,6 @@ import functools
 import json
 import os
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -17,6 +16,7 @@ import psutil
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
+from benchmarks.ports import free_port
 from tests.engine.forked import CPU_ENVIRONMENT, Forked
 
 NO_FORK_VARIABLE = "SPECTRE_TEST_NO_FORK"  # start engines as a user would: slower
@@ -43,12 +43,6 @@ def two_cores():
     """Where SGLang puts two ranks or replicas on a CPU."""
     cores = sorted(os.sched_getaffinity(0))
     return {"SGLANG_CPU_OMP_THREADS_BIND": f"{cores[0]}|{cores[-1]}"}
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 def until(condition, what, seconds=60):

@@ -10,10 +10,11 @@ import anthropic
 import openai
 import pytest
 
+from benchmarks.ports import free_port
 from benchmarks.proxy.servers import PEERS, router_command
 from spectre.gateway.cli import main
 from spectre.gateway.proxy.routes import GENERATION
-from tests.engine.servers import SMALL, Gateway, Server, free_port, snapshot, until
+from tests.engine.servers import SMALL, Gateway, Server, snapshot, until
 
 TOKENS = 12
 TEXT = "Counting up: 1, 2, 3, 4,"

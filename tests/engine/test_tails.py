@@ -11,13 +11,14 @@ from pathlib import Path
 import aiohttp
 import pytest
 
+from benchmarks.ports import free_port
 from spectre.gateway.drafters import openai
 from spectre.gateway.drafters.base import DraftRejected, Load, Request
 from spectre.gateway.drafters.probe import probe
 from spectre.gateway.drafters.sglang import SglangEngine
 from spectre.gateway.endpoint import Endpoint
 from spectre.gateway.tools.gguf import convert
-from tests.engine.servers import SMALL, Server, free_port, snapshot
+from tests.engine.servers import SMALL, Server, snapshot
 
 FINGERPRINT, VOCABULARY, END_OF_TURN = "c2cb4bfe305eedf9", 49152, 2
 COUNTING = "1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 18, 19, 20,"

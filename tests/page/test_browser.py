@@ -4,7 +4,8 @@ import signal
 
 from playwright.async_api import expect
 
-from tests.proxy.scripted import PATIENCE, Front, free_port, until
+from benchmarks.ports import free_port
+from tests.proxy.scripted import PATIENCE, Front, until
 
 expect.set_options(timeout=1000 * PATIENCE)
 MARKUP = "<img src=x onerror=alert(1)>"

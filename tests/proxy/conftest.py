@@ -8,11 +8,12 @@ import sys
 import pytest
 import uvloop
 
+from benchmarks.ports import free_port
 from spectre.gateway import config_file, server
 from spectre.gateway.listeners import Listeners
 from spectre.gateway.proxy import replica
 from tests.proxy.lookalike import Lookalike
-from tests.proxy.scripted import Engine, Front, free_port, until
+from tests.proxy.scripted import Engine, Front, until
 
 
 def pytest_asyncio_loop_factories(config, item):

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import json
-import socket
 from dataclasses import dataclass, field
 
 PATIENCE = 30  # seconds before a wait counts as a hang
@@ -18,11 +17,6 @@ def chunk(data):
 def answer(body=b"{}", status=200, headers=b""):
     body = body if isinstance(body, bytes) else json.dumps(body).encode()
     return b"HTTP/1.1 %d X\r\n%bContent-Length: %d\r\n\r\n%b" % (status, headers, len(body), body)
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as sock:
-        return sock.getsockname()[1]
 
 
 async def until(condition):

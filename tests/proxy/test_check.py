@@ -7,10 +7,11 @@ import re
 
 import pytest
 
+from benchmarks.ports import free_port
 from spectre.gateway.cli import main
 from spectre.gateway.tools import check as check_module
 from tests.drafters.tail import Tail
-from tests.proxy.scripted import answer, free_port
+from tests.proxy.scripted import answer
 
 
 @pytest.fixture

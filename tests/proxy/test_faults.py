@@ -5,9 +5,10 @@ import contextlib
 
 import pytest
 
+from benchmarks.ports import free_port
 from spectre.gateway.proxy import client as client_module
 from spectre.gateway.proxy import replica, upstream
-from tests.proxy.scripted import END, STREAM, answer, chunk, free_port, until
+from tests.proxy.scripted import END, STREAM, answer, chunk, until
 
 PIECE = chunk(bytes(1 << 16))
 

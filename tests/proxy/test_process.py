@@ -9,7 +9,8 @@ import sys
 import psutil
 import pytest
 
-from tests.proxy.scripted import END, STREAM, answer, chunk, free_port, until
+from benchmarks.ports import free_port
+from tests.proxy.scripted import END, STREAM, answer, chunk, until
 
 
 def only(engine, **more):

@@ -8,10 +8,10 @@ import msgspec
 import pytest
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 
+from benchmarks.ports import free_port
 from spectre.gateway.cli import main
 from spectre.gateway.speculation.profile import Profile
 from spectre.gateway.tools import answer_log, shadow
-from tests.proxy.scripted import free_port
 from tests.shadow.servers import ANSWER, RIGHT, TOKENS, event
 
 USER, SAID = {"role": "user", "content": "Secret?"}, {"role": "assistant", "content": ANSWER}
