@@ -15,6 +15,8 @@ from prometheus_client import (
     multiprocess,
 )
 
+from . import tasks
+
 # SGLang's buckets, so that its panels and ours compare, with finer ones for a fast first token.
 _FIRST_TOKEN = (0.02, 0.04, 0.06, 0.08, 0.1, 0.2, 0.4, 0.6, 0.8, 1, 2, 4, 6, 8, 10, 20, 40, 60, 80)
 _FIRST_TOKEN_BUCKETS = (*_FIRST_TOKEN, 100, 200, 400)
@@ -34,6 +36,7 @@ class Metrics:
     def __init__(self) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self.registry = registry = CollectorRegistry()
+        registry.register(tasks.FAILURES)
 
         def counter(name: str, text: str, *labels: str) -> Counter:
             return Counter(f"spectre_{name}_total", text, labels, registry=registry)

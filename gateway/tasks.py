@@ -1,0 +1,58 @@
+"""Background tasks whose failures are logged and counted."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Coroutine
+from typing import Any, TypeVar
+
+from prometheus_client import Counter
+
+logger = logging.getLogger(__name__)
+
+FIRST_PAUSE, LAST_PAUSE = 0.5, 30.0  # seconds before a restart, doubling with each failure
+FAILURES = Counter(
+    "spectre_task_failures", "Unexpected exceptions in background tasks", ["task"], registry=None
+)
+
+T = TypeVar("T")
+
+_running: set[asyncio.Task[Any]] = set()  # the event loop holds tasks only weakly
+
+
+def spawn(coroutine: Coroutine[Any, Any, T], name: str) -> asyncio.Task[T]:
+    """Starts a task that nobody has to await. `name` is a metric's label, so it is a constant."""
+    task = asyncio.create_task(coroutine, name=name)
+    _running.add(task)
+    task.add_done_callback(_ended)
+    return task
+
+
+def keep_running(make: Callable[[], Coroutine[Any, Any, None]], name: str) -> asyncio.Task[None]:
+    """Like `spawn`, but starts over after an exception. It ends by returning or when cancelled."""
+
+    async def restart() -> None:
+        loop, pause = asyncio.get_running_loop(), FIRST_PAUSE
+        while True:
+            started = loop.time()
+            try:
+                return await make()
+            except Exception as error:
+                report(name, error)
+            if loop.time() - started > LAST_PAUSE:
+                pause = FIRST_PAUSE
+            await asyncio.sleep(pause)
+            pause = min(2 * pause, LAST_PAUSE)
+
+    return spawn(restart(), name)
+
+
+def report(name: str, error: BaseException) -> None:
+    """Logs and counts an exception that a task did not expect."""
+    FAILURES.labels(name).inc()
+    logger.error("the background task %r failed", name, exc_info=error)
+
+
+def _ended(task: asyncio.Task[Any]) -> None:
+    _running.discard(task)
+    if not task.cancelled() and (error := task.exception()):
+        report(task.get_name(), error)
