@@ -73,6 +73,7 @@ services:
       - --model-path=${TAIL_MODEL:-Qwen/Qwen3-0.6B}
       - --served-model-name=small
       - --enable-priority-scheduling
+      - --disable-priority-preemption
       - --mem-fraction-static=${TAIL_MEMORY:-0.15}
     environment: [HF_TOKEN]
     networks: {default: {aliases: [tail]}}
@@ -108,6 +109,7 @@ services:
       - --model-path=${TAIL_MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}
       - --served-model-name=small
       - --enable-priority-scheduling
+      - --disable-priority-preemption
       - --device=cpu
       - --dtype=bfloat16
     environment: [HF_TOKEN]

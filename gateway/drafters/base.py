@@ -1,6 +1,6 @@
 """The interfaces of a drafter, and of the engine behind it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
@@ -8,6 +8,7 @@ from msgspec import Struct
 
 DRAFT_PRIORITY = 1 << 30  # on SGLang the larger wins
 
+Messages = Sequence[Mapping[str, Any]]
 Kind = Literal["sglang", "vllm", "llama.cpp", "openai"]
 
 
@@ -22,7 +23,7 @@ class DraftRejected(DrafterError):
 @dataclass(frozen=True)
 class EngineFacts:
     fingerprint: str | None  # None: it takes only text
-    vocab_size: int  # 0 where it takes only text
+    vocab_size: int  # ids that it can both decode and embed; 0 where it takes only text
     window: int  # prompt and answer together, in its own tokens
     settings: dict[str, Any] = field(repr=False)
     kind: Kind = "sglang"
@@ -31,6 +32,12 @@ class EngineFacts:
     cache_tokens: int | None = None  # its KV pool
     prefix_cache: bool = True  # False where it has none, or where that is unknown
     plugin: bool = False  # it has our drafter plugin
+    # Sentences that say how a draft could harm its own users, and what to change.
+    hazards: tuple[str, ...] = ()
+    ranks: int = 1  # data-parallel ranks that a call can name, each with its own cache
+    cache_step: int = 1  # a cached prefix ends only at a multiple of so many tokens
+    recurrent: bool = False  # it has recurrent state, so `cache_step` is between checkpoints
+    unembedded_ids: bool = False  # its tokenizer has ids past its embedding
 
 
 @dataclass(frozen=True, slots=True)
@@ -112,5 +119,8 @@ class Engine(Protocol):
     async def detokenize(self, runs: Sequence[Sequence[int]]) -> list[str]:
         """The text of each run, with special tokens written out."""
 
-    async def render(self, messages: Sequence[dict[str, str]]) -> str | None:
-        """Its chat template's prompt for the next answer. None if it has none or will not say."""
+    async def render(self, messages: Messages, thinking: bool | None = None) -> str | None:
+        """Its chat template's prompt for the next answer. None if it has none or will not say.
+
+        `thinking` turns the template's reasoning on or off; None leaves its default.
+        """

@@ -9,12 +9,17 @@ from dataclasses import dataclass
 from itertools import takewhile
 from math import exp
 from typing import TypeVar
+from weakref import WeakValueDictionary
 
-from .base import Completion, Guess, Request, Usage
+import numpy as np
+
+from .base import Completion, Guess, Messages, Request, Usage
 
 MAX_TOKEN_LENGTH = 256  # characters
 MAX_COUNT = 1 << 24  # of tokens or requests; any more is garbage
 _SECRET = secrets.token_bytes(16)
+_SAMPLED_IDS = 256  # of a prompt, by which an equal one is looked up
+_prompts: "WeakValueDictionary[tuple[int, bytes], array[int]]" = WeakValueDictionary()
 
 T = TypeVar("T")
 
@@ -77,6 +82,22 @@ def known(ids: Sequence[int], vocab_size: int) -> list[int]:
     return found if not found or max(found) < vocab_size else [i for i in found if i < vocab_size]
 
 
+def shared(prompt: Sequence[int], vocab_size: int = 1 << 32) -> "array[int]":
+    """The prompt's known ids. Equal prompts give one array, which must never be modified."""
+    if isinstance(prompt, array) and prompt.typecode == "I":
+        ids, view = prompt, np.frombuffer(prompt, np.uint32)
+        if ids and int(view.max()) >= vocab_size:
+            ids = array("I", view[view < vocab_size].tobytes())
+    else:
+        ids = array("I", known(prompt, vocab_size))
+    key = len(ids), ids[:: -1 - len(ids) // _SAMPLED_IDS].tobytes()
+    earlier = _prompts.get(key)
+    if earlier is not None and (earlier is ids or earlier == ids):
+        return earlier
+    _prompts[key] = ids
+    return ids
+
+
 def believed(ids: Sequence[int], count: int, vocab_size: int) -> tuple[int, ...]:
     """Cut at the count asked for, and at the first id that is none."""
     tokens = tuple(ids[:count])
@@ -108,6 +129,14 @@ def completion(
         return Completion(text[: count * MAX_TOKEN_LENGTH], usage=usage)
     probabilities = _probabilities(logprobs, len(pieces))
     return Completion(text, tuple(zip(pieces, probabilities, strict=False)), usage)
+
+
+def chat_body(messages: Messages, thinking: bool | None) -> dict[str, object]:
+    """Templates know their switch for reasoning by either of two names."""
+    body: dict[str, object] = {"messages": [dict(message) for message in messages]}
+    if thinking is not None:
+        body["chat_template_kwargs"] = {"enable_thinking": thinking, "thinking": thinking}
+    return body
 
 
 def counted(prompt: int | None, cached: int | None, generated: int | None) -> Usage:

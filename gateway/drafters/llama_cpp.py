@@ -12,8 +12,18 @@ import msgspec
 from spectre.engine_patches import protocol
 
 from ..endpoint import Endpoint
-from .base import Completion, Drafter, DrafterError, DraftRejected, EngineFacts, Guess, Load, Usage
-from .calls import Call, IdDrafter, completion, counted, salt, together
+from .base import (
+    Completion,
+    Drafter,
+    DrafterError,
+    DraftRejected,
+    EngineFacts,
+    Guess,
+    Load,
+    Messages,
+    Usage,
+)
+from .calls import Call, IdDrafter, chat_body, completion, counted, salt, together
 from .http import (
     DRAFT_TIMEOUT,
     LOAD_TIMEOUT,
@@ -200,9 +210,9 @@ class LlamaEngine:
         body = {"tokens": [i for i in ids if i < self.facts.vocab_size]}
         return (await self._fetch("/detokenize", body, _Content)).content
 
-    async def render(self, messages: Sequence[dict[str, str]]) -> str | None:
+    async def render(self, messages: Messages, thinking: bool | None = None) -> str | None:
         try:
-            body = {"messages": list(messages)}
+            body = chat_body(messages, thinking)
             return (await self._fetch("/apply-template", body, _Prompt)).prompt
         except (DraftRejected, NotOffered):
             return None

@@ -8,7 +8,16 @@ import aiohttp
 import msgspec
 
 from ..endpoint import Endpoint
-from .base import Completion, Drafter, DrafterError, DraftRejected, EngineFacts, Load, Usage
+from .base import (
+    Completion,
+    Drafter,
+    DrafterError,
+    DraftRejected,
+    EngineFacts,
+    Load,
+    Messages,
+    Usage,
+)
 from .calls import completion, counted, salt
 from .http import DRAFT_TIMEOUT, NotOffered, fetch, positive
 
@@ -102,7 +111,7 @@ class OpenAiEngine:
     async def detokenize(self, runs: Sequence[Sequence[int]]) -> list[str]:
         raise DrafterError("it has no route that detokenizes: give this model a `tokenizer`")
 
-    async def render(self, messages: Sequence[dict[str, str]]) -> str | None:
+    async def render(self, messages: Messages, thinking: bool | None = None) -> str | None:
         return None
 
 

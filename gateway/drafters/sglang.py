@@ -13,8 +13,8 @@ import msgspec
 from spectre.engine_patches import protocol
 
 from ..endpoint import Endpoint
+from . import sglang_settings
 from .base import (
-    DRAFT_PRIORITY,
     Completion,
     Drafter,
     DrafterError,
@@ -22,10 +22,11 @@ from .base import (
     EngineFacts,
     Guess,
     Load,
+    Messages,
     Request,
     Usage,
 )
-from .calls import believed, completion, counted, guess, salt
+from .calls import believed, chat_body, completion, counted, guess, salt
 from .http import DRAFT_TIMEOUT, LOAD_TIMEOUT, Count, NotOffered, Tokens, fetch, positive, read
 from .json_context import JsonContext
 from .sglang_load import Showing
@@ -80,7 +81,7 @@ class SglangEngine:
         self._session, self._endpoint = session, endpoint
         self._fetch = partial(fetch, session, endpoint)
         self._aborts: set[asyncio.Task[None]] = set()
-        self._marks = marks(facts.settings)
+        self._marks = sglang_settings.marks(facts.settings)
         self._showing = Showing(positive(facts.settings.get("load_snapshot_publish_interval")))
 
     def drafter(self) -> Drafter:
@@ -144,9 +145,9 @@ class SglangEngine:
     async def detokenize(self, runs: Sequence[Sequence[int]]) -> list[str]:
         return await _detokenize(self._session, self._endpoint, runs)
 
-    async def render(self, messages: Sequence[dict[str, str]]) -> str | None:
+    async def render(self, messages: Messages, thinking: bool | None = None) -> str | None:
         try:
-            ids = (await self._fetch("/tokenize", {"messages": list(messages)}, Tokens)).tokens
+            ids = (await self._fetch("/tokenize", chat_body(messages, thinking), Tokens)).tokens
         except (DraftRejected, NotOffered):
             return None
         return (await self.detokenize([ids]))[0]
@@ -198,16 +199,6 @@ def _sampling(count: int) -> msgspec.Raw:
     return msgspec.Raw(msgspec.json.encode(params))
 
 
-def marks(settings: dict[str, Any]) -> dict[str, Any]:
-    """What tells a draft call from the tail's own, to its scheduler and in its metrics."""
-    if settings.get("enable_priority_scheduling"):  # its metrics then have a priority label
-        reversed_order = settings.get("schedule_low_priority_values_first")
-        return {"priority": -DRAFT_PRIORITY if reversed_order else DRAFT_PRIORITY}
-    if settings.get("abort_on_priority_when_disabled"):
-        return {"log_metrics": False}
-    return {"log_metrics": False, "priority": DRAFT_PRIORITY}
-
-
 async def probe(session: aiohttp.ClientSession, endpoint: Endpoint, name: str) -> SglangEngine:
     """Generates nothing, so it is safe on a target."""
     settings = await fetch(session, endpoint, "/server_info", None, dict[str, Any])
@@ -227,23 +218,20 @@ async def probe(session: aiohttp.ClientSession, endpoint: Endpoint, name: str) -
         window,
         settings,
         model=str(settings.get("tokenizer_path") or settings.get("model_path") or ""),
-        slots=_slots(settings),
+        slots=sglang_settings.slots(settings),
         cache_tokens=pool,
         prefix_cache=not settings.get("disable_radix_cache"),
         plugin=plugin,
+        hazards=tuple(sglang_settings.hazards(settings)),
+        ranks=sglang_settings.ranks(settings),
+        cache_step=sglang_settings.cache_step(settings),
+        recurrent=sglang_settings.recurrent(settings),
     )
     return SglangEngine(session, endpoint, facts)
 
 
 async def probe_fingerprint(session: aiohttp.ClientSession, endpoint: Endpoint) -> str:
     return protocol.fingerprint(await _tokenize(session, endpoint, protocol.FINGERPRINT_TEXT))
-
-
-def _slots(settings: dict[str, Any]) -> int | None:
-    match settings.get("internal_states"):
-        case [{"effective_max_running_requests_per_dp": int(each)}, *others]:
-            return positive(each * (1 + len(others)))
-    return positive(settings.get("max_running_requests"))
 
 
 async def _tokenize(session: aiohttp.ClientSession, endpoint: Endpoint, text: str) -> list[int]:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from .base import Completion, Drafter, DrafterError, Engine, Load
+from .base import Completion, Drafter, DrafterError, Engine, Load, Messages
 
 
 class TextOnly:
@@ -33,5 +33,5 @@ class TextOnly:
     async def detokenize(self, runs: Sequence[Sequence[int]]) -> list[str]:
         return await self._engine.detokenize(runs)
 
-    async def render(self, messages: Sequence[dict[str, str]]) -> str | None:
-        return await self._engine.render(messages)
+    async def render(self, messages: Messages, thinking: bool | None = None) -> str | None:
+        return await self._engine.render(messages, thinking)

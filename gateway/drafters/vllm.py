@@ -21,8 +21,9 @@ from .base import (
     EngineFacts,
     Guess,
     Load,
+    Messages,
 )
-from .calls import Call, IdDrafter, salt, together
+from .calls import Call, IdDrafter, chat_body, salt, together
 from .http import DRAFT_TIMEOUT, LOAD_TIMEOUT, NotOffered, Tokens, fetch, positive, read
 from .openai import Reply, model_card
 from .vocab_size import find_vocab_size
@@ -96,9 +97,9 @@ class VllmEngine:
     async def detokenize(self, runs: Sequence[Sequence[int]]) -> list[str]:
         return await _detokenize(self._session, self._endpoint, runs)
 
-    async def render(self, messages: Sequence[dict[str, str]]) -> str | None:
+    async def render(self, messages: Messages, thinking: bool | None = None) -> str | None:
         try:
-            ids = (await self._fetch("/tokenize", {"messages": list(messages)}, Tokens)).tokens
+            ids = (await self._fetch("/tokenize", chat_body(messages, thinking), Tokens)).tokens
         except (DraftRejected, NotOffered):
             return None
         return (await self.detokenize([ids]))[0]

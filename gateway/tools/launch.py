@@ -20,6 +20,7 @@ ENGINE_BYTES = 5 * GIB // 2  # an engine's processes, without weights and KV
 GPU_ENGINE_BYTES = 2 * GIB  # CUDA context, graphs and activations; a guess
 GPU_FRACTION = 0.9
 SGLANG = [*PYTHON, "-c", "from sglang.cli.main import main; main()"]
+TAIL_FLAGS = ("--enable-priority-scheduling", "--disable-priority-preemption")
 # SGLang's default GPU kernels take only 16 bits.
 GPU_FLOAT32_FLAGS = ["--attention-backend", "triton", "--disable-prefill-cuda-graph"]
 GPU_FLOAT32_VARIABLES = {"SGLANG_FORCE_FUSED_OP_BACKEND": "torch"}
@@ -85,8 +86,7 @@ class Launch:
         words = [w for key, value in flags.items() if value for w in (f"--{key}", str(value))]
         if self.gpu_memory is not None and self.dtype == "float32":
             words += GPU_FLOAT32_FLAGS
-        priority = ["--enable-priority-scheduling"] if role == "drafter" else []
-        return [*SGLANG, "serve", *words, *priority]
+        return [*SGLANG, "serve", *words, *(TAIL_FLAGS if role == "drafter" else ())]
 
     def start_engine(self, role: str, logs: Path) -> Server:
         env = engine_variables()

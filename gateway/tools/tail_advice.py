@@ -35,7 +35,10 @@ def advice(facts: EngineFacts, load: Load | None, model: Model) -> Iterator[str]
 
 def _sglang(facts: EngineFacts) -> Iterator[str]:
     if not facts.settings.get("enable_priority_scheduling"):
-        yield "with --enable-priority-scheduling, drafts go ahead of its own queue"
+        yield (
+            "with --enable-priority-scheduling --disable-priority-preemption, drafts go ahead of"
+            " its own queue"
+        )
     if not facts.prefix_cache:
         yield "with --disable-radix-cache, each draft call reads its whole prompt again"
 

@@ -31,7 +31,7 @@ def pair(target, tail, **more):
 
 async def test_a_sound_fleet_passes_and_nothing_is_generated(check, lookalikes):
     target = await lookalikes(plugin=True, key="k")
-    tail = await lookalikes(enable_priority_scheduling=True)
+    tail = await lookalikes(enable_priority_scheduling=True, disable_priority_preemption=True)
     target.routes["/v1/models"] = lambda: {"data": [{"id": "big"}]}
     tail.routes["/v1/models"] = lambda: {"data": [{"id": "small"}]}
     status, text = await check(pair(target, tail, key="k"))

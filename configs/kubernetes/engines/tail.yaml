@@ -23,6 +23,7 @@ spec:
             - --model-path=Qwen/Qwen3-0.6B
             - --served-model-name=small
             - --enable-priority-scheduling
+            - --disable-priority-preemption
             - --host=0.0.0.0
             - --port=30000
             - --api-key=$(ENGINE_KEY)
