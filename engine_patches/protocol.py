@@ -6,6 +6,7 @@ answer is at position 0.
 """
 
 import hashlib
+import os
 from collections.abc import Iterable, Iterator
 from typing import Annotated, Generic, TypeVar
 
@@ -26,6 +27,24 @@ SILENCE_SECONDS = 10.0  # a link that hears nothing for this long is dead
 
 Count = Annotated[int, Meta(ge=0, lt=1 << 53)]
 Seconds = Annotated[float, Meta(ge=0, le=86400)]
+
+
+def link_key() -> str | None:
+    """SPECTRE_LINK_KEY, less the whitespace around it: a secret made from a file ends in a newline.
+
+    Raises a ValueError, which does not quote the key, if it cannot be a header's value.
+    """
+    given = os.environ.get(LINK_KEY_VARIABLE, "")
+    key = given.strip()
+    if given and not key:
+        raise ValueError(f"{LINK_KEY_VARIABLE} holds only whitespace")
+    for place, character in enumerate(key, 1):
+        if not (character.isprintable() or character == "\t"):
+            raise ValueError(
+                f"{LINK_KEY_VARIABLE} cannot be sent in a header: its character {place} is a line"
+                " break, a control character or not UTF-8"
+            )
+    return key or None
 
 
 class ProtocolError(Exception):

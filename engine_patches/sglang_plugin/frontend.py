@@ -1,6 +1,5 @@
 """Attaches /verify_tokens to SGLang's HTTP process."""
 
-import os
 import signal
 from typing import Any
 
@@ -75,6 +74,6 @@ def mount(manager: Any) -> None:
             (ipc.Fault, lambda fault: links.fail(fault.cause)),
         ]
     )
-    key = os.environ.get(protocol.LINK_KEY_VARIABLE) or get_serving().api_key
+    key = protocol.link_key() or get_serving().api_key
     build = app.build_middleware_stack
     app.build_middleware_stack = lambda: Endpoint(build(), engine, links, key)

@@ -3,14 +3,13 @@
 import asyncio
 import hmac
 import itertools
-import os
 from typing import Any
 
 import msgspec
 
 from .. import draft_protocol as wire
 from ..asgi import App, Receive, Refused, Scope, Send, check_ids, reply
-from ..protocol import LINK_KEY_VARIABLE
+from ..protocol import LINK_KEY_VARIABLE, link_key
 from . import ipc
 
 MAX_CALLS = 256
@@ -142,7 +141,7 @@ def mount(manager: Any) -> None:
     from sglang.srt.runtime_context import get_serving
     from sglang.utils import TypeBasedDispatcher
 
-    endpoint = Endpoint(manager, os.environ.get(LINK_KEY_VARIABLE) or get_serving().api_key)
+    endpoint = Endpoint(manager, link_key() or get_serving().api_key)
     manager._result_dispatcher += TypeBasedDispatcher([(ipc.DraftAnswer, endpoint.deliver)])
     build = app.build_middleware_stack
     app.build_middleware_stack = lambda: endpoint.around(build())
