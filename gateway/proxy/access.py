@@ -1,5 +1,8 @@
 """Who may send what, and whose key the engine sees."""
 
+import math
+from typing import Any
+
 from aiohttp import web
 
 from spectre.gateway.config import Config
@@ -9,6 +12,8 @@ from spectre.gateway.proxy.errors import GatewayError
 from spectre.gateway.proxy.routes import Kind, Route
 
 KEY_HEADERS = (b"authorization", b"x-api-key")
+_PRIORITY_HEADERS = (b"x-override-priority", b"x-vllm-priority")  # SGLang's and vLLM's
+_LENT_THE_KEY = (Kind.GENERATION, Kind.PLAIN, Kind.FOLLOW_UP, Kind.CATALOG)
 
 Headers = list[tuple[bytes, bytes]]
 
@@ -28,10 +33,10 @@ class Access:
             message = "send a key of this gateway as `Authorization: Bearer KEY` or `x-api-key`"
             raise GatewayError(401, "invalid_api_key", message)
 
-    def admit(self, request: web.BaseRequest, path: str, route: Route) -> None:
+    def admit(self, request: web.BaseRequest, route: Route) -> None:
         if not _is_preflight(request):
             self.authenticate(request)
-        if route.kind is Kind.ADMIN and path not in self._open_routes:
+        if route.kind is Kind.ADMIN and route.subject not in self._open_routes:
             message = "this is an admin route of the engine; `open_routes` in the config opens it"
             raise GatewayError(403, "route_closed", message)
 
@@ -41,9 +46,14 @@ class Access:
             return _offered(request)
         # An engine may echo a TRACE, key and all.
         unvouched = request.method == "TRACE" or _is_preflight(request)
-        if key and not unvouched and route.kind not in (Kind.ADMIN, Kind.SETTINGS):
+        if key and not unvouched and self._lends_on(route):
             return [(b"Authorization", b"Bearer " + key.encode())]
         return [header for header in _offered(request) if not self._is_client_key(header)]
+
+    def _lends_on(self, route: Route) -> bool:
+        if route.kind is Kind.UNKNOWN:
+            return any(f"{route.subject}/".startswith(f"{path}/") for path in self._open_routes)
+        return route.kind in _LENT_THE_KEY
 
     def _is_client_key(self, header: tuple[bytes, bytes]) -> bool:
         name, value = header
@@ -73,11 +83,22 @@ def refuse_draft_priority(request: web.BaseRequest, envelope: Envelope) -> None:
     if envelope.opaque or "x-body-compressed" in request.headers:
         message = "this model is also a drafter, and takes only bodies that the gateway can read"
         raise GatewayError(400, "unreadable_body", message)
-    for claim in (*envelope.priorities, *request.headers.getall("x-override-priority", ())):
-        try:
-            allowed = abs(float(claim)) < DRAFT_PRIORITY  # some tails rank the lowest first
-        except (ValueError, TypeError, OverflowError):
-            allowed = False
-        if not allowed:
-            message = f"priority must be a number inside ±{DRAFT_PRIORITY}; the rest is for drafts"
-            raise GatewayError(400, "invalid_priority", message, "priority")
+    claims = [*envelope.priorities]
+    # No engine reads these today. They count only as numbers: browsers send `Priority: u=1`.
+    others = request.query.getall("priority", [])
+    for name, value in request.raw_headers:
+        if b"priority" in name.lower():
+            known = name.lower() in _PRIORITY_HEADERS
+            (claims if known else others).append(value.decode("latin-1"))  # as the engines do
+    ranks = [*map(_rank, claims), *(rank for rank in map(_rank, others) if not math.isnan(rank))]
+    if not all(rank < DRAFT_PRIORITY for rank in ranks):
+        message = f"priority must be a number inside ±{DRAFT_PRIORITY}; the rest is for drafts"
+        raise GatewayError(400, "invalid_priority", message, "priority")
+
+
+def _rank(claim: Any) -> float:
+    """Without its sign, as some tails rank the lowest first. NaN for what is no number."""
+    try:
+        return abs(float(claim))
+    except (ValueError, TypeError, OverflowError):
+        return math.nan

@@ -81,7 +81,7 @@ class Client(web.RequestHandler):
         else:
             logger.error("a request failed inside the gateway", exc_info=exc)
             error = GatewayError(500, "internal_error", "the gateway failed; its log says why")
-        response = error.response()
+        response = error.response(request.path)
         response.force_close()
         return response
 

@@ -1,10 +1,17 @@
-"""The gateway's own errors, in OpenAI's shape."""
+"""The gateway's own errors, in the shape of the API that the client speaks."""
 
 import json
+from urllib.parse import unquote
 
 from aiohttp import web
 
-_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_OPENAI_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_ANTHROPIC_TYPES = _OPENAI_TYPES | {
+    404: "not_found_error",
+    413: "request_too_large",
+    431: "request_too_large",
+    503: "overloaded_error",
+}
 _HEADERS = {
     401: {"WWW-Authenticate": "Bearer"},
     429: {"Retry-After": "1"},
@@ -19,19 +26,29 @@ class GatewayError(Exception):
         self.code = code
         self.param = param
 
-    def body(self) -> bytes:
-        usual = "server_error" if self.status >= 500 else "invalid_request_error"
-        kind = _TYPES.get(self.status, usual)
-        error = {"message": str(self), "type": kind, "param": self.param, "code": self.code}
-        return json.dumps({"error": error}).encode()
+    def body(self, path: str = "") -> bytes:
+        """Ollama's or Anthropic's shape on their routes, else OpenAI's. Each keeps the code."""
+        path = unquote(path) + "/"
+        if path.startswith("/api/"):
+            return json.dumps({"error": str(self), "code": self.code}).encode()
+        if path.startswith("/v1/messages/"):
+            error = self._fields(_ANTHROPIC_TYPES, "api_error")
+            return json.dumps({"type": "error", "error": error}).encode()
+        return json.dumps({"error": self._fields(_OPENAI_TYPES, "server_error")}).encode()
 
-    def response(self) -> web.Response:
+    def response(self, path: str = "") -> web.Response:
         return web.Response(
             status=self.status,
-            body=self.body(),
+            body=self.body(path),
             content_type="application/json",
             headers=_HEADERS.get(self.status),
         )
+
+    def _fields(self, types: dict[int, str], server_type: str) -> dict[str, str | None]:
+        kind = types.get(
+            self.status, server_type if self.status >= 500 else "invalid_request_error"
+        )
+        return {"message": str(self), "type": kind, "param": self.param, "code": self.code}
 
 
 def headers_too_large(limit: int) -> GatewayError:

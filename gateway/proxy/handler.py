@@ -14,7 +14,7 @@ from spectre.gateway.accelerator import Accelerator
 from spectre.gateway.config import Config
 from spectre.gateway.metrics import Metrics
 from spectre.gateway.note import Note
-from spectre.gateway.proxy import catalog, headers
+from spectre.gateway.proxy import broadcast, catalog, headers
 from spectre.gateway.proxy.access import Access, refuse_draft_priority
 from spectre.gateway.proxy.budget import Budget
 from spectre.gateway.proxy.call import Call
@@ -66,7 +66,7 @@ class Proxy:
             response = await self._admit(call)
         except GatewayError as error:
             call.status = error.status
-            return error.response()
+            return error.response(call.path)
         except web.HTTPException as answer:
             call.status = answer.status
             return web.Response(status=answer.status)
@@ -85,16 +85,21 @@ class Proxy:
         if request.method == "CONNECT" or not call.target.startswith("/"):
             raise GatewayError(400, "invalid_path", "the request's target must be a path")
         shared_headers = headers.forwarded(request, self.budget.limits.headers)
-        call.route = route = classify(call.path)
-        access.admit(request, call.path, route)
+        call.route = route = classify(call.path, request.method, call.target.partition("?")[2])
+        access.admit(request, route)
         self.budget.open()
         try:
-            if route.kind is Kind.CATALOG and request.method in ("GET", "HEAD"):
+            if route.kind is Kind.CATALOG:
                 services = list(self._fleet.services.values())
                 inquiry = Inquiry(self._session, access, request)
-                return await catalog.answer(services, inquiry, route.subject)
+                return await catalog.answer(services, inquiry, route)
             await call.upload.read(request)
             service, replicas, prefix = await self._route(call, access)
+            if route.every_replica and len(service.replicas) > 1:
+                key = headers.lines(access.credentials(request, route, service.config.key))
+                body = [call.upload.data]
+                order = broadcast.Order(request.method, call.target, shared_headers + key, body)
+                return await broadcast.answer(self._session, service.replicas, order)
             return await self._forward(call, access, service, replicas, prefix, shared_headers)
         finally:
             call.upload.release()
@@ -209,7 +214,7 @@ class Proxy:
 def _response_id(call: Call, envelope: Envelope) -> str | None:
     if call.route.kind is Kind.FOLLOW_UP:
         return call.route.subject
-    return envelope.previous_response if call.route.label == "/v1/responses" else None
+    return envelope.previous_response if call.route.label.startswith("/v1/responses") else None
 
 
 def _note(request: web.BaseRequest, service: Service, envelope: Envelope) -> Note | None:

@@ -8,16 +8,24 @@ from aiohttp import web
 
 from spectre.gateway.proxy.access import Access
 from spectre.gateway.proxy.replica import Replica, read_some
-from spectre.gateway.proxy.routes import Route
+from spectre.gateway.proxy.routes import Kind, Route
 
 TIMEOUT_SECONDS = 5.0
-_ORDINARY = Route("other")
+_ORDINARY = Route("other", Kind.PLAIN)
 
 
 class Reply(NamedTuple):
     status: int  # 0: the engine did not answer
     body: bytes = b""
     headers: tuple[tuple[str, str], ...] = ()  # those of CORS
+
+
+def cors_headers(response: aiohttp.ClientResponse) -> tuple[tuple[str, str], ...]:
+    return tuple(
+        (name, value)
+        for name, value in response.headers.items()
+        if name.lower().startswith(("access-control-", "vary"))
+    )
 
 
 class Inquiry:
@@ -43,11 +51,6 @@ class Inquiry:
                 asyncio.timeout(TIMEOUT_SECONDS),
                 self._session.get(endpoint.url + path, **options) as response,
             ):
-                cors = tuple(
-                    (name, value)
-                    for name, value in response.headers.items()
-                    if name.lower().startswith(("access-control-", "vary"))
-                )
-                return Reply(response.status, await read_some(response), cors)
+                return Reply(response.status, await read_some(response), cors_headers(response))
         except (aiohttp.ClientError, OSError, ValueError):
             return Reply(0)

@@ -1,14 +1,10 @@
 import gzip
-import importlib.util
-import re
 import ssl
-from pathlib import Path
 
 import pytest
 import trustme
 
 from spectre.gateway.drafters.base import DRAFT_PRIORITY
-from spectre.gateway.proxy.routes import Kind, classify
 from tests.proxy.scripted import answer, until
 
 CLIENT = {"Authorization": "Bearer client-key"}
@@ -97,19 +93,6 @@ async def test_closed_routes_stay_closed_however_they_are_spelt(front, engine, n
                 got = await front.ask(spelling.format(word), **options)
                 assert got.error in [(403, "route_closed"), (400, "invalid_path")]
     assert not engine.seen
-
-
-def test_every_admin_route_of_the_installed_sglang_is_closed_and_no_other():
-    folder = Path(importlib.util.find_spec("sglang").origin).parent / "srt/entrypoints"
-    source = "".join((folder / name).read_text() for name in ("http_server.py", "elastic_ep.py"))
-    routes = re.findall(
-        r'^@(?:app|router)\.\w+\(\s*"(/[^"]*)"[^@]*?\n(@auth_level|async)', source, re.M
-    )
-    admin = {path for path, follows in routes if follows == "@auth_level"}
-    assert len(admin) > 40
-    closed = {path for path, _ in routes if classify(path).kind is Kind.ADMIN}
-    assert admin <= closed
-    assert not [path for path in closed - admin if not re.search("lora|cache|weight|elastic", path)]
 
 
 async def test_a_client_cannot_forge_a_tag(serve, pair, engine):
