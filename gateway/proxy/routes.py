@@ -69,7 +69,7 @@ _HARMLESS_READS = (
     *("/liveness", "/readiness", "/engine_metrics"),
     # vLLM
     *("/load", "/version", "/tokenizer_info", "/kv_event_sources", "/get_world_size"),
-    *("/is_paused", "/is_sleeping", "/fault_tolerance/status"),
+    *("/is_paused", "/is_sleeping", "/fault_tolerance/status", "/readyz"),
     # llama.cpp
     *("/v1/health", "/props", "/models", "/models/sse"),
     # Ollama
@@ -90,6 +90,7 @@ _CONVERSATION = re.compile(r"/v1/conversations(/[\w-]+(/items(/[\w-]+)?)?)?", re
 _ENDS_IN_ID = re.compile(r"(/api/blobs|/adapters|/workers)/[\w.:-]+", re.ASCII)
 _SETTINGS = {"server_info", "get_server_info"}
 
+_MAX_PATH = 4096  # bounds the time that one request's readings take on the event loop
 _MAX_ESCAPES = 4
 _WIDE_ESCAPE = re.compile(r"%u00(?=[0-7][0-9a-f])", re.IGNORECASE)  # llama.cpp reads %u0074 as t
 _DELIMITER = r"[;?#\x00-\x20]"
@@ -151,6 +152,8 @@ def _readings(path: str) -> list[str]:
 
 
 def _decoded(text: str) -> str:
+    if len(text) > _MAX_PATH:
+        raise GatewayError(400, "invalid_path", f"the path is over {_MAX_PATH} characters long")
     for _ in range(_MAX_ESCAPES):
         if (decoded := unquote(_WIDE_ESCAPE.sub("%", text))) == text:
             return text

@@ -156,6 +156,12 @@ async def test_a_method_decides_only_where_the_route_also_reads(front, engine):
         assert (await front.ask(f"/models?{query}")).error == CLOSED
 
 
+async def test_a_path_has_a_limit_that_an_ordinary_query_does_not(front):
+    assert (await front.ask("/a;b" * 1024)).status == 200
+    assert (await front.ask("/a;b" * 1025)).error == (400, "invalid_path")
+    assert (await front.ask("/generate?" + "a" * 50_000)).status == 200
+
+
 async def test_no_header_of_any_engine_claims_a_drafts_priority(serve, pair, engine, tail):
     front = await serve(models=pair)
     top, body = DRAFT_PRIORITY, {"model": "small", "priority": 0}

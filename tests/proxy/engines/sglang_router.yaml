@@ -19,10 +19,11 @@ own_key:
 closed:
   GET: >-
     /ha/status /ha/health /ha/workers /ha/workers/{worker_id} /ha/policies /ha/policies/{model_id}
-    /ha/rate-limit/stats
+    /ha/rate-limit/stats /ha/config/{key}
   GET,POST: /workers /wasm /ha/rate-limit
   GET,PUT,DELETE: /workers/{worker_id}
   POST: /v1/tokenizers /ha/config /ha/shutdown
   DELETE: /wasm/{module_uuid} /v1/tokenizers/{tokenizer_id}
 pool:
   POST: /flush_cache
+other_headers: x-smg-routing-key x-smg-target-worker

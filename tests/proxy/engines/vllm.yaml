@@ -5,6 +5,7 @@ lent:
   GET: >-
     /health /metrics /load /version /kv_event_sources /tokenizer_info /is_paused /is_sleeping
     /get_world_size /fault_tolerance/status /v1/responses/{response_id} /v1/realtime /docs
+    /docs/oauth2-redirect /ready /readyz
   GET,POST: /ping
   POST: >-
     /v1/completions /v1/chat/completions /v1/chat/completions/batch /v1/responses
@@ -17,7 +18,7 @@ lent:
 assembled:
   GET: /v1/models
 own_key:
-  GET: /server_info
+  GET: /server_info /static/{file}
 closed:
   GET: /weight_info
   POST: >-
