@@ -16,11 +16,12 @@ from .driver import Driver
 from .endpoint import Endpoint
 from .ledger import Ledger
 from .link import LinkError, connect
-from .loan import Pairing, translating
+from .loan import Pairing, sharing, translating
 from .note import Note
 from .speculation.messages import Settings
 from .speculation.planner import Planner
 from .tails import Tail, TailWatch
+from .tasks import keep_running, report
 from .vocabulary.base import Vocabulary
 from .vocabulary.load import load_vocabulary
 from .vocabulary_watch import LOADING, VocabularyWatch
@@ -70,7 +71,7 @@ class Feeder:
             gauge.labels(target.model)
         for mode in MODES:
             metrics.mode.labels(target.model, mode)
-        self.task = asyncio.create_task(self._run())
+        self.task = keep_running(self._run, "link")
 
     def configure(self, target: Target, watches: list[TailWatch], compressor: Compressor) -> None:
         before, self.target = self.target, target
@@ -128,16 +129,13 @@ class Feeder:
 
     def _describe(self, watch: TailWatch) -> dict[str, object]:
         pairing, facts = self._pair(watch), watch.engine and watch.engine.facts
-        path = None
-        if isinstance(pairing, Pairing) and facts:
-            path = "ids" if pairing.same_ids else "translated" if facts.fingerprint else "text"
         return {
             "name": watch.tail.name,
             "url": watch.tail.endpoint.url,
             "problem": pairing if isinstance(pairing, str) else None,
             "engine": facts and facts.kind,
             "plugin": bool(facts and facts.plugin),
-            "path": path,
+            "path": pairing.path if isinstance(pairing, Pairing) else None,
             "lend": watch.tail.lend,
             "max_slowdown": watch.tail.terms.max_slowdown,
             **watch.turnstile.status(),
@@ -164,8 +162,8 @@ class Feeder:
                 if self._link_error is None or self._link_error.code != error.code:
                     self._warn(str(error))
                 self._link_error = error
-            except Exception:
-                logger.exception("the link to %s broke; opening a new one", self.target.model)
+            except Exception as error:
+                report("link", error)
             lasted = asyncio.get_running_loop().time() - started
             delay = FIRST_RETRY if lasted > LAST_RETRY else min(2 * delay, LAST_RETRY)
             await asyncio.sleep(delay)
@@ -213,7 +211,7 @@ class Feeder:
             return watch.problem or ""
         fingerprint = engine.facts.fingerprint
         if ours is None or fingerprint == self._fingerprint:
-            return Pairing(watch, engine, self._compressor, self._own_vocabulary())
+            return sharing(watch, engine, self._compressor, self._own_vocabulary())
         if ours.vocabulary is None:
             return f"translating for it needs the target's vocabulary: {ours.problem}"
         return translating(watch, engine, self._compressor, ours.vocabulary)

@@ -1,10 +1,12 @@
 """One tail as one target uses it: the drafter between them, and the sequences open on it."""
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Literal
 
 from .drafters.base import Drafter, Engine, Guess, Request
 from .drafters.compressed import Compressed, Compressor, Pace
+from .drafters.mapped import Mapped
 from .drafters.sglang_streams import StreamDrafter
 from .drafters.sliced import Sliced
 from .drafters.translated import ByText, Translated
@@ -13,10 +15,13 @@ from .speculation.messages import Offer
 from .speculation.planner import Planner
 from .tails import TailWatch
 from .vocabulary.base import Vocabulary
+from .vocabulary.id_map import difference
 
 # How long one call may read a prompt: while the tail has users of its own, and otherwise.
 SHARED_SLICE_SECONDS, IDLE_SLICE_SECONDS = 0.1, 0.25
 TRANSLATED_WINDOW = 0.85  # of the tail's: its tokens may be shorter than the target's
+
+Path = Literal["ids", "mapped", "translated", "text"]
 
 
 @dataclass(frozen=True)
@@ -28,7 +33,16 @@ class Pairing:
     compressor: Compressor
     target: Vocabulary | None  # None only where the two share their ids
     tail: Vocabulary | None = None
-    same_ids: bool = True
+    path: Path = "ids"
+
+
+def sharing(
+    watch: TailWatch, engine: Engine, compressor: Compressor, target: Vocabulary | None
+) -> Pairing:
+    """For a tail with the target's fingerprint. Ids pass as they are until a difference shows."""
+    if target and (tail := watch.vocabulary(engine).vocabulary) and difference(target, tail):
+        return Pairing(watch, engine, compressor, target, tail, "mapped")
+    return Pairing(watch, engine, compressor, target)
 
 
 def translating(
@@ -39,7 +53,8 @@ def translating(
     if theirs and theirs.vocabulary is None:
         return f"translating for it needs its vocabulary: {theirs.problem}"
     tail = theirs.vocabulary if theirs else None
-    return Pairing(watch, engine, compressor, target, tail, same_ids=False)
+    path: Path = "translated" if engine.facts.fingerprint else "text"
+    return Pairing(watch, engine, compressor, target, tail, path)
 
 
 class Loan:
@@ -55,7 +70,8 @@ class Loan:
         self._planner, self._borrower, self._target_prefill = planner, borrower, target_prefill
         self._window = pairing.engine.facts.window
         self._plugin: StreamDrafter | None = None
-        window = self._window if pairing.same_ids else int(self._window * TRANSLATED_WINDOW)
+        share = 1 if pairing.path in ("ids", "mapped") else TRANSLATED_WINDOW
+        window = int(self._window * share)
         self._drafter = Compressed(
             self._in_target_ids(), pairing.compressor, pairing.target, window, self._pace
         )
@@ -104,9 +120,12 @@ class Loan:
         if engine.facts.prefix_cache:  # without one, each slice would read all before it again
             drafter = Sliced(drafter, self.watch.reading, self._slice_seconds)
         drafter = Windowed(drafter, self._window)
-        if pairing.target and pairing.tail:
+        if not (pairing.target and pairing.tail):
+            return drafter
+        if pairing.path == "translated":
             return Translated(drafter, pairing.target, pairing.tail)
-        return drafter
+        # A template's few texts are not worth building a tokenizer for.
+        return Mapped(drafter, pairing.target, replace(pairing.tail, tokenize=engine.tokenize))
 
     def _slice_seconds(self) -> float:
         return SHARED_SLICE_SECONDS if self.watch.turnstile.shared else IDLE_SLICE_SECONDS

@@ -1,13 +1,11 @@
 """Loads a vocabulary in the background, and goes on trying if that fails."""
 
 import asyncio
-import logging
 from collections.abc import Awaitable, Callable
 
 from .drafters.base import DrafterError
+from .tasks import keep_running, report
 from .vocabulary.base import Vocabulary, VocabularyError
-
-logger = logging.getLogger(__name__)
 
 FIRST_RETRY, LAST_RETRY = 1.0, 60.0  # seconds
 LOADING = "it is being loaded"
@@ -19,7 +17,7 @@ class VocabularyWatch:
     ) -> None:
         self.vocabulary: Vocabulary | None = None
         self.problem: str | None = LOADING
-        self.task = asyncio.create_task(self._load(load, changed))
+        self.task = keep_running(lambda: self._load(load, changed), "vocabulary")
 
     async def _load(
         self, load: Callable[[], Awaitable[Vocabulary]], changed: Callable[[], None]
@@ -31,7 +29,7 @@ class VocabularyWatch:
             except (VocabularyError, DrafterError) as error:
                 self.problem = str(error)
             except Exception as error:
-                logger.exception("loading a vocabulary broke")
+                report("vocabulary", error)
                 self.problem = f"loading it broke: {type(error).__name__}"
             changed()
             if self.vocabulary:

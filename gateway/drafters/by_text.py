@@ -5,20 +5,33 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..vocabulary.base import Vocabulary
-from ..vocabulary.bridge import Bridge, to_text, to_vocabulary
+from ..vocabulary.bridge import Bridge, to_text, to_vocabulary, turn_end
 from ..vocabulary.excerpt import Excerpt
-from ..vocabulary.healing import encode_draft, hold_back, spent_on
+from ..vocabulary.healing import Habits, encode_draft, hold_back, learn_habits, spent_on
 from ..vocabulary.incremental import Spelling
+from ..vocabulary.probes import learn_template
+from ..vocabulary.prompts import Prompt, Prompts
+from ..vocabulary.template import BOS
 from ..vocabulary.together import together
 from .base import Completion, DraftRejected, Engine, Guess, Request
 
 MAX_REFUSALS = 4  # in a row; after these, the length is not what the tail minds
 LONGEST_TOKEN = 128  # characters
+LONG = 1 << 14  # bytes; a turn of the event loop prepares one call with a longer text
+
+
+@dataclass(frozen=True, slots=True)
+class _Way:
+    """How text goes to this tail."""
+
+    bridge: Bridge
+    habits: Habits
+    unwritten: tuple[bytes, ...]  # names of BOS, where the server adds that itself
 
 
 @dataclass(slots=True)
 class _Stream:
-    prompt: Sequence[int]
+    prompt: Prompt[tuple[bytes, bool]]
     cache_salt: str | None
     excerpt: Excerpt
     spelling: Spelling | None = None
@@ -38,11 +51,13 @@ class ByText:
         self._engine, self._target, self._tail = engine, target, tail
         self._window = window or engine.facts.window
         self._streams: dict[int, _Stream] = {}
-        self._bridge: Bridge | None = None
-        self._learning = asyncio.Lock()
+        self._prompts = Prompts(self._convert)
+        self._way: _Way | None = None
+        self._learning, self._turn = asyncio.Lock(), asyncio.Lock()
 
     def open(self, stream: int, prompt: Sequence[int], cache_salt: str | None) -> None:
-        self._streams[stream] = _Stream(prompt, cache_salt, Excerpt(self._window))
+        shared = self._prompts.share(prompt, cache_salt)
+        self._streams[stream] = _Stream(shared, cache_salt, Excerpt(self._window))
 
     def close(self, stream: int) -> None:
         self._streams.pop(stream, None)
@@ -53,15 +68,17 @@ class ByText:
     async def _draft(self, state: _Stream | None, request: Request) -> Guess:
         if state is None:
             return Guess(())
-        async with self._learning:
-            bridge = self._bridge = self._bridge or await self._learn()
-        if state.spelling is None:
-            lead = await bridge.prompt(state.prompt)
-            state.spelling, state.prompt = Spelling(bridge, state.prompt, lead), ()
+        way = self._way or await self._learn()
+        lead, undecided = await state.prompt.converted()
+        if len(lead) > LONG:  # each call carries the whole text
+            async with self._turn:
+                await asyncio.sleep(0)
+        state.spelling = state.spelling or Spelling(way.bridge, state.prompt.ids, b"", undecided)
         state.spelling.follow(request.continuation)
         context = state.spelling.context()
         count = min(request.count, max(1, self._window // 16))
-        text, held = hold_back(state.excerpt.of(state.spelling.text), bridge.habits, as_text=True)
+        excerpt = state.excerpt.of(lead + state.spelling.text)
+        text, held = hold_back(excerpt, way.habits, as_text=True)
         if not text:
             return Guess(())
         count += spent_on(held)
@@ -71,21 +88,47 @@ class ByText:
             state.refusals += 1
             if state.refusals > MAX_REFUSALS:
                 raise
-            state.excerpt.shrink(state.spelling.text)
+            state.excerpt.shrink(lead + state.spelling.text)
             return Guess((), reading=True)
         state.refusals = 0
-        pieces, confidences = _pieces(completion, count, bridge)
+        pieces, confidences = _pieces(completion, count, way.bridge)
         ids, confidences = await encode_draft(self._target, context, held, pieces, confidences)
         return Guess(ids[: request.count], confidences[: request.count], usage=completion.usage)
 
-    async def _learn(self) -> Bridge:
-        if self._tail:
-            return await to_vocabulary(self._target, self._tail)
+    async def _convert(self, prompt: Sequence[int]) -> tuple[bytes, bool]:
+        way = await self._learn()
+        text, undecided = await way.bridge.text(prompt)
+        for bos in way.unwritten:
+            text = text.removeprefix(bos)
+        return text, undecided
 
-        async def count(text: str) -> int:
-            return (await self._engine.complete(text, 1, None)).usage.prompt
+    async def _learn(self) -> _Way:
+        async with self._learning:
+            self._way = self._way or await _learn(self._engine, self._target, self._tail)
+            return self._way
 
-        return await to_text(self._target, self._engine.render, count)
+
+async def _learn(engine: Engine, target: Vocabulary, tail: Vocabulary | None) -> _Way:
+    counts: dict[str, int] = {}
+
+    async def count(text: str) -> int:
+        if text not in counts:
+            counts[text] = (await engine.complete(text, 1, None)).usage.prompt
+        return counts[text]
+
+    async def count_here(text: str) -> int:
+        return len(await tail.encode(text)) if tail else await count(text)
+
+    habits = await learn_habits(target, count_here)
+    if tail:
+        bridge = await to_vocabulary(target, tail)
+    else:
+        end = turn_end(target).decode(errors="replace")
+        knows_end = bool(end) and 0 < await count(f"a{end}") <= await count("a") + 1
+        bridge = await to_text(target, await learn_template(engine.render), knows_end)
+    # Most servers add BOS to a text, so one that does not count its tokens is taken to.
+    starts = [b"".join(each.spell(each.start)) for each in (target, tail) if each]
+    return _Way(bridge, habits, () if await count("a") == 1 else (*starts, *BOS))
 
 
 def _pieces(

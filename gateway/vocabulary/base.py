@@ -1,16 +1,26 @@
 """A model's tokens as bytes, and its way of turning text and messages into them."""
 
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+import asyncio
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
 from operator import eq
+from typing import Any, Protocol
 
-Message = dict[str, str]
-Render = Callable[[Sequence[Message]], Awaitable[str | None]]
+from .template import Template
+
+Message = Mapping[str, Any]
 
 # Text that merges with nothing. Put first, it takes the space that SentencePiece adds to a text.
 ANCHOR = "\N{SNOWMAN}"
 LOST = "\N{REPLACEMENT CHARACTER}"  # what decoding leaves of a part of a character
+INDEXED = 8192  # pieces between two turns of the event loop
+
+
+class Render(Protocol):
+    async def __call__(
+        self, messages: Sequence[Message], thinking: bool | None = None
+    ) -> str | None: ...
 
 
 class VocabularyError(Exception):
@@ -30,6 +40,23 @@ class Vocabulary:
     anchor: tuple[int, ...] = ()  # the ids of ANCHOR, where a text gains a leading space
     # Fills in `pieces`, for an engine that is too slow to be asked for all of them.
     fetch: Callable[[Sequence[int]], Awaitable[None]] | None = None
+    added: frozenset[int] = frozenset()  # outside the trained vocabulary, special or not
+    template: Template | None = None
+    # As Local.render_with, where the vocabulary comes from files.
+    render_locally: Callable[..., Awaitable[str | None]] | None = None
+    ids: dict[bytes, int] = field(default_factory=dict)  # by piece, once `index` has run
+
+    @property
+    def marked(self) -> frozenset[int]:
+        """The tokens that two models with one fingerprint may differ in."""
+        return self.special | self.added
+
+    async def index(self) -> None:
+        """Fills `ids`, which the vocabularies of a model's replicas share."""
+        for first in range(0, len(self.pieces), INDEXED):
+            part = self.pieces[first : first + INDEXED]
+            self.ids.update(zip(part, range(first, first + INDEXED), strict=False))
+            await asyncio.sleep(0)
 
     def spell(self, ids: Iterable[int]) -> list[bytes]:
         pieces, size = self.pieces, len(self.pieces)

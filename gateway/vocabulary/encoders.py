@@ -33,6 +33,9 @@ class Encoder(Protocol):
 
     def special(self) -> set[int]: ...
 
+    def added(self) -> set[int]:
+        """The special tokens, and others that are matched before a text is split into words."""
+
     def start(self) -> list[int]: ...
 
 
@@ -63,6 +66,9 @@ class Tokenizers:
 
     def special(self) -> set[int]:
         return {i for i, t in self._tokenizer.get_added_tokens_decoder().items() if t.special}
+
+    def added(self) -> set[int]:
+        return set(self._tokenizer.get_added_tokens_decoder())
 
     def start(self) -> list[int]:
         framed = self._tokenizer.encode("a", add_special_tokens=True)
@@ -97,6 +103,9 @@ class Tiktoken:
 
     def special(self) -> set[int]:
         return set(map(self._encoding.encode_single_token, self._encoding.special_tokens_set))
+
+    def added(self) -> set[int]:
+        return self.special()
 
     def start(self) -> list[int]:
         return []

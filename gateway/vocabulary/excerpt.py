@@ -13,7 +13,7 @@ LETTERS_A_TOKEN = 3  # English has over four
 _LETTERS = ascii_letters.encode()
 
 
-def estimate(text: bytes | bytearray) -> float:
+def estimate(text: bytes) -> float:
     """On the high side: every other byte is a token, but for a space before a word."""
     others = text.translate(None, _LETTERS)
     lone_spaces = max(0, text.count(b" ") - 2 * text.count(b"  "))
@@ -27,7 +27,7 @@ class Excerpt:
         self._window = float(window)
         self._head = self._resume = 0
 
-    def of(self, text: bytearray) -> bytearray:
+    def of(self, text: bytes) -> bytes:
         if self._resume >= len(text):  # rolled back past the cut
             self._head = self._resume = 0
         # A text with more bytes than this is too long whatever it holds.
@@ -36,15 +36,15 @@ class Excerpt:
             self._cut(text, most)
         return self._shown(text)
 
-    def shrink(self, text: bytearray) -> None:
+    def shrink(self, text: bytes) -> None:
         """After the tail has refused what it was shown of this text."""
         self._window = SHRINK * min(self._window, estimate(self._shown(text)))
 
-    def _shown(self, text: bytearray) -> bytearray:
+    def _shown(self, text: bytes) -> bytes:
         return text[: self._head] + text[self._resume :]
 
-    def _cut(self, text: bytearray, most: int) -> None:
-        def reach(share: float, part: bytearray) -> int:
+    def _cut(self, text: bytes, most: int) -> None:
+        def reach(share: float, part: bytes) -> int:
             """To within a sixty-fourth, since each try reads the text."""
             sizes = range(0, len(part), 1 + len(part) // 64)
             first_over = bisect_left(sizes, share * self._window, key=lambda n: estimate(part[:n]))

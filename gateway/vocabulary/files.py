@@ -32,6 +32,7 @@ class Found(msgspec.Struct, frozen=True):
     encoder: tuple[str, str, dict[str, int]]  # the arguments of open_encoder
     pieces: tuple[bytes, ...]
     special: frozenset[int]
+    added: frozenset[int]
     start: tuple[int, ...]
     end: int | None
     anchor: tuple[int, ...]
@@ -61,6 +62,7 @@ def read(wanted: Wanted) -> Found:
         encoder=(source, pattern, added),
         pieces=tuple(pieces.get(token, b"") for token in range(max(pieces) + 1)),
         special=frozenset(special),
+        added=frozenset(encoder.added()),
         start=tuple(encoder.start()),
         end=next((token for token in special if pieces[token] == end), None),
         anchor=tuple(encoder.encode(ANCHOR)) if spaced else (),
@@ -103,7 +105,13 @@ def _snapshot(name: str, download: bool) -> Path:
             return Path(cached).parent
     if not download:
         raise VocabularyError("it is not in the hub cache")
-    return Path(snapshot_download(name, allow_patterns=[*TOKENIZERS, SETTINGS, TEMPLATE]))
+    try:
+        return Path(snapshot_download(name, allow_patterns=[*TOKENIZERS, SETTINGS, TEMPLATE]))
+    except Exception as error:  # the hub's client raises those of several libraries
+        raise VocabularyError(
+            f"it cannot be downloaded ({type(error).__name__}): check the name, HF_TOKEN and the"
+            " network"
+        ) from None
 
 
 def _settings(folder: Path) -> dict[str, Any]:

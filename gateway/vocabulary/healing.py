@@ -9,9 +9,10 @@ import codecs
 import re
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 from ..drafters.base import DrafterError
-from .base import LOST, Vocabulary
+from .base import LOST, Vocabulary, VocabularyError
 
 Count = Callable[[str], Awaitable[int]]  # the tail's tokens in a text; 0 where it does not say
 
@@ -28,7 +29,11 @@ class Habits:
     blank_line: bool  # it joins two newlines only at the end of a text
 
 
-async def learn_habits(count: Count, digits_singly: bool) -> Habits:
+async def learn_habits(target: Vocabulary, count: Count) -> Habits:
+    try:
+        digits_singly = len(await target.encode("a 12")) > len(await target.encode("a 1"))
+    except DrafterError as error:
+        raise VocabularyError(f"the target does not tokenize: {error}") from None
     word, one, two = await count("a"), await count("a 1"), await count("a 12")
     blank_line = await count("a\n\nb") - await count("a\n\n") != 1
     return Habits(one - word < 2, digits_singly and 0 < one == two, blank_line)
@@ -93,6 +98,28 @@ async def encode_draft(
     if len(confidences) < len(pieces):
         return tuple(ids), ()
     return tuple(ids), _carry(pieces, confidences, len(held), target.spell(ids))
+
+
+def carry_runners_up(
+    target: Vocabulary,
+    ids: Sequence[int],
+    held: bytes,
+    pieces: Sequence[bytes],
+    runners_up: Sequence[tuple[bytes, float]],
+) -> tuple[tuple[int, float], ...]:
+    """A second choice counts where both models start a token, and the target has one for it.
+
+    Elsewhere the first choice stands in, with no probability.
+    """
+    others = {}
+    starts = accumulate(map(len, pieces), initial=0)
+    for start, (piece, chance) in zip(starts, runners_up, strict=False):
+        again = held[start:]  # what the tail had to write again
+        if piece.startswith(again) and (rest := piece[len(again) :]) in target.ids and rest:
+            others[start + len(again)] = target.ids[rest], chance
+    starts = accumulate(map(len, target.spell(ids)), initial=len(held))
+    carried = [others.get(start, (token, 0.0)) for token, start in zip(ids, starts, strict=False)]
+    return tuple(carried) if others else ()
 
 
 def _last(target: Vocabulary, ids: list[int], size: int) -> list[int]:

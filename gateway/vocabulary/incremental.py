@@ -2,8 +2,10 @@
 
 import re
 from array import array
+from bisect import bisect_right
 from collections.abc import Sequence
 from itertools import accumulate
+from operator import itemgetter
 
 from .base import Vocabulary, shared
 from .bridge import Bridge
@@ -21,8 +23,8 @@ _LAST_CUT = re.compile(
 class Spelling:
     """The text that the tail is to see: `lead`, and then the continuation."""
 
-    def __init__(self, bridge: Bridge, prompt: Sequence[int], lead: bytes) -> None:
-        self.text = bytearray(lead)
+    def __init__(self, bridge: Bridge, prompt: Sequence[int], lead: bytes, undecided: bool) -> None:
+        self.text, self._undecided = bytearray(lead), undecided
         self._bridge, self._before = bridge, list(prompt[-CONTEXT:])
         self._ids: list[int] = []
         self._ends = array("Q", [len(lead)])  # of the text, after each count of tokens
@@ -31,10 +33,17 @@ class Spelling:
         """Returns how many bytes of the text have stayed."""
         kept = self._agreed(continuation)
         stayed, new = self._ends[kept], continuation[kept:]
-        pieces = self._bridge.spell(new)
-        self._ids[kept:], self.text[stayed:] = new, b"".join(pieces)
-        self._ends[kept:] = array("Q", accumulate(map(len, pieces), initial=stayed))
+        closes = not kept and self._undecided and self._bridge.skips_thinking(continuation)
+        closed = self._bridge.template.closed if closes else b""
+        pieces = self._bridge.forward.of(continuation, kept)
+        self._ids[kept:], self.text[stayed:] = new, closed + b"".join(pieces)
+        self._ends[kept:] = array("Q", accumulate(map(len, pieces), initial=stayed + len(closed)))
+        self._ends[kept] = stayed
         return stayed
+
+    def end_of(self, count: int) -> int:
+        """The bytes of the text up to so many tokens of the continuation."""
+        return self._ends[min(count, len(self._ids))]
 
     def context(self) -> bytes:
         """The last word or so, as the target has it."""
@@ -64,10 +73,16 @@ class Encoding:
         self._cuts = [(0, 0)]  # bytes, and ids, before each
 
     def take_back(self, stayed: int) -> None:
-        # A cut also rests on the character after it.
-        while len(self._cuts) > 1 and self._cuts[-1][0] + 4 > stayed:
-            self._cuts.pop()
+        del self._cuts[self._last_cut(stayed) + 1 :]
         del self.ids[self._cuts[-1][1] :]
+
+    def settled(self, size: int) -> int:
+        """How many ids stay as they are, as long as so many bytes of the text do."""
+        return self._cuts[self._last_cut(size)][1]
+
+    def _last_cut(self, size: int) -> int:
+        # A cut also rests on the character after it.
+        return max(0, bisect_right(self._cuts, size - 4, key=itemgetter(0)) - 1)
 
     async def follow(
         self, tail: Vocabulary, text: bytearray, habits: Habits
@@ -84,15 +99,14 @@ class Encoding:
         return self.ids + await encode_open(tail, shown), held
 
 
-async def encode_settled(vocabulary: Vocabulary, text: bytes) -> tuple[list[int], bytes]:
+async def encode_settled(vocabulary: Vocabulary, text: bytes) -> tuple["array[int]", bytes]:
     """The ids that no further text can change, and the text after them."""
-    ids: list[int] = []
-    start = 0
+    ids, start = array("I"), 0
     while True:
         # The last bytes stay out, since they may be held back.
         end = min(start + CHUNK, len(text) - 8)
         cut = cut_before(text, start, end)
-        ids += await vocabulary.encode(text[start:cut].decode(errors="replace"))
+        ids.extend(await vocabulary.encode(text[start:cut].decode(errors="replace")))
         if end < start + CHUNK:
             return ids, text[cut:]
         start = cut

@@ -3,15 +3,17 @@
 import asyncio
 import contextlib
 import json
+import re
 import sys
 import threading
 from collections.abc import Sequence
 from datetime import datetime
 from functools import cached_property
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import msgspec
 
+from ..causes import describe
 from . import files
 from .base import Message, VocabularyError
 from .encoders import Encoder, open_encoder
@@ -21,11 +23,13 @@ if TYPE_CHECKING:
 
 READ_SECONDS = 300  # a download is part of it
 INLINE = 512  # characters that take less time to tokenize than to hand to a thread
+_GENERATION = re.compile(r"(?<=\{%)(-?\s*)(end)?generation(?=\s*-?%\})")
 
 
 class Local:
     def __init__(self, found: files.Found) -> None:
         self.found = found
+        self.ids: dict[bytes, int] = {}  # as Vocabulary.ids
         self._encoder: Encoder | None = None
         self._opening = threading.Lock()
 
@@ -34,8 +38,15 @@ class Local:
             return self._encoder.encode(text)
         return await asyncio.to_thread(lambda: self._open().encode(text))
 
-    async def render(self, messages: Sequence[Message]) -> str | None:
-        return await asyncio.to_thread(self._render, messages) if self.found.template else None
+    async def render(self, messages: Sequence[Message], thinking: bool | None = None) -> str | None:
+        switches = {} if thinking is None else {"enable_thinking": thinking, "thinking": thinking}
+        return await self.render_with(messages, **switches)
+
+    async def render_with(self, messages: Sequence[Message], /, **variables: Any) -> str | None:
+        """With more of the template's variables, such as `tools`. None if it refuses."""
+        if not self.found.template:
+            return None
+        return await asyncio.to_thread(self._render, messages, variables)
 
     def _open(self) -> Encoder:
         with self._opening:
@@ -46,11 +57,10 @@ class Local:
                 raise VocabularyError(f"tokenizer {source} can no longer be read") from error
             return self._encoder
 
-    def _render(self, messages: Sequence[Message]) -> str | None:
+    def _render(self, messages: Sequence[Message], variables: dict[str, Any]) -> str | None:
         try:
-            return self._template.render(
-                self.found.names, messages=list(messages), add_generation_prompt=True
-            )
+            variables = {**self.found.names, "add_generation_prompt": True, **variables}
+            return self._template.render(variables, messages=list(map(_with_objects, messages)))
         except Exception:  # a template is a program, and refuses messages by raising
             return None
 
@@ -69,7 +79,20 @@ class Local:
             value, **{"ensure_ascii": False, **how}
         )
         helpers = {"raise_exception": refuse, "strftime_now": lambda f: datetime.now().strftime(f)}
-        return sandbox.from_string(self.found.template or "", helpers)
+        # This block only marks text for training.
+        source = _GENERATION.sub(r"\1\2with", self.found.template or "")
+        return sandbox.from_string(source, helpers)
+
+
+def _with_objects(message: Message) -> Message:
+    """The API has a tool call's arguments as JSON text, and templates expect an object."""
+    calls = []
+    for call in message.get("tool_calls") or ():
+        function = call["function"]
+        if isinstance(arguments := function.get("arguments"), str):
+            function = {**function, "arguments": json.loads(arguments or "{}")}
+        calls.append({**call, "function": function})
+    return {**message, "tool_calls": calls} if calls else message
 
 
 async def read_files(wanted: files.Wanted) -> Local:
@@ -88,8 +111,10 @@ async def read_files(wanted: files.Wanted) -> Local:
         reply: files.Found | str = msgspec.msgpack.decode(output, type=files.Found | str)
     except TimeoutError:
         reply = f"it was not read within {READ_SECONDS} s"
-    except (OSError, msgspec.DecodeError) as error:
-        reply = f"the process that reads it failed ({error})"
+    except OSError as error:
+        reply = f"the process that reads it cannot be started: {describe(error)}"
+    except msgspec.DecodeError:
+        reply = "the process that reads it ended without an answer"
     if isinstance(reply, str):
         raise VocabularyError(f"tokenizer {wanted.source}: {reply}")
     return Local(reply)

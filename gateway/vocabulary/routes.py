@@ -6,12 +6,12 @@ are only a part of a character. So each token is decoded between others that bri
 
 import contextlib
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import product
 
 from ..drafters.base import DraftRejected, Engine
 from .base import ANCHOR, LOST, VocabularyError
-from .chat import PROBE
+from .template import BOS
 
 BATCH = 1024  # runs in a call: an engine decodes them on the loop that streams its answers
 
@@ -30,7 +30,9 @@ class Table:
         self.pieces = [b""] * size
         self.special: set[int] = set()
         self.anchor: tuple[int, ...] = ()
+        self.start: tuple[int, ...] = ()
         self.end: int | None = None
+        self.ids: dict[bytes, int] = {}  # as Vocabulary.ids
         self._known = bytearray(size)
         self._before: tuple[int, ...] = ()
         self._before_text = ""
@@ -46,19 +48,22 @@ class Table:
                 break
         if (await _decode(engine, [self._before * 2]))[0].endswith(" a"):
             self.anchor = tuple(await engine.tokenize(ANCHOR))
-        for name in ENDS:
+        self.end = next(iter(await self._first_token(engine, ENDS)), None)
+        if engine.facts.kind == "llama.cpp":  # it leaves BOS out of a template, and out of ids
+            self.start = await self._first_token(engine, map(bytes.decode, BOS))
+
+    async def _first_token(self, engine: Engine, names: Iterable[str]) -> tuple[int, ...]:
+        """The id of the first name that is one token, if there is such a name."""
+        for name in names:
             ids = await engine.tokenize(name)
-            if len(ids) == 1 and 0 <= ids[0] < len(self.pieces) and self.end is None:
-                self.end = ids[0]
+            if len(ids) == 1 and 0 <= ids[0] < len(self.pieces):
                 await self.fetch(engine, ids)
+                return (ids[0],)
+        return ()
 
     async def fetch_all(self, engine: Engine) -> None:
         for first in range(0, len(self.pieces), BATCH):
             await self.fetch(engine, range(first, first + BATCH))
-
-    async def fetch_markers(self, engine: Engine) -> None:
-        if text := await engine.render(PROBE):
-            await self.fetch(engine, await engine.tokenize(text))
 
     async def fetch(self, engine: Engine, ids: Sequence[int]) -> None:
         known = self._known

@@ -13,6 +13,7 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, tra
 from spectre.gateway.vocabulary.encoders import Tokenizers
 from spectre.gateway.vocabulary.load import load_vocabulary
 from tests.vocabulary.doubles import Routes, text
+from tests.vocabulary.families import FAMILIES, write_family
 
 HUB = {"smol": "HuggingFaceTB/SmolLM2-135M-Instruct", "gpt2": "distilbert/distilgpt2"}
 # In the manner of Mistral's: no system role, and the turns must alternate.
@@ -83,6 +84,29 @@ def vocabularies(sources, tokenizers):
                 if name != "tiktoken":
                     engine = Routes(tokenizers[name], kind=kind, render=local.render)
                     found[f"{name}/{way}"] = await load_vocabulary(None, engine)
+        return found
+
+    return asyncio.run(load())
+
+
+@pytest.fixture(scope="session")
+def family_files(tmp_path_factory):
+    """The folder and the tokenizer of each."""
+    folders = {name: tmp_path_factory.mktemp("family") for name in FAMILIES}
+    return {name: (at, write_family(FAMILIES[name], at)) for name, at in folders.items()}
+
+
+@pytest.fixture(scope="session")
+def families(family_files):
+    """As `vocabularies`. Every engine says that it serves the same path."""
+
+    async def load():
+        found = {}
+        for name, (folder, tokenizer) in family_files.items():
+            found[name] = local = await load_vocabulary(str(folder), Routes(tokenizer))
+            for way, kind in {"routes": "sglang", "lazy": "vllm"}.items():
+                engine = Routes(tokenizer, kind=kind, render=local.render, model="s3://model")
+                found[f"{name}/{way}"] = await load_vocabulary(None, engine)
         return found
 
     return asyncio.run(load())

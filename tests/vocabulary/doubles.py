@@ -44,15 +44,15 @@ class Routes:
         self.decoded += len(runs)
         return self.tokenizer.decode_batch(runs, skip_special_tokens=False)
 
-    async def render(self, messages):
-        return await self._render(messages) if self._render else None
+    async def render(self, messages, thinking=None):
+        return await self._render(messages, thinking) if self._render else None
 
 
 class Recorder:
     """A drafter that keeps what it is shown, and answers with `reply(ids, count)`."""
 
     def __init__(self, reply=lambda ids, count: Guess(())):
-        self.reply, self.prompts, self.shown = reply, {}, []
+        self.reply, self.prompts, self.shown, self.requests = reply, {}, [], []
 
     def open(self, stream, prompt, cache_salt):
         self.prompts[stream] = list(prompt)
@@ -63,6 +63,7 @@ class Recorder:
     async def draft(self, requests):
         contexts = [[*self.prompts[r.stream], *r.continuation] for r in requests]
         self.shown += contexts
+        self.requests += requests
         return [self.reply(ids, r.count) for ids, r in zip(contexts, requests, strict=True)]
 
 
@@ -79,14 +80,14 @@ class Script:
 
 
 class Completions(Routes):
-    """A server that takes only text, and refuses more than `limit` tokens."""
+    """A server that takes only text, and refuses more than `limit` tokens. It adds BOS."""
 
     def __init__(self, tokenizer, reply=lambda ids, count: Guess(()), limit=None, **facts):
         super().__init__(tokenizer, **facts)
         self.reply, self.limit, self.shown = reply, limit or self.facts.window, []
 
     async def complete(self, text, count, cache_salt):
-        ids = encode(self.tokenizer, text)
+        ids = self.tokenizer.encode(text).ids
         if len(ids) + count > self.limit:
             raise DraftRejected("too long")
         self.shown.append(text)

@@ -7,12 +7,15 @@ import pytest
 
 from spectre.gateway.drafters.base import DraftRejected, Guess
 from spectre.gateway.drafters.translated import ByText, Translated
-from spectre.gateway.vocabulary.chat import transcript, without_system
 from tests.vocabulary.doubles import Completions, Recorder, Script, text
 from tests.vocabulary.test_translation import guess
 
 TURNS = {"system": "Be brief.", "user": "What is 🙂?\n\nTell me.", "assistant": "A face."}
 MESSAGES = [{"role": r, "content": c} for r, c in [*TURNS.items(), ("user", "Whose?")]]
+TRANSCRIPT = (
+    "Be brief.\n\nQuestion: What is 🙂?\n\nTell me.\n\nAnswer:\nA face.\n\n"
+    "Question: Whose?\n\nAnswer:\n"
+)
 
 
 async def shown(target, tail, prompt, continuation=""):
@@ -27,7 +30,8 @@ async def shown(target, tail, prompt, continuation=""):
 async def test_a_tail_gets_the_conversation_in_its_own_template(ours, theirs, vocabularies):
     target, tail = vocabularies[ours], vocabularies[theirs]
     seen = await shown(target, tail, await target.render(MESSAGES) + "It is", " mine<|im_end|>")
-    expected = await tail.render(without_system(MESSAGES)) + "It is mine</s>"
+    first = {"role": "user", "content": f"{TURNS['system']}\n\n{TURNS['user']}"}
+    expected = await tail.render([first, *MESSAGES[2:]]) + "It is mine</s>"
     # This tokenizer puts a space after each special token.
     assert seen == expected.replace("s>[", "s> [")
 
@@ -42,7 +46,7 @@ async def test_messages_are_found_in_a_sentencepiece_prompt(vocabularies):
 async def test_a_tail_without_a_template_gets_a_transcript(vocabularies):
     target, tail = vocabularies["smol"], vocabularies["gpt2"]
     prompt = await target.render(MESSAGES)
-    assert await shown(target, tail, prompt, "Mine") == transcript(MESSAGES) + "Mine"
+    assert await shown(target, tail, prompt, "Mine") == TRANSCRIPT + "Mine"
     # Compression may cut a frame in two.
     torn = prompt.replace("assistant\nA face.<|im_end|>\n<|im_start|>user\n", "")
     seen = await shown(target, tail, torn, "Mine")
@@ -67,7 +71,7 @@ async def test_a_draft_ends_the_targets_turn_and_stops_at_unknown_special_tokens
 async def test_a_text_tail_that_knows_the_targets_markers_gets_them(vocabularies, tokenizers):
     target = vocabularies["smol"]
     prompt = await target.render(MESSAGES)
-    for name, expected in {"smol": prompt, "gpt2": transcript(MESSAGES)}.items():
+    for name, expected in {"smol": prompt, "gpt2": TRANSCRIPT}.items():
         engine = Completions(tokenizers[name], Script(await target.encode(prompt + "Mine.")))
         drafter = ByText(engine, target)
         drafter.open(0, await target.encode(prompt), None)
