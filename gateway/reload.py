@@ -8,6 +8,7 @@ from pathlib import Path
 
 from spectre.gateway.config import Config, ConfigError
 from spectre.gateway.config_file import load, read_file
+from spectre.gateway.proxy.shortage import shortage
 
 POLL_SECONDS = 0.5
 
@@ -15,7 +16,10 @@ Contents = dict[Path, bytes | None]  # None: unreadable
 
 
 class ConfigSource:
-    """The last good config of one file, and what was wrong with any later version."""
+    """The last good config of one file, and what was wrong with any later version.
+
+    Our own shortage of descriptors or memory is no fault of a file: it is raised, and changes
+    nothing here."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -30,10 +34,16 @@ class ConfigSource:
         return self._seen == before != self._loaded
 
     def reload(self) -> bool:
+        loaded = self._loaded
         try:
             config = self._load()
             _refuse_new_listeners(self.config, config)
-        except ConfigError as error:
+        except Exception as error:
+            if shortage(error):
+                self._loaded = self._seen = loaded
+                raise
+            if not isinstance(error, ConfigError):
+                raise
             self.error = str(error)
             return False
         self.config, self.error = config, None
@@ -54,7 +64,9 @@ class ConfigSource:
 def _content(path: Path) -> bytes | None:
     try:
         return read_file(path)
-    except ConfigError:
+    except ConfigError as error:
+        if shortage(error):
+            raise
         return None
 
 

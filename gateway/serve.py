@@ -13,6 +13,7 @@ from typing import TypeVar
 
 from spectre.gateway import config_values, listeners, logs, supervisor
 from spectre.gateway.config import Address, Config, ConfigError, Model
+from spectre.gateway.proxy.client import check_aiohttp
 from spectre.gateway.reload import ConfigSource
 
 T = TypeVar("T")
@@ -79,6 +80,7 @@ def main(argv: list[str]) -> int:
     args = _arguments(argv)
     logs.configure(args.log_level, args.log_format, args.access_log)
     try:
+        check_aiohttp()
         source = ConfigSource(args.config) if args.config else None
         config = source.config if source else _config_from_flags(args)
         # Held until there are handlers: an early SIGHUP would otherwise end the process.

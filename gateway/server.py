@@ -17,7 +17,7 @@ from spectre.gateway.config import Config, Model
 from spectre.gateway.listeners import BACKLOG, Listeners
 from spectre.gateway.metrics import Metrics
 from spectre.gateway.own_routes import OWN_PREFIX, OwnRoutes
-from spectre.gateway.proxy.client import Client
+from spectre.gateway.proxy.client import Client, Written
 from spectre.gateway.proxy.errors import GatewayError
 from spectre.gateway.proxy.fleet import Fleet, Service
 from spectre.gateway.proxy.handler import Proxy
@@ -122,7 +122,7 @@ class Gateway:
         self, server: web.Server, sock: socket.socket, tls: ssl.SSLContext | None
     ) -> None:
         def accept() -> Client:
-            return Client(server, self.config.limits.headers)
+            return Client(server, self.config.limits.headers, self.proxy.connections)
 
         loop = asyncio.get_running_loop()
         self._servers.append(await loop.create_server(accept, sock=sock, ssl=tls, backlog=BACKLOG))
@@ -167,8 +167,11 @@ class Gateway:
         except GatewayError as error:
             response = error.response()
         # After a declined upgrade, older versions of aiohttp read no further request.
-        if self.proxy.draining or not request.content.is_eof() or wants_websocket(request):
+        unusable = not request.content.is_eof() or wants_websocket(request)
+        # A relayed answer has told its client already whether the connection stays.
+        crowded = self.proxy.connections.crowded and not isinstance(response, Written)
+        if unusable or crowded or self.proxy.draining:
             response.force_close()
         else:
-            cast(Client, request.protocol).answered += 1
+            cast(Client, request.protocol).answered()
         return response

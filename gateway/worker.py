@@ -6,12 +6,14 @@ import gc
 import logging
 import os
 import signal
+from typing import Any
 
 import uvloop
 
 from spectre.gateway import reload
 from spectre.gateway.config import Config
 from spectre.gateway.listeners import Listeners
+from spectre.gateway.proxy.shortage import shortage
 from spectre.gateway.reload import ConfigSource
 from spectre.gateway.server import Gateway
 from spectre.gateway.status import Peers
@@ -45,6 +47,7 @@ async def _serve(
         asyncio.get_running_loop().add_signal_handler(number, event.set)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
 
+    asyncio.get_running_loop().set_exception_handler(_log_loop_error)
     gateway = Gateway(config, peers)
     await gateway.start(listeners)
     gc.freeze()  # later collections, which pause every stream, skip the imported modules
@@ -77,24 +80,36 @@ async def _serve(
     logger.info("stopped")
 
 
+def _log_loop_error(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+    if lack := shortage(context.get("exception")):
+        logger.warning("a connection failed: %s", lack)
+    else:
+        loop.default_exception_handler(context)
+
+
 async def keep_current(gateway: Gateway, source: ConfigSource, hangup: asyncio.Event) -> None:
     gateway.report(source.error)
+    due = False
     while True:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(reload.POLL_SECONDS):
                 await hangup.wait()
-        asked = hangup.is_set()
+        due = due or hangup.is_set()
         hangup.clear()
         try:
             # In a thread: a network file system that hangs must not stop the streams.
-            if not asked and not await asyncio.to_thread(source.changed):
+            due = due or await asyncio.to_thread(source.changed)
+            if not due:
                 continue
             if await asyncio.to_thread(source.reload):
                 await gateway.apply(source.config)
             error = source.error
         except Exception as failure:  # whatever a file holds, the old config serves on
+            if shortage(failure):
+                continue  # a reload that is due stays so
             logger.exception("the reload failed")
             error = f"the reload failed: {failure!r}"
+        due = False
         gateway.report(error)
         gateway.metrics.reloads.labels("refused" if error else "applied").inc()
         if error:

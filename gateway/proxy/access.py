@@ -80,9 +80,6 @@ def _is_preflight(request: web.BaseRequest) -> bool:
 
 def refuse_draft_priority(request: web.BaseRequest, envelope: Envelope) -> None:
     """For requests to a tail. They are refused, not rewritten: bodies pass byte for byte."""
-    if envelope.opaque or "x-body-compressed" in request.headers:
-        message = "this model is also a drafter, and takes only bodies that the gateway can read"
-        raise GatewayError(400, "unreadable_body", message)
     claims = [*envelope.priorities]
     # No engine reads these today. They count only as numbers: browsers send `Priority: u=1`.
     others = request.query.getall("priority", [])

@@ -10,6 +10,8 @@ from spectre.gateway.metrics import Metrics
 from spectre.gateway.proxy.errors import GatewayError
 
 BODY_SILENCE_SECONDS = 60.0
+_SMALL_PIECE = 16 << 10  # one under this grows by the next, so that a trickle makes no long list
+_HEADROOM = 8 << 20
 
 
 class Budget:
@@ -18,6 +20,7 @@ class Budget:
         self.requests = 0
         self.buffered = 0
         self._metrics = metrics
+        self._unprobed = 0  # bytes read since memory was last seen to be free
 
     def open(self) -> None:
         if self.requests >= self.limits.requests:
@@ -43,16 +46,30 @@ class Budget:
             message = f"the gateway is at its limit of {self.limits.buffered} buffered bytes"
             raise GatewayError(429, "too_many_bytes", message)
 
+    def probe_memory(self, read: int) -> None:
+        """Raises MemoryError a little early. Later it would strike in the event loop's own read,
+        which drops the connection unanswered, and maybe another client's."""
+        self._unprobed += read
+        if self._unprobed >= _HEADROOM // 4:
+            bytes(_HEADROOM)
+            self._unprobed = 0
+
 
 class Upload:
-    """A request's body, held until an engine has begun to answer it."""
+    """A request's body, held until an engine has begun to answer it. It stays in the pieces that
+    it came in: one copy of a large body would hold up every stream."""
 
-    __slots__ = ("_budget", "_held", "data")
+    __slots__ = ("_budget", "_inflated", "pieces", "size")
 
     def __init__(self, budget: Budget) -> None:
         self._budget = budget
-        self._held = 0
-        self.data = b""
+        self._inflated = 0
+        self.pieces: list[bytes] = []
+        self.size = 0
+
+    @property
+    def limit(self) -> int:
+        return self._budget.limits.body
 
     async def read(self, request: web.BaseRequest) -> None:
         if not request.body_exists:
@@ -62,7 +79,7 @@ class Upload:
         content = request.content
         try:
             if content.is_eof():
-                self.data = self._count(content.read_nowait())
+                self._add(content.read_nowait())
                 return
             # Bytes are counted as they come: a promise of 64 MB must not cost others anything.
             promised = request.content_length or 0
@@ -70,11 +87,11 @@ class Upload:
             waits = request.headers.get("Expect", "").lower() == "100-continue"
             if waits and request.version >= HttpVersion11 and request.transport:
                 request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-            received = bytearray()
             while not content.at_eof():
                 async with asyncio.timeout(BODY_SILENCE_SECONDS):
-                    received += self._count(await content.readany())
-            self.data = bytes(received)
+                    piece = await content.readany()
+                self._add(piece)
+                self._budget.probe_memory(len(piece))
         except TimeoutError:
             message = f"no part of the body arrived for {BODY_SILENCE_SECONDS:g} seconds"
             raise GatewayError(408, "body_timeout", message) from None
@@ -82,12 +99,29 @@ class Upload:
             raise GatewayError(400, "invalid_http", "the body is cut short or misframed") from None
 
     def release(self) -> None:
-        if self._held:
-            self._budget.hold(-self._held)
-            self._held, self.data = 0, b""
+        if self.size:
+            self._budget.hold(-self.size)
+            self.size = 0
+            self.pieces = []
 
-    def _count(self, piece: bytes) -> bytes:
-        self._budget.check(self._held + len(piece), len(piece))
+    def start(self, size: int) -> bytes:
+        """The first `size` bytes, or all that there are."""
+        taken = []
+        for piece in self.pieces:
+            taken.append(piece[:size])
+            size -= len(taken[-1])
+        return b"".join(taken)
+
+    def count_inflated(self, size: int) -> None:
+        """What reading the body holds now, so that the next body may be refused for it."""
+        self._budget.hold(size - self._inflated)
+        self._inflated = size
+
+    def _add(self, piece: bytes) -> None:
+        self._budget.check(self.size + len(piece), len(piece))
         self._budget.hold(len(piece))
-        self._held += len(piece)
-        return piece
+        self.size += len(piece)
+        if self.pieces and len(self.pieces[-1]) < _SMALL_PIECE:
+            self.pieces[-1] += piece
+        else:
+            self.pieces.append(piece)

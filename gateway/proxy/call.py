@@ -65,17 +65,20 @@ class Call:
         self.status = head.status
         self.upload.release()
         self.note = None
-        self.keep_alive = self.keep_alive and not self._proxy.draining
+        self.keep_alive = self.keep_alive and self._proxy.keeps_alive()
         if self.arm and head.status == 200:
             latencies = self._proxy.metrics.latencies(self.model, self.arm)
             on_token = self.native and partial(self.native[0].native_answers, self.native[1])
             self.meter = Meter(latencies, self.route.label, self.start, on_token)
             self.meter.begin(head.content_type)
-            stored = self.route.label == "/v1/responses"
-            self.watch = self._watch_for_id if stored else self.meter.saw
             if self.tap:
                 self.tap.begin(head.content_type)
-                self.watch = self._watch_and_tap
+            stored = self.route.label == "/v1/responses"
+            self.watch = self._watch_for_id if stored else self._usual_watch()
+
+    def _usual_watch(self) -> Callable[[bytes], None]:
+        assert self.meter
+        return self._watch_and_tap if self.tap else self.meter.saw
 
     def _watch_and_tap(self, content: bytes) -> None:
         assert self.meter and self.tap and self.replica
@@ -83,9 +86,9 @@ class Call:
         self.tap.saw(content, self.replica.in_flight)
 
     def _watch_for_id(self, content: bytes) -> None:
-        assert self.meter and self.replica
-        self.meter.saw(content)
+        assert self.replica
+        self._usual_watch()(content)
         self._opening += content[:_ID_WINDOW]
         found = self._proxy.responses.remember(self._opening, self.replica)
         if found or len(self._opening) >= _ID_WINDOW:
-            self._opening, self.watch = b"", self.meter.saw
+            self._opening, self.watch = b"", self._usual_watch()

@@ -5,18 +5,34 @@ import contextlib
 import logging
 import socket
 import struct
-from typing import Protocol
+from typing import Any, Protocol
 
+import aiohttp
 from aiohttp import web
 from aiohttp.http_exceptions import LineTooLong
 
+from spectre.gateway.config import ConfigError
+from spectre.gateway.proxy.connections import Connections
 from spectre.gateway.proxy.errors import GatewayError, headers_too_large
+from spectre.gateway.proxy.shortage import shortage
 
 logger = logging.getLogger("spectre.proxy")
 
 STALL_SECONDS = 600.0  # for a client that reads nothing
 _IDLE_SECONDS = 3630.0  # longer than any load balancer's, so that it always closes first
 _LINGER_SECONDS = 1.0
+_FIRST_REQUEST_SECONDS = 1.0  # a new connection counts as idle only after this
+# What `Client` and a relay need of aiohttp's handler beyond its documented interface: whether a
+# request's head is complete, and a WebSocket's bytes unparsed.
+_INTERNALS = ("_request_count", "set_parser", "handle_error", "log_exception", "force_close")
+
+
+def check_aiohttp() -> None:
+    if missing := [name for name in _INTERNALS if not hasattr(web.RequestHandler, name)]:
+        raise ConfigError(
+            f"aiohttp {aiohttp.__version__} has no RequestHandler.{missing[0]}, which the gateway"
+            " needs: install aiohttp 3.14, or a later spectre-gateway"
+        )
 
 
 class Sender(Protocol):
@@ -25,7 +41,7 @@ class Sender(Protocol):
 
 
 class Client(web.RequestHandler):
-    def __init__(self, server: web.Server, max_head: int) -> None:
+    def __init__(self, server: web.Server, max_head: int, connections: Connections) -> None:
         super().__init__(
             server,
             loop=asyncio.get_running_loop(),
@@ -38,19 +54,38 @@ class Client(web.RequestHandler):
         )
         self.sender: Sender | None = None
         self.congested = False
-        self.answered = 0  # requests that were read to their end and answered
+        self._answered = 0  # requests that were read to their end and answered
+        self._connections = connections
+        self._greeting: asyncio.TimerHandle | None = None
         self._max_head = max_head
         self._head_size = 0
         self._refused = False
         self._stall: asyncio.TimerHandle | None = None
+
+    def is_idle(self) -> bool:
+        return self._request_count == self._answered
+
+    def answered(self) -> None:
+        self._answered += 1
+        self._connections.rests(self)
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        super().connection_made(transport)
+        self._connections.opened(self)
+        self._greeting = asyncio.get_running_loop().call_later(_FIRST_REQUEST_SECONDS, self._rest)
+
+    def _rest(self) -> None:
+        self._greeting = None
+        if not self._request_count:
+            self._connections.rests(self)
+            self._connections.trim()
 
     def data_received(self, data: bytes) -> None:
         if self._refused:
             return
         super().data_received(data)
         # aiohttp bounds each header line but not their sum. Between requests, all is head.
-        between = self._request_count == self.answered
-        self._head_size = self._head_size + len(data) if between else 0
+        self._head_size = self._head_size + len(data) if self.is_idle() else 0
         if self._head_size > self._max_head:
             self._refuse_head()
 
@@ -85,13 +120,20 @@ class Client(web.RequestHandler):
         response.force_close()
         return response
 
+    def log_exception(self, *args: Any, **kw: Any) -> None:
+        """aiohttp reads on in a refused upload, and would log its failure a second time."""
+        if not shortage(kw.get("exc_info")):
+            super().log_exception(*args, **kw)
+
     def eof_received(self) -> None:
         if self.sender:
             self.reset()  # a plain close would wait for unsent bytes, and the engine with it
 
     def connection_lost(self, exc: BaseException | None) -> None:
-        if self._stall:
-            self._stall.cancel()
+        self._connections.closed(self)
+        for timer in (self._stall, self._greeting):
+            if timer:
+                timer.cancel()
         if self.sender:
             self.sender.client_closed()
         super().connection_lost(exc)
@@ -125,7 +167,14 @@ class Written(web.StreamResponse):
 
     def __init__(self, keep_alive: bool) -> None:
         super().__init__()
-        self._keep_alive = keep_alive
+        self._reusable = keep_alive
+
+    @property
+    def keep_alive(self) -> bool:
+        return self._reusable
+
+    def force_close(self) -> None:
+        self._reusable = False
 
     async def prepare(self, request: web.BaseRequest) -> None:
         pass

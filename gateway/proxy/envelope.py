@@ -1,24 +1,29 @@
 """The few things that routing needs from a body. The body itself is never changed."""
 
+import asyncio
 import json
-import re
-import zlib
+from collections.abc import Iterator
+from time import perf_counter
 from typing import Any
 
 import msgspec
+from aiohttp import web
 from msgspec import Raw
 
+from spectre.gateway.proxy.budget import Upload
+from spectre.gateway.proxy.form_scanner import form_scanner
+from spectre.gateway.proxy.json_scanner import MAX_DEPTH, JsonScanner, TooDeep
+from spectre.gateway.proxy.windows import unreadable, windows
+
 MAX_PREFIX = 64 << 10
+MAX_AT_ONCE = 128 << 10  # msgspec reads this much in about a millisecond, whatever its shape
+TURN_SECONDS = 0.002  # of scanning, for all bodies together, in one turn of the event loop
 _MAX_VALUE = 4096  # of a name, an id or a number
-_MAX_LENIENT = 4 << 20  # Python's parser builds every object: some 25 times the text at worst
 _MAX_PREDICTION = 256 << 10
-_MAX_INFLATED = 16 << 20
+_MAX_INFLATED_HELD = 12 << 20  # zstd's window, one output and the kept values
+_ENCODING_HEADERS = ("Content-Encoding", "x-body-compressed")  # the second is SGLang's
 _ABSENT = Raw()
-_FORM_MODEL = re.compile(
-    rb'^content-disposition:[^\r\n]{0,100}; *name="?model"?\r\n(?:[^\r\n]{1,200}\r\n){0,4}\r\n'
-    rb"([^\r\n]{1,1024})\r\n--",
-    re.IGNORECASE | re.MULTILINE,
-)
+_UNUSABLE = "(too long, or not a scalar)"
 
 
 class Envelope(msgspec.Struct, frozen=True, gc=False):
@@ -26,12 +31,11 @@ class Envelope(msgspec.Struct, frozen=True, gc=False):
     prefix: bytes = b""  # the start of the prompt, as the client wrote it
     previous_response: str | None = None
     priorities: tuple[Any, ...] = ()
-    opaque: bool = False  # an engine might read what we could not
     prediction: str = ""  # OpenAI's predicted output
 
 
 class _Fields(msgspec.Struct, gc=False):
-    """Raw fields are checked and skipped, not built, so a large body costs one fast pass."""
+    """Raw fields are checked and skipped, not built."""
 
     model: Raw = _ABSENT
     previous_response_id: Raw = _ABSENT
@@ -56,66 +60,123 @@ class _Prediction(msgspec.Struct):
 
 
 _decode = msgspec.json.Decoder(_Fields).decode
+_JSON_LIMITS = {name: MAX_PREFIX for name in _Fields.__struct_fields__ if name != "parameters"}
+_JSON_LIMITS["prediction"] = _MAX_PREDICTION
+_PARAMETERS = "parameters", {"priority": _MAX_VALUE}
+_FORM_LIMITS = {"model": _MAX_VALUE, "priority": _MAX_VALUE}
 
 
-def peek(body: bytes, content_type: str, encoding: str | None) -> Envelope:
-    if not body:
-        return Envelope()
-    try:
-        if encoding and encoding.lower() != "identity":
-            body = _inflate(body)
-        if body.startswith(b"--") and content_type.lower().startswith("multipart/"):
-            return Envelope(_form_model(body))
+class EnvelopeReader:
+    def __init__(self) -> None:
+        self._turn = asyncio.Lock()
+
+    async def read(self, request: web.BaseRequest, upload: Upload) -> Envelope:
+        """Raises GatewayError for a body that an engine might read otherwise than we can."""
+        if not upload.size:
+            return Envelope()
+        headers = request.headers
+        encoded = _ENCODING_HEADERS[0] in headers or _ENCODING_HEADERS[1] in headers
+        if upload.size <= MAX_AT_ONCE and not encoded:
+            try:
+                return _read_strict_json(b"".join(upload.pieces))
+            except (msgspec.DecodeError, ValueError, RecursionError):
+                pass
+        encodings = [value for name in _ENCODING_HEADERS for value in headers.getall(name, ())]
+        scan = _Scan(headers.get("Content-Type", ""))
+        remaining = windows(upload.pieces, encodings, upload.limit)
         try:
-            return _envelope(_decode(body))
-        except (msgspec.DecodeError, UnicodeDecodeError):
-            return _lenient(body)
-    except (RecursionError, ValueError, msgspec.DecodeError, zlib.error):
-        return Envelope(opaque=True)
+            while await self._take_turn(scan, remaining):
+                if encoded:
+                    upload.count_inflated(min(scan.size, _MAX_INFLATED_HELD))
+        finally:
+            upload.count_inflated(0)
+        return scan.envelope()
+
+    async def _take_turn(self, scan: "_Scan", remaining: Iterator[bytes]) -> bool:
+        """So that neither a large body nor many hold up the streams. True while more remains."""
+        async with self._turn:
+            await asyncio.sleep(0)
+            deadline = perf_counter() + TURN_SECONDS
+            for window in remaining:
+                if window:
+                    scan.feed(window)
+                if perf_counter() >= deadline:
+                    return True
+        return False
 
 
-def _inflate(body: bytes) -> bytes:
-    inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)  # gzip or zlib
-    inflated = inflater.decompress(body, _MAX_INFLATED)
-    if not inflater.eof or inflater.unused_data:
-        raise ValueError("too large, cut short, or several members")
-    return inflated
-
-
-def _form_model(body: bytes) -> str | None:
-    # Clients put the field before or after the file; a pattern is too slow for what lies between.
-    found = _FORM_MODEL.search(body, 0, MAX_PREFIX) or _FORM_MODEL.search(body[-MAX_PREFIX:])
-    return found[1].decode(errors="replace") if found else None
-
-
-def _lenient(body: bytes) -> Envelope:
-    """Engines use Python's parser, which also takes NaN, a byte-order mark and UTF-16."""
-    if b"{" not in body[:_MAX_VALUE] and body[:_MAX_VALUE].strip(b" \t\r\n\0\xef\xbb\xbf\xfe\xff"):
-        return Envelope()
-    if len(body) > _MAX_LENIENT:
-        return Envelope(opaque=True)
-    try:
-        fields = json.loads(body)
-    except (json.JSONDecodeError, UnicodeDecodeError):
-        return Envelope()
-    if not isinstance(fields, dict):
-        return Envelope()
-    wanted = (name for name in _Fields.__struct_fields__ if name in fields)
-    return _envelope(_Fields(**{name: Raw(json.dumps(fields[name])) for name in wanted}))
-
-
-def _envelope(fields: _Fields) -> Envelope:
-    claims = [fields.priority] if fields.priority else []
+def _read_strict_json(body: bytes) -> Envelope:
+    """A short cut for the usual body, with the result that `_Scan` would have."""
+    fields = _decode(body)
     if fields.parameters and memoryview(fields.parameters)[0] == ord("{"):
-        claims.append(_decode(fields.parameters).priority)
-    priorities = tuple(c for c in map(_value, claims) if c is not None) if claims else ()
+        return _envelope(fields, _decode(fields.parameters).priority)
+    return _envelope(fields, _ABSENT)
+
+
+class _Scan:
+    """Reads a body as JSON whatever its type says, as some of the engines' routes do."""
+
+    def __init__(self, content_type: str) -> None:
+        self.size = 0
+        self._json = JsonScanner(_JSON_LIMITS, _PARAMETERS)
+        self._form = form_scanner(content_type, _FORM_LIMITS)
+
+    def feed(self, window: bytes) -> None:
+        self.size += len(window)
+        try:
+            self._json.feed(window)
+        except TooDeep:
+            raise unreadable(f"its JSON is nested over {MAX_DEPTH} levels deep") from None
+        if self._form:
+            self._form.feed(window)
+
+    def envelope(self) -> Envelope:
+        """A malformed body goes to the model that it names before its fault, to be refused."""
+        if self._json.finish():
+            return self._of_json()
+        if self._form:
+            whole = self._form.finish()
+            if self._form.values or (whole and not self._json.is_object):
+                return _of_form(self._form.values)
+        if self._json.is_object:
+            if not (envelope := self._of_json()).model:
+                raise unreadable("it is not valid JSON, and names no model before the fault")
+            return envelope
+        if self._form:
+            raise unreadable("its form is malformed, and names no model before the fault")
+        return Envelope()
+
+    def _of_json(self) -> Envelope:
+        fields = _Fields(**{name: Raw(value) for name, value in self._json.values.items()})
+        parameters = self._json.inner.values if self._json.inner else {}
+        try:
+            return _envelope(fields, Raw(parameters.get("priority", b"")))
+        except ValueError:
+            raise unreadable("its model, priority or response id is not valid JSON") from None
+
+
+def _of_form(values: dict[str, bytes]) -> Envelope:
+    if max(map(len, values.values()), default=0) > _MAX_VALUE:
+        raise unreadable(f"its model or priority is over {_MAX_VALUE} bytes long")
+    texts = {name: value.decode(errors="replace") for name, value in values.items() if value}
+    priorities = (texts["priority"],) if "priority" in texts else ()
+    return Envelope(texts.get("model"), priorities=priorities)
+
+
+def _envelope(fields: _Fields, inner_priority: Raw) -> Envelope:
+    if len(fields.model) > _MAX_VALUE:
+        raise unreadable(f"its model is over {_MAX_VALUE} bytes long")
+    priorities: tuple[Any, ...] = ()
+    if fields.priority or inner_priority:
+        claims = _value(fields.priority), _value(inner_priority)
+        priorities = tuple(claim for claim in claims if claim is not None)
     prompt = fields.messages or fields.prompt or fields.input or fields.text or fields.input_ids
     prefix = bytes(memoryview(prompt)[:MAX_PREFIX])
     if preamble := fields.system or fields.instructions:
         prefix = (bytes(memoryview(preamble)[:MAX_PREFIX]) + prefix)[:MAX_PREFIX]
     previous = _text(fields.previous_response_id) if fields.previous_response_id else None
     predicted = _prediction(fields.prediction) if fields.prediction else ""
-    return Envelope(_text(fields.model), prefix, previous, priorities, False, predicted)
+    return Envelope(_text(fields.model), prefix, previous, priorities, predicted)
 
 
 def _prediction(raw: Raw) -> str:
@@ -124,7 +185,7 @@ def _prediction(raw: Raw) -> str:
         return ""
     try:
         content = msgspec.json.decode(raw, type=_Prediction).content
-    except (msgspec.DecodeError, UnicodeDecodeError):
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
         return ""
     return content if isinstance(content, str) else "".join(part.text for part in content)
 
@@ -132,14 +193,14 @@ def _prediction(raw: Raw) -> str:
 def _value(raw: Raw) -> Any:
     if not raw:
         return None
-    if len(raw) > _MAX_VALUE:
-        return "(too long)"
+    if len(raw) > _MAX_VALUE or memoryview(raw)[0] in b"[{":
+        return _UNUSABLE
     try:
         return msgspec.json.decode(raw)
-    except msgspec.DecodeError:
-        return json.loads(bytes(raw))
+    except (msgspec.DecodeError, UnicodeDecodeError):  # NaN, or a lone surrogate
+        return json.loads(bytes(raw).decode(errors="surrogatepass"))
 
 
 def _text(raw: Raw) -> str | None:
     value = _value(raw)
-    return value if isinstance(value, str) and value else None
+    return value if isinstance(value, str) and value and value is not _UNUSABLE else None

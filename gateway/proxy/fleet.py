@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import aiohttp
 
@@ -14,6 +15,7 @@ from spectre.gateway.proxy.balance import Balancer
 from spectre.gateway.proxy.errors import unknown_model
 from spectre.gateway.proxy.replica import Replica, describe, endpoint_of
 from spectre.gateway.proxy.resolve import is_address, resolve
+from spectre.gateway.tasks import keep_running
 
 logger = logging.getLogger("spectre.proxy")
 
@@ -70,7 +72,7 @@ class Fleet:
         waits = []
         for host in _hosts(config) - self._resolvers.keys():
             tried = asyncio.get_running_loop().create_future()
-            self._resolvers[host] = asyncio.create_task(self._keep_resolving(host, tried))
+            self._resolvers[host] = keep_running(partial(self._keep_resolving, host, tried), "dns")
             waits.append(tried)
         if waits:
             await asyncio.wait(waits, timeout=_FIRST_RESOLVE_SECONDS)
@@ -133,7 +135,7 @@ class Fleet:
         self._rebuilt()
 
     def _watched(self, replica: Replica) -> Replica:
-        self._watchers[replica] = asyncio.create_task(replica.watch(self._session))
+        self._watchers[replica] = keep_running(partial(replica.watch, self._session), "health")
         return replica
 
     def _health_changed(self, replica: Replica, ejected: bool) -> None:

@@ -1,6 +1,6 @@
 """A request's way through the gateway: admit, read, route, send, account."""
 
-import errno
+import asyncio
 import logging
 import random
 from hashlib import blake2b
@@ -19,7 +19,8 @@ from spectre.gateway.proxy.access import Access, refuse_draft_priority
 from spectre.gateway.proxy.budget import Budget
 from spectre.gateway.proxy.call import Call
 from spectre.gateway.proxy.client import Written
-from spectre.gateway.proxy.envelope import Envelope, peek
+from spectre.gateway.proxy.connections import Connections
+from spectre.gateway.proxy.envelope import Envelope, EnvelopeReader
 from spectre.gateway.proxy.errors import GatewayError
 from spectre.gateway.proxy.fleet import Fleet, Service
 from spectre.gateway.proxy.inquiry import Inquiry
@@ -27,13 +28,18 @@ from spectre.gateway.proxy.relay import Outcome, Relay
 from spectre.gateway.proxy.replica import Replica, describe
 from spectre.gateway.proxy.responses import Responses
 from spectre.gateway.proxy.routes import Kind, classify
+from spectre.gateway.proxy.shortage import shortage
+from spectre.gateway.proxy.upstream import Upstream
+from spectre.gateway.shadow.exchange import MAX_BYTES as MAX_TAPPED
 from spectre.gateway.shadow.shadows import Shadows
 
 logger = logging.getLogger("spectre.proxy")
 access_log = logging.getLogger("spectre.access")
 
 MAX_REPLICAS_TRIED = 4
-_OUR_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
+# Between tries at a descriptor. Together they outlast a new connection's grace.
+DESCRIPTOR_PAUSES = (0.01, 0.05, 0.25, 1.0)
+_IDLE_CLOSED_AT_ONCE = 4
 
 
 class Proxy:
@@ -50,7 +56,9 @@ class Proxy:
         self.access = Access(config)
         self.budget = Budget(config.limits, metrics)
         self.responses = Responses()
+        self.connections = Connections()
         self.draining = False
+        self._envelopes = EnvelopeReader()
         self._fleet = fleet
         self._session = session
         self._accelerator = accelerator
@@ -60,17 +68,22 @@ class Proxy:
         self.access = Access(config)
         self.budget.limits = config.limits
 
+    def keeps_alive(self) -> bool:
+        return not (self.draining or self.connections.crowded)
+
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
         call = Call(self, request)
         try:
             response = await self._admit(call)
-        except GatewayError as error:
-            call.status = error.status
-            return error.response(call.path)
         except web.HTTPException as answer:
             call.status = answer.status
             return web.Response(status=answer.status)
-        except Exception:
+        except Exception as error:
+            if lack := shortage(error):
+                return _shed(call, lack)
+            if isinstance(error, GatewayError):
+                call.status = error.status
+                return error.response(call.path)
             call.status = 500
             raise
         else:
@@ -87,6 +100,8 @@ class Proxy:
         shared_headers = headers.forwarded(request, self.budget.limits.headers)
         call.route = route = classify(call.path, request.method, call.target.partition("?")[2])
         access.admit(request, route)
+        if self.budget.limits.requests > self.budget.requests >= self.connections.capacity:
+            return _shed(call, f"its file descriptors allow {self.connections.capacity} requests")
         self.budget.open()
         try:
             if route.kind is Kind.CATALOG:
@@ -97,7 +112,7 @@ class Proxy:
             service, replicas, prefix = await self._route(call, access)
             if route.every_replica and len(service.replicas) > 1:
                 key = headers.lines(access.credentials(request, route, service.config.key))
-                body = [call.upload.data]
+                body = call.upload.pieces
                 order = broadcast.Order(request.method, call.target, shared_headers + key, body)
                 return await broadcast.answer(self._session, service.replicas, order)
             return await self._forward(call, access, service, replicas, prefix, shared_headers)
@@ -107,8 +122,12 @@ class Proxy:
 
     async def _route(self, call: Call, access: Access) -> tuple[Service, list[Replica], bytes]:
         request = call.request
-        content_type = request.headers.get("Content-Type", "")
-        envelope = peek(call.upload.data, content_type, request.headers.get("Content-Encoding"))
+        try:
+            envelope = await self._envelopes.read(request, call.upload)
+        except GatewayError:
+            if len(self._fleet.services) > 1 or self._fleet.find(None).is_tail:
+                raise
+            envelope = Envelope()  # with one model there is no wrong one
         name = envelope.model or ("?" in call.target and request.query.get("model")) or None
         service = self._fleet.find(name)
         replicas = None
@@ -139,10 +158,11 @@ class Proxy:
         drafts = generates and _is_chosen(request, service)
         if drafts and service.config.shadow:
             drafts = False
-            call.tap = self._shadows.tap(service.name, call.route.label, call.upload.data)
+            body = call.upload.start(MAX_TAPPED + 1)
+            call.tap = self._shadows.tap(service.name, call.route.label, body)
         shared_headers += headers.lines(access.credentials(request, call.route, service.config.key))
         if request.body_exists or "Content-Length" in request.headers:
-            shared_headers += b"Content-Length: %d\r\n" % len(call.upload.data)
+            shared_headers += b"Content-Length: %d\r\n" % call.upload.size
         for attempt in range(min(len(replicas), MAX_REPLICAS_TRIED)):
             if attempt:
                 self.metrics.retries.labels(service.name).inc()
@@ -181,11 +201,10 @@ class Proxy:
                     self.metrics.retries.labels(replica.model).inc()
             if outcome is Outcome.UNSENT:
                 try:
-                    upstream = await replica.pool.connect()
+                    upstream = await self._connect(replica)
                 except OSError as error:
-                    if error.errno in _OUR_SHORTAGES:
-                        message = f"the gateway cannot open a connection: {error.strerror}"
-                        raise GatewayError(503, "gateway_overloaded", message) from None
+                    if shortage(error):
+                        raise
                     replica.eject(describe(error))
                     return False
                 outcome = await Relay(call, replica, upstream).run(head)
@@ -195,6 +214,21 @@ class Proxy:
         if outcome is Outcome.UNANSWERED:
             raise GatewayError(502, "engine_failed", f"no answer: {call.problem}")
         return True
+
+    async def _connect(self, replica: Replica) -> Upstream:
+        """Out of descriptors, it gives up idle connections on both sides and tries again."""
+        for pause in DESCRIPTOR_PAUSES:
+            try:
+                return await replica.pool.connect()
+            except OSError as error:
+                if not shortage(error):
+                    raise
+            self.connections.close_idle(_IDLE_CLOSED_AT_ONCE)
+            for service in self._fleet.services.values():
+                for each in service.replicas:
+                    each.pool.trim(0)
+            await asyncio.sleep(pause)
+        return await replica.pool.connect()
 
     def _account(self, call: Call) -> None:
         if call.meter:
@@ -209,6 +243,15 @@ class Proxy:
             logger.warning("%s", call.problem, extra=_fields(call))
         if access_log.isEnabledFor(logging.INFO):
             access_log.info("request", extra=_fields(call))
+
+
+def _shed(call: Call, lack: str) -> web.Response:
+    """Closes the connection too, which gives its descriptor back."""
+    error = GatewayError(503, "gateway_overloaded", f"the gateway is overloaded: {lack}")
+    call.status = error.status
+    response = error.response(call.path)
+    response.force_close()
+    return response
 
 
 def _response_id(call: Call, envelope: Envelope) -> str | None:

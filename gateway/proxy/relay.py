@@ -5,6 +5,7 @@ queue between. When the client falls behind, the engine's socket is no longer re
 """
 
 import asyncio
+from collections import deque
 from collections.abc import Callable
 from enum import Enum, auto
 from typing import TYPE_CHECKING
@@ -50,6 +51,9 @@ class Relay:
         self._tunnel = False
         self._paused = False  # the engine's socket, for a slow client
         self._held = 0
+        self._unsent: deque[bytes] | None = None  # of a large request
+        self._sending = False  # the next piece is due in the loop's next turn
+        self._engine_full = False
 
     async def run(self, head: bytes) -> Outcome:
         self._upstream.receiver = self._client.sender = self
@@ -62,11 +66,25 @@ class Relay:
             self._finish(Outcome.ABANDONED)
 
     def _send(self, head: bytes) -> None:
-        body = self._call.upload.data
-        if len(body) <= _ONE_WRITE:
-            self._upstream.transport.write(head + body)
+        upload = self._call.upload
+        if upload.size <= _ONE_WRITE:
+            self._upstream.transport.write(b"".join((head, *upload.pieces)))
         else:
-            self._upstream.transport.writelines((head, body))
+            self._unsent = deque((head, *upload.pieces))
+            self._send_piece()
+
+    def _send_piece(self) -> None:
+        """One in each turn of the loop: TLS would encrypt all that it is given at once."""
+        self._sending = False
+        transport = self._upstream.transport
+        if self._unsent and not self._engine_full and not transport.is_closing():
+            transport.write(self._unsent.popleft())
+            self._send_soon()
+
+    def _send_soon(self) -> None:
+        if self._unsent and not self._sending:
+            self._sending = True
+            asyncio.get_running_loop().call_soon(self._send_piece)
 
     def engine_sent(self, data: bytes) -> None:
         head = b""
@@ -146,6 +164,7 @@ class Relay:
         if self._body is None:
             # The race with an engine that closes an idle connection as we reuse it.
             stale = self._upstream.idle_since and not self._heard
+            unread = unread or bool(self._unsent)
             harmless = unread or self._call.request.method in ("GET", "HEAD", "OPTIONS")
             self._finish(Outcome.UNSENT if stale and harmless else Outcome.UNANSWERED)
         elif self._tunnel or (clean and type(self._body) is Body):
@@ -165,6 +184,9 @@ class Relay:
             engine.pause_reading() if congested else engine.resume_reading()
 
     def engine_congested(self, congested: bool) -> None:
+        self._engine_full = congested
+        if not congested:
+            self._send_soon()
         if self._tunnel and (client := self._client.transport) and not client.is_closing():
             client.pause_reading() if congested else client.resume_reading()
 
@@ -191,7 +213,9 @@ class Relay:
         upstream.receiver = self._client.sender = None
         self._call.outcome = outcome
         spotless = self._reusable and self._body is not None and not self._body.excess
-        if outcome is Outcome.WHOLE and spotless and not upstream.transport.get_write_buffer_size():
+        sent = not self._unsent and not upstream.transport.get_write_buffer_size()
+        self._unsent = None
+        if outcome is Outcome.WHOLE and spotless and sent:
             self._replica.pool.release(upstream)
         else:
             upstream.transport.abort()  # which is how the engine learns of a disconnect

@@ -11,6 +11,7 @@ import msgspec
 
 from spectre.gateway.config import Address, Model, Url
 from spectre.gateway.endpoint import Endpoint
+from spectre.gateway.proxy.shortage import shortage
 from spectre.gateway.proxy.upstream import Pool
 from spectre.gateway.tls import client_context
 
@@ -71,13 +72,17 @@ async def _get(
 
 
 async def health(session: aiohttp.ClientSession, endpoint: Endpoint, host: str) -> str | None:
-    """What is wrong, if anything. SGLang's /health generates a token, so /ready is asked first."""
+    """What is wrong, if anything. SGLang's /health generates a token, so /ready is asked first.
+
+    Raises the error if it is our own shortage."""
     try:
         for path in ("/ready", "/health"):
             status, _ = await _get(session, endpoint, host, path)
             if not 400 <= status < 500 and status != 501:
                 return f"{path} answers {status}" if status >= 500 else None
     except (aiohttp.ClientError, OSError) as error:
+        if shortage(error):
+            raise
         return describe(error)
     return None  # it has neither route, but it does answer
 
@@ -121,15 +126,11 @@ class Replica:
         failures = 0
         while True:
             self._ejected.clear()
-            problem = await health(session, self.endpoint, self.host)
-            failures = failures + 1 if problem else 0
-            if problem and (failures >= FAILURES_TO_EJECT or not self.healthy):
-                self.eject(problem)
-            elif not problem and not self.healthy:
-                self.served_names = await self._names(session)
-                self.healthy, self.problem, self._checked = True, None, True
-                logger.info("replica is up", extra=self._fields())
-                self._changed(self, False)
+            try:
+                failures = await self._check(session, failures)
+            except Exception as error:
+                if not shortage(error):  # which tells nothing about the replica
+                    raise
             self.pool.trim()
             pause = RECHECK_SECONDS * 2 ** min(failures - 1, 8) if failures else CHECK_SECONDS
             try:
@@ -139,11 +140,28 @@ class Replica:
             except TimeoutError:
                 pass
 
+    async def _check(self, session: aiohttp.ClientSession, failures: int) -> int:
+        """Takes and returns the count of failed checks in a row."""
+        if problem := await health(session, self.endpoint, self.host):
+            if failures + 1 >= FAILURES_TO_EJECT or not self.healthy:
+                self.eject(problem)
+            return failures + 1
+        if not self.healthy:
+            self.served_names = await self._names(session)
+            self.healthy, self.problem, self._checked = True, None, True
+            logger.info("replica is up", extra=self._fields())
+            self._changed(self, False)
+        return 0
+
     async def _names(self, session: aiohttp.ClientSession) -> tuple[str, ...]:
         try:
             _, body = await _get(session, self.endpoint, self.host, "/v1/models")
             return tuple(card.id for card in msgspec.json.decode(body, type=_Listing).data)
-        except (aiohttp.ClientError, OSError, ValueError, RecursionError, msgspec.DecodeError):
+        except (aiohttp.ClientError, OSError) as error:
+            if shortage(error):
+                raise
+            return ()
+        except (ValueError, RecursionError, msgspec.DecodeError):
             return ()
 
     def _fields(self) -> dict[str, str]:

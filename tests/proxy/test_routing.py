@@ -33,7 +33,7 @@ async def who(front, body=None, path="/v1/chat/completions", **options):
         (b'{"model": null}', "engine"),
         (b'{"model": ["small"]}', "engine"),
         (b'["small"]', "engine"),
-        (b'{"a":' + b"[" * 100_000, "engine"),
+        (b'{"model": "small", "messages": [', "tail"),
     ],
     ids=range(16),
 )

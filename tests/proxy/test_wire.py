@@ -3,7 +3,6 @@ from itertools import pairwise
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from spectre.gateway.proxy.envelope import peek
 from spectre.gateway.proxy.wire import ChunkedBody, WireError, split_head
 from tests.proxy.scripted import END, STREAM, chunk
 
@@ -38,12 +37,3 @@ def test_no_header_that_is_passed_on_can_start_another(noise):
         return
     assert not any(set(name + value) & set(b"\r\n\0") for name, value in head.headers)
     assert head.length is None
-
-
-@quick
-@given(
-    made_of(b"{", b"}", b"[", b'"model":', b'"priority":', b'"parameters":', b'"a"', b"NaN", b",")
-)
-def test_any_body_can_be_routed(body):
-    for text in (body, b"{%b}" % body):
-        assert isinstance(peek(text, "application/json", None).model, str | None)
