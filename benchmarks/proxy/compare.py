@@ -1,7 +1,8 @@
 """The gateway beside nginx, sglang-router and LiteLLM, in front of one scripted backend.
 
 Each proxy has the same core to itself; the load and the backend share another. The proxies take
-turns in every round, and those that wait are suspended.
+turns in every round, and those that wait are suspended. With --against, the one other proxy is the
+gateway of another checkout.
 """
 
 import argparse
@@ -31,7 +32,11 @@ PACED_STEP = 0.02
 # This fills LiteLLM's core, and it keeps up with the paced streams. With more, a measurement would
 # end on a backlog of half-done work, and count it short.
 LOADS = {"litellm": Load(4, 2, 8)}
-PROXIES: dict[str, Callable[[Path, Server, int], Server]] = {
+OTHER = "the other checkout"
+NOISE = 0.05  # by which this checkout may be worse than the other, at the median of the rounds
+
+Start = Callable[[Path, Server, int], Server]
+PROXIES: dict[str, Start] = {
     "spectre": lambda folder, backend, core: servers.Gateway(folder, [backend], core),
     "nginx": servers.nginx,
     "sglang-router": servers.router,
@@ -85,17 +90,21 @@ def _only(server: Server, proxies: list[Server]) -> Iterator[None]:
             process.send_signal(signal.SIGCONT)
 
 
-def measure(names: list[str], rounds: int, seconds: int) -> dict[str, list[Turn]]:
+def measure(starts: dict[str, Start], rounds: int, seconds: int) -> dict[str, list[Turn]]:
     ours, theirs = servers.take_cores()
     with servers.workspace() as (folder, stack):
         backend = stack.enter_context(servers.backend(folder, ours)).wait()
-        proxies = {n: stack.enter_context(PROXIES[n](folder, backend, theirs)) for n in names}
+        proxies = {
+            name: stack.enter_context(start(folder, backend, theirs))
+            for name, start in starts.items()
+        }
         for proxy in proxies.values():
             load.requests(proxy.wait(), 4, 3, folder)  # warm-up
         sides = {"direct": backend, **proxies}
         turns: dict[str, list[Turn]] = {name: [] for name in sides}
         for number in range(rounds):
-            for name, server in sides.items():
+            # In both orders, so that a drift of the machine favours none.
+            for name, server in list(sides.items())[:: -1 if number % 2 else 1]:
                 print(f"round {number + 1} of {rounds}: {name}", file=sys.stderr)
                 with _only(server, list(proxies.values())):
                     turns[name].append(_turn(server, LOADS.get(name, Load()), seconds, folder))
@@ -134,17 +143,39 @@ def report(turns: dict[str, list[Turn]]) -> int:
         if rival in turns:
             found = [rate(a) / rate(b) for a, b in pairs("spectre", rival)]
             targets[f"{least}x {rival}'s {what}: {spread(found, 2)}"] = median(found) >= least
-    return load.judge(targets)
+    return load.judge(_against_other(turns) if OTHER in turns else targets)
+
+
+def _against_other(turns: dict[str, list[Turn]]) -> dict[str, bool]:
+    costs: dict[str, Callable[[Turn, Turn], float]] = {
+        "added latency": lambda t, direct: t.alone.p50_ms - direct.alone.p50_ms,
+        "CPU for each request": lambda t, _: t.loaded.cpu_microseconds,
+        "time for each event, flood": lambda t, _: 1 / t.flood.per_second,
+        "CPU for each paced event": lambda t, _: t.paced.cpu_microseconds,
+    }
+    rounds = list(zip(turns["spectre"], turns[OTHER], turns["direct"], strict=True))
+    targets = {}
+    for what, cost in costs.items():
+        ratios = [cost(ours, direct) / cost(other, direct) for ours, other, direct in rounds]
+        targets[f"{what}, over the other's: {spread(ratios, 2)}"] = median(ratios) <= 1 + NOISE
+    return targets
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--seconds", type=int, default=2, help="of each measurement")
+    parser.add_argument("--against", type=Path, metavar="CHECKOUT")
+    parser.add_argument("--rounds", type=int, help="default: 5, and 12 with --against")
+    parser.add_argument("--seconds", type=int, help="of each measurement; default: 2, and 1")
     parser.add_argument("--skip", nargs="+", default=[], choices=list(PROXIES)[1:])
     args = parser.parse_args()
-    names = [name for name in PROXIES if name not in args.skip]
-    return report(measure(names, args.rounds, args.seconds))
+    if args.against:
+        starts: dict[str, Start] = {
+            "spectre": PROXIES["spectre"],
+            OTHER: lambda at, backend, core: servers.Gateway(at, [backend], core, args.against),
+        }
+        return report(measure(starts, args.rounds or 12, args.seconds or 1))
+    starts = {name: start for name, start in PROXIES.items() if name not in args.skip}
+    return report(measure(starts, args.rounds or 5, args.seconds or 2))
 
 
 if __name__ == "__main__":

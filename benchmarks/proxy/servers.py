@@ -12,7 +12,7 @@ import time
 import urllib.request
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import TemporaryDirectory, mkdtemp
 from typing import Any, Self
 
 import psutil
@@ -47,6 +47,11 @@ def program(name: str, path: str | None = None) -> str:
         fix = "run benchmarks/proxy/install.sh" if path else "install it from the system's packages"
         raise SystemExit(f"{path or name} is missing: {fix}")
     return found
+
+
+def cpu_seconds(pid: int) -> float:
+    """Of all its threads, and exact where `times` counts ticks."""
+    return time.clock_gettime(~pid << 3 | 2)  # Linux's clock_getcpuclockid
 
 
 class Server:
@@ -91,8 +96,7 @@ class Server:
         return [parent, *parent.children(recursive=True)]
 
     def cpu_seconds(self) -> float:
-        """Of all its threads, and exact where `times` counts ticks. Each server is one process."""
-        return time.clock_gettime(~self.process.pid << 3 | 2)  # Linux's clock_getcpuclockid
+        return cpu_seconds(self.process.pid)  # each server is one process
 
     def megabytes(self) -> float:
         return sum(process.memory_info().rss for process in self.family()) / 1e6
@@ -109,15 +113,36 @@ class Server:
         self.kill()
 
 
+def serve_command(config: Path) -> list[object]:
+    return [sys.executable, "-m", "spectre.gateway", "serve", "--config", config]
+
+
+def imports(folder: Path, checkout: Path) -> dict[str, str]:
+    """The environment in which `spectre` is that checkout's."""
+    path = Path(mkdtemp(dir=folder))
+    (path / "spectre").mkdir()
+    for package in ("gateway", "compression", "engine_patches"):
+        if not (checkout / package).is_dir():
+            raise SystemExit(f"{checkout} is no checkout of this project: it has no {package}/")
+        (path / "spectre" / package).symlink_to(checkout.resolve() / package)
+    return {"PYTHONPATH": str(path)}
+
+
 class Gateway(Server):
     """The model has a drafter, so requests are tagged. The backend has no link to offer."""
 
-    def __init__(self, folder: Path, backends: Sequence[Server], core: int | None = None) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        backends: Sequence[Server],
+        core: int | None = None,
+        checkout: Path = ROOT,
+    ) -> None:
         self.port = free_port()
         self.file = folder / f"spectre-{self.port}.yaml"
         self.configure(backends)
-        command = [sys.executable, "-m", "spectre.gateway", "serve", "--config", self.file]
-        super().__init__(command, self.port, self.file.with_suffix(".log"), core)
+        log = self.file.with_suffix(".log")
+        super().__init__(serve_command(self.file), self.port, log, core, imports(folder, checkout))
 
     def configure(self, backends: Sequence[Server], **settings: object) -> None:
         urls = [backend.url for backend in backends]
