@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from spectre.engine_patches.protocol import Closed, Commit, Draft, Opened, Sampling, Step, Verdict
 
+from ..speculation.policy import is_padded
 from .answers import Answer
 
 Told = list[Opened | Verdict | Closed]
@@ -77,7 +78,7 @@ class Engine:
         }
         longest = max(map(len, drafts.values()), default=0)
         width = next(width for width in self._widths if width > longest)
-        if len(self._widths) < self._widths[-1]:  # padded
+        if is_padded(self._widths):
             return width, width * len(self.streams)
         return width, len(self.streams) + sum(map(len, drafts.values()))
 

@@ -6,6 +6,7 @@ from itertools import takewhile
 
 from msgspec.structs import replace
 
+from . import rejections
 from .messages import Ask, Call, Cancel, Drafted, Reply, Tally
 from .planner import Planner
 from .track import Track, rest_of
@@ -63,6 +64,7 @@ class Calls:
             self._planner.tail(tail).answered(len(asks), longest, drafted.seconds)
         for part in self._finish(drafted.call):
             track, reply = part.track, drafted.replies.get(part.track.sequence, Reply(()))
+            track.group, track.empty_reply = 0, False
             if track.tail == tail:
                 track.warm = not reply.reading and (track.warm or bool(reply.tokens))
                 track.reading = reply.reading
@@ -73,10 +75,7 @@ class Calls:
 
     def failed(self, call: int, rejected: bool) -> None:
         if pending := self.pending.get(call):
-            for part in self._finish(call):
-                part.track.stumped = True
-                if rejected:
-                    part.track.refusers |= {pending.call.tail}
+            rejections.failed(pending.call, [part.track for part in self._finish(call)], rejected)
 
     def dropped(self, call: int) -> None:
         self._finish(call)
@@ -120,7 +119,7 @@ class Calls:
         # The tail's vocabulary may be padded further than the target's.
         tokens = tuple(takewhile(self._is_token, reply.tokens[: want.length]))
         if not tokens:
-            track.stumped = True
+            track.stumped = track.empty_reply = True
             if not want.stem:
                 record.acceptance.observe(False)
             return 0

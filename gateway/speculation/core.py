@@ -28,6 +28,7 @@ from .messages import (
 )
 from .placement import SETTLE_ROUNDS, place
 from .planner import Planner
+from .reasons import Reason, why_no_drafts
 from .records import PROBATION
 from .track import LOOKUP, Hint, Track
 from .wants import Want
@@ -40,6 +41,7 @@ _GO = Hint(0, LOOKUP, 0.0)
 # than a share of the step, sequences join the crowd, and they leave it at a good deal less.
 CARE_SECONDS, CARE_SHARE, CALM = 2e-4, 0.12, 0.7
 LEAST_CROWD = 12
+MAX_WITH_HISTORY = 256  # sequences; each keeps its tenant's history as it was at its start
 
 
 class Core:
@@ -50,15 +52,24 @@ class Core:
         self.crowd = Crowd(planner, vocab_size, numbers)
         self._tended: dict[int, Track] = {}  # all that are not in the crowd
         self._unplaced = 0  # steps since the crowd was last placed
-        self._planner, self._vocab_size = planner, vocab_size
+        self._planner = planner
+        planner.guesser.vocab_size = vocab_size
         self._offers: dict[str, Offer] = {}
         self._owner: tuple[int, Hashable] | None = None
         self._answered_at_once = False  # the target's wait for the running step was a round trip
 
-    def handle(self, *events: Event) -> list[Command]:
-        """Events that arrive together are answered together, with one call for each tail."""
+    def handle(self, *events: Event, behind: bool = False) -> list[Command]:
+        """Events that arrive together are answered together, with one call for each tail.
+
+        `behind`: newer events are waiting, so nothing is drafted or looked up for these.
+        """
         commands: list[Command] = []
         crowd, offers, unsettled = self.crowd, self._offers, False
+        after_verdict = any(isinstance(event, Verdict) for event in events)
+        if behind:
+            self._planner.searches.suspended = True
+        elif after_verdict:
+            self._planner.searches.refill()
         for event in events:
             unsettled |= not isinstance(event, Verdict | Drafted | Dropped | Closed)
             match event:
@@ -69,7 +80,7 @@ class Core:
                 case Dropped() if event.call in crowd.pending:
                     crowd.dropped(event.call)
                 case Verdict():
-                    commands += self._verdict(event)
+                    commands += self._verdict(event, behind)
                 case Drafted():
                     commands += self.calls.answered(event)
                 case CallFailed():
@@ -84,7 +95,7 @@ class Core:
                 case Predicted():
                     if (track := self.tracks.get(event.sequence)) and track.lookup:
                         commands += self._tend(track)
-                        track.lookup.predict([t for t in event.tokens if t < self._vocab_size])
+                        track.lookup.predict(event.tokens)
                         track.guess = []
                 case Closed():
                     commands += self._close(event.sequence)
@@ -92,9 +103,14 @@ class Core:
                     self._offers = {offer.tail: offer for offer in event.offers}
         if unsettled or not crowd.members or self._unplaced >= SETTLE_ROUNDS:
             commands += self._place()
-        after_verdict = any(isinstance(event, Verdict) for event in events)
+        if behind:
+            return commands
         first = crowd.round(self._offers, self._offers is not offers)
         return [*first, *self._round(after_verdict), *commands]
+
+    def without_drafts(self) -> Counter[Reason]:
+        reasons = (why_no_drafts(t, self._offers, self._planner) for t in self.tracks.values())
+        return Counter(reason for reason in reasons if reason)
 
     def _place(self) -> Iterator[Cancel]:
         crowd, tracks = self.crowd, self.tracks.values()
@@ -130,12 +146,14 @@ class Core:
             sampling.max_tokens,
             sampled=sampling.temperature > 0,
             prompt_tokens=len(opened.prompt),
-            affinity=hash(opened.prompt[:AFFINITY_TOKENS]),
+            affinity=hash(tuple(opened.prompt[:AFFINITY_TOKENS])),
         )
         if planner.free and planner.settings.lookup:
             if self._owner and self._owner[0] == opened.sequence:
                 track.tenant = self._owner[1], opened.cache_salt
-            track.lookup = Lookup(opened.prompt, opened.output, planner.history.of(track.tenant))
+            few = len(self.tracks) <= MAX_WITH_HISTORY
+            history = planner.history.of(track.tenant) if few else ""
+            track.lookup = Lookup(opened.prompt, opened.output, history, planner.searches)
 
     def _close(self, sequence: int) -> Iterator[Command]:
         if track := self.tracks.pop(sequence, None):
@@ -144,7 +162,7 @@ class Core:
             if track.tenant and track.lookup:
                 self._planner.history.add(track.tenant, track.lookup.output)
 
-    def _verdict(self, verdict: Verdict) -> Iterator[Command]:
+    def _verdict(self, verdict: Verdict, behind: bool) -> Iterator[Command]:
         stepped, unguessed = [], []
         counts: defaultdict[str, Counter[str]] = defaultdict(Counter)
         commits: list[Commit] = []
@@ -158,9 +176,11 @@ class Core:
                 stepped.append(track)
                 if not track.guess:
                     unguessed.append(track)
-                self._look_up(track)
+                if not behind:
+                    self._look_up(track)
         if verdict.step:
             self._planner.observe(verdict.step, self._answered_at_once)
+            self._planner.observe_padding(verdict.step, verdict.commits)
             self._planner.replan(stepped, unguessed, self.crowd.seated)
             self._unplaced += 1
             yield from self.calls.step_ended()
@@ -180,6 +200,8 @@ class Core:
         wrong = self._planner.guesser.commit(track, commit.tokens)
         if wrong and (wrong.firm or len(commit.tokens) <= commit.verified):
             counts[wrong.source]["rollbacks"] += 1
+        if commit.verified:
+            track.verified_at = len(track.output)
         track.unsettled = max(0, track.unsettled - 1)
         track.step_begins()
 
@@ -210,11 +232,11 @@ class Core:
         if drafts:
             yield Send(tuple(drafts))
 
-        groups: defaultdict[tuple[str, bool], list[tuple[Track, Want]]] = defaultdict(list)
+        groups: defaultdict[tuple[str, bool, int], list[tuple[Track, Want]]] = defaultdict(list)
         for track, want in (*urgent, *self._later(seated, bool(urgent), after_verdict)):
             if track.tail and track.call is None:  # and no draft queues behind a prefill
-                groups[track.tail, track.warm].append((track, want))
-        for (tail, _), group in groups.items():
+                groups[track.tail, track.warm, track.group].append((track, want))
+        for (tail, _, _), group in groups.items():
             yield self.calls.make(tail, group, self._offers[tail].busy)
 
     def _later(

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 from spectre.engine_patches.protocol import Commit, Draft, Step
 
+from . import rejections
 from .messages import Ask, Call, Cancel, Command, Drafted, Offer, Send, Tally
 from .planner import Planner
 from .records import PROBATION
@@ -85,6 +86,7 @@ class Crowd:
                 due.append(track)
                 count = len(tokens)
                 if commit.verified:
+                    track.verified_at = commit.position + count
                     score.offered += commit.verified
                     score.accepted += count - 1
                 if not ahead:
@@ -137,15 +139,17 @@ class Crowd:
         for track, ask in zip(pending.tracks, call.asks, strict=True):
             if track.call != call.call:
                 continue
-            track.call, reply = None, replies.get(ask.sequence)
+            track.call, track.group, reply = None, 0, replies.get(ask.sequence)
             tokens = reply.tokens[: ask.count] if reply else ()
             if not tokens or min(tokens) < 0 or max(tokens) >= vocab_size:
                 track.reading = bool(reply and reply.reading)
                 track.warm &= not track.reading
-                track.stumped, reading = not track.reading, reading or track.reading
+                track.stumped = track.empty_reply = not track.reading
+                reading |= track.reading
                 self._due.append(track)
                 continue
-            track.warm, track.reading, output = True, False, track.output
+            track.warm, track.reading, track.empty_reply = True, False, False
+            output = track.output
             if ask.count > longest:
                 longest = ask.count
             if len(output) == ask.settled:
@@ -168,11 +172,7 @@ class Crowd:
         return [Tally(call.tail, late=late)] if late else []
 
     def failed(self, call: int, rejected: bool) -> None:
-        tail = self.pending[call].call.tail
-        for track in self._finish(call):
-            track.stumped = True
-            if rejected:
-                track.refusers |= {tail}
+        rejections.failed(self.pending[call].call, self._finish(call), rejected)
 
     def dropped(self, call: int) -> None:
         self._finish(call)
@@ -183,7 +183,7 @@ class Crowd:
         drafts, self._drafts = self._drafts, []
         plan, members = self._planner.plan, self.members
         waits = {tail: self._patience(tail, offers) for tail in self.seated}
-        groups: defaultdict[tuple[str, bool], list[tuple[Track, Ask]]] = defaultdict(list)
+        groups: defaultdict[tuple[str, bool, int], list[tuple[Track, Ask]]] = defaultdict(list)
         for track in members.values() if everyone else due:
             sequence, tail = track.sequence, track.tail
             if sequence not in members or tail is None:
@@ -210,9 +210,9 @@ class Crowd:
                 track.call = 0  # until its call has a number
                 continuation = output + array("q", ahead) if ahead else output[:]
                 ask = Ask(sequence, continuation, count, len(output))
-                groups[tail, track.warm].append((track, ask))
+                groups[tail, track.warm, track.group].append((track, ask))
         commands: list[Command] = [Send(tuple(drafts))] if drafts else []
-        for (tail, warm), group in sorted(groups.items(), key=lambda item: not item[0][1]):
+        for (tail, warm, _), group in sorted(groups.items(), key=lambda item: not item[0][1]):
             commands.append(self._call(tail, warm, group, offers[tail].busy))
         return commands
 

@@ -1,6 +1,7 @@
 """Makes a sequence's guess from a tail's tokens and the lookup's, and keeps it in step."""
 
 from collections.abc import Sequence
+from sys import maxsize
 
 from .chances import Chances
 from .estimates import LONG_MEMORY, Acceptance
@@ -18,6 +19,7 @@ class Guesser:
 
     def __init__(self) -> None:
         self._lookups = Chances(LOOKUP), Chances(LOOKUP)  # for greedy and for sampled answers
+        self.vocab_size = maxsize  # the target's; a prompt's ids can be larger, as an image's are
         self.copied = Acceptance(LONG_MEMORY)  # tokens that the lookup had right
 
     def commit(self, track: Track, tokens: Sequence[int]) -> Hint | None:
@@ -101,4 +103,6 @@ class Guesser:
     def _found(self, track: Track, match: Match | None) -> Hint | None:
         if match is None or track.lookup is None:
             return None
-        return self._lookups[track.sampled].of_match(track.lookup.token(match), match)
+        if (token := track.lookup.token(match)) >= self.vocab_size:
+            return None
+        return self._lookups[track.sampled].of_match(token, match)

@@ -6,16 +6,40 @@ store, and about a nanosecond for each token passed.
 
 from array import array
 from collections.abc import Sequence
+from functools import cached_property
 from sys import byteorder, maxunicode
-from typing import NamedTuple
+from typing import NamedTuple, Self
+
+from .search_budget import SearchBudget
 
 MAX_SOUGHT = 24  # tokens; a longer match is no surer
 LONG_MATCH = 8  # where one of these breaks, the answer may be editing a text that it copies
 RESUME_WITHIN = 64  # tokens after that place
+NEAR = 2048  # tokens at the end of each text, which are searched whatever the budget
 OUTPUT, PREDICTION, PROMPT, HISTORY = range(4)  # in the order of preference
+_MAX_ID = (1 << 32) - 1
+
+
+class SharedTokens(array):  # type: ignore[type-arg]
+    """Token ids that several sequences read, and none changes."""
+
+    @classmethod
+    def of(cls, ids: Sequence[int]) -> Self:
+        try:
+            return cls("I", ids)
+        except OverflowError:  # an engine may put an image's hash in place of its tokens
+            return cls("I", [min(token, _MAX_ID) for token in ids])
+
+    @cached_property
+    def text(self) -> str:
+        return _encode(self)
 
 
 def as_text(tokens: Sequence[int]) -> str:
+    return tokens.text if isinstance(tokens, SharedTokens) else _encode(tokens)
+
+
+def _encode(tokens: Sequence[int]) -> str:
     try:
         return array("I", tokens).tobytes().decode(f"utf-32-{byteorder[0]}e", "surrogatepass")
     except (OverflowError, UnicodeDecodeError):  # ids of images, or a vast vocabulary
@@ -23,7 +47,7 @@ def as_text(tokens: Sequence[int]) -> str:
 
 
 def _character(token: int) -> str:
-    return chr(token if token <= maxunicode else 0)
+    return chr(token if token <= maxunicode else maxunicode)
 
 
 class Match(NamedTuple):
@@ -36,7 +60,15 @@ class Match(NamedTuple):
 
 
 class Lookup:
-    def __init__(self, prompt: Sequence[int], output: Sequence[int], history: str = "") -> None:
+    def __init__(
+        self,
+        prompt: Sequence[int],
+        output: Sequence[int],
+        history: str = "",
+        budget: SearchBudget | None = None,
+    ) -> None:
+        self._budget = budget
+        self._served = -1  # the budget's step at the last full search
         self._texts = [as_text(output), "", as_text(prompt), history]
         self._recent = (self._texts[PROMPT][-MAX_SOUGHT:] + self._texts[OUTPUT])[-MAX_SOUGHT:]
         self._broke: tuple[int, int] | None = None
@@ -88,7 +120,9 @@ class Lookup:
         best, length = None, 0
         for index, text in enumerate(self._texts):
             end = len(text) - 1  # something has to follow
-            while length < len(recent) and (at := text.rfind(recent[-length - 1 :], 0, end)) >= 0:
+            while (
+                length < len(recent) and (at := self._find(text, recent[-length - 1 :], end)) >= 0
+            ):
                 end = at + length + 1
                 length = _common_end(text, end, recent, length + 1)
                 best = Match(index, end, length)
@@ -101,6 +135,18 @@ class Lookup:
                     end = at + sought
                     return Match(index, end, _common_end(text, end, recent, sought), resumed=True)
         return best
+
+    def _find(self, text: str, pattern: str, end: int) -> int:
+        """The last occurrence before `end`, or -1. Without budget, only near the text's end."""
+        budget = self._budget
+        if budget is None or len(text) <= NEAR:
+            return text.rfind(pattern, 0, end)
+        if not budget.allows(self._served):
+            return text.rfind(pattern, len(text) - NEAR, end)
+        at = text.rfind(pattern, 0, end)
+        self._served = budget.step
+        budget.left -= (end - at) * len(pattern)
+        return at
 
 
 def _common_end(text: str, end: int, recent: str, known: int) -> int:

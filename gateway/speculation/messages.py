@@ -69,7 +69,7 @@ class Predicted(Struct, frozen=True):
     """What the client expects the answer to be."""
 
     sequence: int
-    tokens: tuple[int, ...]
+    tokens: Sequence[int]
 
 
 class Owned(Struct, frozen=True):

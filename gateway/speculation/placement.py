@@ -26,7 +26,7 @@ def place(tracks: Iterable[Track], offers: dict[str, Offer], planner: Planner) -
         return min(track.prompt_tokens + len(track.output), offer.window)
 
     def fits(track: Track, offer: Offer) -> bool:
-        if offer.tail in track.refusers or seats[offer.tail] >= offer.seats:
+        if track.is_barred(offer.tail) or seats[offer.tail] >= offer.seats:
             return False
         return not seats[offer.tail] or tokens[offer.tail] + size(track, offer) <= offer.tokens
 

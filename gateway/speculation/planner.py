@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from itertools import accumulate
 from operator import mul
 
-from spectre.engine_patches.protocol import MAX_DRAFT_TOKENS, Step
+from spectre.engine_patches.protocol import MAX_DRAFT_TOKENS, Commit, Step
 
 from . import policy
 from .estimates import StepTime
@@ -13,6 +13,7 @@ from .history import History
 from .messages import Offer, Settings
 from .profile import CallTime, Profile
 from .records import FIRST_ACCEPTANCE, TailRecord
+from .search_budget import SearchBudget
 from .track import Hint, Track
 
 FIRST_LENGTH = 3
@@ -32,7 +33,9 @@ class Planner:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.guesser, self.history, self.step_time = Guesser(), History(), StepTime()
+        self.searches = SearchBudget()
         self.tails: dict[str, TailRecord] = {}
+        self.tails_configured = False
         # What verifying 1, 2, ... tokens of one sequence costs, in tokens that the time is worth.
         # None where steps are padded, and all sequences have the same `limit`.
         self.prices: tuple[float, ...] | None = None
@@ -47,8 +50,7 @@ class Planner:
 
     def set_widths(self, widths: Sequence[int]) -> None:
         self._widths = sorted({w for w in widths if 1 <= w <= MAX_DRAFT_TOKENS // 4}) or [1]
-        # An engine that has every width needs no padding.
-        self._ragged = self._widths[-1] == len(self._widths)
+        self._ragged, self._seen_ragged = not policy.is_padded(self._widths), False
         self._lengths = [width - 1 for width in self._widths if width > 1] or [1]
         mode, fixed = self.settings.mode, self.settings.length
         if fixed:
@@ -59,6 +61,7 @@ class Planner:
 
     def configure(self, settings: Settings, tails: Collection[str]) -> None:
         self.tails = {name: record for name, record in self.tails.items() if name in tails}
+        self.tails_configured = bool(tails)
         if settings != self.settings:
             self.settings = settings
             self.set_widths(self._widths)
@@ -74,6 +77,11 @@ class Planner:
     @property
     def longest(self) -> int:
         return self._lengths[-1]
+
+    @property
+    def batch_too_large(self) -> bool:
+        """Whether the engine verifies no draft at its present batch size."""
+        return self._max_width == 1
 
     @property
     def usual_acceptance(self) -> float:
@@ -115,6 +123,15 @@ class Planner:
         if prompt_answer:
             self.observe_round_trip(step.waited)
 
+    def observe_padding(self, step: Step, commits: Sequence[Commit]) -> None:
+        """Corrects the guess that was made from the widths, by a step with unequal drafts."""
+        if self._seen_ragged or self._widths[-1] > len(self._widths):
+            return
+        if step.rows < step.batch * step.width:
+            self._ragged = self._seen_ragged = True
+        elif self._ragged and any(commit.verified < step.width - 1 for commit in commits):
+            self._ragged = False
+
     def observe_round_trip(self, seconds: float, weight: float = 0.1) -> None:
         self.round_trip += weight * (min(seconds, 3 * self.round_trip + 1e-3) - self.round_trip)
 
@@ -126,7 +143,7 @@ class Planner:
         if not (tracks or crowd) or not self.step_time:
             return
         self.batch = max(self.batch, len(tracks))
-        if self._max_width == 1:
+        if self.batch_too_large:
             self.plan = policy.Plan(0, False, False, 1 / self.step(self.batch))
             self.limit, self.prices, self.probing = 0, None, False
             return

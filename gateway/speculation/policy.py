@@ -1,6 +1,6 @@
 """How long a draft to ask for, and whether the target waits for it. Pure functions."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from math import ceil
@@ -103,3 +103,11 @@ def profits(chances: Iterable[float], prices: Sequence[float]) -> list[float]:
 def worth_verifying(chances: Iterable[float], prices: Sequence[float]) -> int:
     options = profits(chances, prices)
     return options.index(max(options))
+
+
+def is_padded(widths: Collection[int]) -> bool:
+    """Whether an engine with these widths pads all sequences of a step to one.
+
+    Only one that offers every width can do without, and (1, 2) are also a GPU's widths.
+    """
+    return len(widths) < max(widths) or len(widths) <= 2

@@ -65,15 +65,19 @@ class Track:
 
     tail: str | None = None
     acceptance: dict[str, Acceptance] = field(default_factory=dict)  # by tail
-    refusers: frozenset[str] = frozenset()
+    barred: dict[str, int] = field(default_factory=dict)  # by tail: until the answer is this long
+    pause: int = 0  # tokens that its last bar lasted
+    group: int = 0  # only sequences of one group share a call; not 0 after a call was rejected
     unsettled: int = 0  # rounds before it may move to another tail
     warm: bool = False  # the tail has the prompt in its cache
     reading: bool = False  # it has begun on it
     stumped: bool = False  # it had nothing to say at this position
+    empty_reply: bool = False  # likewise in its last reply, at whichever position
     call: int | None = None  # one at a time, so a slow tail is never flooded
     spent: float = 0.0  # seconds in calls since the engine last began to step or to wait
     asked: bool = False  # a call has been made since then
 
+    verified_at: int | None = None  # the answer's length after the last step that verified a draft
     sent: Draft | None = None
     offered: list[Hint] = field(default_factory=list)  # what the engine has of that, unused
     # The hints in the step that is running; None while the target waits for us.
@@ -94,6 +98,9 @@ class Track:
         if self.verifying is not None or self.sent is None:
             return False
         return waited >= 0.8 * min(self.sent.wait, LEAST_WAIT_CAP)
+
+    def is_barred(self, tail: str) -> bool:
+        return len(self.output) < self.barred.get(tail, 0)
 
     def firm(self) -> list[Hint]:
         """The guess that a tail goes on from."""

@@ -99,8 +99,17 @@ ANSWER = tuple(range(1, 30))
 def test_a_prediction_is_drafted_from_its_first_token():
     core = Core(Planner(Settings()), vocab_size=100)
     core.handle(opened(1))
-    (draft,) = drafts(core, Predicted(1, (1, 100, *ANSWER[1:])))
+    (draft,) = drafts(core, Predicted(1, ANSWER))
     assert draft[:4] == ANSWER[:4]
+
+
+@pytest.mark.parametrize("unknown", [100, 1 << 20, 1 << 30, 1 << 40])
+def test_a_lookup_ends_before_an_id_that_the_target_lacks(unknown):
+    text = (*ANSWER[:14], unknown, *ANSWER[14:])
+    core = Core(Planner(Settings()), vocab_size=100)
+    core.handle(Opened(tag="g.1", sequence=1, prompt=text), opened(2))
+    assert drafts(core, Predicted(2, text[12:])) == [ANSWER[12:14]]
+    assert drafts(core, Verdict(commits=(Commit(1, 0, ANSWER[:12]),))) == [ANSWER[12:14]]
 
 
 @pytest.mark.parametrize(

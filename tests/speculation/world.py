@@ -83,6 +83,7 @@ class World:
         crowd=0.0,
         tails=("tail",),
         max_width=0,
+        padded=None,
         **settings,
     ):
         self.planner = Planner(Settings(mode, **settings))
@@ -95,6 +96,7 @@ class World:
         self._events, self._order, self._tail_free = [], itertools.count(), 0.0
         self._random, self._scripts, self._opened = random.Random(0), {}, itertools.count(1)
         self._max_width = max_width
+        self._padded = len(self._widths) < self._widths[-1] if padded is None else padded
         self.table.link_changed("gateway", 0)
         self.core.handle(TailsChanged(tuple(map(Offer, tails))))
 
@@ -125,7 +127,7 @@ class World:
                 drafts = {slot: draft[: self._max_width - 1] for slot, draft in drafts.items()}
             width = next(w for w in self._widths if w > max(map(len, drafts.values()), default=0))
             rows = len(running) + sum(map(len, drafts.values()))
-            if len(self._widths) < self._widths[-1]:
+            if self._padded:
                 rows = len(running) * width
             seconds = self._step(rows) * self._random.uniform(0.95, 1.05)
             self._advance(self.now + seconds)
