@@ -5,7 +5,13 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from .drafters.base import Drafter, Engine, Guess, Request
-from .drafters.compressed import Compressed, Compressor, Pace
+from .drafters.compressed import (
+    SHOWN_TOKENS,
+    SHOWN_TOKENS_KEPT_BY_TAIL,
+    Compressed,
+    Compressor,
+    Pace,
+)
 from .drafters.mapped import Mapped
 from .drafters.sglang_streams import StreamDrafter
 from .drafters.sliced import Sliced
@@ -72,8 +78,9 @@ class Loan:
         self._plugin: StreamDrafter | None = None
         share = 1 if pairing.path in ("ids", "mapped") else TRANSLATED_WINDOW
         window = int(self._window * share)
+        shown = SHOWN_TOKENS_KEPT_BY_TAIL if pairing.engine.facts.plugin else SHOWN_TOKENS
         self._drafter = Compressed(
-            self._in_target_ids(), pairing.compressor, pairing.target, window, self._pace
+            self._in_target_ids(), pairing.compressor, pairing.target, window, self._pace, shown
         )
 
     def offer(self) -> Offer:

@@ -7,8 +7,10 @@ from itertools import islice
 
 from spectre.compression.head_tail import head_and_tail
 
+from ..speculation.lookup import SharedTokens
+from ..tasks import spawn
 from ..vocabulary.base import Vocabulary
-from .allowance import Pace, allowance
+from .allowance import LADDER, SHORT, Pace, allowance
 from .base import Drafter, Guess, Request
 from .compressor import Compressor
 
@@ -17,12 +19,17 @@ __all__ = ["Compressed", "Compressor", "Pace"]
 NOT_YET = Guess((), reading=True)
 MEMORY = 0.9  # of the mean context, for each request
 SAMPLED = 8  # of a call's requests count toward it
+# Tokens that all streams together are shown of their prompts. A drafter keeps copies of them, and
+# one that is sent whole contexts has to encode them for every call.
+SHOWN_TOKENS, SHOWN_TOKENS_KEPT_BY_TAIL = 1 << 20, 1 << 22
+STREAM_SHARE = 8  # a new stream gets at most this part of what is left, so later ones get some
 
 
 @dataclass(slots=True)
 class _Stream:
     shown: asyncio.Future[None] | None = None  # set while the drafter has no version yet
     length: int = 0  # of the version that it has
+    budget: int = 0
     task: asyncio.Task[None] | None = None
 
 
@@ -34,10 +41,12 @@ class Compressed:
         vocabulary: Vocabulary | None,
         window: int,
         pace: Callable[[], Pace],
+        shown_tokens: int = SHOWN_TOKENS,
     ) -> None:
         self._drafter, self._compressor, self._vocabulary = drafter, compressor, vocabulary
         self._window, self._pace = window, pace
         self._streams: dict[int, _Stream] = {}
+        self._left = shown_tokens
         self._context = 0.0  # the mean of recent calls: the length at which the pace was measured
         self._last = 0  # the budget of the last prompt that was cut
 
@@ -49,6 +58,10 @@ class Compressed:
             len(prompt), settings, self._window, self._pace(), self._context, self._last
         )
         self._last = budget if budget < len(prompt) else self._last
+        if budget > (share := self._left // STREAM_SHARE):
+            budget = min(budget, max((step for step in LADDER if step <= share), default=SHORT))
+        state.budget = budget
+        self._left -= budget
 
         def show(version: Sequence[int]) -> None:
             state.length = len(version)
@@ -62,10 +75,10 @@ class Compressed:
         if len(prompt) <= budget:
             show(prompt)
         elif self._vocabulary is None:
-            show(head_and_tail(prompt, budget))
+            show(SharedTokens.of(head_and_tail(prompt, budget)))
         else:
             state.shown = asyncio.get_running_loop().create_future()
-            state.task = asyncio.create_task(shorten(self._vocabulary))
+            state.task = spawn(shorten(self._vocabulary), "compression")
 
     def close(self, stream: int) -> None:
         self._forget(stream)
@@ -92,6 +105,7 @@ class Compressed:
 
     def _forget(self, stream: int) -> None:
         if state := self._streams.pop(stream, None):
+            self._left += state.budget
             _release(state)
             if state.task:
                 state.task.cancel()

@@ -4,7 +4,6 @@ import asyncio
 import hashlib
 import logging
 import threading
-from array import array
 from collections.abc import AsyncIterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
@@ -12,6 +11,7 @@ from typing import TYPE_CHECKING
 from spectre.compression.head_tail import head_and_tail
 
 from .. import config
+from ..speculation.lookup import SharedTokens
 from ..vocabulary.base import Vocabulary
 
 if TYPE_CHECKING:
@@ -38,6 +38,7 @@ class Compressor:
         self._lingua: Lingua | None = None
         self._results: dict[Key, Sequence[int]] = {}  # LLMLingua's, the least recent first
         self._lock = threading.Lock()  # for `_results`
+        self._latest: tuple[Key, Sequence[int]] | None = None  # for a request's further samples
         self._failing: set[str] = set()
         self._closed = False
         if settings.method == "llmlingua":
@@ -80,16 +81,21 @@ class Compressor:
         self, prompt: Sequence[int], budget: int, vocabulary: Vocabulary, cache_salt: str | None
     ) -> tuple[Sequence[int], Key | None]:
         """With the key of LLMLingua's result, where that has yet to be made."""
-        method, key, short = self.settings.method, None, None
-        if method == "llmlingua":
-            key = hashlib.sha256(array("q", prompt)).digest(), budget, cache_salt
-            if (short := self._recall(key)) is not None:
-                return short, None
-        elif method == "auto" or method == "query":
+        key = hashlib.sha256(SharedTokens.of(prompt)).digest(), budget, cache_salt
+        improves = self.settings.method == "llmlingua"
+        if improves and (short := self._recall(key)) is not None:
+            return short, None
+        if self._latest is None or self._latest[0] != key:
+            self._latest = key, self._quickly(prompt, budget, vocabulary)
+        return self._latest[1], key if improves else None
+
+    def _quickly(self, prompt: Sequence[int], budget: int, vocabulary: Vocabulary) -> Sequence[int]:
+        method, short = self.settings.method, None
+        if method == "auto" or method == "query":
             short = self._attempt(prompt, budget, vocabulary, method)
         if short is None:
             short = self._attempt(prompt, budget, vocabulary, "head_tail")
-        return head_and_tail(prompt, budget) if short is None else short, key
+        return SharedTokens.of(head_and_tail(prompt, budget)) if short is None else short
 
     def _better(
         self, prompt: Sequence[int], key: Key, vocabulary: Vocabulary
@@ -123,7 +129,7 @@ class Compressor:
             lexicon = self._lexicon
             if lexicon is None or lexicon.pieces is not vocabulary.pieces:
                 self._lexicon = lexicon = Lexicon(vocabulary.pieces, vocabulary.special)
-            short = shorten(prompt, budget, lexicon, method)
+            short = SharedTokens.of(shorten(prompt, budget, lexicon, method))
         except Exception as error:
             self._warn(name, error)
             return None

@@ -4,22 +4,24 @@ In one call its prefill would stop the tail's own users, and every other draft, 
 takes. Between slices the lender can give them a turn.
 """
 
-from array import array
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from ..speculation.lookup import SharedTokens
 from .base import Drafter, Guess, Request
 
 FIRST_SLICE, LEAST_SLICE = 64, 16  # tokens
 BLOCK = 64  # tokens
 MAX_BLOCKS = 1 << 14
+OPENED_AT_ONCE = 1 << 17  # tokens: the drafter encodes a slice with all that comes before it
 
 
 class Reading:
     """How fast one tail reads, and what it has read lately. All its targets share this."""
 
-    def __init__(self, cache_tokens: int | None) -> None:
+    def __init__(self, cache_tokens: int | None, step: int = 1) -> None:
+        self.step = step  # a cached prefix ends at a multiple of it: a page, or a checkpoint
         self.rate: float | None = None  # tokens a second, a call's overhead included
         self._blocks: OrderedDict[int, None] = OrderedDict()
         self._most = min(MAX_BLOCKS, cache_tokens // BLOCK) if cache_tokens else MAX_BLOCKS
@@ -31,9 +33,12 @@ class Reading:
 
     def known(self, blocks: Sequence[int]) -> int:
         """Tokens that it should have cached. A slice short of them makes llama.cpp drop them."""
-        return BLOCK * next(
-            (at for at, b in enumerate(blocks) if b not in self._blocks), len(blocks)
-        )
+        count = next((at for at, b in enumerate(blocks) if b not in self._blocks), len(blocks))
+        return BLOCK * count // self.step * self.step
+
+    def slice_end(self, start: int, most: int) -> int:
+        """Where a slice ends, so that the next one reads none of it again."""
+        return max((start + most) // self.step, start // self.step + 1) * self.step
 
     def remember(self, blocks: Sequence[int]) -> None:
         for block in reversed(blocks):  # so that a prefix is forgotten from its end
@@ -50,7 +55,7 @@ class _Stream:
     prompt: Sequence[int]
     cache_salt: str | None
     blocks: list[int]  # a hash of the prompt up to each block's end
-    read: int
+    read: int = 0
 
 
 class Sliced:
@@ -61,10 +66,10 @@ class Sliced:
 
     def open(self, stream: int, prompt: Sequence[int], cache_salt: str | None) -> None:
         blocks, digest = [], hash(cache_salt)
-        data, size = array("q", prompt).tobytes(), 8 * BLOCK
+        data, size = SharedTokens.of(prompt).tobytes(), 4 * BLOCK
         for end in range(size, len(data) + 1, size):
             blocks.append(digest := hash((digest, data[end - size : end])))
-        self._unread[stream] = _Stream(prompt, cache_salt, blocks, self._reading.known(blocks))
+        self._unread[stream] = _Stream(prompt, cache_salt, blocks)
 
     def close(self, stream: int) -> None:
         self._unread.pop(stream, None)
@@ -75,12 +80,17 @@ class Sliced:
             return await self._drafter.draft(requests)
         rate = self._reading.rate
         room = FIRST_SLICE if rate is None else max(LEAST_SLICE, int(rate * self._seconds()))
-        sent, slices = [], []
+        sent, slices, opened = [], [], 0
         for request in requests:
             if (state := self._unread.get(request.stream)) is None:
                 sent.append(request)
-            elif room > 0:
-                end = min(state.read + room, len(state.prompt))
+            elif room > 0 and opened < OPENED_AT_ONCE:
+                # Another sample of the same prompt may have been read meanwhile.
+                state.read = max(state.read, self._reading.known(state.blocks))
+                end = len(state.prompt)
+                if state.read + room < end:
+                    end = min(self._reading.slice_end(state.read, room), end)
+                opened += end
                 room -= end - state.read
                 self._drafter.open(request.stream, state.prompt[:end], state.cache_salt)
                 sent.append(request if end == len(state.prompt) else Request(request.stream, (), 1))

@@ -10,7 +10,7 @@ from spectre.gateway.config import Compression
 from spectre.gateway.drafters import compressor as compressor_module
 from spectre.gateway.drafters.allowance import allowance
 from spectre.gateway.drafters.base import Guess, Request
-from spectre.gateway.drafters.compressed import Compressed, Compressor, Pace
+from spectre.gateway.drafters.compressed import SHOWN_TOKENS, Compressed, Compressor, Pace
 from tests.compression.prompts import ANSWER, LEXICON, VOCABULARY, decode, haystack
 from tests.compression.test_lingua import cued
 
@@ -181,3 +181,26 @@ def test_importing_it_loads_nothing_heavy():
     code = "import sys, spectre.gateway.drafters.compressed; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert "spectre.gateway.drafters.compressor" in loaded and "numpy" not in loaded
+
+
+async def test_all_streams_together_are_shown_a_bounded_number_of_tokens(stack):
+    drafter, versions = stack(vocabulary=None, method="none")
+    prompt = range(100_000)
+    for stream in range(64):
+        drafter.open(stream, prompt, None)
+    lengths = [len(versions[stream][0]) for stream in range(64)]
+    assert (lengths[0], lengths[-1]) == (len(prompt), 256)
+    assert sum(lengths) <= SHOWN_TOKENS + 64 * 256
+    for stream in range(64):
+        drafter.close(stream)
+    drafter.open(64, prompt, None)
+    assert len(versions[64][0]) == len(prompt)
+
+
+async def test_the_samples_of_a_request_share_its_shortened_prompt():
+    compressor, prompt = Compressor(Compression()), list(range(100)) * 30
+    first, second, other = [
+        await anext(compressor.versions(prompt, 500, VOCABULARY, salt)) for salt in "aab"
+    ]
+    assert first is second and first is not other and 0 < len(first) <= 500
+    await compressor.close()

@@ -3,11 +3,12 @@
 import asyncio
 from itertools import pairwise
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from spectre.gateway.drafters.base import Guess, Request
-from spectre.gateway.drafters.sliced import Reading, Sliced
+from spectre.gateway.drafters.sliced import OPENED_AT_ONCE, Reading, Sliced
 from spectre.gateway.drafters.windowed import Windowed
 
 
@@ -49,8 +50,8 @@ def test_a_growing_answer_always_fits_the_window_and_mostly_keeps_its_prefix(win
     assert not inner.prompts
 
 
-def sliced():
-    inner, reading = Recorder(), Reading(cache_tokens=None)
+def sliced(step=1):
+    inner, reading = Recorder(), Reading(cache_tokens=None, step=step)
     reading.observe(tokens=1000, seconds=1)
     return inner, Sliced(inner, reading, seconds=lambda: 0.1)
 
@@ -72,6 +73,16 @@ async def test_a_long_prompt_is_read_in_slices_and_its_next_turn_from_where_it_e
     assert await read(drafter, inner, 3, range(150), salt="another tenant") == [100, 151]
 
 
+@pytest.mark.parametrize(
+    ("step", "first", "second"),
+    [(64, [64, 128, 192, 256, 351], [384, 448, 501]), (256, [256, 351], [501])],
+)
+async def test_slices_end_where_the_tail_can_cache(step, first, second):
+    inner, drafter = sliced(step)
+    assert await read(drafter, inner, 1, range(350)) == first
+    assert await read(drafter, inner, 2, range(500)) == second
+
+
 async def test_new_prompts_share_one_slice_and_hold_up_no_draft():
     inner, drafter = sliced()
     await read(drafter, inner, 1, range(10))
@@ -81,3 +92,14 @@ async def test_new_prompts_share_one_slice_and_hold_up_no_draft():
     guesses = await drafter.draft([Request(stream, [], 2) for stream in (2, 3, 1)])
     assert [guess.reading for guess in guesses] == [True, True, False]
     assert [len(context) for context, _ in inner.calls] == [100, 10]
+
+
+async def test_further_samples_of_a_prompt_are_not_read_again_nor_all_opened_at_once():
+    _, drafter = sliced()
+    for stream in range(4):
+        drafter.open(stream, range(OPENED_AT_ONCE // 2), None)
+    unread = []
+    while unread[-1:] != [0]:
+        guesses = await drafter.draft([Request(stream, [], 2) for stream in range(4)])
+        unread.append(sum(guess.reading for guess in guesses))
+    assert unread[-4:] == [4, 3, 1, 0]
