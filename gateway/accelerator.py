@@ -15,9 +15,11 @@ from .draft_metrics import DraftMetrics
 from .drafters.compressed import Compressor
 from .drafters.http import impatient_socket
 from .feeder import Feeder, Target
-from .note import Note
+from .note import NO_NOTE, Note
+from .prompt_store import PromptStore
 from .speculation.lender import Terms
 from .tails import Tail, TailWatch
+from .tasks import spawn
 from .turnstile import Turnstile
 
 __all__ = ["Accelerator", "Shadowed", "Tail", "Target"]
@@ -48,6 +50,7 @@ class Accelerator:
         self._feeders: dict[tuple[str, str], Feeder] = {}
         self._watches: dict[object, TailWatch] = {}
         self._compressors: dict[str, Compressor] = {}
+        self._prompts = PromptStore()
         self._closing: set[asyncio.Task[None]] = set()
         self._requests = itertools.count(1)
         self._predicted = 0
@@ -59,7 +62,7 @@ class Accelerator:
         compression = {target.model: target.compression for target in wanted.values()}
         for model, compressor in list(self._compressors.items()):
             if compression.get(model) != compressor.settings:
-                self._await_at_close(asyncio.create_task(self._compressors.pop(model).close()))
+                self._await_at_close(spawn(self._compressors.pop(model).close(), "compression"))
         for model in compression.keys() - self._compressors.keys():
             self._compressors[model] = Compressor(compression[model])
         wanted = {key: each for key, each in wanted.items() if not isinstance(each, Shadowed)}
@@ -71,7 +74,9 @@ class Accelerator:
             if key not in self._feeders:
                 # The id cannot be guessed, so nobody else can tag a request for this link.
                 gateway = secrets.token_urlsafe(12)
-                self._feeders[key] = Feeder(target, compressor, gateway, self.session, self.metrics)
+                self._feeders[key] = Feeder(
+                    target, compressor, gateway, self.session, self.metrics, self._prompts
+                )
             self._feeders[key].configure(target, self.watches(target), compressor)
 
     def watches(self, target: Target) -> list[TailWatch]:
@@ -87,12 +92,13 @@ class Accelerator:
             return None
         return f"{feeder.gateway}.{next(self._requests)}"
 
-    def attach(self, model: str, url: str, tag: str, note: Note) -> Callable[[], object]:
+    def attach(self, model: str, url: str, tag: str, note: Note | None) -> Callable[[], object]:
         """To a tag just made. Returns what removes it again."""
-        notes = self._feeders[model, url].notes
+        notes, note = self._feeders[model, url].notes, note or NO_NOTE
         fits = self._predicted + len(note.prediction) <= MAX_PREDICTED
-        notes[tag] = note if fits else Note(tenant=note.tenant)
-        self._predicted += len(notes[tag].prediction)
+        note = note if fits else Note(tenant=note.tenant)
+        notes.add(tag, note)
+        self._predicted += len(note.prediction)
 
         def detach() -> None:
             self._predicted -= len(notes.pop(tag).prediction)

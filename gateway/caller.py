@@ -1,18 +1,18 @@
 """Makes one link's draft calls, each when its tail's lender lets it go."""
 
 import asyncio
-import logging
 import time
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
+from . import causes, tasks
 from .draft_metrics import DraftMetrics
 from .drafters.base import DrafterError, DraftRejected, Guess, Request
 from .loan import Loan
 from .speculation.lender import Ticket
 from .speculation.messages import Call, CallFailed, Cancel, Drafted, Dropped, Event, Reply
 
-logger = logging.getLogger(__name__)
+OPENED_AT_ONCE = 1 << 16  # tokens of new prompts, after which other tasks get a turn
 
 Prompts = Mapping[int, tuple[Sequence[int], str | None]]  # with its cache salt, by sequence
 
@@ -43,7 +43,7 @@ class Caller:
         self._calls[call.call] = running = _Running(
             loan, ticket, loan.watch.turnstile.submit(ticket)
         )
-        running.task = asyncio.create_task(self._run(call, running))
+        running.task = tasks.spawn(self._run(call, running), "draft call")
 
     def cancel(self, cancel: Cancel) -> None:
         running = self._calls.get(cancel.call)
@@ -70,11 +70,9 @@ class Caller:
     async def _run(self, call: Call, running: _Running) -> None:
         await running.turn
         loan, running.started = running.loan, time.monotonic()
-        asks = [ask for ask in call.asks if ask.sequence in self._prompts]
         try:
-            for ask in asks:
-                if ask.sequence not in loan.streams:
-                    loan.open(ask.sequence, *self._prompts[ask.sequence])
+            await self._open(call, loan)
+            asks = [ask for ask in call.asks if ask.sequence in self._prompts]
             most, brief = running.ticket.steps, call.brief
             guesses = await loan.draft(
                 [
@@ -95,7 +93,8 @@ class Caller:
             return self._handle(CallFailed(call.call, rejected=True))
         except Exception as error:
             if not isinstance(error, DrafterError):
-                logger.exception("a draft call to %s broke", loan.watch.tail.name)
+                tasks.report("draft call", error)
+                error = DrafterError(causes.describe(error))
             self._end(call.call, "failed")
             if loan.watch.engine is loan.pairing.engine:
                 loan.watch.failed(error)
@@ -104,6 +103,16 @@ class Caller:
         self._end(call.call, "ok", self._account(call, loan, guesses, seconds))
         self._handle(Drafted(call.call, replies, seconds))
         loan.watch.succeeded()
+
+    async def _open(self, call: Call, loan: Loan) -> None:
+        opened = 0
+        for ask in call.asks:
+            if ask.sequence not in loan.streams and (found := self._prompts.get(ask.sequence)):
+                loan.open(ask.sequence, *found)
+                opened += len(found[0])
+                if opened > OPENED_AT_ONCE:
+                    opened = 0
+                    await asyncio.sleep(0)
 
     def _account(self, call: Call, loan: Loan, guesses: Sequence[Guess], seconds: float) -> int:
         """Returns the tokens that the call added to the tail's cache."""

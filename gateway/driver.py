@@ -1,34 +1,38 @@
 """Carries out the core's commands for one open link, and feeds it what comes back."""
 
 import asyncio
-import contextlib
-from array import array
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
 
-from spectre.engine_patches.protocol import Closed, Opened, Verdict
+from spectre.engine_patches.protocol import Closed, Verdict
 
+from . import backlog
 from .caller import Caller
 from .draft_metrics import DraftMetrics
-from .drafters.base import DrafterError
-from .link import Link
+from .link import Announced, Link
 from .link_meter import LinkMeter
 from .loan import Loan, Pairing
-from .note import Note
+from .note import Notes
+from .predictions import Predictions
+from .prompt_store import PromptStore
+from .sequences import Sequences
 from .speculation.core import Core
 from .speculation.messages import (
-    MAX_SEQUENCES,
     Call,
     Cancel,
+    Command,
     Event,
     Offer,
     Owned,
-    Predicted,
     Send,
     TailsChanged,
     Tally,
 )
 from .speculation.planner import Planner
-from .vocabulary.base import Vocabulary, VocabularyError
+from .speculation.reasons import Reason
+from .vocabulary.base import Vocabulary
+
+COUNT_EVERY = 64  # verdicts between two counts of the answers' tokens
 
 
 class Driver:
@@ -38,37 +42,41 @@ class Driver:
         link: Link,
         planner: Planner,
         metrics: DraftMetrics,
-        notes: Mapping[str, Note],
+        notes: Notes,
+        store: PromptStore,
         vocabulary: Callable[[], Vocabulary | None],
     ) -> None:
         planner.set_widths(link.hello.widths)
         self._link, self._planner, self._notes, self._vocabulary = link, planner, notes, vocabulary
         self._core = Core(planner, link.hello.vocab_size)
         self._meter = LinkMeter(model, metrics)
-        self._prompts: dict[int, tuple[array[int], str | None]] = {}
-        self._caller = Caller(self, self._prompts, metrics, self._handle)
+        self._sequences = Sequences(store)
+        self._caller = Caller(self, self._sequences.prompts, metrics, self._handle)
         self._loans: dict[str, Loan] = {}  # by the tail's URL
         self._offers: tuple[Offer, ...] = ()
-        self._predictions: dict[int, asyncio.Task[None]] = {}
+        self._predictions = Predictions(self._handle)
+        self._verdicts = 0
 
     @property
     def sequences(self) -> int:
         return len(self._core.tracks)
 
+    def without_drafts(self) -> Counter[Reason]:
+        return self._core.without_drafts() + self._sequences.without_drafts()
+
     async def run(self) -> None:
         """Until the link fails."""
         try:
             while True:
-                before, events = len(self._prompts), []
-                for message in await self._link.receive():
-                    events += self._note(message)
-                if len(self._prompts) != before:
-                    self._claim()
-                self._handle(*events, *self._new_offers())
+                for at, (messages, behind) in enumerate(backlog.parts(await self._link.receive())):
+                    if at:
+                        await asyncio.sleep(0)
+                    self._receive(messages, behind)
         finally:
             self._caller.close()
-            for task in self._predictions.values():
-                task.cancel()
+            for sequence in self._sequences.prompts:
+                self._predictions.close(sequence)
+            self._sequences.end()
             for loan in self._loans.values():
                 loan.end()
             self._meter.report(0, None)
@@ -95,37 +103,70 @@ class Driver:
 
     def _claim(self) -> None:
         for loan in self._loans.values():
-            loan.watch.turnstile.demand(self, len(self._prompts))
+            loan.watch.turnstile.demand(self, len(self._sequences.prompts))
 
     def _new_offers(self) -> list[Event]:
         before, self._offers = self._offers, tuple(loan.offer() for loan in self._loans.values())
         return [] if self._offers == before else [TailsChanged(self._offers)]
 
-    def _note(self, message: Opened | Verdict | Closed) -> list[Event]:
-        self._meter.saw(message)
-        if isinstance(message, Verdict):
-            return [*self._caller.drop_queued(), message] if message.step else [message]
-        sequence = message.sequence
-        self._prompts.pop(sequence, None)
-        if task := self._predictions.pop(sequence, None):
-            task.cancel()
-        for loan in self._loans.values():
-            loan.close(sequence)
-        if isinstance(message, Closed) or len(self._prompts) >= MAX_SEQUENCES:
-            return [message]
-        self._prompts[sequence] = array("q", message.prompt), message.cache_salt
-        note = self._notes.get(message.tag, Note())
+    def _receive(self, messages: Sequence[backlog.Message], behind: bool) -> None:
+        before, events = len(self._sequences.prompts), list[Event]()
+        for message in messages:
+            if isinstance(message, Verdict):
+                self._meter.saw(message)
+                self._verdicts += 1
+                events += [*self._caller.drop_queued(), message] if message.step else [message]
+            elif isinstance(message, Closed):
+                events.append(self._close(message))
+            else:
+                events += self._open(message)
+        if len(self._sequences.prompts) != before:
+            self._claim()
+        self._handle(*events, *([] if behind else self._new_offers()), behind=behind)
+        if self._verdicts >= COUNT_EVERY or not self._core.tracks:
+            self._verdicts = 0
+            self._keep_within_memory()
+
+    def _open(self, announced: Announced) -> list[Event]:
+        sequence, events = announced.sequence, list[Event]()
+        if sequence in self._sequences.prompts:
+            events.append(self._close(Closed(sequence=sequence, reason="replaced")))
+        note = self._notes.announced(announced.tag)
+        if (opened := self._sequences.admit(announced)) is None:
+            return events
+        self._meter.saw(opened)
+        events += [Owned(sequence, note.tenant), opened] if note.tenant else [opened]
         if note.prediction and (vocabulary := self._vocabulary()):
-            predicting = self._predict(sequence, note.prediction, vocabulary)
-            self._predictions[sequence] = asyncio.create_task(predicting)
-        return [Owned(sequence, note.tenant), message] if note.tenant else [message]
+            events += self._predictions.open(sequence, opened.tag, note.prediction, vocabulary)
+        return events
 
-    async def _predict(self, sequence: int, text: str, vocabulary: Vocabulary) -> None:
-        with contextlib.suppress(DrafterError, VocabularyError):
-            self._handle(Predicted(sequence, tuple(await vocabulary.encode(text))))
+    def _close(self, closed: Closed) -> Closed:
+        self._meter.saw(closed)
+        self._sequences.close(closed.sequence)
+        self._predictions.close(closed.sequence)
+        for loan in self._loans.values():
+            loan.close(closed.sequence)
+        return closed
 
-    def _handle(self, *events: Event) -> None:
-        for command in self._core.handle(*events):
+    def _keep_within_memory(self) -> None:
+        """Gives up the newest sequence at each message, for as long as the answers do not fit."""
+        if (sequence := self._sequences.over_limit(self._core.tracks)) is not None:
+            self._handle(self._close(Closed(sequence=sequence, reason="memory")))
+            self._sequences.refuse(sequence, "memory_limit")
+            self._claim()
+            self._verdicts = COUNT_EVERY  # count again at the next message
+
+    def _handle(self, *events: Event, behind: bool = False) -> None:
+        try:
+            self._carry_out(self._core.handle(*events, behind=behind))
+        except Exception:
+            self._link.abort()  # the core may be half way through a change; a new link starts anew
+            raise
+        self._meter.drafted(events)
+        self._meter.report(self.sequences, self._planner.plan.mode)
+
+    def _carry_out(self, commands: Sequence[Command]) -> None:
+        for command in commands:
             match command:
                 case Send():
                     self._link.send(command.drafts)
@@ -135,8 +176,6 @@ class Driver:
                     self._caller.cancel(command)
                 case Tally():
                     self._meter.tally(command)
-        self._meter.drafted(events)
-        self._meter.report(self.sequences, self._planner.plan.mode)
 
     def _start(self, call: Call) -> None:
         loan = self._loans[call.tail]

@@ -2,12 +2,14 @@
 
 import asyncio
 import logging
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import aiohttp
 import msgspec
 
+from . import causes, tasks
 from .config import Compression
 from .draft_metrics import MODES, DraftMetrics
 from .drafters.compressed import Compressor
@@ -17,11 +19,12 @@ from .endpoint import Endpoint
 from .ledger import Ledger
 from .link import LinkError, connect
 from .loan import Pairing, sharing, translating
-from .note import Note
+from .note import Notes
+from .prompt_store import PromptStore
 from .speculation.messages import Settings
 from .speculation.planner import Planner
+from .speculation.reasons import Reason
 from .tails import Tail, TailWatch
-from .tasks import keep_running, report
 from .vocabulary.base import Vocabulary
 from .vocabulary.load import load_vocabulary
 from .vocabulary_watch import LOADING, VocabularyWatch
@@ -53,11 +56,12 @@ class Feeder:
         gateway: str,
         session: aiohttp.ClientSession,
         metrics: DraftMetrics,
+        prompts: PromptStore,
     ) -> None:
         self.target, self.gateway = target, gateway
-        self.notes: dict[str, Note] = {}  # by tag, for open requests
+        self.notes = Notes()
         self.fed = False  # a tail can draft for it, or lookup where it has none
-        self._compressor, self._session = compressor, session
+        self._compressor, self._session, self._prompts = compressor, session, prompts
         self._planner = Planner(target.settings)  # outlives links and reloads
         self.ledger = Ledger(self._planner.step, self._mode)
         self._metrics = metrics.with_ledger(self.ledger)
@@ -71,7 +75,7 @@ class Feeder:
             gauge.labels(target.model)
         for mode in MODES:
             metrics.mode.labels(target.model, mode)
-        self.task = keep_running(self._run, "link")
+        self.task = tasks.keep_running(self._run, "link")
 
     def configure(self, target: Target, watches: list[TailWatch], compressor: Compressor) -> None:
         before, self.target = self.target, target
@@ -120,12 +124,19 @@ class Feeder:
             "problem": problem,
             "mode": planner.plan.mode if problem is None else "off",
             "sequences": self._driver.sequences if self._driver else 0,
+            "without_drafts": self._without_drafts(),
             "drafters": [self._describe(watch) for watch in self._watches],
             "estimates": {
                 "acceptance": round(planner.usual_acceptance, 3),
                 "draft_length": planner.plan.length,
             },
         }
+
+    def _without_drafts(self) -> dict[Reason, int]:
+        if self._driver is None:
+            return {}
+        waiting = Counter[Reason]({"not_announced": len(self.notes.unannounced)})
+        return dict(self._driver.without_drafts() + waiting)
 
     def _describe(self, watch: TailWatch) -> dict[str, object]:
         pairing, facts = self._pair(watch), watch.engine and watch.engine.facts
@@ -136,6 +147,7 @@ class Feeder:
             "engine": facts and facts.kind,
             "plugin": bool(facts and facts.plugin),
             "path": pairing.path if isinstance(pairing, Pairing) else None,
+            "hazards": list(facts.hazards) if facts else [],
             "lend": watch.tail.lend,
             "max_slowdown": watch.tail.terms.max_slowdown,
             **watch.turnstile.status(),
@@ -163,7 +175,8 @@ class Feeder:
                     self._warn(str(error))
                 self._link_error = error
             except Exception as error:
-                report("link", error)
+                tasks.report("link", error)
+                self._link_error = LinkError("protocol", causes.describe(error))
             lasted = asyncio.get_running_loop().time() - started
             delay = FIRST_RETRY if lasted > LAST_RETRY else min(2 * delay, LAST_RETRY)
             await asyncio.sleep(delay)
@@ -174,7 +187,13 @@ class Feeder:
             logger.info("linked to %s at %s", model, self.target.endpoint.url)
             self._fingerprint, self._link_error = link.hello.fingerprint, None
             self._driver = Driver(
-                model, link, self._planner, self._metrics, self.notes, self._own_vocabulary
+                model,
+                link,
+                self._planner,
+                self._metrics,
+                self.notes,
+                self._prompts,
+                self._own_vocabulary,
             )
             self._metrics.links.labels(model).inc()
             try:

@@ -1,12 +1,12 @@
 """The gateway's end of a link: one full-duplex POST to a target's /verify_tokens."""
 
 import asyncio
-import os
 import secrets
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 import aiohttp
+import msgspec
 
 from spectre.engine_patches import protocol
 from spectre.engine_patches.protocol import (
@@ -21,6 +21,7 @@ from spectre.engine_patches.protocol import (
     frame,
 )
 
+from .causes import describe
 from .endpoint import Endpoint
 
 MAX_BACKLOG = 8 << 20  # bytes that the engine may leave unread
@@ -35,6 +36,15 @@ class LinkError(Exception):
         self.code = code
 
 
+class Announced(Opened, frozen=True, kw_only=True, tag="opened"):
+    """Its prompt is still encoded, since the gateway may hold it already or have no room for it."""
+
+    prompt: msgspec.Raw  # type: ignore[assignment]
+
+
+_Incoming = EngineHello | Announced | Verdict | Closed | Refusal
+
+
 class Link:
     hello: EngineHello
     _response: aiohttp.ClientResponse
@@ -43,18 +53,24 @@ class Link:
         hello = protocol.GatewayHello(versions=protocol.VERSIONS, gateway=gateway)
         self._backlog = bytearray(frame(hello))
         self._wake = asyncio.Event()
-        self._frames = protocol.engine_frames()
-        self._inbox: list[protocol.FromEngine] = []
+        self._frames: protocol.FrameReader[_Incoming] = protocol.FrameReader(
+            msgspec.msgpack.Decoder(_Incoming), protocol.MAX_ENGINE_FRAME
+        )
+        self._inbox: list[_Incoming] = []
 
     def send(self, drafts: tuple[Draft, ...]) -> None:
         for at in range(0, len(drafts), DRAFTS_PER_FRAME):
             self._backlog += frame(Drafts(drafts=drafts[at : at + DRAFTS_PER_FRAME]))
         if len(self._backlog) > MAX_BACKLOG:
-            self._backlog.clear()
-            self._response.close()  # `receive` then raises
+            self.abort()
         self._wake.set()
 
-    async def receive(self) -> list[Opened | Verdict | Closed]:
+    def abort(self) -> None:
+        """`receive` then raises."""
+        self._backlog.clear()
+        self._response.close()
+
+    async def receive(self) -> list[Announced | Verdict | Closed]:
         """All the messages that have arrived; at least one."""
         await self._fill()
         messages, self._inbox = self._inbox, []
@@ -97,8 +113,11 @@ async def connect(
     """Every way in which the link fails, now or later, comes out as a LinkError."""
     link = Link(gateway)
     headers = {"Content-Type": protocol.LINK_CONTENT_TYPE}
-    if key := os.environ.get(protocol.LINK_KEY_VARIABLE):
-        headers["Authorization"] = f"Bearer {key}"
+    try:
+        if key := protocol.link_key():
+            headers["Authorization"] = f"Bearer {key}"
+    except ValueError as error:
+        raise LinkError("unauthorized", str(error)) from None
     try:
         async with asyncio.timeout(protocol.SILENCE_SECONDS):
             response = await session.post(
@@ -118,7 +137,7 @@ async def connect(
     except TimeoutError:
         raise LinkError("unreachable", "the engine has gone silent") from None
     except (aiohttp.ClientError, OSError) as error:
-        raise LinkError("unreachable", f"the engine cannot be reached: {error}") from None
+        raise LinkError("unreachable", f"the engine cannot be reached: {describe(error)}") from None
 
 
 async def probe_link(session: aiohttp.ClientSession, endpoint: Endpoint) -> EngineHello:
@@ -144,7 +163,7 @@ def _check_status(response: aiohttp.ClientResponse) -> None:
         )
 
 
-def _unless_refusal(message: protocol.FromEngine) -> EngineHello | Opened | Verdict | Closed:
+def _unless_refusal(message: _Incoming) -> EngineHello | Announced | Verdict | Closed:
     if isinstance(message, Refusal):
         passing = message.code in ("shutdown", "silent", "too_slow", "replaced")
         code = (

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -61,6 +62,10 @@ def add(total: Status, other: Status) -> None:
             _add_each(model["shadow"] or [], theirs["shadow"] or [], _add_candidate)
 
 
+def _sum(ours: dict[str, int], theirs: dict[str, int]) -> dict[str, int]:
+    return dict(Counter(ours) + Counter(theirs))
+
+
 def _add_each(
     totals: list[Status], others: list[Status], add_one: Callable[[Status, Status], None]
 ) -> None:
@@ -81,6 +86,7 @@ def _add_replica(total: Status, other: Status) -> None:
         _add_each(ours["drafters"], theirs["drafters"], _add_drafter)
         total["speculation"] = ours | {
             "sequences": ours["sequences"] + theirs["sequences"],
+            "without_drafts": _sum(ours["without_drafts"], theirs["without_drafts"]),
             "linked": ours["linked"] and theirs["linked"],
             "drafting": ours["drafting"] and theirs["drafting"],
             "problem": ours["problem"] or theirs["problem"],

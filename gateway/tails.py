@@ -10,6 +10,7 @@ from functools import partial
 
 import aiohttp
 
+from . import causes, tasks
 from .config import EngineKind, Lend, Model
 from .drafters.base import DrafterError, Engine
 from .drafters.probe import probe
@@ -66,7 +67,7 @@ class TailWatch:
         self._vocabulary: VocabularyWatch | None = None
         self._failed = asyncio.Event()
         self._warned = False
-        self.task = asyncio.create_task(self._watch())
+        self.task = tasks.keep_running(self._watch, "tail probe")
 
     def vocabulary(self, engine: Engine) -> VocabularyWatch:
         """Loaded only once a target with another one asks."""
@@ -102,8 +103,12 @@ class TailWatch:
             while True:
                 await self._check()
                 with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(self._failed.wait(), RECHECK_SECONDS)
+                    async with asyncio.timeout(RECHECK_SECONDS):  # wait_for can lose a cancellation
+                        await self._failed.wait()
                     await asyncio.sleep(self.breaker.pause)
+        except Exception as error:  # it starts over, and probes the tail anew
+            self.failed(DrafterError(causes.describe(error)))
+            raise
         finally:
             self._forget_vocabulary()
 
@@ -119,7 +124,7 @@ class TailWatch:
             engine.facts = replace(engine.facts, window=tail.window)
         self._failed.clear()
         self.breaker.probed(time.monotonic())
-        self.reading = Reading(engine.facts.cache_tokens)
+        self.reading = Reading(engine.facts.cache_tokens, engine.facts.cache_step)
         self.turnstile.set_engine(engine)
         self._use(engine, None)
 

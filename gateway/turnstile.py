@@ -10,6 +10,7 @@ from .drafters.base import DrafterError, Engine, Load
 from .speculation.allowance import IDLE_SECONDS, Native
 from .speculation.bypass import Bypass
 from .speculation.lender import Lender, Terms, Ticket
+from .tasks import keep_running
 
 # Between two looks at the engine's load, while a target has sequences.
 POLL_SECONDS, WARY_POLL_SECONDS = 0.25, 0.1
@@ -28,7 +29,7 @@ class Turnstile:
         self._timer: asyncio.TimerHandle | None = None
         self._wanted = asyncio.Event()
         self._counted = 0.0, 0.0
-        self.task = asyncio.create_task(self._poll())
+        self.task = keep_running(self._poll, "tail load")
 
     def set_engine(self, engine: Engine) -> None:
         self._engine = engine

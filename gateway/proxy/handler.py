@@ -179,7 +179,7 @@ class Proxy:
                 shared_headers,
                 f"{TAG_HEADER}: {tag}\r\n".encode() if tag else b"",
             )
-            if tag and call.note:
+            if tag:
                 call.detach = self._accelerator.attach(service.name, url, tag, call.note)
             if generates and (turnstile := self._accelerator.turnstiles.get(url)):
                 call.native = turnstile, turnstile.native_arrives()

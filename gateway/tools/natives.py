@@ -56,7 +56,8 @@ class NativeUser:
         async def work() -> None:
             for pause in pauses(load, self.answer_seconds, seed):
                 with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(over.wait(), pause)
+                    async with asyncio.timeout(pause):
+                        await over.wait()
                 if over.is_set():
                     return
                 try:

@@ -1,7 +1,16 @@
 """Links through reloads and restarts, in a real `spectre serve`."""
 
+import asyncio
 import signal
 
+import aiohttp
+import pytest
+
+from spectre.gateway import tails, tasks
+from spectre.gateway.draft_metrics import DraftMetrics
+from spectre.gateway.drafters.base import DrafterError
+from spectre.gateway.endpoint import Endpoint
+from spectre.gateway.turnstile import Turnstile
 from tests.proxy.scripted import until
 
 
@@ -62,3 +71,71 @@ async def test_lend_off_stops_drafts_without_a_new_probe(launch, lookalikes):
         front.process.send_signal(signal.SIGHUP)
         await reaches(front, problem)
     assert tail.paths.count("/server_info") == 1
+
+
+@pytest.mark.parametrize("written", ["secret\n", "secret\r\n", " secret "])
+async def test_a_link_key_from_a_file_works(launch, lookalikes, monkeypatch, written):
+    monkeypatch.setenv("SPECTRE_LINK_KEY", written)
+    target, tail = await lookalikes(plugin=True, link_key="secret"), await lookalikes()
+    await reaches(await launch(models=models(target, tail)), None)
+
+
+async def test_a_link_key_that_cannot_be_sent_is_named(launch, lookalikes, monkeypatch):
+    monkeypatch.setenv("SPECTRE_LINK_KEY", "two\nlines")
+    target, tail = await lookalikes(plugin=True), await lookalikes()
+    await reaches(await launch(models=models(target, tail)), "SPECTRE_LINK_KEY")
+
+
+async def test_a_tail_is_probed_and_polled_again_after_a_fault_in_the_gateway(
+    lookalikes, monkeypatch
+):
+    monkeypatch.setattr(tasks, "FIRST_PAUSE", 0)
+    tail, probe, problems = await lookalikes(), tails.probe, []
+    probe_faults, load_faults = [KeyError("a prompt")], [ValueError()]
+
+    async def flaky_probe(*arguments):
+        if probe_faults:
+            raise probe_faults.pop()
+        engine = await probe(*arguments)
+        load = engine.load
+
+        async def flaky_load():
+            if load_faults:
+                raise load_faults.pop()
+            return await load()
+
+        engine.load = flaky_load
+        return engine
+
+    monkeypatch.setattr(tails, "probe", flaky_probe)
+    turnstile = Turnstile("small", DraftMetrics(None), lambda: None)
+    async with aiohttp.ClientSession() as session:
+        watch = tails.TailWatch(
+            tails.Tail("small", Endpoint(tail.url)),
+            turnstile,
+            session,
+            lambda: problems.append(watch.problem),
+        )
+        await until(lambda: watch.engine)
+        tail.paths.clear()
+        turnstile.demand("target", 1)
+        await until(lambda: "/v1/loads" in tail.paths)
+        for task in (watch.task, turnstile.task):
+            task.cancel()
+    assert problems == ["a fault in the gateway (KeyError); its log has the traceback", None]
+    assert not load_faults
+
+
+@pytest.mark.parametrize("turns", range(6))
+async def test_a_watch_ends_when_it_is_cancelled_just_after_a_failure(monkeypatch, turns):
+    async def refused(*_):
+        raise DrafterError("it is down")
+
+    monkeypatch.setattr(tails, "probe", refused)
+    watch = tails.TailWatch(tails.Tail("small", Endpoint("http://tail")), None, None, lambda: None)
+    for _ in range(turns):
+        await asyncio.sleep(0)
+    watch.task.cancel()
+    for _ in range(10):
+        await asyncio.sleep(0)
+    assert watch.task.cancelled()

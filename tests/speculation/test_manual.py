@@ -7,6 +7,7 @@ from typing import get_args
 from spectre.gateway.config import Config
 from spectre.gateway.server import Gateway
 from spectre.gateway.shadow.exchange import Reason
+from spectre.gateway.speculation import reasons
 
 ROOT = Path(__file__).parents[2]
 MANUAL = (ROOT / "docs" / "metrics.md").read_text()
@@ -30,3 +31,8 @@ async def test_the_manual_lists_every_metric_with_its_labels():
 def test_the_manual_lists_every_reason_for_skipping_an_answer():
     [row] = re.findall(r"^\| `spectre_shadow_skipped_total`(.*)", MANUAL, re.MULTILINE)
     assert set(re.findall(r"`(\w+)`", row)) == set(get_args(Reason))
+
+
+def test_the_manual_lists_every_reason_for_having_no_drafts():
+    table = (ROOT / "docs" / "speculation.md").read_text().split("| Reason |")[1]
+    assert re.findall(r"^\| `(\w+)`", table, re.MULTILINE) == list(get_args(reasons.Reason))

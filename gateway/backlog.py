@@ -1,0 +1,30 @@
+"""Splits what has piled up on a link into parts that hold the event loop only briefly."""
+
+from collections.abc import Iterator, Sequence
+
+from spectre.engine_patches.protocol import Closed, Verdict
+
+from .link import Announced
+
+PART_COMMITS = 256  # about 10 ms of work
+PROMPT_BYTES = 2048  # take as long to decode as one commit takes to handle
+
+Message = Announced | Verdict | Closed
+
+
+def parts(messages: Sequence[Message]) -> Iterator[tuple[Sequence[Message], bool]]:
+    """Each part, and whether a later one has a newer step."""
+    start = work = 0
+    steps = [at for at, m in enumerate(messages) if isinstance(m, Verdict) and m.step]
+    for at, message in enumerate(messages):
+        if isinstance(message, Closed):
+            continue  # it stays with its last verdict, so that nothing is drafted for it
+        if isinstance(message, Verdict):
+            more = 1 + len(message.commits)
+        else:
+            more = 1 + len(message.prompt) // PROMPT_BYTES
+        if work and work + more > PART_COMMITS:
+            yield messages[start:at], bool(steps) and steps[-1] >= at
+            start, work = at, 0
+        work += more
+    yield messages[start:], False
