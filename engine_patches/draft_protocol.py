@@ -40,6 +40,7 @@ class Call(Struct, frozen=True, omit_defaults=True):
     close: Annotated[list[StreamId], Meta(max_length=MAX_STREAMS)] = []
     steps: Annotated[int, Meta(ge=1, le=MAX_STEPS)] = 10  # in a row, before native requests' turn
     brief: bool = False  # the reply may leave out probabilities and second choices
+    rank: protocol.Count = 0  # the data-parallel rank that holds these streams
 
 
 class Drafted(Struct, omit_defaults=True):

@@ -97,6 +97,8 @@ class Endpoint:
                         429, "too_many_calls", f"{MAX_BACKLOG} bytes of calls are waiting"
                     )
             call = parse(body, self._manager.model_config.vocab_size)
+            if call.rank >= (ranks := self._manager.elastic_worker_count):
+                raise Refused(400, "malformed", f"this tail has {ranks} data-parallel ranks")
             answer = await self._ask(call, receive)
         finally:
             self._calls -= 1

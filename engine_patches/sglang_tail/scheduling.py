@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from itertools import count
 from typing import Any
 
+from sglang.srt.runtime_context import get_parallel
 from sglang.utils import TypeBasedDispatcher
 
 from . import ipc, support
@@ -20,6 +21,7 @@ class Tail:
         self._answer = scheduler.ipc_channels.send_to_tokenizer.send_output  # only rank 0's sends
         self._drafting: Drafting | None = None
         self._off = ""
+        self._rank = get_parallel().dp_rank or 0
         if obstacles := support.obstacles(scheduler):
             self._off = f"the drafter plugin does not work with {', '.join(obstacles)}"
             logger.warning("SPECTRE: %s. It is off, and drafts take the stock route.", self._off)
@@ -70,6 +72,8 @@ class Tail:
                 self._drafting.drop_all()
 
     def _take(self, message: Any) -> None:
+        if isinstance(message, ipc.DraftCall) and message.call.rank != self._rank:
+            return  # every data-parallel rank is sent every call
         if (drafting := self._drafting) and not self._off:
             with self._guard():
                 if isinstance(message, ipc.DraftCall):

@@ -29,7 +29,7 @@ _FLAGS = (
     "skip_tokenizer_init",
     "speculative_algorithm",
 )
-_AT_MOST_ONE = ("attn_dp_size", "dcp_size", "dp_size", "pp_size", "tokenizer_worker_num")
+_AT_MOST_ONE = ("attn_dp_size", "dcp_size", "pp_size", "tokenizer_worker_num")
 
 
 def obstacles(scheduler: Any) -> list[str]:
