@@ -13,6 +13,7 @@ from aiohttp import web
 from spectre.engine_patches import draft_protocol, protocol
 from spectre.gateway.simulation.answers import VOCAB_SIZE, WRONG
 from spectre.gateway.simulation.engine import Engine
+from tests.drafters.tail import refusal_of_bias
 
 WIDTHS = (1, 3, 5, 8)
 ACCEPTANCE = 0.76
@@ -118,6 +119,8 @@ class Pair:
 
     async def _generate(self, request):
         body, now = await request.read(), time.perf_counter()
+        if body.startswith(b'{"input_ids":[0],'):  # the probe of the embedding's size
+            return refusal_of_bias(msgspec.json.decode(body), VOCAB_SIZE)
         call = msgspec.json.decode(body, type=_Generate)
         asks = [
             (int(bytes(memoryview(ids)[1:6])), len(ids) // 6, params["max_new_tokens"])

@@ -9,7 +9,7 @@ from msgspec import Struct
 DRAFT_PRIORITY = 1 << 30  # on SGLang the larger wins
 
 Messages = Sequence[Mapping[str, Any]]
-Kind = Literal["sglang", "vllm", "llama.cpp", "openai"]
+Kind = Literal["sglang", "vllm", "llama.cpp", "ollama", "openai"]
 
 
 class DrafterError(Exception):
@@ -108,7 +108,7 @@ class Engine(Protocol):
         """A greedy continuation of at most `count` tokens, marked as a draft call."""
 
     async def unchanged(self) -> bool:
-        """Cheaply: whether it still serves the model that was probed."""
+        """Cheaply: whether what was probed still holds."""
 
     async def load(self) -> Load | None:
         """None where it does not say."""

@@ -5,7 +5,6 @@ import hmac
 import secrets
 from array import array
 from collections.abc import Awaitable, Iterable, Sequence
-from dataclasses import dataclass
 from itertools import takewhile
 from math import exp
 from typing import TypeVar
@@ -13,7 +12,7 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from .base import Completion, Guess, Messages, Request, Usage
+from .base import Completion, Guess, Messages, Usage
 
 MAX_TOKEN_LENGTH = 256  # characters
 MAX_COUNT = 1 << 24  # of tokens or requests; any more is garbage
@@ -28,52 +27,6 @@ def salt(tenant: str | None) -> str:
     """Secret, or the tail's own users could send it, and read a prompt off the cached count."""
     name = (tenant or "").encode(errors="backslashreplace")
     return hmac.digest(_SECRET, name, "sha256")[:16].hex()
-
-
-@dataclass(frozen=True, slots=True)
-class Call:
-    stream: int
-    ids: list[int]
-    count: int
-    salt: str
-
-
-class IdDrafter:
-    """Keeps the prompts for an engine that is sent the whole context every time."""
-
-    def __init__(self, vocab_size: int) -> None:
-        self._vocab_size = vocab_size
-        self._streams: dict[int, tuple[list[int], str]] = {}
-
-    def open(self, stream: int, prompt: Sequence[int], cache_salt: str | None) -> None:
-        self._streams[stream] = known(prompt, self._vocab_size), salt(cache_salt)
-
-    def close(self, stream: int) -> None:
-        self._streams.pop(stream, None)
-
-    async def draft(self, requests: Sequence[Request]) -> list[Guess]:
-        calls = []
-        for request in requests:
-            if request.count > 0 and request.stream in self._streams:
-                prompt, cache_salt = self._streams[request.stream]
-                ids = (prompt + known(request.continuation, self._vocab_size)) or [0]
-                calls.append(Call(request.stream, ids, request.count, cache_salt))
-        guesses = await self._generate(calls) if calls else []
-        by_stream = {call.stream: guess for call, guess in zip(calls, guesses, strict=True)}
-        return [by_stream.get(request.stream, Guess(())) for request in requests]
-
-    async def _generate(self, calls: Sequence[Call]) -> list[Guess]:
-        raise NotImplementedError
-
-    def _guess(
-        self,
-        call: Call,
-        ids: Sequence[int],
-        logprobs: Sequence[float | None],
-        usage: Usage,
-        runners_up: Sequence[tuple[int, float | None]] = (),  # ids, with log-probabilities
-    ) -> Guess:
-        return guess(believed(ids, call.count, self._vocab_size), logprobs, usage, runners_up)
 
 
 def known(ids: Sequence[int], vocab_size: int) -> list[int]:

@@ -1,12 +1,16 @@
 """One bounded HTTP call to an engine, in which every failure is a DrafterError."""
 
+import asyncio
 import contextlib
 import socket
+from collections.abc import AsyncIterator, Sequence
+from dataclasses import dataclass
 from typing import Annotated, TypeVar
 
 import aiohttp
 import msgspec
 
+from ..causes import describe
 from ..endpoint import Endpoint
 from .base import DrafterError, DraftRejected
 
@@ -14,6 +18,9 @@ PROBE_TIMEOUT = aiohttp.ClientTimeout(total=10)
 DRAFT_TIMEOUT = aiohttp.ClientTimeout(total=30, sock_connect=5)  # a first call holds the prefill
 LOAD_TIMEOUT = aiohttp.ClientTimeout(total=5)
 MAX_REPLY = 16 << 20
+ERROR_BYTES = 512  # that are read of an error's body
+WRITE_BYTES = 128 << 10  # of a long body, at a time
+WRITES_IN_A_ROW = 32  # before other tasks get a turn
 UNHEARD_SECONDS = 2.5  # in which the other host's kernel acknowledges nothing
 _TCP_OPTIONS = {
     "TCP_USER_TIMEOUT": int(1000 * UNHEARD_SECONDS),  # for the handshake too
@@ -41,6 +48,24 @@ class ServerFault(DrafterError):
         self.start = start
 
 
+class BadRequest(DraftRejected):
+    """A status 400. `start` is that of its body, which may quote a prompt: never show it."""
+
+    def __init__(self, text: str, start: bytes) -> None:
+        super().__init__(text)
+        self.start = start
+
+
+@dataclass(frozen=True, slots=True)
+class Encoded:
+    """The value of one of a body's fields, as JSON in pieces that streams may share.
+
+    A long one is never joined: that would copy a prompt for each of its samples.
+    """
+
+    pieces: Sequence[bytes]
+
+
 def impatient_socket(address: aiohttp.AddrInfoType) -> socket.socket:
     """For links and draft calls. TCP doubles its pause with each loss, so a connection that sits
     out a partition stays silent for up to as long again; a new one is quicker. An engine that is
@@ -61,16 +86,17 @@ async def fetch(
     body: object,
     shape: type[T],
     timeout: aiohttp.ClientTimeout = PROBE_TIMEOUT,
+    headers: dict[str, str] | None = None,
 ) -> T:
     """A GET where `body` is None, else a POST. The reply is JSON of that shape."""
-    reply = await read(session, endpoint, path, body, timeout)
+    reply = await read(session, endpoint, path, body, timeout, headers)
     try:
         try:
             return msgspec.json.decode(reply, type=shape)
         except UnicodeDecodeError:  # a guess may end inside a character
             return msgspec.json.decode(reply.decode(errors="replace"), type=shape)
-    except (msgspec.DecodeError, RecursionError) as error:
-        raise NotOffered(f"{path} did not answer as expected: {error}") from None
+    except (msgspec.DecodeError, RecursionError):
+        raise NotOffered(f"{path} did not answer as expected: not this route's JSON") from None
 
 
 async def read(
@@ -79,24 +105,33 @@ async def read(
     path: str,
     body: object,
     timeout: aiohttp.ClientTimeout = PROBE_TIMEOUT,
+    headers: dict[str, str] | None = None,
 ) -> bytearray:
     try:
-        method, data = ("GET", None) if body is None else ("POST", msgspec.json.encode(body))
+        method, pieces = ("GET", []) if body is None else ("POST", _json(body))
     except UnicodeEncodeError:
         raise DraftRejected(f"{path} cannot be sent text that is not valid Unicode") from None
-    options = endpoint.options({"Content-Type": "application/json"})
-    options |= {"data": data, "timeout": timeout}
+    options = endpoint.options({"Content-Type": "application/json", **(headers or {})})
+    if (size := sum(map(len, pieces))) > WRITE_BYTES:
+        options["headers"]["Content-Length"] = str(size)
+
+    async def send() -> aiohttp.ClientResponse:
+        data = _chunks(pieces) if size > WRITE_BYTES else b"".join(pieces) or None
+        url = endpoint.url + path
+        return await session.request(method, url, data=data, timeout=timeout, **options)
+
     try:
         try:
-            response = await session.request(method, endpoint.url + path, **options)
+            response = await send()
         except (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError) as error:
             if isinstance(error, aiohttp.ClientConnectorError):
                 raise
             # Engines close a kept connection after 5 s, and may do so just as we use it.
-            response = await session.request(method, endpoint.url + path, **options)
+            response = await send()
         async with response:
-            if response.status == 500:
-                raise ServerFault(f"{path} answered 500", await response.content.read(256))
+            if response.status in (400, 500):
+                kind = BadRequest if response.status == 400 else ServerFault
+                raise kind(f"{path} answered {response.status}", await _start_of(response))
             if response.status != 200:
                 raise _refusal(path, response.status)
             reply = bytearray()
@@ -110,7 +145,7 @@ async def read(
     except (aiohttp.ClientResponseError, aiohttp.ClientPayloadError):  # these quote the reply
         raise DrafterError(f"{path} answered with broken HTTP") from None
     except (aiohttp.ClientError, OSError) as error:
-        raise DrafterError(f"{path} cannot be reached: {error}") from None
+        raise DrafterError(f"{path} cannot be reached: {describe(error)}") from None
 
 
 def positive(value: object) -> int | None:
@@ -118,10 +153,40 @@ def positive(value: object) -> int | None:
     return value if type(value) is int and 0 < value < 1 << 40 else None
 
 
+def _json(body: object) -> list[bytes]:
+    if isinstance(body, dict):
+        for name, value in body.items():
+            if isinstance(value, Encoded):
+                others = msgspec.json.encode({key: body[key] for key in body if key != name})
+                return [others[:-1], b',"%s":' % name.encode(), *value.pieces, b"}"]
+    return [msgspec.json.encode(body)]
+
+
+async def _chunks(pieces: Sequence[bytes]) -> AsyncIterator[bytes]:
+    chunk, writes = bytearray(), 0
+    for piece in pieces:
+        for start in range(0, len(piece), WRITE_BYTES):
+            if len(chunk) >= WRITE_BYTES:
+                yield bytes(chunk)
+                chunk.clear()
+                writes += 1
+                if writes % WRITES_IN_A_ROW == 0:
+                    await asyncio.sleep(0)
+            chunk += piece[start : start + WRITE_BYTES]
+    yield bytes(chunk)
+
+
+async def _start_of(response: aiohttp.ClientResponse) -> bytes:
+    try:
+        return await response.content.readexactly(ERROR_BYTES)
+    except asyncio.IncompleteReadError as short:
+        return short.partial
+
+
 def _refusal(path: str, status: int) -> DrafterError:
     """The body is left unread: engines quote the prompt in it."""
     text = f"{path} answered {status}"
-    if status in (400, 413, 422):
+    if status in (413, 422):
         return DraftRejected(text)
     if status in (401, 403):
         return NotOffered(f"{text}: set this model's key")

@@ -3,6 +3,7 @@
 import secrets
 import time
 from collections.abc import Hashable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -23,17 +24,19 @@ from .base import (
     Messages,
     Usage,
 )
-from .calls import Call, IdDrafter, chat_body, completion, counted, salt, together
+from .calls import chat_body, completion, counted, salt
 from .http import (
     DRAFT_TIMEOUT,
     LOAD_TIMEOUT,
     Count,
+    Encoded,
     NotOffered,
     ServerFault,
     Tokens,
     fetch,
     positive,
 )
+from .id_drafter import Call, IdDrafter
 from .llama_slots import Context, Lanes
 
 DRAFT_SEEDS = range(1 << 30, (1 << 30) + 4096)  # greedy calls need none, and /slots shows it
@@ -42,10 +45,17 @@ RUNS_AT_ONCE = 4096
 LOSSES = 3  # of a slot's whole cache, that show it to be a habit
 # Older builds fail a guess that starts inside a character, or is not UTF-8 at all.
 _NOT_UTF8 = (b"Failed to parse input", b"does not match the expected")
+SHARED_CACHE = (
+    "its slots share one KV cache, and when drafts fill it, every running request fails:"
+    " give it --parallel N, and no --kv-unified"
+)
+# Whatever is left out here, it takes from its command line.
 _GREEDY = {
     "samplers": ["top_k"],
     "top_k": 1,
     "mirostat": 0,
+    "logit_bias": [],
+    "stop": ["\x1f\x1e\x1f"],  # in no answer; an empty list would leave it its own
     "ignore_eos": False,  # here it would bar the token that ends a turn
     "n_probs": 2,
     "return_tokens": True,  # only without streaming, which drops ids inside a character
@@ -132,18 +142,24 @@ class LlamaEngine:
         return _Drafter(self)
 
     async def complete(self, text: str, count: int, cache_salt: str | None) -> Completion:
-        reply = await self.generate(None, text, count, salt(cache_salt))
+        reply = await self.generate(None, text, text, count, salt(cache_salt))
         pieces = [entry.token for entry in reply.completion_probabilities]
         return completion(reply.content, count, pieces, reply.logprobs(), reply.usage())
 
     async def generate(
-        self, stream: Hashable | None, context: Context, count: int, cache_salt: str
+        self,
+        stream: Hashable | None,
+        context: Context,
+        prompt: Encoded | str,
+        count: int,
+        cache_salt: str,
     ) -> _Reply:
+        """`prompt` is what is sent. `context` is its start, by which a slot is chosen."""
         if not (lane := self.lanes.find(stream, context, cache_salt, time.monotonic())):
             return _Reply([])
         slot, warm = lane.slot, len(context) > 1 and lane.holds(context, cache_salt)
         body = _GREEDY | {
-            "prompt": context,
+            "prompt": prompt,
             "n_predict": count,
             "seed": self._seed,
             "id_slot": -1 if self.empties_idle_slots else slot,
@@ -188,6 +204,8 @@ class LlamaEngine:
         emptied = any(slot.n_prompt_tokens == 0 and not slot.is_processing for slot in slots)
         if emptied or (not sizes and self._losses >= LOSSES):
             self.empties_idle_slots = True
+        if emptied and len(slots) > 1:  # it empties them only where they share a cache
+            self.facts = replace(self.facts, hazards=(SHARED_CACHE,))
         self.lanes.saw_taken(set() if self.empties_idle_slots else native, time.monotonic())
         return Load(len(running), drafts=len(running) - len(native))
 
@@ -228,14 +246,10 @@ class _Drafter(IdDrafter):
         super().close(stream)
         self._engine.lanes.release((self._name, stream))
 
-    async def _generate(self, calls: Sequence[Call]) -> list[Guess]:
-        return await together(map(self._generate_one, calls))
-
-    async def _generate_one(self, call: Call) -> Guess:
-        if call.stream not in self._streams:  # closed since, so it must not take a slot
-            return Guess(())
-        stream = self._name, call.stream
-        reply = await self._engine.generate(stream, call.ids, call.count, call.salt)
+    async def _generate(self, call: Call) -> Guess:
+        stream, count = (self._name, call.request.stream), call.request.count
+        prompt = Encoded(call.json)
+        reply = await self._engine.generate(stream, call.prompt, prompt, count, call.salt)
         return self._guess(call, reply.tokens, reply.logprobs(), reply.usage(), reply.runners_up())
 
 

@@ -1,8 +1,11 @@
 """Which of a llama.cpp server's slots each draft call runs in. A slot caches one context."""
 
 import random
+from array import array
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+
+from .calls import shared
 
 IDLE_SECONDS = 2.0  # a stream that makes no call for so long gives way to one that has no slot
 TAKEN_SECONDS = 1.0  # how long a look at the slots is believed
@@ -28,7 +31,8 @@ class Lane:
 
     def keep(self, context: Context, salt: str) -> None:
         self.salt = salt
-        self.head = context[: max(len(context) - LOOSE_END, (len(context) + 1) // 2)]
+        head = context[: max(len(context) - LOOSE_END, (len(context) + 1) // 2)]
+        self.head = shared(head) if isinstance(head, array) else head
 
 
 class Lanes:

@@ -24,6 +24,9 @@ from .http import DRAFT_TIMEOUT, NotOffered, fetch, positive
 DEFAULT_WINDOW = 2048  # where neither it nor the config says
 WINDOW_KEYS = ("max_model_len", "context_length", "max_context_length", "context_window")
 DRAFT_USER = "spectre-draft"
+# The groups of optional fields that are tried, in this order.
+_OPTIONAL = ("user", "logprobs", "extensions"), ("user", "logprobs"), ("user", "extensions")
+_OFFERS = [(*some, *rest) for rest in (("penalties",), ()) for some in (*_OPTIONAL, ("user",), ())]
 
 
 class _Logprobs(msgspec.Struct, frozen=True):
@@ -76,7 +79,7 @@ class OpenAiEngine:
         self.facts = facts
         self._session, self._endpoint, self._name = session, endpoint, name
         self._post = partial(fetch, session, endpoint, "/v1/completions")
-        self._extras: list[str] | None = None  # those that it takes, once that is known
+        self._extras: tuple[str, ...] | None = None  # the groups that it takes, once that is known
 
     def drafter(self) -> Drafter:
         raise DrafterError("it takes only text")
@@ -84,18 +87,27 @@ class OpenAiEngine:
     async def complete(self, text: str, count: int, cache_salt: str | None) -> Completion:
         """Many servers refuse a field that they do not know, so the first call finds out."""
         body = {"model": self.facts.model, "prompt": text, "max_tokens": count, "temperature": 0}
-        extras = {"user": DRAFT_USER, "logprobs": 1, "cache_salt": salt(cache_salt)}
-        offers = [list(extras), ["user", "logprobs"], ["user", "cache_salt"], ["user"], []]
-        *hopeful, last = offers if self._extras is None else [self._extras]
+        extras: dict[str, dict[str, object]] = {
+            "user": {"user": DRAFT_USER},
+            "logprobs": {"logprobs": 1},
+            "penalties": {"presence_penalty": 0, "frequency_penalty": 0},  # over its defaults
+            "extensions": {"cache_salt": salt(cache_salt), "repetition_penalty": 1},
+        }
+
+        async def post(groups: tuple[str, ...]) -> Reply:
+            fields = {name: value for group in groups for name, value in extras[group].items()}
+            return await self._post(body | fields, Reply, DRAFT_TIMEOUT)
+
+        *hopeful, last = _OFFERS if self._extras is None else [self._extras]
         for keys in hopeful:
             try:
-                reply = await self._post(body | {k: extras[k] for k in keys}, Reply, DRAFT_TIMEOUT)
+                reply = await post(keys)
             except (DraftRejected, NotOffered):
                 continue
             break
         else:
             keys = last
-            reply = await self._post(body | {k: extras[k] for k in keys}, Reply, DRAFT_TIMEOUT)
+            reply = await post(keys)
         self._extras = keys
         return reply.completion(count)
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import re
 import secrets
 from collections.abc import Sequence
 from functools import lru_cache, partial
@@ -13,6 +14,7 @@ import msgspec
 from spectre.engine_patches import protocol
 
 from ..endpoint import Endpoint
+from ..tasks import spawn
 from . import sglang_settings
 from .base import (
     Completion,
@@ -26,14 +28,26 @@ from .base import (
     Request,
     Usage,
 )
-from .calls import believed, chat_body, completion, counted, guess, salt
-from .http import DRAFT_TIMEOUT, LOAD_TIMEOUT, Count, NotOffered, Tokens, fetch, positive, read
+from .calls import believed, chat_body, completion, counted, guess, known, salt
+from .http import (
+    DRAFT_TIMEOUT,
+    LOAD_TIMEOUT,
+    Count,
+    Encoded,
+    NotOffered,
+    Tokens,
+    fetch,
+    positive,
+    read,
+)
 from .json_context import JsonContext
+from .ranks import Ranked, Ranks
 from .sglang_load import Showing
 from .sglang_streams import StreamDrafter, detect
-from .vocab_size import find_vocab_size
+from .vocab_size import IMPOSSIBLE_BIAS, find_valid_ids, number_in_refusal
 
 MAX_ABORTS = 64  # on their way at once; the others' requests end by themselves, a little later
+_LAST_ID = re.compile(rb"logit_bias [a-z ]+ \[0, (\d{1,9})\]")
 
 
 class _Meta(msgspec.Struct, frozen=True):
@@ -82,38 +96,50 @@ class SglangEngine:
         self._fetch = partial(fetch, session, endpoint)
         self._aborts: set[asyncio.Task[None]] = set()
         self._marks = sglang_settings.marks(facts.settings)
+        self._neutral = sglang_settings.neutral_sampling(facts.settings)
+        self.sampling = lru_cache(protocol.MAX_DRAFT_TOKENS)(partial(_sampling, self._neutral))
+        self._ranks = Ranks(facts.ranks)
         self._showing = Showing(positive(facts.settings.get("load_snapshot_publish_interval")))
 
     def drafter(self) -> Drafter:
         if self.facts.plugin:
-            return StreamDrafter(self._session, self._endpoint, self.facts)
-        return _Drafter(self)
+            return StreamDrafter(self._session, self._endpoint, self.facts, self._ranks)
+        return Ranked(self._ranks, partial(_Drafter, self))
 
     async def complete(self, text: str, count: int, cache_salt: str | None) -> Completion:
-        sampling = {"temperature": 0, "max_new_tokens": count}
+        sampling = self._neutral | {"temperature": 0, "max_new_tokens": count}
         body = {
-            "text": [text],
             "cache_salt": [salt(cache_salt)],
             "sampling_params": [sampling | {"skip_special_tokens": False, "no_stop_trim": True}],
             "return_logprob": True,
             "return_text_in_logprobs": True,
         }
-        (reply,) = await self.generate(body, 1, count)
+        if self.facts.unembedded_ids:  # the text may spell one
+            ids = (await self._fetch("/tokenize", {"prompt": text}, Tokens)).tokens
+            body["input_ids"] = [known(ids, self.facts.vocab_size) or [0]]
+        else:
+            body["text"] = [text]
+        (reply,) = await self.generate(body, self._ranks.for_text(text, cache_salt), [count])
         pieces = [entry[2] or "" for entry in reply.meta_info.output_token_logprobs]
         return completion(reply.text, count, pieces, reply.logprobs(), reply.usage())
 
-    async def generate(self, body: dict[str, Any], prompts: int, count: int) -> list[_Generated]:
+    async def generate(
+        self, body: dict[str, Any], rank: int, counts: list[int]
+    ) -> list[_Generated]:
+        """`body` has a prompt for each of `counts`."""
         # All of one width, because an abort takes every request whose id starts with the given.
-        call = f"spectre-draft-{secrets.token_hex(12)}"
+        call, prompts = f"spectre-draft-{secrets.token_hex(12)}", len(counts)
         ids = [f"{call}{number:04x}" for number in range(prompts)]
         body = body | self._marks | {"rid": ids}
+        if self.facts.ranks > 1:
+            body["routed_dp_rank"] = rank
         try:
-            with self._showing.call(prompts, count):
+            with self._showing.call(prompts, max(counts)):
                 replies = await self._fetch("/generate", body, list[_Generated], DRAFT_TIMEOUT)
         except asyncio.CancelledError:
             # SGLang looks for a closed connection only every few seconds.
             for rid in ids[: MAX_ABORTS - len(self._aborts)]:
-                task = asyncio.create_task(self._abort(rid))
+                task = spawn(self._abort(rid), "abort a draft call")
                 self._aborts.add(task)
                 task.add_done_callback(self._aborts.discard)
             raise
@@ -127,7 +153,13 @@ class SglangEngine:
                 await read(self._session, self._endpoint, "/abort_request", {"rid": rid})
 
     async def unchanged(self) -> bool:
-        return await probe_fingerprint(self._session, self._endpoint) == self.facts.fingerprint
+        session, endpoint, facts = self._session, self._endpoint, self.facts
+        settings = await self._fetch("/server_info", None, dict[str, Any])
+        if sglang_settings.relied_on(settings) != sglang_settings.relied_on(facts.settings):
+            return False
+        if await probe_fingerprint(session, endpoint) != facts.fingerprint:
+            return False
+        return facts.plugin or not await detect(session, endpoint)  # its loss fails a draft call
 
     async def load(self) -> Load | None:
         try:
@@ -154,8 +186,8 @@ class SglangEngine:
 
 
 class _Drafter:
-    def __init__(self, engine: SglangEngine) -> None:
-        self._engine, self._vocab_size = engine, engine.facts.vocab_size
+    def __init__(self, engine: SglangEngine, rank: int) -> None:
+        self._engine, self._rank, self._vocab_size = engine, rank, engine.facts.vocab_size
         self._streams: dict[int, JsonContext] = {}
 
     def open(self, stream: int, prompt: Sequence[int], cache_salt: str | None) -> None:
@@ -175,13 +207,13 @@ class _Drafter:
         pieces[-1] = b"]"
         counts = [request.count for request in asked]
         body = {
-            "input_ids": msgspec.Raw(b"".join(pieces)),
+            "input_ids": Encoded(pieces),
             "cache_salt": [streams[request.stream].salt for request in asked],
-            "sampling_params": list(map(_sampling, counts)),
+            "sampling_params": list(map(self._engine.sampling, counts)),
             **({} if brief else {"return_logprob": True, "top_logprobs_num": 2}),
         }
         guesses = {}
-        replies = await self._engine.generate(body, len(asked), max(counts))
+        replies = await self._engine.generate(body, self._rank, counts)
         for request, reply in zip(asked, replies, strict=True):
             tokens = believed(reply.output_ids, request.count, size)
             guesses[request.stream] = (
@@ -192,10 +224,9 @@ class _Drafter:
         return [guesses.get(request.stream) or Guess(()) for request in requests]
 
 
-@lru_cache(protocol.MAX_DRAFT_TOKENS)
-def _sampling(count: int) -> msgspec.Raw:
+def _sampling(neutral: dict[str, Any], count: int) -> msgspec.Raw:
     # Here ignore_eos only goes on past the end of a turn; it does not bar that token.
-    params = {"temperature": 0, "max_new_tokens": count, "ignore_eos": True}
+    params = neutral | {"temperature": 0, "max_new_tokens": count, "ignore_eos": True}
     return msgspec.Raw(msgspec.json.encode(params))
 
 
@@ -212,9 +243,10 @@ async def probe(session: aiohttp.ClientSession, endpoint: Endpoint, name: str) -
     pool, plugin = positive(settings.get("max_total_num_tokens")), await detect(session, endpoint)
     if plugin and pool:  # its streams hold at most half of the pool, in whole pages
         window = min(window, max(1, pool // 2 - (positive(settings.get("page_size")) or 1)))
+    ids = await find_valid_ids(has_text, await _embedding_size(session, endpoint, settings))
     facts = EngineFacts(
         await probe_fingerprint(session, endpoint),
-        await find_vocab_size(has_text),
+        ids.count,
         window,
         settings,
         model=str(settings.get("tokenizer_path") or settings.get("model_path") or ""),
@@ -222,16 +254,27 @@ async def probe(session: aiohttp.ClientSession, endpoint: Endpoint, name: str) -
         cache_tokens=pool,
         prefix_cache=not settings.get("disable_radix_cache"),
         plugin=plugin,
-        hazards=tuple(sglang_settings.hazards(settings)),
+        hazards=(*sglang_settings.hazards(settings), *ids.hazards),
         ranks=sglang_settings.ranks(settings),
         cache_step=sglang_settings.cache_step(settings),
         recurrent=sglang_settings.recurrent(settings),
+        unembedded_ids=ids.unembedded,
     )
     return SglangEngine(session, endpoint, facts)
 
 
 async def probe_fingerprint(session: aiohttp.ClientSession, endpoint: Endpoint) -> str:
     return protocol.fingerprint(await _tokenize(session, endpoint, protocol.FINGERPRINT_TEXT))
+
+
+async def _embedding_size(
+    session: aiohttp.ClientSession, endpoint: Endpoint, settings: dict[str, Any]
+) -> int | None:
+    two_grammars = {"regex": "a", "ebnf": "a"}  # so it is refused even if the bias is not
+    sampling = sglang_settings.neutral_sampling(settings) | IMPOSSIBLE_BIAS | two_grammars
+    body = {"input_ids": [0], "sampling_params": sampling, "log_metrics": False}
+    last = await number_in_refusal(read(session, endpoint, "/generate", body), _LAST_ID)
+    return None if last is None else last + 1
 
 
 async def _tokenize(session: aiohttp.ClientSession, endpoint: Endpoint, text: str) -> list[int]:

@@ -2,25 +2,28 @@
 
 import asyncio
 import contextlib
-import os
 import secrets
 from array import array
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from zlib import crc32
 
 import aiohttp
+import numpy as np
 
 from spectre.engine_patches import draft_protocol as wire
-from spectre.engine_patches.protocol import LINK_KEY_VARIABLE, MAX_DRAFT_TOKENS
+from spectre.engine_patches.protocol import MAX_DRAFT_TOKENS, link_key
 
 from ..endpoint import Endpoint
-from .base import DrafterError, EngineFacts, Guess, Request
-from .calls import believed, counted, known, salt
+from ..tasks import spawn
+from .base import DrafterError, DraftRejected, EngineFacts, Guess, Request
+from .calls import believed, counted, known, salt, shared
 from .http import DRAFT_TIMEOUT, PROBE_TIMEOUT, NotOffered, fetch
+from .ranks import Ranked, Ranks
 
 CLOSE_DELAY = 0.2  # seconds that a close waits for a draft call to carry it
+CALL_TOKENS = 1 << 17  # of new prompts; the streams after them go in a further call
 
 
 class _Route:
@@ -33,8 +36,13 @@ class _Route:
             reply = await fetch(self._session, endpoint, wire.PATH, call, wire.Reply, timeout)
         except NotOffered as error:
             # The link key also opens the targets, so only a tail that asks for another key sees it.
-            key = os.environ.get(LINK_KEY_VARIABLE)
-            if not key or key == endpoint.key or "answered 401" not in str(error):
+            if "answered 401" not in str(error):
+                raise
+            try:
+                key = link_key()
+            except ValueError as unusable:
+                raise DrafterError(str(unusable)) from None
+            if not key or key == endpoint.key:
                 raise
             endpoint = replace(endpoint, key=key)
             reply = await fetch(self._session, endpoint, wire.PATH, call, wire.Reply, timeout)
@@ -46,36 +54,43 @@ class _Route:
 
 
 async def detect(session: aiohttp.ClientSession, endpoint: Endpoint) -> bool:
-    """Whether the plugin is there, is on, speaks our version and takes our key."""
+    """Whether the plugin is there, is on, speaks our version and takes our key.
+
+    A passing fault says nothing of that, so it is raised.
+    """
     try:
         await _Route(session, endpoint).call(wire.Call(wire.VERSION), PROBE_TIMEOUT)
-    except DrafterError:
+    except (NotOffered, DraftRejected):
         return False
     return True
 
 
 @dataclass(slots=True)
 class _Stream:
-    prompt: "array[int]"
+    prompt: "array[int]"  # shared with other streams
     salt: str
     name: str = field(default_factory=lambda: secrets.token_urlsafe(16))
-    # What the tail should hold of the prompt and of the answer's settled tokens.
-    fixed: "array[int]" = field(default_factory=lambda: array("q"))
-    checksum: int = 0  # of that
+    # The tail should hold this prompt, and then the answer's settled tokens.
+    held: "array[int]" = field(default_factory=lambda: array("I"))
+    fixed: int = 0  # the length of the two together
+    checksum: int = 0  # of them
     settled: int | None = None  # None: the prompt is a new one
     sent: bool = False
     length: int = 0  # of the last context
 
     def update(self, request: Request, vocab_size: int) -> wire.Update:
-        tokens, start, fixed = request.continuation, self.settled, self.fixed
-        keep, checksum, new = len(fixed), self.checksum, []
+        tokens, start = request.continuation, self.settled
+        keep, checksum, new = self.fixed, self.checksum, []
         if start is None or request.settled < start:
-            keep, start = wire.common_length(fixed, self.prompt), 0
-            checksum, new = wire.checksum(fixed, keep), self.prompt[keep:].tolist()
-            del fixed[keep:]
-        new += known(tokens[start : request.settled], vocab_size)
-        fixed += (more := array("q", new))
-        self.checksum, self.settled, self.sent = crc32(more, checksum), request.settled, True
+            keep, start = wire.common_length(self.held, self.prompt), 0
+            ids = np.frombuffer(self.prompt, np.uint32).astype(np.int64)
+            checksum, new = crc32(ids[:keep].data), self.prompt[keep:].tolist()
+            self.held, self.fixed, self.checksum = self.prompt, len(ids), crc32(ids.data)
+        more = known(tokens[start : request.settled], vocab_size)
+        self.fixed += len(more)
+        self.checksum = crc32(array("q", more), self.checksum)
+        self.settled, self.sent = request.settled, True
+        new += more
         if request.settled < len(tokens):
             new += known(tokens[request.settled :], vocab_size)
         self.length, count = keep + len(new) or 1, min(request.count, MAX_DRAFT_TOKENS)
@@ -84,23 +99,39 @@ class _Stream:
         return wire.Update(self.name, count, new or [0], cache_salt=self.salt)
 
     def lose(self) -> None:
-        self.fixed, self.settled = array("q"), None
+        self.held, self.settled = array("I"), None
 
 
-class StreamDrafter:
+_Job = tuple[int, Request, _Stream]  # with its place among a call's requests
+
+
+class StreamDrafter(Ranked):
     draft_steps: int = 10
 
     def __init__(
-        self, session: aiohttp.ClientSession, endpoint: Endpoint, facts: EngineFacts
+        self,
+        session: aiohttp.ClientSession,
+        endpoint: Endpoint,
+        facts: EngineFacts,
+        ranks: Ranks | None = None,
     ) -> None:
-        self._route, self._vocab_size = _Route(session, endpoint), facts.vocab_size
+        route = _Route(session, endpoint)
+        super().__init__(
+            ranks or Ranks(facts.ranks),
+            lambda rank: _RankDrafter(route, rank, facts.vocab_size, lambda: self.draft_steps),
+        )
+
+
+class _RankDrafter:
+    def __init__(self, route: _Route, rank: int, vocab_size: int, steps: Callable[[], int]) -> None:
+        self._route, self._rank, self._vocab_size, self._steps = route, rank, vocab_size, steps
         self._streams: dict[int, _Stream] = {}
         # A close that is dropped or fails costs little: the tail lets idle streams expire.
         self._closed: deque[str] = deque(maxlen=wire.MAX_STREAMS)
         self._closer: asyncio.Task[None] | None = None
 
     def open(self, stream: int, prompt: Sequence[int], cache_salt: str | None) -> None:
-        secret, ids = salt(cache_salt), array("q", known(prompt, self._vocab_size))
+        secret, ids = salt(cache_salt), shared(prompt, self._vocab_size)
         if (state := self._streams.get(stream)) and state.salt == secret:
             state.prompt, state.settled = ids, None
         else:
@@ -111,27 +142,39 @@ class StreamDrafter:
         if (state := self._streams.pop(stream, None)) and state.sent:
             self._closed.append(state.name)
             if self._closer is None or self._closer.done():
-                self._closer = asyncio.get_running_loop().create_task(self._send_closes())
+                self._closer = spawn(self._send_closes(), "close draft streams")
 
     async def draft(self, requests: Sequence[Request]) -> list[Guess]:
-        guesses, streams, size = [Guess(())] * len(requests), self._streams, self._vocab_size
-        work = [
+        guesses = [Guess(())] * len(requests)
+        work = deque(
             (index, request, stream)
             for index, request in enumerate(requests)
-            if (stream := streams.get(request.stream)) and request.count > 0
-        ]
-        brief = all(request.brief for request in requests)
-        for _ in range(2):  # the second time for streams that the tail has lost
-            updates, lost = [stream.update(request, size) for _, request, stream in work], []
-            for job, draft in zip(work, await self._call(updates, brief), strict=True):
+            if (stream := self._streams.get(request.stream)) and request.count > 0
+        )
+        brief, resent = all(request.brief for request in requests), set()
+        while jobs := self._next_jobs(work):
+            updates = [stream.update(request, self._vocab_size) for _, request, stream in jobs]
+            for job, draft in zip(jobs, await self._call(updates, brief), strict=True):
                 index, request, stream = job
                 if not draft.lost:
                     guesses[index] = self._guess(draft, stream.length, request.count)
-                elif streams.get(request.stream) is stream:
-                    stream.lose()
-                    lost.append(job)
-            work = lost
+                    continue
+                stream.lose()
+                if index not in resent:
+                    resent.add(index)
+                    work.append(job)
         return guesses
+
+    def _next_jobs(self, work: deque[_Job]) -> list[_Job]:
+        """As many as one call should carry, without those whose streams have closed meanwhile."""
+        jobs: list[_Job] = []
+        tokens = 0
+        while work and len(jobs) < wire.MAX_STREAMS and tokens < CALL_TOKENS:
+            _, request, stream = job = work.popleft()
+            if self._streams.get(request.stream) is stream:
+                jobs.append(job)
+                tokens += len(stream.prompt) if stream.settled is None else 0
+        return jobs
 
     def _guess(self, draft: wire.Drafted, context: int, count: int) -> Guess:
         tokens = believed(draft.tokens, count, self._vocab_size)
@@ -142,20 +185,17 @@ class StreamDrafter:
         return Guess(tokens, chances, False, usage, tuple(draft.runners_up[: len(tokens)]))
 
     async def _call(self, updates: list[wire.Update], brief: bool) -> list[wire.Drafted]:
-        drafts = []
-        for first in range(0, len(updates), wire.MAX_STREAMS):
-            some = updates[first : first + wire.MAX_STREAMS]
-            steps = max(1, min(self.draft_steps, wire.MAX_STEPS))
-            call = wire.Call(wire.VERSION, some, self._take_closed(), steps, brief)
-            drafts += await self._route.call(call, DRAFT_TIMEOUT)
-        return drafts
+        steps = max(1, min(self._steps(), wire.MAX_STEPS))
+        call = wire.Call(wire.VERSION, updates, self._take_closed(), steps, brief, self._rank)
+        return await self._route.call(call, DRAFT_TIMEOUT)
 
     async def _send_closes(self) -> None:
         while self._closed:
             await asyncio.sleep(CLOSE_DELAY)
             if names := self._take_closed():
+                call = wire.Call(wire.VERSION, close=names, rank=self._rank)
                 with contextlib.suppress(DrafterError, RuntimeError):  # that: the session is closed
-                    await self._route.call(wire.Call(wire.VERSION, close=names), PROBE_TIMEOUT)
+                    await self._route.call(call, PROBE_TIMEOUT)
 
     def _take_closed(self) -> list[str]:
         names = list(self._closed)

@@ -23,10 +23,12 @@ from .base import (
     Load,
     Messages,
 )
-from .calls import Call, IdDrafter, chat_body, salt, together
-from .http import DRAFT_TIMEOUT, LOAD_TIMEOUT, NotOffered, Tokens, fetch, positive, read
+from .calls import chat_body, known, salt, together
+from .http import DRAFT_TIMEOUT, LOAD_TIMEOUT, Encoded, NotOffered, Tokens, fetch, positive, read
+from .id_drafter import Call, IdDrafter
 from .openai import Reply, model_card
-from .vocab_size import find_vocab_size
+from .ranks import Ranked, Ranks
+from .vocab_size import IMPOSSIBLE_BIAS, find_valid_ids, number_in_refusal
 
 RUNS_AT_ONCE = 8  # /detokenize takes one a call
 # Its /metrics has hundreds of lines, and a full parse of them would hold up the event loop.
@@ -34,6 +36,15 @@ _REQUESTS = re.compile(rb"\nvllm:num_requests_(running|waiting)(?:\{.*\})? (\d{1
 # Polls ask for two gauges only, where that works, so that it need not write out all the rest.
 _FILTER = "?name[]=vllm:num_requests_running&name[]=vllm:num_requests_waiting"
 _CACHE = re.compile(rb"\nvllm:cache_config_info\{(.*)\}")
+_ENGINES = re.compile(rb'\nvllm:num_requests_running\{.*?\bengine="(\d{1,3})"')
+_QUEUE_REFUSALS = re.compile(rb"\nvllm:admission_rejections_total\{.*\} [1-9]")
+_VOCAB_SIZE = re.compile(rb"Vocabulary size: (\d{1,9})\D")
+# A model's generation_config.json may set these. Its other settings do nothing at temperature 0.
+_NO_PENALTIES = {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
+QUEUE_LIMIT = (
+    "it has refused requests at a queue limit, which drafts count towards:"
+    " drop --max-num-queued-reqs and --max-num-queued-tokens"
+)
 
 
 class _Prompt(msgspec.Struct):
@@ -47,41 +58,52 @@ class VllmEngine:
         self.facts = facts
         self._session, self._endpoint = session, endpoint
         self._fetch = partial(fetch, session, endpoint)
-        self._priority = -DRAFT_PRIORITY  # here the smaller wins
+        # The last, since the smaller wins: short of KV, it preempts the request that ranks last.
+        self._priority = DRAFT_PRIORITY
+        self._ranks = Ranks(facts.ranks)
 
     def drafter(self) -> Drafter:
-        return _Drafter(self)
+        return Ranked(self._ranks, partial(_Drafter, self))
 
     async def complete(self, text: str, count: int, cache_salt: str | None) -> Completion:
         body = {"prompt": text, "skip_special_tokens": False, "include_stop_str_in_output": True}
-        return (await self.generate(body, count, salt(cache_salt))).completion(count)
+        if self.facts.unembedded_ids:  # the text may spell one
+            ids = (await self._fetch("/tokenize", {"prompt": text}, Tokens)).tokens
+            body["prompt"] = known(ids, self.facts.vocab_size) or [0]
+        rank = self._ranks.for_text(text, cache_salt)
+        return (await self.generate(body, rank, count, salt(cache_salt))).completion(count)
 
-    async def generate(self, body: dict[str, Any], count: int, cache_salt: str) -> Reply:
+    async def generate(self, body: dict[str, Any], rank: int, count: int, cache_salt: str) -> Reply:
         body = body | {
             "model": self.facts.settings["id"],
             "max_tokens": count,
             "temperature": 0,
-            "repetition_penalty": 1,  # a model's generation_config.json may set one
+            **_NO_PENALTIES,
             "logprobs": 0,
             "cache_salt": cache_salt,
             "request_id": f"spectre-draft-{secrets.token_hex(12)}",
         }
         if self._priority:
             try:
-                return await self._post(body | {"priority": self._priority})
+                return await self._post(body | {"priority": self._priority}, rank)
             except DraftRejected:  # older releases refuse a priority that they do not act on
                 pass
-        reply = await self._post(body)
+        reply = await self._post(body, rank)
         self._priority = 0
         return reply
 
-    async def _post(self, body: dict[str, Any]) -> Reply:
-        return await self._fetch("/v1/completions", body, Reply, DRAFT_TIMEOUT)
+    async def _post(self, body: dict[str, Any], rank: int) -> Reply:
+        headers = {"X-data-parallel-rank": str(rank)} if self.facts.ranks > 1 else None
+        return await self._fetch("/v1/completions", body, Reply, DRAFT_TIMEOUT, headers)
 
     async def unchanged(self) -> bool:
-        settings = self.facts.settings
-        card = await model_card(self._session, self._endpoint, settings["id"])
-        return _identity(card).items() <= settings.items()
+        session, endpoint, facts = self._session, self._endpoint, self.facts
+        card = await model_card(session, endpoint, facts.settings["id"])
+        if not _identity(card).items() <= facts.settings.items():
+            return False
+        metrics = await _metrics(session, endpoint)
+        refuses = bool(_QUEUE_REFUSALS.search(metrics))
+        return _ranks(metrics) == facts.ranks and refuses == (QUEUE_LIMIT in facts.hazards)
 
     async def load(self) -> Load | None:
         counts: dict[bytes, int] = {}
@@ -106,18 +128,16 @@ class VllmEngine:
 
 
 class _Drafter(IdDrafter):
-    def __init__(self, engine: VllmEngine) -> None:
+    """A request of several prompts has one salt and one count for all, so each goes alone."""
+
+    def __init__(self, engine: VllmEngine, rank: int) -> None:
         super().__init__(engine.facts.vocab_size)
-        self._engine = engine
+        self._engine, self._rank = engine, rank
 
-    async def _generate(self, calls: Sequence[Call]) -> list[Guess]:
-        """A request of several prompts has one salt and one count for all, so each goes alone."""
-        return await together(map(self._generate_one, calls))
-
-    async def _generate_one(self, call: Call) -> Guess:
+    async def _generate(self, call: Call) -> Guess:
         # Here ignore_eos only goes on past the end of a turn; it does not bar that token.
-        body = {"prompt": call.ids, "return_token_ids": True, "ignore_eos": True}
-        reply = await self._engine.generate(body, call.count, call.salt)
+        body = {"prompt": Encoded(call.json), "return_token_ids": True, "ignore_eos": True}
+        reply = await self._engine.generate(body, self._rank, call.request.count, call.salt)
         if (ids := reply.choices[0].token_ids) is None:
             raise DrafterError("/v1/completions gave no token ids: set `engine: openai`")
         return self._guess(call, ids, reply.logprobs(), reply.counts())
@@ -137,17 +157,36 @@ async def probe(session: aiohttp.ClientSession, endpoint: Endpoint, name: str) -
     labels = found[1].decode(errors="replace") if (found := _CACHE.search(metrics)) else ""
     cache = dict(re.findall(r'(\w{1,64})="([^"]{0,18})"', labels[:16384]))
     blocks, size = (cache.get(key, "") for key in ("num_gpu_blocks", "block_size"))
+    ids = await find_valid_ids(has_text, await _embedding_size(session, endpoint, card["id"]))
     facts = EngineFacts(
         protocol.fingerprint(await _tokenize(session, endpoint, protocol.FINGERPRINT_TEXT)),
-        await find_vocab_size(has_text),
+        ids.count,
         window,
         _identity(card) | {"cache": cache, "filter": _FILTER if filters else ""},
         kind="vllm",
         model=str(card.get("root") or card["id"]),
         cache_tokens=int(blocks) * int(size) if blocks.isdecimal() and size.isdecimal() else None,
         prefix_cache=cache.get("enable_prefix_caching") == "True",
+        hazards=(*ids.hazards, *([QUEUE_LIMIT] if _QUEUE_REFUSALS.search(metrics) else [])),
+        ranks=_ranks(metrics),
+        cache_step=max(1, int(size)) if size.isdecimal() else 1,
+        recurrent=cache.get("mamba_block_size", "").isdecimal(),
+        unembedded_ids=ids.unembedded,
     )
     return VllmEngine(session, endpoint, facts)
+
+
+async def _embedding_size(
+    session: aiohttp.ClientSession, endpoint: Endpoint, model: str
+) -> int | None:
+    # With no token allowed, it is refused even if the bias is not.
+    body = {"model": model, "prompt": [0], "max_tokens": 1, "allowed_token_ids": []}
+    request = read(session, endpoint, "/v1/completions", body | IMPOSSIBLE_BIAS)
+    return await number_in_refusal(request, _VOCAB_SIZE)
+
+
+def _ranks(metrics: bytes) -> int:
+    return max(1, len(set(_ENGINES.findall(metrics))))
 
 
 def _identity(card: dict[str, Any]) -> dict[str, Any]:

@@ -1,11 +1,14 @@
 """Keeps any context inside a tail's window, as the answer grows."""
 
+import asyncio
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from spectre.compression.head_tail import head_and_tail
+from spectre.compression.head_tail import HEAD_SHARE
 
 from .base import Drafter, Guess, Request
+from .calls import shared
 
 # How much of the window a context fills after a cut. The rest is for the answer: each further
 # cut costs the tail a prefill.
@@ -14,7 +17,7 @@ FILL = 0.75
 
 @dataclass(slots=True)
 class _Stream:
-    prompt: Sequence[int]
+    prompt: "array[int]"
     cache_salt: str | None
     folded: int = 0  # tokens of the continuation that have become part of `prompt`
 
@@ -23,19 +26,36 @@ class Windowed:
     def __init__(self, drafter: Drafter, window: int) -> None:
         self._drafter, self._window = drafter, window
         self._streams: dict[int, _Stream] = {}
+        self._cuts = 0
 
     def open(self, stream: int, prompt: Sequence[int], cache_salt: str | None) -> None:
-        if len(prompt) >= self._window:
-            prompt = head_and_tail(prompt, int(self._window * FILL))
-        self._streams[stream] = _Stream(prompt, cache_salt)
-        self._drafter.open(stream, prompt, cache_salt)
+        ids = shared(prompt)
+        if len(ids) >= self._window:
+            ids = self._cut(ids)
+        self._streams[stream] = _Stream(ids, cache_salt)
+        self._drafter.open(stream, ids, cache_salt)
 
     def close(self, stream: int) -> None:
         self._streams.pop(stream, None)
         self._drafter.close(stream)
 
     async def draft(self, requests: Sequence[Request]) -> list[Guess]:
-        return await self._drafter.draft([self._fit(request) for request in requests])
+        fitted, cuts = [], self._cuts
+        for request in requests:
+            before = self._cuts
+            fitted.append(self._fit(request))
+            if self._cuts != before:  # a request's samples all reach the window together
+                await asyncio.sleep(0)
+        if self._cuts != cuts:  # a stream may have been opened anew meanwhile
+            fitted = [self._fit(request) for request in requests]
+        return await self._drafter.draft(fitted)
+
+    def _cut(self, ids: "array[int]") -> "array[int]":
+        """Drops the middle."""
+        self._cuts += 1
+        kept = min(len(ids), int(self._window * FILL))
+        head = int(kept * HEAD_SHARE)
+        return shared(ids[:head] + ids[len(ids) - (kept - head) :])
 
     def _fit(self, request: Request) -> Request:
         state, whole = self._streams.get(request.stream), request.continuation
@@ -48,7 +68,7 @@ class Windowed:
             # The newest tokens may be guesses that a rollback takes back, so they stay outside.
             loose = min(len(whole) - state.folded, self._window // 8)
             settled = whole[state.folded : len(whole) - loose]
-            state.prompt = head_and_tail([*state.prompt, *settled], int(self._window * FILL))
+            state.prompt = self._cut(state.prompt + array("I", settled))
             state.folded += len(settled)
             self._drafter.open(request.stream, state.prompt, state.cache_salt)
         fixed = max(0, request.settled - state.folded)

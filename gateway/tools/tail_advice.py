@@ -12,6 +12,8 @@ def describe_tail(facts: EngineFacts) -> str:
             return f"llama.cpp, {facts.model}, {facts.slots} slots of {facts.settings['n_ctx']}"
         case "vllm":
             return f"vLLM, {facts.model}"
+        case "ollama":
+            return f"Ollama, {facts.model}, by text"
     return f"{facts.model}, by text"
 
 
@@ -23,8 +25,17 @@ def advice(facts: EngineFacts, load: Load | None, model: Model) -> Iterator[str]
             yield from _llama_cpp(facts)
         case "vllm":
             yield from _vllm(facts)
+        case "ollama":
+            yield from _by_text(facts, model)
+            yield "a draft loads this model, which may unload another: see that they all fit"
+            yield "it has no cache salts: its own users can test guesses at a drafted prompt"
         case "openai":
             yield from _by_text(facts, model)
+    if facts.recurrent:
+        yield (
+            f"it has recurrent state, which it caches only every {facts.cache_step} tokens, so each"
+            " draft call reads up to that many again: a model with attention alone drafts for less"
+        )
     if load is None:
         remedy = {"llama.cpp": ": drop --no-slots", "vllm": ": drop --disable-log-stats"}
         yield (
@@ -48,7 +59,8 @@ def _llama_cpp(facts: EngineFacts) -> Iterator[str]:
         yield "drafts and its own users evict each other from its one slot: give it --parallel 4"
     yield (
         "it does not show these flags, so see that it has them: --parallel N"
-        " --no-cache-idle-slots --slot-prompt-similarity 0, and on a CPU --flash-attn off"
+        " --no-cache-idle-slots --slot-prompt-similarity 0, and on a CPU --flash-attn off."
+        " Without --parallel, or with --kv-unified, drafts that fill its cache fail its users"
     )
     yield "it has no cache salts: its own users can test guesses at a drafted prompt"
 
@@ -58,7 +70,8 @@ def _vllm(facts: EngineFacts) -> Iterator[str]:
         yield "without --enable-prefix-caching, each draft call reads its whole prompt again"
     yield (
         "it does not show these flags, so see that it has them: --scheduling-policy priority"
-        " --enable-prompt-tokens-details"
+        " --enable-prompt-tokens-details. Without the first, it may preempt a user for a draft;"
+        " with --max-num-queued-reqs or --max-num-queued-tokens, it may refuse one"
     )
 
 

@@ -1,6 +1,7 @@
-"""A server that answers as one of the four kinds does, until a test makes it misbehave."""
+"""A server that answers as one kind of tail does, until a test makes it misbehave."""
 
 import asyncio
+import json
 
 import aiohttp
 from aiohttp import web
@@ -9,9 +10,25 @@ from spectre.gateway.drafters.probe import probe
 from spectre.gateway.endpoint import Endpoint
 
 BY_ID = ("sglang", "llama.cpp", "vllm")
-KINDS = (*BY_ID, "openai")
+KINDS = (*BY_ID, "ollama", "openai")
 VOCABULARY = 100
-GENERATING = ("/generate", "/completion", "/v1/completions")
+RANK_HEADER = "X-data-parallel-rank"
+GENERATING = ("/generate", "/completion", "/v1/completions", "/api/generate")
+
+
+def refusal_of_bias(body, embedding=VOCABULARY):
+    """How SGLang and vLLM answer a bias for an id that the model lacks. None if it has none."""
+    sampling = body.get("sampling_params", body)
+    bias = sampling.get("logit_bias") if isinstance(sampling, dict) else None
+    if not (bad := [int(token) for token in bias or () if int(token) >= embedding]):
+        return None
+    message = (
+        f"logit_bias must has keys in [0, {embedding - 1}], got {bad[0]}."
+        if "sampling_params" in body
+        else f"token_id(s) {bad} in logit_bias contain out-of-vocab token ids."
+        f" Vocabulary size: {embedding} (parameter=logit_bias, value={bad})"
+    )
+    return web.json_response({"error": {"message": message}}, status=400)
 
 
 class Tail:
@@ -19,6 +36,9 @@ class Tail:
         self.kind, self.calls = kind, []  # calls: the bodies of those that generate
         self.ids, self.text, self.count = [7], "a", 3  # what it answers, and says it has read
         self.fault = None  # a coroutine function; if it gives a response, that is sent instead
+        self.any_fault = None  # the same, for every route
+        self.embedding = VOCABULARY  # its tokenizer always has that many
+        self.ranks = []  # that each of the calls named
         self.aborted = asyncio.Queue()
         card = {"id": "org/model"}
         self.routes = {"/health": {}, "/v1/models": {"data": [card]}}
@@ -41,7 +61,11 @@ class Tail:
                 'vllm:num_requests_waiting{engine="0"} 4.0\n'
                 'vllm:num_requests_waiting_by_reason{engine="0",reason="capacity"} 4.0\n'
             )
-        if kind != "openai":
+        elif kind == "ollama":
+            self.routes["/api/version"] = {"version": "0.24.0"}
+            self.routes["/api/tags"] = {"models": [{"name": "small:latest", "digest": "1"}]}
+            self.routes["/api/show"] = {"parameters": "num_ctx                        64"}
+        if kind in BY_ID:
             self.routes["/tokenize"] = {"tokens": [1]}
 
     async def __aenter__(self):
@@ -61,8 +85,14 @@ class Tail:
         return await probe(self._session, Endpoint(self.url), kind, name)
 
     async def _handle(self, request):
+        if self.any_fault and (response := await self.any_fault(request)) is not None:
+            return response
         if request.path in GENERATING:
-            self.calls.append(body := await request.json())
+            body = json.loads(await request.content.read())
+            if (refusal := refusal_of_bias(body, self.embedding)) is not None:
+                return refusal
+            self.calls.append(body)
+            self.ranks.append(body.get("routed_dp_rank", request.headers.get(RANK_HEADER)))
             if self.fault and (response := await self.fault(request)) is not None:
                 return response
             return web.json_response(self._answer(body))
@@ -87,5 +117,7 @@ class Tail:
             return [reply | {"meta_info": {"prompt_tokens": self.count}}] * len(body["rid"])
         if self.kind == "llama.cpp":
             return {"tokens": self.ids, "content": self.text, "timings": {"cache_n": self.count}}
+        if self.kind == "ollama":
+            return {"response": self.text, "prompt_eval_count": self.count}
         choice = {"text": self.text, "token_ids": self.ids}
         return {"choices": [choice], "usage": {"prompt_tokens": self.count}}

@@ -50,6 +50,7 @@ async def test_each_kind_is_found_without_generating(kind):
         assert await engine.unchanged() and await forced.unchanged() and not tail.calls
         tail.routes["/tokenize"] = {"tokens": [2]}
         tail.routes["/v1/models"]["data"][0] |= {"id": "other", "meta": {"n_vocab": 5}}
+        tail.routes["/api/tags"] = {"models": [{"name": "small:latest", "digest": "2"}]}
         assert not await engine.unchanged() and not await forced.unchanged()
 
 
@@ -209,7 +210,9 @@ async def test_the_marks_follow_sglangs_settings(settings, priority, in_metrics)
         ("vllm", "priority", "cache_salt"),
         ("openai", "cache_salt", "logprobs"),
         ("openai", "logprobs", "cache_salt"),
-        ("openai", "user", "temperature"),
+        ("openai", "user", "presence_penalty"),
+        ("openai", "presence_penalty", "cache_salt"),
+        ("openai", "repetition_penalty", "logprobs"),
     ],
 )
 async def test_a_field_that_a_server_refuses_is_not_sent_again(kind, refused, kept):
@@ -232,7 +235,7 @@ async def test_a_prompt_that_is_refused_does_not_cost_the_priority():
             await draft(engine)
         tail.fault = None
         await draft(engine)
-        assert tail.calls[-1]["priority"] == -1 << 30
+        assert tail.calls[-1]["priority"] == 1 << 30
 
 
 async def test_vllms_load_is_that_of_all_its_engines():

@@ -39,10 +39,10 @@ def test_as_json(seed):
 @pytest.mark.parametrize("seed", range(20))
 def test_as_updates_some_of_which_are_lost(seed):
     rand, held = random.Random(seed), array("q")
-    stream = _Stream(array("q", rand.choices(range(SIZE), k=seed % 4)), "salt")
+    stream = _Stream(array("I", rand.choices(range(SIZE), k=seed % 4)), "salt")
     for request in requests(rand):
         if rand.random() < 0.1:  # as when a further slice of the prompt is read
-            stream.prompt, stream.settled = stream.prompt[:2] + array("q", [7, 8]), None
+            stream.prompt, stream.settled = stream.prompt[:2] + array("I", [7, 8]), None
         update = stream.update(request, SIZE)
         if rand.random() < 0.1:
             continue  # cancelled before it arrived
@@ -55,7 +55,7 @@ def test_as_updates_some_of_which_are_lost(seed):
 
 
 def test_an_update_holds_only_what_is_new():
-    stream = _Stream(array("q", range(50)), "salt")
+    stream = _Stream(array("I", range(50)), "salt")
     stream.update(Request(1, (1, 2, 3), 4, 2), SIZE)
     update = stream.update(Request(1, (1, 2, 5, 6), 4, 3), SIZE)
     assert (update.keep, update.tokens) == (52, [5, 6])

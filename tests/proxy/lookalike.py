@@ -5,6 +5,7 @@ import asyncio
 from aiohttp import web
 
 from spectre.engine_patches import protocol
+from tests.drafters.tail import refusal_of_bias
 
 
 class Lookalike:
@@ -32,6 +33,10 @@ class Lookalike:
         await self._runner.cleanup()
 
     async def _handle(self, request):
+        if request.path == "/generate":
+            refusal = refusal_of_bias(await request.json())
+            if refusal is not None:
+                return refusal
         self.paths.append(request.path)
         if request.path == "/ready":
             return web.Response()

@@ -5,6 +5,8 @@ import json
 
 from aiohttp import web
 
+from tests.drafters.tail import refusal_of_bias
+
 # 20 tokens follow the first. A model that counts misses three: the letters after "c" and "h".
 ANSWER, TOKENS, RIGHT = "abcefghabcmnopqrstuvw", 20, 17
 
@@ -42,8 +44,10 @@ class Server:
         return "".join(chr((token - self.shift) % 128) for token in tokens if token < 128)
 
     async def _handle(self, request):
-        self.paths.append(request.path)
         body = await request.json() if request.method == "POST" else None
+        if request.path == "/generate" and (refusal := refusal_of_bias(body, 128)) is not None:
+            return refusal
+        self.paths.append(request.path)
         if "Via" in request.headers:
             self.seen.append(request.headers)
             return await self._answer(request, body)
