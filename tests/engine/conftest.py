@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from tests.engine.servers import PLUGIN, SMALL, Engine, Gateway
+from tests.engine.servers import AS_A_TAIL, PLUGIN, SMALL, Engine, Gateway
 
 FEATURES = (
     *("--enable-custom-logit-processor", "--enable-metrics", "--enable-cache-report"),
@@ -29,7 +29,7 @@ def new_log(tmp_path_factory):
 def _pair(new_log):
     with (
         Engine(SMALL, *FEATURES, *PLUGIN, log=new_log("target")) as target,
-        Engine(SMALL, *FEATURES, "--enable-priority-scheduling", log=new_log("stock")) as stock,
+        Engine(SMALL, *FEATURES, *AS_A_TAIL, log=new_log("stock")) as stock,
     ):
         yield target.wait(), stock.wait()
 
@@ -44,6 +44,13 @@ def target(_pair):
 def stock(_pair):
     """The same without the plugin: the reference for every answer, and a tail."""
     return _pair[1]
+
+
+@pytest.fixture
+def patient(target):
+    """For a test that needs a real tail's drafts: the target waits until they have come."""
+    with target.patience.for_all():
+        yield
 
 
 @pytest.fixture(scope="module")

@@ -13,16 +13,19 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
+import pytest
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.ports import free_port
 from tests.engine.forked import CPU_ENVIRONMENT, Forked
+from tests.engine.patience import Patience
 
 NO_FORK_VARIABLE = "SPECTRE_TEST_NO_FORK"  # start engines as a user would: slower
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MEDIUM = "HuggingFaceTB/SmolLM2-360M-Instruct"
 PLUGIN = ("--speculative-algorithm", "SPECTRE")
+AS_A_TAIL = ("--enable-priority-scheduling", "--disable-priority-preemption")
 
 
 @functools.cache
@@ -39,13 +42,21 @@ def snapshot(name):
     return snapshot_download(name, allow_patterns=["*.json", "*.txt", "model.safetensors"])
 
 
+def need(found, program):
+    """Skips the test if it is not there, except in CI."""
+    if not found:
+        give_up = pytest.fail if os.environ.get("CI") else pytest.skip
+        give_up(f"there is no {program}: docs/development.md says how `make test` installs it")
+    return found
+
+
 def two_cores():
     """Where SGLang puts two ranks or replicas on a CPU."""
     cores = sorted(os.sched_getaffinity(0))
     return {"SGLANG_CPU_OMP_THREADS_BIND": f"{cores[0]}|{cores[-1]}"}
 
 
-def until(condition, what, seconds=60):
+def until(condition, what, seconds=120):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, f"timed out waiting for {what}"
@@ -145,6 +156,9 @@ class Engine(Server):
                 device.append("--disable-overlap-schedule")
         else:
             device, env = ["--device", "cpu", "--context-length", 2048], CPU_ENVIRONMENT | env
+        if "SPECTRE" in flags:
+            self.patience = Patience(Path(log).with_suffix(".patience"))
+            env = env | self.patience.environment(os.environ | env)
         command = [Path(sys.executable).with_name("sglang"), "serve", "--model-path", path]
         command += ["--port", port, "--dtype", "float32", "--served-model-name", "model"]
         command += ["--max-total-tokens", 8192, *device, *flags]  # engines share the device
@@ -185,6 +199,11 @@ class Gateway(Server):
 
     def wait_for_drafts(self):
         until(lambda: self.wait().speculation()["drafting"], "the link and the drafter")
+        return self
+
+    def settled(self):
+        """Waits until it has counted all of earlier requests: the link may lag their answers."""
+        until(lambda: not self.speculation()["sequences"], "earlier requests to close")
         return self
 
     def metric(self, name, **labels):

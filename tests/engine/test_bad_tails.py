@@ -4,12 +4,13 @@ import json
 import threading
 import urllib.error
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
 from tests.engine.cases import STORY
-from tests.engine.servers import Gateway
+from tests.engine.servers import Gateway, until
 
 BODY = {"text": STORY, "sampling_params": {"temperature": 0, "max_new_tokens": 12}}
 
@@ -61,18 +62,21 @@ def relay(stock):
         server.shutdown()
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def front(target, relay, new_log):
+    """A new one each time: the pause before a failed tail is tried again doubles."""
     url = f"http://127.0.0.1:{relay.server_port}"
     with Gateway(target.url, url, mode="ordinary", log=new_log("spoiled")) as gateway:
-        yield gateway
+        yield gateway.wait_for_drafts()
 
 
 @pytest.mark.parametrize("fault", FAULTS)
 def test_it_costs_only_speed(front, target, relay, fault):
     relay.fault, relay.spoiled = FAULTS[fault], 0
-    answer = front.wait_for_drafts().post("/generate", BODY)
-    assert answer["output_ids"] == target.post("/generate", BODY)["output_ids"]
+    with ThreadPoolExecutor() as pool, target.patience.holding():
+        answer = pool.submit(front.post, "/generate", BODY)
+        until(lambda: front.metric("spectre_draft_calls_total"), "the end of a draft call")
+    assert answer.result()["output_ids"] == target.post("/generate", BODY)["output_ids"]
     assert relay.spoiled > 0
     assert front.metric("spectre_link_failures_total") == 0
     assert "Traceback" not in front.output()

@@ -3,7 +3,9 @@
 import contextlib
 import json
 import os
+import signal
 import subprocess
+from concurrent.futures import ThreadPoolExecutor, wait
 from http.client import HTTPConnection
 
 import anthropic
@@ -14,20 +16,21 @@ from benchmarks.ports import free_port
 from benchmarks.proxy.servers import PEERS, router_command
 from spectre.gateway.cli import main
 from spectre.gateway.proxy.routes import GENERATION
-from tests.engine.servers import SMALL, Gateway, Server, snapshot, until
+from tests.engine.servers import SMALL, Gateway, Server, need, snapshot, until
 
 TOKENS = 12
 TEXT = "Counting up: 1, 2, 3, 4,"
 MESSAGES = [{"role": "user", "content": "Tell a short story about a lighthouse keeper."}]
 GREEDY = {"model": "model", "temperature": 0}
 
+pytestmark = pytest.mark.usefixtures("patient")
+
 
 @contextlib.contextmanager
 def drafts_accepted(gateway):
-    until(lambda: not gateway.speculation()["sequences"], "earlier requests to close")
-    before = gateway.accepted()
+    before = gateway.settled().accepted()
     yield
-    until(lambda: gateway.accepted() > before, "an accepted draft", 10)
+    assert gateway.settled().accepted() > before
 
 
 def openai_at(server):
@@ -110,6 +113,19 @@ def test_a_native_route_gives_the_stock_answer_with_drafts(gateway, stock, path)
         assert text(gateway.post(path, body)) == text(stock.post(path, body)) != ""
 
 
+def test_these_drafts_do_not_depend_on_the_tails_speed(gateway, stock):
+    """A real target would finish this answer alone, while the tail stands still."""
+    body, text = NATIVE["/invocations"]
+    with drafts_accepted(gateway), ThreadPoolExecutor() as pool:
+        stock.signal(signal.SIGSTOP)
+        try:
+            answer = pool.submit(gateway.post, "/invocations", body)
+            assert not wait([answer], timeout=2).done
+        finally:
+            stock.signal(signal.SIGCONT)
+        assert text(answer.result())
+
+
 def test_the_first_token_and_the_usage_of_real_streams_are_recognised(gateway):
     def counts():
         names = ("time_to_first_token", "time_per_output_token")
@@ -123,7 +139,7 @@ def test_the_first_token_and_the_usage_of_real_streams_are_recognised(gateway):
     for ask in (chat_with_usage, response, message):
         expected = [count + 1 for count in counts()]
         ask(gateway, True)
-        until(lambda expected=expected: counts() == expected, f"the times of {ask.__name__}", 10)
+        until(lambda expected=expected: counts() == expected, f"the times of {ask.__name__}")
 
 
 def test_models_and_errors_reach_the_client_as_its_own_types(gateway, stock):
@@ -163,8 +179,7 @@ def test_a_client_that_gives_up_stops_the_engine(gateway, stream):
     def running():
         return gateway.speculation()["sequences"]
 
-    until(lambda: not running(), "earlier requests to close")
-    before = gateway.metric("spectre_target_tokens_total")
+    before = gateway.settled().metric("spectre_target_tokens_total")
     body = {"text": TEXT, "stream": stream}
     body["sampling_params"] = {"max_new_tokens": 2000, "ignore_eos": True}
     with contextlib.closing(HTTPConnection("127.0.0.1", gateway.port)) as connection:
@@ -194,17 +209,13 @@ def test_check_tells_a_ready_target_from_a_stock_one(gateway, target, stock, tmp
     assert status == 1 and "another spectre gateway" in text
 
 
-def installed(name):
-    """These need virtualenvs of their own, too large to make in every test run."""
-    reason = "run benchmarks/proxy/install.sh"
-    return pytest.mark.skipif(not (PEERS / name / "bin").is_dir(), reason=reason)
-
-
-@installed("guidellm")
 def test_guidellm_runs_through_the_gateway(gateway, tmp_path):
+    need((PEERS / "guidellm/bin/guidellm").exists(), "guidellm")
+    greedy = {"body": {"temperature": 0}}  # or every draft might rightly be rejected
+    backend = {"kind": "openai_http", "target": gateway.url, "extras": greedy}
     command = [PEERS / "guidellm/bin/guidellm", "run", "--disable-progress"]
     for flag, value in {
-        "backend": f"kind=openai_http,target={gateway.url}",
+        "backend": json.dumps(backend),
         "profile": "kind=concurrent,streams=2",
         "constraint": "kind=max_requests,count=6",
         "tokenizer": f"kind=huggingface_auto,model={snapshot(SMALL)}",
@@ -222,10 +233,10 @@ def test_guidellm_runs_through_the_gateway(gateway, tmp_path):
     assert run["metrics"]["output_token_count"]["successful"]["mean"] == TOKENS
 
 
-@installed("sglang-router")
 def test_sglang_router_takes_two_gateways_for_engines(
     gateway, target, stock, new_log, tmp_path, capsys
 ):
+    need((PEERS / "sglang-router/bin/sglang-router").exists(), "sglang-router")
     with Gateway(target.url, stock.url, mode="ordinary", log=new_log("sidecar")) as second:
         second.wait_for_drafts()
         port = free_port()

@@ -15,7 +15,7 @@ from spectre.gateway.drafters.probe import probe
 from spectre.gateway.endpoint import Endpoint
 from spectre.gateway.tools.gguf import convert
 from spectre.gateway.vocabulary.load import load_vocabulary
-from tests.engine.servers import SMALL, Server, snapshot
+from tests.engine.servers import SMALL, Server, need, snapshot
 
 COUNTING = "1, 2, 3, 4, 5, 6,"
 MODELFILE = """FROM {model}
@@ -38,9 +38,7 @@ class Ollama(Server):
 
 @pytest.fixture(scope="module")
 def ollama(tmp_path_factory, new_log):
-    if not (program := shutil.which("ollama")):
-        give_up = pytest.fail if os.environ.get("CI") else pytest.skip
-        give_up("there is no ollama: install it, or micromamba")
+    program = need(shutil.which("ollama"), "ollama")
     home, port = tmp_path_factory.mktemp("ollama"), free_port()
     env = {"HOME": str(home), "OLLAMA_HOST": f"127.0.0.1:{port}", "OLLAMA_NO_CLOUD": "1"}
     env["OLLAMA_MODELS"] = str(home / "models")
