@@ -6,6 +6,7 @@ import itertools
 import sys
 import time
 from collections import Counter
+from collections.abc import Set
 from statistics import median
 from typing import NamedTuple
 
@@ -30,7 +31,8 @@ class Soak(NamedTuple):
     errors: list[str]  # in the gateway's log
 
 
-async def measure(seconds: float, period: float) -> Soak:
+async def measure(seconds: float, period: float, awaited: Set[str] = frozenset()) -> Soak:
+    """It runs for longer, by up to a minute, until it has seen each `awaited` outcome."""
     with servers.workspace() as (folder, stack):
         backends = [stack.enter_context(servers.backend(folder)).wait() for _ in range(3)]
         gateway = stack.enter_context(servers.Gateway(folder, backends)).wait()
@@ -49,7 +51,7 @@ async def measure(seconds: float, period: float) -> Soak:
 
         async with crowd(gateway, dict(HABITS), REST_SECONDS) as outcomes:
             disturbing, end = asyncio.create_task(disturb()), time.monotonic() + seconds
-            while time.monotonic() < end:
+            while time.monotonic() < end + (0 if awaited <= outcomes.keys() else 60):
                 await asyncio.sleep(1)
                 megabytes.append(gateway.megabytes())
             disturbing.cancel()

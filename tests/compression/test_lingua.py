@@ -24,7 +24,10 @@ def cued(cue):
     return chat(prose(2), prose(30) + f" Find {cue}." + prose(30) + QUESTION)
 
 
-def test_the_real_package_drops_what_a_causal_model_predicts():
+def test_the_real_package_drops_what_a_causal_model_predicts(monkeypatch):
+    # At its lowest priority the worker would take minutes to import torch on a busy machine.
+    code = "import os, runpy; os.nice = int; runpy.run_module(%r, run_name='__main__')"
+    monkeypatch.setattr(lingua, "WORKER", (sys.executable, "-P", "-c", code % lingua.WORKER[-1]))
     names = ["walrus", "piano", "cactus", "volcano", "tractor", "sonnet", "pretzel", "glacier"] * 5
     facts = "".join(f" On the other hand, there is also a {name}." for name in names)
     text = f"<|im_start|>user\nRead this.{facts} Which?<|im_end|>\n<|im_start|>assistant\n"
@@ -81,12 +84,16 @@ def test_a_very_long_prompt_is_first_cut_by_query(calls, monkeypatch):
     ("cue", "cause", "workers"),
     [(7, "ended with 3", 2), (4, "took over 1 s", 2), (2, "raised ValueError$", 1)],
 )
-def test_a_failure_names_its_cause_and_the_next_call_works(calls, cue, cause, workers):
-    with closing(Lingua(str(calls), timeout=1)) as method:
-        with pytest.raises(LinguaError, match=cause):
+def test_a_failure_names_its_cause_and_the_next_call_works(calls, monkeypatch, cue, cause, workers):
+    with closing(Lingua(str(calls))) as method:
+        method.start()
+        first = method._process.pid
+        with monkeypatch.context() as patch, pytest.raises(LinguaError, match=cause):
+            if cue == 4:  # only the call that hangs may run out of time
+                patch.setattr(method, "_timeout", 1)
             shorten(cued(cue), 300, LEXICON, method)
         assert len(shorten(cued("it"), 300, LEXICON, method)) > 250
-    assert len(set(calls.read_text().split())) == workers
+    assert len({first, *map(int, calls.read_text().split())}) == workers
 
 
 def test_a_model_that_does_not_load_is_not_tried_for_every_prompt(calls, monkeypatch):

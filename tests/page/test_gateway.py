@@ -7,7 +7,7 @@ import msgspec
 
 from spectre.gateway import server
 from spectre.gateway.accelerator import Accelerator
-from spectre.gateway.page import history
+from spectre.gateway.page import history, overview
 from spectre.gateway.speculation.planner import Planner
 from spectre.gateway.speculation.profile import CallTime, Profile
 from tests.proxy.scripted import until
@@ -62,6 +62,7 @@ async def test_workers_agree_on_the_history_and_the_gauge(launch, lookalikes, st
 async def test_history_is_kept_while_nobody_looks(serve, lookalikes, stepper, monkeypatch):
     monkeypatch.setattr(server, "Accelerator", Accelerator)
     monkeypatch.setattr(history, "SLOT_SECONDS", 0.5)
+    monkeypatch.setattr(overview, "MINUTE", history.SLOTS)  # or a pause would outlast it
     tail = await lookalikes()
     models = {"big": {"urls": stepper.url, "drafters": "small"}, "small": {"urls": tail.url}}
     front = await serve(models=models)

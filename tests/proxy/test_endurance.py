@@ -11,9 +11,10 @@ async def test_100_reloads_under_load_lose_no_request():
 
 
 async def test_disconnects_slow_readers_and_restarts_leave_nothing_behind():
-    result = await soak.measure(seconds=5, period=2)
+    needed = {WHOLE, "left", "visibly cut"}
+    result = await soak.measure(seconds=5, period=2, awaited=needed)
     assert result.restarts
-    assert {WHOLE, "left", "visibly cut"} <= set(result.outcomes) <= soak.EXCUSED | {"status 503"}
+    assert needed <= set(result.outcomes) <= soak.EXCUSED | {"status 503"}
     assert not any(result.left_over.values()), result.left_over
     assert not result.errors
 

@@ -234,6 +234,7 @@ async def test_a_failed_health_check_ejects_but_cuts_no_stream(serve, engines, m
     await front.reload(models={"big": {"urls": [sick.url, well.url]}})
     sick.routes["/ready"] = ready
     await until(lambda: [each.healthy for each in front.replicas()] == [False, True])
+    monkeypatch.setattr(replica, "CHECK_TIMEOUT_SECONDS", 600)  # no stall ejects the other one
     await held.send(answer(b"late"))
     assert (await client.message()).body == b"late"
     assert {(await front.ask(body={})).json["from"] for _ in range(20)} == {"well"}

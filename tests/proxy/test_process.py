@@ -77,14 +77,30 @@ async def test_a_reload_keeps_streams_and_a_bad_file_changes_nothing(launch, eng
 
 
 @pytest.mark.parametrize("workers", ["1", "2"])
-async def test_sigterm_drains_and_exits_0(launch, engine, workers):
-    front = await launch("--workers", workers, models=only(engine), shutdown={"delay": 4})
-    stream = await open_stream(front, engine)
+async def test_after_sigterm_it_is_not_ready_but_serves_during_the_delay(launch, engine, workers):
+    front = await launch("--workers", workers, models=only(engine), shutdown={"delay": 300})
     for _ in range(2):
         front.process.send_signal(signal.SIGTERM)
 
     async def unready():
-        return not any([await front.ready() for _ in range(10)])
+        answers = [await front.ask("/spectre/ready") for _ in range(10)]
+        return {each.status for each in answers} == {503}
+
+    async def closes_after_an_answer():
+        late = await front.ask(body={})
+        assert late.status == 200
+        return late.get("connection") == "close"
+
+    await until(unready)
+    await until(closes_after_an_answer)
+
+
+@pytest.mark.parametrize("workers", ["1", "2"])
+async def test_sigterm_drains_and_exits_0(launch, engine, workers):
+    front = await launch("--workers", workers, models=only(engine), shutdown={"delay": 0.2})
+    stream = await open_stream(front, engine)
+    for _ in range(2):
+        front.process.send_signal(signal.SIGTERM)
 
     async def refuses():
         try:
@@ -94,9 +110,6 @@ async def test_sigterm_drains_and_exits_0(launch, engine, workers):
         except ConnectionResetError:
             return False
 
-    await until(unready)
-    late = await front.ask(body={})
-    assert (late.status, late.get("connection")) == (200, "close")
     await until(refuses)
     assert await finishes(*stream)
     assert await front.exit_code() == 0

@@ -16,7 +16,7 @@ from tests.speculation.world import Script, World
 tokens = st.lists(st.sampled_from([1, 2, 0xD800, 0xDC00, 150_000]), max_size=40)
 
 
-@settings(derandomize=True, max_examples=200)
+@settings(derandomize=True, deadline=None, max_examples=200)
 @given(tokens, tokens)
 def test_a_match_is_real_and_a_fresh_search_finds_the_longest(prompt, output):
     lookup, context = Lookup(prompt, output), prompt + output

@@ -8,7 +8,7 @@ from spectre.gateway.speculation.policy import threshold, worth_verifying
 seconds = st.floats(0.001, 1)
 
 
-@settings(derandomize=True)
+@settings(derandomize=True, deadline=None)
 @given(st.floats(1.01, 8), st.integers(2, 16), seconds, seconds)
 def test_the_threshold_is_the_papers_and_the_two_rates_meet_there(tokens, width, target, draft):
     ordinary_round = target + (width - 1) * draft

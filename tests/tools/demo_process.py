@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -28,6 +29,12 @@ def until(condition, seconds=60):
     return value
 
 
+def _as_in_a_terminal():
+    """Under nohup, or in the background, these would be ignored."""
+    for number in (signal.SIGHUP, signal.SIGINT):
+        signal.signal(number, signal.SIG_DFL)
+
+
 class Demo:
     def __init__(self, folder, *args, env=None):
         self.port = free_ports()
@@ -42,6 +49,7 @@ class Demo:
                 env=os.environ | {"SPECTRE_CPU": "1"} | (env or {}),
                 cwd=folder,
                 start_new_session=True,
+                preexec_fn=_as_in_a_terminal,
             )
 
     @property

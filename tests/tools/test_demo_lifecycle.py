@@ -45,8 +45,6 @@ def orphans(folder):
     ],
 )
 def test_no_process_outlives_a_signal(start, tmp_path, number, code, fault):
-    if number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN:
-        pytest.skip("under nohup")
     with start(FAKE_TARGET=fault, FAKE_DRAFTER="slow") as demo:
         until(lambda: len(list(tmp_path.glob("*.stuck"))) == 2)
         assert len(orphans(tmp_path)) == 2
