@@ -7,7 +7,7 @@ from spectre.engine_patches.protocol import Closed, Verdict
 from .link import Announced
 
 PART_COMMITS = 256  # about 10 ms of work
-PROMPT_BYTES = 2048  # take as long to decode as one commit takes to handle
+PROMPT_BYTES = 256  # count as one commit, so that no verdict waits for a long prompt's decoding
 
 Message = Announced | Verdict | Closed
 

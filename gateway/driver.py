@@ -71,7 +71,7 @@ class Driver:
                 for at, (messages, behind) in enumerate(backlog.parts(await self._link.receive())):
                     if at:
                         await asyncio.sleep(0)
-                    self._receive(messages, behind)
+                    await self._receive(messages, behind)
         finally:
             self._caller.close()
             for sequence in self._sequences.prompts:
@@ -109,7 +109,7 @@ class Driver:
         before, self._offers = self._offers, tuple(loan.offer() for loan in self._loans.values())
         return [] if self._offers == before else [TailsChanged(self._offers)]
 
-    def _receive(self, messages: Sequence[backlog.Message], behind: bool) -> None:
+    async def _receive(self, messages: Sequence[backlog.Message], behind: bool) -> None:
         before, events = len(self._sequences.prompts), list[Event]()
         for message in messages:
             if isinstance(message, Verdict):
@@ -119,7 +119,7 @@ class Driver:
             elif isinstance(message, Closed):
                 events.append(self._close(message))
             else:
-                events += self._open(message)
+                events += await self._open(message)
         if len(self._sequences.prompts) != before:
             self._claim()
         self._handle(*events, *([] if behind else self._new_offers()), behind=behind)
@@ -127,12 +127,12 @@ class Driver:
             self._verdicts = 0
             self._keep_within_memory()
 
-    def _open(self, announced: Announced) -> list[Event]:
+    async def _open(self, announced: Announced) -> list[Event]:
         sequence, events = announced.sequence, list[Event]()
         if sequence in self._sequences.prompts:
             events.append(self._close(Closed(sequence=sequence, reason="replaced")))
         note = self._notes.announced(announced.tag)
-        if (opened := self._sequences.admit(announced)) is None:
+        if (opened := await self._sequences.admit(announced)) is None:
             return events
         self._meter.saw(opened)
         events += [Owned(sequence, note.tenant), opened] if note.tenant else [opened]

@@ -6,16 +6,12 @@ from hashlib import blake2b
 
 import msgspec
 
-from spectre.engine_patches.protocol import Count, ProtocolError
-
+from . import prompt_decoding
 from .speculation.lookup import SharedTokens
 from .speculation.reasons import Reason
 
 MAX_TOKENS = 1 << 24  # in distinct prompts, and in answers
-MAX_PROMPT_TOKENS = 1 << 20  # a longer one could not be decoded without stalling other streams
-
-_ARRAY_32 = 0xDD  # MessagePack's marker of an array whose length takes four bytes
-_decode = msgspec.msgpack.Decoder(list[Count]).decode
+MAX_PROMPT_TOKENS = 1 << 20  # one search of a longer one would stall other streams
 
 
 @dataclass(slots=True)
@@ -36,23 +32,20 @@ class PromptStore:
         """Tokens. Answers grow, so it can be negative."""
         return MAX_TOKENS - self._prompt_tokens - sum(self._answers.values())
 
-    def acquire(self, encoded: msgspec.Raw) -> Prompt | Reason:
+    async def acquire(self, encoded: msgspec.Raw) -> Prompt | Reason:
         """Decodes a prompt unless it is held already. `release` has to follow."""
         data = memoryview(encoded)
-        if data[0] == _ARRAY_32 and int.from_bytes(data[1:5]) > MAX_PROMPT_TOKENS:
+        if (length := prompt_decoding.length(data)) > MAX_PROMPT_TOKENS:
             return "prompt_too_long"
         digest = blake2b(data, digest_size=16).digest()
-        if self.room < 0:
+        prompt = self._prompts.get(digest)
+        if self.room < (0 if prompt else length):
             return "memory_limit"
-        if (prompt := self._prompts.get(digest)) is None:
-            try:
-                ids = _decode(data)
-            except msgspec.DecodeError as error:
-                raise ProtocolError(f"malformed prompt: {error}") from None
-            if len(ids) > self.room:
-                return "memory_limit"
-            prompt = self._prompts[digest] = Prompt(SharedTokens.of(ids), digest)
-            self._prompt_tokens += len(ids)
+        if prompt is None:
+            tokens = await prompt_decoding.decode(data)
+            prompt = self._prompts.setdefault(digest, Prompt(tokens, digest))  # or another link's
+        if not prompt.users:
+            self._prompt_tokens += length
         prompt.users += 1
         return prompt
 

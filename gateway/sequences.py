@@ -21,12 +21,12 @@ class Sequences:
         self._held: dict[int, Prompt] = {}
         self._refused: dict[int, Reason] = {}
 
-    def admit(self, announced: Announced) -> Opened | None:
+    async def admit(self, announced: Announced) -> Opened | None:
         """None if it has to go without drafts."""
         sequence = announced.sequence
         full = len(self._held) >= MAX_SEQUENCES
         prompt: Prompt | Reason = (
-            "sequence_limit" if full else self._store.acquire(announced.prompt)
+            "sequence_limit" if full else await self._store.acquire(announced.prompt)
         )
         if not isinstance(prompt, Prompt):
             self.refuse(sequence, prompt)

@@ -5,18 +5,20 @@ import random
 import tracemalloc
 from types import SimpleNamespace
 
+import msgspec
 import pytest
 
 from spectre.engine_patches import protocol
 from spectre.engine_patches.protocol import Closed, Commit, Opened, Step, Verdict
-from spectre.gateway import backlog, prompt_store, sequences
+from spectre.gateway import backlog, prompt_decoding, prompt_store, sequences
 from spectre.gateway.draft_metrics import DraftMetrics
 from spectre.gateway.driver import COUNT_EVERY, Driver
 from spectre.gateway.link import Link
 from spectre.gateway.note import Note, Notes
+from spectre.gateway.prompt_decoding import SLICE
 from spectre.gateway.prompt_store import PromptStore
 from spectre.gateway.speculation import search_budget
-from spectre.gateway.speculation.lookup import MAX_SOUGHT, Lookup
+from spectre.gateway.speculation.lookup import MAX_SOUGHT, Lookup, as_text
 from spectre.gateway.speculation.messages import Settings
 from spectre.gateway.speculation.planner import Planner
 from spectre.gateway.speculation.search_budget import SearchBudget
@@ -97,6 +99,24 @@ async def test_the_samples_of_a_request_share_its_prompt():
     assert held < 4 * len(tokens) * 4  # four copies of it, where each sample had two
     await target.end()
     assert target.store.room == prompt_store.MAX_TOKENS
+
+
+@pytest.mark.parametrize("length", [0, 15, 16, SLICE, SLICE + 1, 2 * SLICE, 70_000])
+async def test_a_prompt_is_decoded_in_slices(length):
+    rand, turns = random.Random(length), 0
+    ids = [rand.randrange(1 << rand.choice([4, 8, 16, 17, 32])) for _ in range(length)]
+    decoding = asyncio.create_task(prompt_decoding.decode(memoryview(msgspec.msgpack.encode(ids))))
+    while not decoding.done():
+        turns += 1
+        await asyncio.sleep(0)
+    assert (list(decoding.result()), decoding.result().text) == (ids, as_text(ids))
+    assert turns >= length // SLICE
+
+
+@pytest.mark.parametrize("bad", [None, "text", [-1], [1, "a"], [1.5] * (SLICE + 1), [1 << 60]])
+async def test_a_malformed_prompt_is_a_protocol_error(bad):
+    with pytest.raises(protocol.ProtocolError, match="malformed frame"):
+        await PromptStore().acquire(msgspec.Raw(msgspec.msgpack.encode(bad)))
 
 
 async def test_the_samples_of_a_request_share_its_prediction():
