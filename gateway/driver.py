@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from spectre.engine_patches.protocol import Closed, Verdict
 
-from . import backlog
+from . import backlog, tasks
 from .caller import Caller
 from .draft_metrics import DraftMetrics
 from .link import Announced, Link
@@ -51,10 +51,11 @@ class Driver:
         self._core = Core(planner, link.hello.vocab_size)
         self._meter = LinkMeter(model, metrics)
         self._sequences = Sequences(store)
-        self._caller = Caller(self, self._sequences.prompts, metrics, self._handle)
+        self._caller = Caller(self, self._sequences.prompts, metrics, self._post)
         self._loans: dict[str, Loan] = {}  # by the tail's URL
         self._offers: tuple[Offer, ...] = ()
-        self._predictions = Predictions(self._handle)
+        self._predictions = Predictions(self._post)
+        self._posted: list[Event] = []
         self._verdicts = 0
 
     @property
@@ -74,6 +75,7 @@ class Driver:
                     await self._receive(messages, behind)
         finally:
             self._caller.close()
+            self._posted.clear()
             for sequence in self._sequences.prompts:
                 self._predictions.close(sequence)
             self._sequences.end()
@@ -156,7 +158,21 @@ class Driver:
             self._claim()
             self._verdicts = COUNT_EVERY  # count again at the next message
 
+    def _post(self, *events: Event) -> None:
+        """A round visits every sequence, so replies that come together share one."""
+        if not self._posted:
+            asyncio.get_running_loop().call_soon(self._handle_posted)
+        self._posted += events
+
+    def _handle_posted(self) -> None:
+        try:
+            if self._posted:
+                self._handle()
+        except Exception as error:
+            tasks.report("link", error)
+
     def _handle(self, *events: Event, behind: bool = False) -> None:
+        events, self._posted = (*self._posted, *events), []
         try:
             self._carry_out(self._core.handle(*events, behind=behind))
         except Exception:

@@ -54,6 +54,9 @@ class Calls:
         self.pending[call.call] = _Pending(call, parts, warm and not busy)
         return call
 
+    def prefills(self, tail: str) -> int:
+        return sum(p.call.tail == tail and not p.call.warm for p in self.pending.values())
+
     def answered(self, drafted: Drafted) -> Iterator[Tally]:
         if (pending := self.pending.get(drafted.call)) is None:
             return

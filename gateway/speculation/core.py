@@ -12,6 +12,7 @@ from .calls import Calls
 from .crowd import Crowd
 from .lookup import Lookup
 from .messages import (
+    MAX_PREFILLS,
     MAX_SEQUENCES,
     CallFailed,
     Cancel,
@@ -236,8 +237,9 @@ class Core:
         for track, want in (*urgent, *self._later(seated, bool(urgent), after_verdict)):
             if track.tail and track.call is None:  # and no draft queues behind a prefill
                 groups[track.tail, track.warm, track.group].append((track, want))
-        for (tail, _, _), group in groups.items():
-            yield self.calls.make(tail, group, self._offers[tail].busy)
+        for (tail, warm, _), group in groups.items():
+            if warm or self.calls.prefills(tail) < MAX_PREFILLS:
+                yield self.calls.make(tail, group, self._offers[tail].busy)
 
     def _later(
         self, seated: Counter[str | None], urgent: bool, after_verdict: bool

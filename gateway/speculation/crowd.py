@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from spectre.engine_patches.protocol import Commit, Draft, Step
 
 from . import rejections
-from .messages import Ask, Call, Cancel, Command, Drafted, Offer, Send, Tally
+from .messages import MAX_PREFILLS, Ask, Call, Cancel, Command, Drafted, Offer, Send, Tally
 from .planner import Planner
 from .records import PROBATION
 from .track import LEAST_WAIT_CAP, Track
@@ -213,8 +213,16 @@ class Crowd:
                 groups[tail, track.warm, track.group].append((track, ask))
         commands: list[Command] = [Send(tuple(drafts))] if drafts else []
         for (tail, warm, _), group in sorted(groups.items(), key=lambda item: not item[0][1]):
-            commands.append(self._call(tail, warm, group, offers[tail].busy))
+            if warm or self._prefills(tail) < MAX_PREFILLS:
+                commands.append(self._call(tail, warm, group, offers[tail].busy))
+                continue
+            for track, _ in group:
+                track.call = None
+                self._due.append(track)
         return commands
+
+    def _prefills(self, tail: str) -> int:
+        return sum(p.call.tail == tail and not p.call.warm for p in self.pending.values())
 
     def _call(self, tail: str, warm: bool, group: list[tuple[Track, Ask]], busy: bool) -> Call:
         number, record = next(self._numbers), self._planner.tail(tail)

@@ -13,6 +13,7 @@ Mode = Literal["auto", "hybrid", "ordinary", "parallel"]
 
 MAX_SEQUENCES = 8192  # further ones are decoded without drafts
 READING_SECONDS = 0.1  # what a call that reads a prompt is taken to need
+MAX_PREFILLS = 4  # calls in flight on one tail that read prompts; further prompts share the next
 
 
 class Settings(Struct, frozen=True):

@@ -115,3 +115,11 @@ def test_the_target_stops_waiting_when_the_tail_is_gone_and_drafts_return_with_i
     core.handle(verdict(0, 50))
     assert sent(core.handle(offers(), CallFailed(2))) == [(1, (), False)]
     assert asks(core.handle(verdict(1, 51), offers("a"))) == [Ask(1, (50, 51), 4, 2)]
+
+
+def test_prompts_that_arrive_one_by_one_share_a_call_once_a_few_are_being_read():
+    core = start("auto")
+    first = [ask.sequence for number in range(1, 9) for ask in asks(core.handle(opened(number)))]
+    assert first == [1, 2, 3, 4]
+    (call,) = [c for c in core.handle(drafted(1, 10)) if isinstance(c, Call) and not c.warm]
+    assert [ask.sequence for ask in call.asks] == [5, 6, 7, 8]
