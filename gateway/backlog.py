@@ -6,7 +6,7 @@ from spectre.engine_patches.protocol import Closed, Verdict
 
 from .link import Announced
 
-PART_COMMITS = 256  # about 10 ms of work
+PART_COMMITS = 160  # a step of 128 sequences and a few prefills, in about 10 ms
 PROMPT_BYTES = 256  # count as one commit, so that no verdict waits for a long prompt's decoding
 
 Message = Announced | Verdict | Closed

@@ -26,6 +26,7 @@ from .endpoint import Endpoint
 
 MAX_BACKLOG = 8 << 20  # bytes that the engine may leave unread
 DRAFTS_PER_FRAME = 512  # keeps a frame under the engine's limit
+FRAMES_AT_ONCE = 64  # of a backlog, after which other tasks get a turn
 
 
 class LinkError(Exception):
@@ -82,7 +83,10 @@ class Link:
                 data = await self._response.content.readany()
             if not data:
                 raise LinkError("unreachable", "the engine closed the link")
-            self._inbox += self._frames.feed(data)
+            for message in self._frames.feed(data):
+                self._inbox.append(message)
+                if len(self._inbox) % FRAMES_AT_ONCE == 0:
+                    await asyncio.sleep(0)
 
     async def _greet(self, response: aiohttp.ClientResponse) -> None:
         self._response = response
