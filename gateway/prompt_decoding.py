@@ -31,10 +31,9 @@ async def decode(data: memoryview) -> SharedTokens:
             if (found := _SLICE.match(data, start)) is None:
                 raise ProtocolError("malformed frame: a prompt holds something other than ids")
             count, end = SLICE, found.end()
+        header = bytes([_ARRAY_16]) + count.to_bytes(2)
         try:
-            piece = SharedTokens.of(
-                _decode(b"%c%b%b" % (_ARRAY_16, count.to_bytes(2), data[start:end]))
-            )
+            piece = SharedTokens.of(_decode(header + data[start:end]))
         except msgspec.DecodeError as error:
             raise ProtocolError(f"malformed frame: in a prompt, {error}") from None
         tokens += piece
