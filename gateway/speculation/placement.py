@@ -21,6 +21,7 @@ BUSY_SHARE = 0.25  # of a tail's yield, while its own users have it
 def place(tracks: Iterable[Track], offers: dict[str, Offer], planner: Planner) -> None:
     """Older sequences come first, and keep their seats."""
     seats, tokens = Counter[str](), Counter[str]()
+    gains: dict[tuple[str, int, float], float] = {}  # most sequences of a large batch share theirs
 
     def size(track: Track, offer: Offer) -> int:
         return min(track.prompt_tokens + len(track.output), offer.window)
@@ -35,8 +36,11 @@ def place(tracks: Iterable[Track], offers: dict[str, Offer], planner: Planner) -
         tokens[offer.tail] += sign * size(track, offer)
 
     def promise(track: Track, offer: Offer) -> float:
-        gain = planner.promise(track, offer.tail, 1 + seats[offer.tail])
-        return gain * BUSY_SHARE if offer.busy else gain
+        sequences = 1 + seats[offer.tail]
+        key = offer.tail, sequences, planner.tail(offer.tail).acceptance_for(track)
+        if key not in gains:
+            gains[key] = planner.promise(track, offer.tail, sequences)
+        return gains[key] * BUSY_SHARE if offer.busy else gains[key]
 
     restless = []
     for track in tracks:
