@@ -14,9 +14,10 @@ from aiohttp import web
 
 from spectre.gateway.accelerator import Accelerator, Shadowed, Tail, Target
 from spectre.gateway.config import Config, Model
-from spectre.gateway.listeners import BACKLOG, Listeners
+from spectre.gateway.listeners import Listeners
 from spectre.gateway.metrics import Metrics
 from spectre.gateway.own_routes import OWN_PREFIX, OwnRoutes
+from spectre.gateway.proxy.acceptor import Acceptor
 from spectre.gateway.proxy.client import Client, Written
 from spectre.gateway.proxy.errors import GatewayError
 from spectre.gateway.proxy.fleet import Fleet, Service
@@ -60,7 +61,7 @@ class Gateway:
         self._tls: ssl.SSLContext | None = None
         self._main = web.Server(self._handle, handler_cancellation=True)
         self._status = web.Server(self._handle_status, handler_cancellation=True)
-        self._servers: list[asyncio.Server] = []  # the main one first
+        self._acceptors: list[Acceptor] = []  # the main one first
 
     async def start(self, listeners: Listeners) -> None:
         await self.apply(self.config)
@@ -69,9 +70,9 @@ class Gateway:
             front = server_context(self.config.tls)
             # Each handshake moves to the newest context, which is how certificates are renewed.
             front.sni_callback = lambda connection, *_: setattr(connection, "context", self._tls)
-        await self._listen(self._main, listeners.main, front)
+        self._listen(self._main, listeners.main, front)
         if listeners.status:
-            await self._listen(self._status, listeners.status, None)
+            self._listen(self._status, listeners.status, None)
         await self.own.start()
 
     async def apply(self, config: Config) -> None:
@@ -92,7 +93,7 @@ class Gateway:
         """Turns readiness off, accepts for a moment longer, and waits for open requests."""
         self.proxy.draining = True
         await asyncio.sleep(self.config.shutdown.delay)
-        self._servers[0].close()
+        self._acceptors[0].close()
         await asyncio.sleep(_DRAIN_POLL_SECONDS)  # for requests on connections just accepted
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(self.config.shutdown.drain):
@@ -101,8 +102,8 @@ class Gateway:
 
     async def close(self) -> None:
         self.own.close()
-        for server in self._servers:
-            server.close()
+        for acceptor in self._acceptors:
+            acceptor.close()
         if self.proxy.budget.requests:
             logger.warning("cutting %d open requests", self.proxy.budget.requests)
         for connection in (*self._main.connections, *self._status.connections):
@@ -118,14 +119,11 @@ class Gateway:
         transports = (connection.transport for connection in self._main.connections)
         return any(transport and transport.get_write_buffer_size() for transport in transports)
 
-    async def _listen(
-        self, server: web.Server, sock: socket.socket, tls: ssl.SSLContext | None
-    ) -> None:
-        def accept() -> Client:
+    def _listen(self, server: web.Server, sock: socket.socket, tls: ssl.SSLContext | None) -> None:
+        def make_client() -> Client:
             return Client(server, self.config.limits.headers, self.proxy.connections)
 
-        loop = asyncio.get_running_loop()
-        self._servers.append(await loop.create_server(accept, sock=sock, ssl=tls, backlog=BACKLOG))
+        self._acceptors.append(Acceptor(sock, tls, make_client, self.proxy.connections))
 
     def _configure_drafting(self) -> None:
         services = self.fleet.services.values()

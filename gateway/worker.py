@@ -11,6 +11,7 @@ from typing import Any
 import uvloop
 
 from spectre.gateway import reload
+from spectre.gateway.causes import describe
 from spectre.gateway.config import Config
 from spectre.gateway.listeners import Listeners
 from spectre.gateway.proxy.shortage import shortage
@@ -108,7 +109,7 @@ async def keep_current(gateway: Gateway, source: ConfigSource, hangup: asyncio.E
             if shortage(failure):
                 continue  # a reload that is due stays so
             logger.exception("the reload failed")
-            error = f"the reload failed: {failure!r}"
+            error = f"the reload failed: {describe(failure)}"
         due = False
         gateway.report(error)
         gateway.metrics.reloads.labels("refused" if error else "applied").inc()

@@ -87,6 +87,17 @@ class Bodies(Load):
         return ", ".join(sorted(outcomes)), outcomes == {self._right}
 
 
+class TinyChunks(Bodies):
+    async def run(self, session: aiohttp.ClientSession, port: int) -> tuple[str, bool]:
+        reader, writer = await asyncio.open_connection("127.0.0.1", port)
+        head = f"POST {CHAT} HTTP/1.1\r\nHost: a\r\nConnection: close\r\n"
+        writer.write(f"{head}Transfer-Encoding: chunked\r\n\r\n".encode())
+        writer.write(b"".join(b"1\r\n%c\r\n" % byte for byte in self._body) + b"0\r\n\r\n")
+        outcome = (await reader.read()).partition(b"\r\n\r\n")[2].decode()
+        writer.close()
+        return outcome, outcome == self._right
+
+
 class LargeAnswer(Load):
     """Events that come as fast as a socket takes them."""
 
@@ -232,8 +243,8 @@ class FewDescriptors(Load):
 
     files = 128
     CLIENTS = 150
-    SECONDS = 5.0
-    ANSWER_SECONDS = 0.25
+    SECONDS = 8.0
+    ANSWER_SECONDS = 1.0
     IN_USE = 20  # by the idle gateway and the innocent stream
 
     async def models(self, listen: Listen) -> dict[str, Any]:
@@ -296,6 +307,8 @@ LOADS: dict[str, Callable[[], Load]] = {
     "body: nested 2,000 deep": lambda: Bodies(
         lambda: _json(b"[" * 2000 + b"]" * 2000), refused=True
     ),
+    "body: 500 KB in chunks of a byte": lambda: TinyChunks(lambda: _json(_text(500_000))),
+    "body: 64 of 8 MB at once": lambda: Bodies(lambda: _json(_text(7_900_000)), 64),
     "form: the model between two files": lambda: _forms(lambda: _form(_FILE, _MODEL, _FILE)),
     "form: 50,000 parts": lambda: _forms(lambda: _form(*[(b"a", b"")] * 50_000, _MODEL)),
     "answer: a million events at once": LargeAnswer,

@@ -8,9 +8,10 @@ from typing import NamedTuple
 import aiohttp
 from aiohttp import web
 
+from spectre.gateway.causes import describe
 from spectre.gateway.proxy.errors import GatewayError
 from spectre.gateway.proxy.inquiry import TIMEOUT_SECONDS, cors_headers
-from spectre.gateway.proxy.replica import Replica, describe
+from spectre.gateway.proxy.replica import Replica
 
 _MAX_KEPT = 1 << 20  # of one replica's answer
 _MAX_QUOTED = 200

@@ -1,6 +1,7 @@
 """What open requests may hold, and reading a body within it."""
 
 import asyncio
+import contextlib
 
 from aiohttp import HttpVersion11, web
 from aiohttp.http import HttpProcessingError
@@ -11,6 +12,7 @@ from spectre.gateway.proxy.errors import GatewayError
 
 BODY_SILENCE_SECONDS = 60.0
 _SMALL_PIECE = 16 << 10  # one under this grows by the next, so that a trickle makes no long list
+_LARGE_PIECE = 64 << 10
 _HEADROOM = 8 << 20
 
 
@@ -20,6 +22,7 @@ class Budget:
         self.requests = 0
         self.buffered = 0
         self._metrics = metrics
+        self.turn = asyncio.Lock()  # large uploads read one at a time, between turns of the loop
         self._unprobed = 0  # bytes read since memory was last seen to be free
 
     def open(self) -> None:
@@ -92,6 +95,8 @@ class Upload:
                     piece = await content.readany()
                 self._add(piece)
                 self._budget.probe_memory(len(piece))
+                if not content.at_eof():
+                    await self._let_others_run(len(piece))
         except TimeoutError:
             message = f"no part of the body arrived for {BODY_SILENCE_SECONDS:g} seconds"
             raise GatewayError(408, "body_timeout", message) from None
@@ -116,6 +121,11 @@ class Upload:
         """What reading the body holds now, so that the next body may be refused for it."""
         self._budget.hold(size - self._inflated)
         self._inflated = size
+
+    async def _let_others_run(self, read: int) -> None:
+        """Reading does not wait while aiohttp has more to parse, as it has for tiny chunks."""
+        async with self._budget.turn if read >= _LARGE_PIECE else contextlib.nullcontext():
+            await asyncio.sleep(0)
 
     def _add(self, piece: bytes) -> None:
         self._budget.check(self.size + len(piece), len(piece))

@@ -21,6 +21,7 @@ logger = logging.getLogger("spectre.proxy")
 STALL_SECONDS = 600.0  # for a client that reads nothing
 _IDLE_SECONDS = 3630.0  # longer than any load balancer's, so that it always closes first
 _LINGER_SECONDS = 1.0
+_READ_AHEAD = 32 << 10  # aiohttp stops reading an upload at twice this, until it is taken
 _FIRST_REQUEST_SECONDS = 1.0  # a new connection counts as idle only after this
 # What `Client` and a relay need of aiohttp's handler beyond its documented interface: whether a
 # request's head is complete, and a WebSocket's bytes unparsed.
@@ -51,6 +52,7 @@ class Client(web.RequestHandler):
             max_line_size=max_head,
             max_field_size=max_head,
             max_headers=256,
+            read_bufsize=_READ_AHEAD,
         )
         self.sender: Sender | None = None
         self.congested = False
@@ -71,7 +73,6 @@ class Client(web.RequestHandler):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
-        self._connections.opened(self)
         self._greeting = asyncio.get_running_loop().call_later(_FIRST_REQUEST_SECONDS, self._rest)
 
     def _rest(self) -> None:

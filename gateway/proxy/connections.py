@@ -2,9 +2,11 @@
 
 import resource
 from collections import OrderedDict
+from collections.abc import Callable
 from typing import Protocol
 
 RESERVED_DESCRIPTORS = 32  # the process's own, and those of links, health checks and refusals
+_REFUSALS = 8  # connections beyond the capacity, so that a client who does not fit is told so
 
 
 class Connection(Protocol):
@@ -24,6 +26,13 @@ class Connections:
         self._open: set[Connection] = set()
         # The longest idle first. One may have begun another request since it was put here.
         self._idle: OrderedDict[Connection, None] = OrderedDict()
+        self._waiting: list[Callable[[], None]] = []
+
+    def is_full(self) -> bool:
+        return len(self._open) >= self.capacity + _REFUSALS
+
+    def call_with_room(self, callback: Callable[[], None]) -> None:
+        self._waiting.append(callback)
 
     def opened(self, connection: Connection) -> None:
         self.capacity = _capacity()  # `prlimit` changes that of a running process
@@ -39,6 +48,8 @@ class Connections:
         self._open.discard(connection)
         self._idle.pop(connection, None)
         self.crowded = len(self._open) > self.capacity
+        while self._waiting and not self.is_full():
+            self._waiting.pop()()
 
     def trim(self) -> None:
         self.close_idle(len(self._open) - self.capacity)

@@ -3,17 +3,18 @@
 import asyncio
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import aiohttp
 
+from spectre.gateway.causes import describe
 from spectre.gateway.config import Config, Model
 from spectre.gateway.endpoint import Endpoint
 from spectre.gateway.metrics import Metrics
 from spectre.gateway.proxy.balance import Balancer
 from spectre.gateway.proxy.errors import unknown_model
-from spectre.gateway.proxy.replica import Replica, describe, endpoint_of
+from spectre.gateway.proxy.replica import Replica, endpoint_of
 from spectre.gateway.proxy.resolve import is_address, resolve
 from spectre.gateway.tasks import keep_running
 
@@ -124,6 +125,11 @@ class Fleet:
                         replicas[endpoint.url] = self._replicas[key] = replica
             balancer = self.services[name].balancer if name in self.services else Balancer()
             services[name] = Service(name, model, (*replicas.values(),), name in tails, balancer)
+        # Two spellings of one server, such as localhost and 127.0.0.1, meet only in its address.
+        lent = {replica.endpoint.url for name in tails for replica in services[name].replicas}
+        for name, service in services.items():
+            if any(replica.endpoint.url in lent for replica in service.replicas):
+                services[name] = replace(service, is_tail=True)
         for replica in before.values():
             replica.pool.close()
             self._watchers.pop(replica).cancel()

@@ -11,6 +11,7 @@ from aiohttp import web
 
 from spectre.engine_patches.protocol import TAG_HEADER
 from spectre.gateway.accelerator import Accelerator
+from spectre.gateway.causes import describe
 from spectre.gateway.config import Config
 from spectre.gateway.metrics import Metrics
 from spectre.gateway.note import Note
@@ -25,7 +26,7 @@ from spectre.gateway.proxy.errors import GatewayError
 from spectre.gateway.proxy.fleet import Fleet, Service
 from spectre.gateway.proxy.inquiry import Inquiry
 from spectre.gateway.proxy.relay import Outcome, Relay
-from spectre.gateway.proxy.replica import Replica, describe
+from spectre.gateway.proxy.replica import Replica
 from spectre.gateway.proxy.responses import Responses
 from spectre.gateway.proxy.routes import Kind, classify
 from spectre.gateway.proxy.shortage import shortage

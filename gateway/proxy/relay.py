@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from spectre.gateway.proxy.call import Call
 
 _ONE_WRITE = 64 << 10  # up to here, joining head and body is cheaper than a second buffer
+_LARGE_READ = 128 << 10  # after one, the loop would read on for megabytes before it turns
 
 
 class Outcome(Enum):
@@ -87,7 +88,7 @@ class Relay:
             asyncio.get_running_loop().call_soon(self._send_piece)
 
     def engine_sent(self, data: bytes) -> None:
-        head = b""
+        head, size = b"", len(data)
         try:
             if (body := self._body) is None:
                 if (begun := self._begin(data)) is None:
@@ -108,6 +109,13 @@ class Relay:
             watch(content)
         if body.done:
             self._finish(Outcome.WHOLE)
+        elif size >= _LARGE_READ:
+            self._upstream.transport.pause_reading()
+            asyncio.get_running_loop().call_soon(self._read_on)
+
+    def _read_on(self) -> None:
+        if not self._paused and not self._upstream.transport.is_closing():
+            self._upstream.transport.resume_reading()
 
     def _write(self, data: bytes) -> bool:
         transport = self._client.transport

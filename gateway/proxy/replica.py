@@ -2,13 +2,12 @@
 
 import asyncio
 import logging
-import os
-import ssl
 from collections.abc import Callable
 
 import aiohttp
 import msgspec
 
+from spectre.gateway.causes import describe
 from spectre.gateway.config import Address, Model, Url
 from spectre.gateway.endpoint import Endpoint
 from spectre.gateway.proxy.shortage import shortage
@@ -38,20 +37,6 @@ def endpoint_of(model: Model, url: Url, host: str) -> Endpoint:
     if url.scheme == "http":
         return Endpoint(at, model.key)
     return Endpoint(at, model.key, client_context(model.ca), url.address.host)
-
-
-def describe(error: BaseException) -> str:
-    if isinstance(error, aiohttp.ClientConnectorCertificateError):
-        error = error.certificate_error
-    elif isinstance(error, aiohttp.ClientConnectorError):
-        error = error.os_error
-    if isinstance(error, ssl.SSLCertVerificationError):
-        return f"its certificate is refused ({error.verify_message}); see `ca_file`"
-    if isinstance(error, TimeoutError):
-        return "it does not answer in time"
-    if isinstance(error, ConnectionError) and error.errno:
-        return os.strerror(error.errno).lower()
-    return str(error)[:200] or type(error).__name__
 
 
 async def read_some(response: aiohttp.ClientResponse, limit: int = _MAX_LISTING) -> bytes:

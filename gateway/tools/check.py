@@ -8,8 +8,9 @@ from pathlib import Path
 import aiohttp
 
 from spectre.gateway import config_file
+from spectre.gateway.causes import describe
 from spectre.gateway.config import Config, ConfigError, Url
-from spectre.gateway.proxy.replica import describe, endpoint_of
+from spectre.gateway.proxy.replica import endpoint_of
 from spectre.gateway.proxy.resolve import resolve
 from spectre.gateway.tools.diagnosis import Examination, Report
 from spectre.gateway.tools.terminal import note, printable

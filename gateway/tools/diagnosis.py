@@ -10,13 +10,14 @@ from typing import Any
 import aiohttp
 
 from spectre.engine_patches import protocol, sglang_support
+from spectre.gateway.causes import describe
 from spectre.gateway.config import Config, Url
 from spectre.gateway.drafters import sglang
 from spectre.gateway.drafters.base import DrafterError
 from spectre.gateway.drafters.probe import probe
 from spectre.gateway.endpoint import Endpoint
 from spectre.gateway.link import LinkError, probe_link
-from spectre.gateway.proxy.replica import describe, health, read_some
+from spectre.gateway.proxy.replica import health, read_some
 from spectre.gateway.tools.tail_advice import advice, describe_tail
 from spectre.gateway.vocabulary.base import VocabularyError
 from spectre.gateway.vocabulary.load import load_vocabulary

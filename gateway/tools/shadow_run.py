@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from tqdm import tqdm
 
 from spectre.gateway.accelerator import Accelerator, Shadowed, Tail
+from spectre.gateway.causes import describe
 from spectre.gateway.config import Config
-from spectre.gateway.proxy.replica import describe, endpoint_of
+from spectre.gateway.proxy.replica import endpoint_of
 from spectre.gateway.proxy.resolve import resolve
 from spectre.gateway.shadow.exchange import Skip
 from spectre.gateway.shadow.measures import Findings, TargetPace

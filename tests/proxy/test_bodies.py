@@ -241,6 +241,12 @@ async def test_a_long_body_keeps_its_prefix_its_prediction_and_an_inner_priority
     assert (await read(tiny_until_its_end)).priorities == (envelope._UNUSABLE,)
 
 
+async def count_turns(counts):
+    while True:
+        await asyncio.sleep(0)
+        counts.append(0)
+
+
 @pytest.mark.parametrize("case", ["lone surrogate", "gzip of arrays", "zstd", "between two files"])
 async def test_bodies_share_one_window_in_each_turn_of_the_loop(two, monkeypatch, case):
     """With no time for a second window, so that the test counts and does not time."""
@@ -252,14 +258,9 @@ async def test_bodies_share_one_window_in_each_turn_of_the_loop(two, monkeypatch
         fed[-1] += len(window)
         feed(scan, window)
 
-    async def count_turns():
-        while True:
-            await asyncio.sleep(0)
-            fed.append(0)
-
     monkeypatch.setattr(envelope._Scan, "feed", counted)
     body, headers = READABLE[case]()
-    counting = asyncio.create_task(count_turns())
+    counting = asyncio.create_task(count_turns(fed))
     answers = await asyncio.gather(*(front.ask(body=body, headers=headers) for _ in range(3)))
     counting.cancel()
     assert [got.json["from"] for got in answers] == ["second"] * 3
@@ -279,6 +280,24 @@ async def test_a_large_body_is_never_copied_or_written_whole(front, engine, monk
     assert (await front.ask(body=body)).status == 200
     assert engine.seen[0].body == body
     assert 0 < max(queued) < 2 * MB
+
+
+async def test_a_flood_from_an_engine_is_read_once_in_each_turn_of_the_loop(
+    front, engine, monkeypatch
+):
+    sent, read = relay.Relay.engine_sent, [0]
+
+    def counted(self, data):
+        read[-1] += len(data)
+        sent(self, data)
+
+    monkeypatch.setattr(relay.Relay, "engine_sent", counted)
+    engine.reply = answer(bytes(30 * MB))
+    counting = asyncio.create_task(count_turns(read))
+    got = await front.ask(body={})
+    counting.cancel()
+    assert len(got.body) == 30 * MB
+    assert max(read) <= 256 << 10
 
 
 async def test_an_answer_before_the_bodys_end_passes_and_the_connection_is_not_reused(serve):

@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import json
 import re
+import socket
 
 import pytest
 
@@ -195,7 +196,7 @@ async def test_another_engine_may_serve_a_model_but_is_no_target(check, engine, 
 async def test_every_server_that_is_down_is_named(check, engines, monkeypatch):
     async def resolve(host):
         if host == "absent.test":
-            raise OSError("no such name")
+            raise socket.gaierror(socket.EAI_NONAME, "no such name")
         return (host,)
 
     monkeypatch.setattr(check_module, "resolve", resolve)
@@ -205,5 +206,5 @@ async def test_every_server_that_is_down_is_named(check, engines, monkeypatch):
     urls = [free_port(), starting.url, garbled.url, "absent.test:1"]
     status, text = await check({"m": {"urls": urls}})
     assert (status, text.count("FAULT")) == (1, 4)
-    for expected in ("connection refused", "/ready answers 503", "be reached", "no such name"):
+    for expected in ("connection refused", "/ready answers 503", "be reached", "no address"):
         assert expected in text

@@ -220,7 +220,8 @@ async def test_a_name_is_its_addresses_and_is_resolved_again(serve, engines, mon
     monkeypatch.setattr(fleet, "RESOLVE_SECONDS", 0.01)
     front = await serve(models={"big": {"urls": f"http://pods.test:{one.port}"}})
     assert (await front.ask(body={})).error == (503, "engine_unavailable")
-    assert (await front.ask("/spectre/status")).json["unresolved"] == {"pods.test": "no such name"}
+    unresolved = (await front.ask("/spectre/status")).json["unresolved"]
+    assert unresolved == {"pods.test": "its name has no address"}
 
     async def serving(*addresses):
         records[:] = addresses
@@ -239,3 +240,10 @@ async def test_a_name_is_its_addresses_and_is_resolved_again(serve, engines, mon
 
 async def test_localhost_is_one_replica():
     assert await resolve("localhost") == ("127.0.0.1",)
+
+
+async def test_a_tail_under_another_spelling_is_guarded_too(serve, pair, tail):
+    front = await serve(models=pair | {"other": {"urls": f"http://localhost:{tail.port}"}})
+    await until(lambda: front.replicas("other"))
+    got = await front.ask(body={"model": "other", "priority": 1 << 30})
+    assert got.error == (400, "invalid_priority")

@@ -25,13 +25,6 @@ def no_descriptors(*args, **kwargs):
     raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
 
 
-async def outcome(connection):
-    try:
-        return await connection.message()
-    except (asyncio.IncompleteReadError, ConnectionError):
-        return None
-
-
 def assert_calm(front):
     assert not [line for line in front.logged() if line["level"] != "info"]
 
@@ -50,12 +43,12 @@ async def test_with_128_descriptors_what_fits_is_served(launch, engine):
     # All at once, with answers that are held back until each has been admitted or shed.
     engine.reply, before = None, len(engine.seen)
     clients = [await front.begin(body={}) for _ in range(150)]
-    waiting = [asyncio.create_task(outcome(each)) for each in clients]
+    waiting = [asyncio.create_task(each.message()) for each in clients]
     await until(lambda: sum(task.done() for task in waiting) + len(engine.seen) - before == 150)
     admitted = len(engine.seen) - before
-    assert fit // 2 <= admitted <= fit
+    assert admitted == fit
     shed = [(each, task) for each, task in zip(clients, waiting, strict=True) if task.done()]
-    refusals = [(each, task.result()) for each, task in shed if task.result()]
+    refusals = [(each, task.result()) for each, task in shed]
     assert {got.error for _, got in refusals} == {(503, "gateway_overloaded")}
     for each, got in refusals:
         assert got.get("connection") == "close"
@@ -63,7 +56,7 @@ async def test_with_128_descriptors_what_fits_is_served(launch, engine):
     assert (await front.ask("/spectre/ready")).status == 200
     for _ in range(admitted):
         await (await engine.next()).send(answer())
-    statuses = [got.status for got in await asyncio.gather(*waiting) if got]
+    statuses = [got.status for got in await asyncio.gather(*waiting)]
     assert statuses.count(200) == admitted
     assert_calm(front)
 
@@ -74,13 +67,7 @@ async def test_connections_that_say_nothing_are_given_up(launch, engine):
     resource.prlimit(front.process.pid, resource.RLIMIT_NOFILE, (128, 128))
     for _ in range(150):
         await front.connect()
-
-    async def served():
-        got = await outcome(await front.begin(body={}))
-        await asyncio.sleep(0.1)
-        return got and got.status == 200
-
-    await until(served)
+    assert (await front.ask(body={})).status == 200
     assert_calm(front)
 
 
