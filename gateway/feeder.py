@@ -18,7 +18,7 @@ from .driver import Driver
 from .endpoint import Endpoint
 from .ledger import Ledger
 from .link import LinkError, connect
-from .loan import Pairing, sharing, translating
+from .loan import Pairing, path_reason, sharing, translating
 from .note import Notes
 from .prompt_store import PromptStore
 from .speculation.messages import Settings
@@ -147,6 +147,7 @@ class Feeder:
             "engine": facts and facts.kind,
             "plugin": bool(facts and facts.plugin),
             "path": pairing.path if isinstance(pairing, Pairing) else None,
+            "path_reason": path_reason(pairing) if isinstance(pairing, Pairing) else None,
             "hazards": list(facts.hazards) if facts else [],
             "lend": watch.tail.lend,
             "max_slowdown": watch.tail.terms.max_slowdown,

@@ -51,6 +51,18 @@ def sharing(
     return Pairing(watch, engine, compressor, target)
 
 
+def path_reason(pairing: Pairing) -> str | None:
+    """Why a pair with one fingerprint is mapped, or has not been compared."""
+    if pairing.path not in ("ids", "mapped"):
+        return None
+    if pairing.target is None:
+        return "special tokens are not compared without the target's vocabulary"
+    theirs = pairing.watch.vocabulary(pairing.engine)
+    if theirs.vocabulary is None:
+        return f"special tokens are not compared without its vocabulary: {theirs.problem}"
+    return difference(pairing.target, theirs.vocabulary)
+
+
 def translating(
     watch: TailWatch, engine: Engine, compressor: Compressor, target: Vocabulary
 ) -> Pairing | str:

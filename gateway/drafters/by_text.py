@@ -63,12 +63,14 @@ class ByText:
         self._streams.pop(stream, None)
 
     async def draft(self, requests: Sequence[Request]) -> list[Guess]:
-        return await together(self._draft(self._streams.get(r.stream), r) for r in requests)
+        states = [self._streams.get(request.stream) for request in requests]
+        if self._way is None and any(states):
+            await together([self._learn()])
+        return await together(map(self._draft, states, requests))
 
     async def _draft(self, state: _Stream | None, request: Request) -> Guess:
-        if state is None:
+        if state is None or (way := self._way) is None:
             return Guess(())
-        way = self._way or await self._learn()
         lead, undecided = await state.prompt.converted()
         if len(lead) > LONG:  # each call carries the whole text
             async with self._turn:
@@ -96,25 +98,25 @@ class ByText:
         return Guess(ids[: request.count], confidences[: request.count], usage=completion.usage)
 
     async def _convert(self, prompt: Sequence[int]) -> tuple[bytes, bool]:
-        way = await self._learn()
-        text, undecided = await way.bridge.text(prompt)
-        for bos in way.unwritten:
+        assert self._way
+        text, undecided = await self._way.bridge.text(prompt)
+        for bos in self._way.unwritten:
             text = text.removeprefix(bos)
         return text, undecided
 
-    async def _learn(self) -> _Way:
+    async def _learn(self) -> None:
         async with self._learning:
             self._way = self._way or await _learn(self._engine, self._target, self._tail)
-            return self._way
 
 
-async def _learn(engine: Engine, target: Vocabulary, tail: Vocabulary | None) -> _Way:
-    counts: dict[str, int] = {}
+async def _learn(engine: Engine, target: Vocabulary, tail: Vocabulary | None) -> _Way | None:
+    """None where the tail had no room for a probe."""
+    replies: dict[str, Completion] = {}
 
     async def count(text: str) -> int:
-        if text not in counts:
-            counts[text] = (await engine.complete(text, 1, None)).usage.prompt
-        return counts[text]
+        if text not in replies:
+            replies[text] = await engine.complete(text, 1, None)
+        return replies[text].usage.prompt
 
     async def count_here(text: str) -> int:
         return len(await tail.encode(text)) if tail else await count(text)
@@ -128,7 +130,10 @@ async def _learn(engine: Engine, target: Vocabulary, tail: Vocabulary | None) ->
         bridge = await to_text(target, await learn_template(engine.render), knows_end)
     # Most servers add BOS to a text, so one that does not count its tokens is taken to.
     starts = [b"".join(each.spell(each.start)) for each in (target, tail) if each]
-    return _Way(bridge, habits, () if await count("a") == 1 else (*starts, *BOS))
+    unwritten = () if await count("a") == 1 else (*starts, *BOS)
+    counted = [bool(reply.usage.prompt) for reply in replies.values()]
+    answered = all(counted) if any(counted) else any(reply.text for reply in replies.values())
+    return _Way(bridge, habits, unwritten) if answered else None
 
 
 def _pieces(

@@ -121,4 +121,4 @@ def _changed(target: Vocabulary, tail: Vocabulary) -> list[int]:
 
 
 def _name(piece: bytes) -> str:
-    return repr(piece.decode(errors="replace")[:48]) if piece else "not known"
+    return repr(piece.decode(errors="replace")[:48]) if piece else "missing"

@@ -11,7 +11,7 @@ from .reasoning import TAG, THINK, Marks, Mode
 
 Role = Literal["system", "user", "assistant"]  # a tool's result counts as the user's
 
-SCAN = 1 << 15  # bytes that are searched between two turns of the event loop
+SCAN = 1 << 13  # bytes that are searched between two turns of the event loop
 LONGEST_HEADER = 512  # bytes
 ANY = b"\0"  # in a header, the place of a tool's name or a call's id
 # Tokens that start a text. No route names a model's own.
@@ -52,8 +52,8 @@ class Template:
     turn_end: bytes = b""
     tags: frozenset[bytes] = frozenset()  # all that it writes
     marks: Marks | None = None  # None: it writes no reasoning markers
-    opened: bytes = THINK.open  # starts the reasoning
-    closing: bytes = THINK.close  # ends it
+    opened: bytes = THINK.open + b"\n"  # starts the reasoning
+    closing: bytes = b"\n" + THINK.close + b"\n\n"  # ends it
     closed: bytes = b""  # starts an answer that has none
 
     @property

@@ -97,6 +97,11 @@ async def test_each_tail_gets_its_own_markers_for_either_mode(theirs, thinks, an
     assert on.endswith(thinks) and off.endswith(answers) and off.count("Whose?") == 1
 
 
+async def test_a_tail_that_cannot_think_sees_the_targets_reasoning_as_text(families):
+    seen = await shown(families, "r1-distill", "qwen2", answer="Hm</think>So")
+    assert seen.endswith(ASKED + "<think>\nHm</think>So")
+
+
 @pytest.mark.parametrize("theirs", ["qwen3", "llama3"])
 @pytest.mark.parametrize("ours", ["gpt-oss", "llama3", "v3.1", "v4", "r1-distill", "qwen2"])
 async def test_a_tools_result_is_never_the_assistants(ours, theirs, families):
