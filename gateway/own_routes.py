@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from aiohttp import web
 
+from spectre.gateway import tasks
 from spectre.gateway.page.document import page
 from spectre.gateway.page.history import History
 from spectre.gateway.page.overview import overview
@@ -30,7 +31,7 @@ class OwnRoutes:
         self._recording: asyncio.Task[None] | None = None
 
     async def start(self) -> None:
-        self._recording = asyncio.create_task(self._recorder.run())
+        self._recording = tasks.keep_running(self._recorder.run, "page history")
         if self._peers:
             self._server = await self._peers.serve(self._view)
 
@@ -106,10 +107,11 @@ class OwnRoutes:
         return None
 
     def status(self) -> Status:
-        gateway = self._gateway
+        gateway, problem = self._gateway, self._not_ready()
         return {
             "version": _VERSION,
-            "ready": self._not_ready() is None,
+            "ready": problem is None,
+            "problem": problem,
             "workers": 1,
             "in_flight": gateway.proxy.budget.requests,
             "buffered_bytes": gateway.proxy.budget.buffered,
@@ -125,6 +127,7 @@ class OwnRoutes:
             "drafters": service.config.drafters,
             "speculate": service.config.speculate,
             "shadow": self._gateway.shadows.status(service.name),
+            "shadow_skipped": self._gateway.shadows.skipped(service.name),
             "replicas": [
                 {
                     "url": replica.endpoint.url,

@@ -60,6 +60,8 @@ def add(total: Status, other: Status) -> None:
         if theirs := other["models"].get(name):
             _add_each(model["replicas"], theirs["replicas"], _add_replica)
             _add_each(model["shadow"] or [], theirs["shadow"] or [], _add_candidate)
+            if skipped := theirs.get("shadow_skipped"):
+                model["shadow_skipped"] = _sum(model["shadow_skipped"] or {}, skipped)
 
 
 def _sum(ours: dict[str, int], theirs: dict[str, int]) -> dict[str, int]:

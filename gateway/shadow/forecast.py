@@ -12,6 +12,7 @@ import time
 
 import msgspec
 
+from .. import tasks
 from ..speculation.profile import Profile
 
 logger = logging.getLogger(__name__)
@@ -20,6 +21,7 @@ LEAST_TOKENS = 100  # before a first prediction
 REST_SECONDS = 300.0  # between two, unless the tokens have doubled
 MAX_STREAMS = 64
 RUN_SECONDS = 120.0
+RETRY_SECONDS = (5.0, 60.0)  # after the first and the second failed simulation
 
 
 async def predict(profile: Profile, streams: int) -> float | None:
@@ -60,11 +62,16 @@ class Forecast:
 
     def renew(self, profile: Profile, streams: int, tokens: int) -> None:
         async def run(streams: int) -> None:
-            async with self._turns or contextlib.nullcontext():
-                self.speed_up, self.streams = await predict(profile, streams), streams
+            for pause in (0.0, *RETRY_SECONDS):
+                await asyncio.sleep(pause)
+                async with self._turns or contextlib.nullcontext():
+                    speed_up = await predict(profile, streams)
+                if speed_up is not None:
+                    self.speed_up, self.streams = speed_up, streams
+                    return
 
         self._tokens, self._at = tokens, time.monotonic()
-        self.task = asyncio.create_task(run(min(streams, MAX_STREAMS)))
+        self.task = tasks.spawn(run(min(streams, MAX_STREAMS)), "shadow forecast")
 
 
 def main() -> None:

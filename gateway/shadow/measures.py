@@ -72,7 +72,7 @@ class TargetPace:
             yield "A drafted token costs a step as much as one more request in flight does."
             yield "The requests in flight are those of one gateway worker; others were not seen."
             if not self._streamed:
-                yield "No answer was streamed, so step times include prefill and queueing."
+                yield "No answer was streamed as text, so step times include prefill and queueing."
         if len(rows) == 1:
             yield "Only one size of step is known, so wider ones cost no more: that is hopeful."
         else:

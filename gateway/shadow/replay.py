@@ -7,12 +7,11 @@ next draft starts after that. So every token of an answer but the first is judge
 import itertools
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..caller import Caller
 from ..draft_metrics import DraftMetrics
 from ..loan import Loan, Pairing
-from ..speculation.lookup import Lookup
 from ..speculation.messages import Ask, Call, CallFailed, Drafted, Event, Reply, Settings
 from ..speculation.planner import Planner
 from ..vocabulary.base import shared
@@ -21,16 +20,15 @@ from .tokens import Sample
 
 LENGTHS = (3, 2, 5)  # in turn, which tells a call's overhead from a token's time
 MAX_BATCH = 8
+MAX_FAILURES = 3  # of one answer, after which it is given up
 
 
 @dataclass(eq=False, repr=False)
 class Walk:
     sequence: int
     sample: Sample
-    lookup: Lookup
     position: int = 1  # the first token comes out of the prefill
     right: int = 0
-    copied: int = 0
     warm: bool = False  # the tail has read the prompt
 
     @property
@@ -44,11 +42,7 @@ class Walk:
         """An empty guess is a wrong one, as in real drafting."""
         truth = self.sample.output[self.position : self.position + max(1, len(guess))]
         right = shared(guess, truth)
-        for token in truth[: right + 1]:
-            if match := self.lookup.match:
-                self.copied += self.lookup.token(match) == token
-            self.lookup.commit(token)
-            self.position += 1
+        self.position += min(right + 1, len(truth))
         self.right += right
 
 
@@ -62,7 +56,7 @@ class Replay:
         metrics: DraftMetrics,
         ended: Callable[[Walk | None], None],
     ) -> None:
-        """The replicas of a drafter share a `queue`. `ended` gets None for a walk cut short."""
+        """The replicas of a drafter share a `queue`. `ended` gets None for one given up."""
         self.findings = Findings()
         self.walks: deque[Walk] = deque()
         self._queue, self._pace, self._ended = queue, pace, ended
@@ -120,7 +114,7 @@ class Replay:
                 break
             sample, sequence = self._queue.popleft(), next(self._numbers)
             self._prompts[sequence] = sample.prompt, sample.cache_salt
-            self.walks.append(Walk(sequence, sample, Lookup(sample.prompt, sample.output[:1])))
+            self.walks.append(Walk(sequence, sample))
             for rows, milliseconds in self._pace.step_ms().items():
                 self._planner.step_time.observe(rows, milliseconds / 1000)
         if len(self.walks) != before:
@@ -147,7 +141,9 @@ class Replay:
             for walk in walks:
                 self._take(walk, event.replies.get(walk.sequence, Reply(())))
         for walk in walks:
-            if isinstance(event, CallFailed) or not walk.left:
+            if isinstance(event, CallFailed) and event.rejected and len(walks) > 1:
+                walk.warm = False  # so its next call is its own, and shows whose fault it was
+            elif isinstance(event, CallFailed) or not walk.left:
                 self._end(walk)
         self._call = None
         self._go_on()
@@ -170,5 +166,9 @@ class Replay:
             findings.answers += 1
             findings.tokens += walk.position - 1
             findings.right += walk.right
-            findings.copied += walk.copied
-        self._ended(None if walk.left else walk)
+            findings.copied += walk.sample.copied
+            self._ended(walk)
+        elif (failures := walk.sample.failures + 1) < MAX_FAILURES:
+            self._queue.appendleft(replace(walk.sample, failures=failures))
+        else:
+            self._ended(None)

@@ -1,7 +1,6 @@
 """One shadowed model: its sampled answers, on their way to each of its candidate tails."""
 
 import asyncio
-import contextlib
 import logging
 from collections import Counter, deque
 from dataclasses import dataclass
@@ -10,24 +9,28 @@ from typing import Any
 
 import msgspec
 
+from .. import tasks
 from ..accelerator import Accelerator, Shadowed
-from ..loan import Pairing, translating
+from ..loan import Pairing, sharing, translating
 from ..speculation.profile import Profile
 from ..tails import TailWatch
 from ..vocabulary_watch import LOADING
-from .exchange import MAX_BYTES, Answer, Question, Reason, Skip, read_question
+from .answer import Answer
+from .exchange import MAX_BYTES, Reason, Skip
 from .forecast import Forecast
+from .helper import Helper
 from .measures import Findings, TargetPace
 from .metrics import ShadowMetrics
+from .question import ROUTES, Question, parse_question
 from .replay import Replay, Walk
 from .tap import Tap, Timing
 from .tokens import Sample, Source, TargetTokens
 
 logger = logging.getLogger(__name__)
 
-ROUTES = ("/v1/chat/completions", "/v1/completions", "/generate")
 MAX_TAPS = 32  # answers that are being listened to, or wait to be tokenized
 MAX_QUEUED = 32  # for each drafter
+PATIENCE_SECONDS = 10.0  # for which answers wait for a drafter that has failed
 
 
 @dataclass
@@ -52,13 +55,15 @@ class Shadow:
         self.target, self.pace = target, pace
         self.pairs: dict[object, Pair] = {}  # by the tail's identity
         self.skipped = Counter[Reason]()
-        self.tokens = TargetTokens(source, accelerator.session, self.refresh)
+        self._helper = Helper()
+        self.tokens = TargetTokens(source, accelerator.session, self._helper, self.refresh)
         self._accelerator, self._metrics, self._simulating = accelerator, metrics, simulating
         self._queues: dict[str, deque[Sample]] = {}  # by the drafter's name
         self._usable: set[str] = set()  # drafters with a replica that takes new answers
+        self._giving_up: dict[str, asyncio.TimerHandle] = {}  # on those that have failed
         self._taps = 0
         self._heard = asyncio.Queue[Tap]()
-        self._task = asyncio.create_task(self._tokenize())
+        self._task = tasks.keep_running(self._tokenize, "shadow reader")
         self._warned: str | None = None
         self.configure(target, source)
 
@@ -66,13 +71,15 @@ class Shadow:
         """Pairs that stay keep what was learned about them."""
         before, self.pairs, self.target = self.pairs, {}, target
         self.tokens.configure(source)
-        self._queues = {t.name: self._queues.get(t.name, deque()) for t in target.tails}
+        for tail in target.tails:
+            self._queues.setdefault(tail.name, deque())
         for watch in self._accelerator.watches(target):
             key = watch.tail.identity, target.compression
             self.pairs[key] = before.pop(key) if key in before else self._new_pair(key, watch)
         for pair in before.values():
             _stop(pair)
         self.refresh()
+        self._queues = {tail.name: self._queues[tail.name] for tail in target.tails}
 
     def refresh(self) -> None:
         """After any change in the config, the target's vocabulary or a tail."""
@@ -82,25 +89,34 @@ class Shadow:
             for pair, pairing in pairings
             if isinstance(pairing, Pairing) and pair.watch.tail.lend == "on"
         }
-        for name in self._queues.keys() - self._usable:  # no text waits for a tail that is gone
-            self.skip("no_drafter", len(self._queues[name]))
-            self._queues[name].clear()
+        for pair, pairing in pairings:  # first, since their answers go back to the queues
+            if not isinstance(pairing, Pairing):
+                self._use(pair, None)
         for pair, pairing in sorted(pairings, key=lambda each: each[0].replay.findings.answers):
-            self._use(pair, pairing if isinstance(pairing, Pairing) else None)
+            if isinstance(pairing, Pairing):
+                self._use(pair, pairing)
+        self._review_queues()
         problem = self.tokens.watch.problem
         if problem not in (None, LOADING, self._warned):
             self._warned = problem
             logger.warning("cannot shadow %s yet: %s", self.target.model, problem)
 
     def close(self) -> list[asyncio.Task[None]]:
-        """Returns the tasks that it has cancelled."""
+        """Returns the tasks that have yet to end."""
         pairs, self.pairs = list(self.pairs.values()), {}
         self._queues.clear()
         self._usable.clear()
-        tasks = [self._task, self.tokens.watch.task, *filter(None, map(_stop, pairs))]
-        for task in tasks:
+        for timer in self._giving_up.values():
+            timer.cancel()
+        running = [self._task, self.tokens.watch.task, *filter(None, map(_stop, pairs))]
+        for task in running:
             task.cancel()
-        return tasks
+        return [*running, tasks.spawn(self._helper.close(), "shadow helper")]
+
+    @property
+    def pending(self) -> bool:
+        """Whether any answer has yet to be replayed, or given up."""
+        return any(self._queues.values()) or any(p.replay.walks for p in self.pairs.values())
 
     @property
     def backlog(self) -> list[int]:
@@ -119,14 +135,17 @@ class Shadow:
             self.skip("backlog")
         else:
             self._taps += 1
-            return Tap(request, self._heard.put_nowait)
+            return Tap(route, request, self._heard.put_nowait)
         return None
 
     async def add(self, question: Question, answer: Answer, timing: Timing | None = None) -> None:
         """Raises Skip."""
         sample, tokens = await self.tokens.sample(question, answer)
         if timing:
-            self.pace.observe(timing, len(sample.prompt), tokens)
+            timed = tokens * answer.timed_share(streamed=timing.first_token is not None)
+            if timing.first_token is None and answer.tokens:
+                timed = answer.tokens
+            self.pace.observe(timing, len(sample.prompt), round(timed))
         queues = [self._queues[name] for name in self._usable]
         if not (free := [queue for queue in queues if len(queue) < MAX_QUEUED]):
             raise Skip("backlog" if queues else "no_drafter")
@@ -134,10 +153,9 @@ class Shadow:
             queue.append(sample)
         self.refresh()
 
-    def skip(self, reason: Reason, count: int = 1) -> None:
-        if count:
-            self.skipped[reason] += count
-            self._metrics.skipped.labels(self.target.model, reason).inc(count)
+    def skip(self, reason: Reason) -> None:
+        self.skipped[reason] += 1
+        self._metrics.skipped.labels(self.target.model, reason).inc()
 
     def problem(self, pair: Pair) -> str | None:
         pairing = self._pair(pair.watch)
@@ -153,11 +171,13 @@ class Shadow:
         return [self._describe(pair) for pair in self.pairs.values()]
 
     def _describe(self, pair: Pair) -> dict[str, Any]:
-        findings = pair.replay.findings
+        findings, engine = pair.replay.findings, pair.watch.engine
         return {
             "name": pair.watch.tail.name,
             "url": pair.watch.tail.endpoint.url,
             "problem": self.problem(pair),
+            "hazards": list(engine.facts.hazards) if engine else [],
+            **pair.watch.turnstile.status(),
             "answers": findings.answers,
             "tokens": findings.tokens,
             "acceptance": findings.acceptance and round(findings.acceptance, 3),
@@ -184,6 +204,26 @@ class Shadow:
                 pair.forecast = Forecast(self._simulating)
         pair.replay.use(pairing)
 
+    def _review_queues(self) -> None:
+        """Answers wait a while for a tail that has failed, and not at all for any other."""
+        lent = {tail.name for tail in self.target.tails if tail.lend == "on"}
+        for name, queue in self._queues.items():
+            if name in self._usable:
+                if timer := self._giving_up.pop(name, None):
+                    timer.cancel()
+            elif name not in lent or self.tokens.watch.vocabulary is None:
+                self._give_up(name)
+            elif queue and name not in self._giving_up:
+                later = asyncio.get_running_loop().call_later
+                self._giving_up[name] = later(PATIENCE_SECONDS, self._give_up, name)
+
+    def _give_up(self, name: str) -> None:
+        if timer := self._giving_up.pop(name, None):
+            timer.cancel()
+        queue = self._queues[name]
+        while queue:
+            self.skip("interrupted" if queue.pop().failures else "no_drafter")
+
     def _ended(self, key: object, walk: Walk | None) -> None:
         if walk is None:
             return self.skip("interrupted")
@@ -207,22 +247,25 @@ class Shadow:
         compressor = self._accelerator.compressor(self.target.model)
         fingerprint = engine.facts.fingerprint
         if fingerprint == self.tokens.fingerprint:
-            return Pairing(watch, engine, compressor, ours.vocabulary)
+            return sharing(watch, engine, compressor, ours.vocabulary)
         return translating(watch, engine, compressor, ours.vocabulary)
 
     async def _tokenize(self) -> None:
         while True:
-            await self._read(await self._heard.get())
-            self._taps -= 1
+            tap = await self._heard.get()
+            try:
+                await self._read(tap)
+            finally:
+                self._taps -= 1
+                del tap  # its text must not stay until the next one comes
+            await asyncio.sleep(0)
 
     async def _read(self, tap: Tap) -> None:
         if tap.skip:
             return self.skip(tap.skip.reason)
-        body = None
-        with contextlib.suppress(msgspec.DecodeError, UnicodeError, RecursionError):
-            body = msgspec.json.decode(tap.request)
         try:
-            await self.add(read_question(body), tap.read(), tap.timing)
+            question = await self._helper.parse(partial(parse_question, tap.route), tap.request)
+            await self.add(question, tap.read(), tap.timing)
         except Skip as skip:
             self.skip(skip.reason)
         except Exception as error:  # its text may quote the prompt

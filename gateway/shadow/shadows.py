@@ -7,6 +7,7 @@ from typing import Any
 from prometheus_client import CollectorRegistry
 
 from ..accelerator import Accelerator, Shadowed
+from .exchange import Reason
 from .measures import TargetPace
 from .metrics import ShadowMetrics
 from .shadow import Shadow
@@ -51,6 +52,10 @@ class Shadows:
         """One entry for each replica of each drafter. None if the model is not shadowed."""
         shadow = self._shadows.get(model)
         return shadow.status() if shadow else None
+
+    def skipped(self, model: str) -> dict[Reason, int] | None:
+        shadow = self._shadows.get(model)
+        return dict(shadow.skipped) if shadow else None
 
     async def close(self) -> None:
         self.configure(())

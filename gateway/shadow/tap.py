@@ -5,7 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from time import monotonic
 
-from .exchange import MAX_BYTES, MAX_TOKENS, Answer, Skip
+from .answer import Answer
+from .events import Reader
+from .exchange import MAX_BYTES, MAX_TOKENS, Skip
 
 
 @dataclass
@@ -15,14 +17,16 @@ class Timing:
     # Seconds between two events that had tokens, by the requests in flight.
     gaps: defaultdict[int, list[float]] = field(default_factory=lambda: defaultdict(list))
     events: int = 0
-    first_token: float | None = None  # seconds, of a stream
+    first_token: float | None = None  # seconds, of a stream that has more than tool calls
     seconds: float = 0.0
     in_flight: int = 1  # when its last bytes came
 
 
 class Tap:
-    def __init__(self, request: bytes, ended: Callable[["Tap"], None]) -> None:
-        self.request, self.answer, self.timing = request, Answer(), Timing()
+    def __init__(self, route: str, request: bytes, ended: Callable[["Tap"], None]) -> None:
+        self.route, self.request = route, request
+        self._reader = Reader()
+        self.answer, self.timing = self._reader.answer, Timing()
         self.skip: Skip | None = Skip("failed")  # until an engine begins to answer
         self._ended = ended
         self._start = self._last = monotonic()
@@ -42,13 +46,13 @@ class Tap:
             *lines, rest = bytes(self._pending).split(b"\n")
             self._pending = bytearray(rest)
             try:
-                self._time(sum(map(self.answer.add_line, lines)), in_flight)
+                self._time(sum(map(self._reader.read_line, lines)), in_flight)
             except Skip as skip:
                 self.skip = Skip(skip.reason)  # with no traceback, which holds the text
         self.timing.in_flight = in_flight
+        self.timing.seconds = monotonic() - self._start
 
     def end(self, whole: bool) -> None:
-        self.timing.seconds = monotonic() - self._start
         # Many clients hang up at a stream's last event, before its last byte.
         if not (self.skip or whole or self.answer.finished or self.answer.full):
             self.skip = Skip("failed")
@@ -57,7 +61,7 @@ class Tap:
     def read(self) -> Answer:
         """A whole answer is parsed only here, off the request's own path."""
         if not self._streams:
-            self.answer.add(bytes(self._pending))
+            self._reader.read(bytes(self._pending))
         return self.answer
 
     def _time(self, events: int, in_flight: int) -> None:

@@ -1,10 +1,10 @@
 """Turns a request and its answer into the token ids that the target had."""
 
+import asyncio
 import time
 from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import aiohttp
 
@@ -12,18 +12,23 @@ from spectre.engine_patches.protocol import FINGERPRINT_TEXT, fingerprint
 
 from ..config import EngineKind
 from ..drafters.base import DrafterError, DraftRejected, Engine
-from ..drafters.http import ServerFault, Tokens, fetch
+from ..drafters.http import ServerFault
 from ..drafters.probe import probe
 from ..endpoint import Endpoint
+from ..speculation.lookup import Lookup
 from ..vocabulary.base import Vocabulary, VocabularyError
-from ..vocabulary.files import Wanted
-from ..vocabulary.load import load_vocabulary
-from ..vocabulary.local import read_files
+from ..vocabulary.load import load_files, load_vocabulary
 from ..vocabulary_watch import VocabularyWatch
-from .exchange import MAX_TOKENS, Answer, Question, Skip, text_of
+from .answer import Answer
+from .exchange import MAX_TOKENS, Skip
+from .helper import Helper
+from .question import Question
+from .spelling import Speller
+from .template import Template
 
 RECHECK_SECONDS = 30.0  # a target can restart with another model
-_THINK, _THOUGHT = "<think>", "</think>"
+RETRY_SECONDS = (0.25, 1.0)  # after the first and the second failure to tokenize
+SLICE_SECONDS = 0.001  # of searching, between two turns of the event loop
 
 
 @dataclass(frozen=True, repr=False)
@@ -31,6 +36,8 @@ class Sample:
     prompt: Sequence[int]
     output: Sequence[int]
     cache_salt: str | None
+    copied: int  # of the output's tokens, those that the lookup would have had right
+    failures: int = 0  # of tails, while they replayed it
 
 
 @dataclass(frozen=True)
@@ -45,12 +52,17 @@ class Source:
 
 class TargetTokens:
     def __init__(
-        self, source: Source, session: aiohttp.ClientSession, changed: Callable[[], None]
+        self,
+        source: Source,
+        session: aiohttp.ClientSession,
+        helper: Helper,
+        changed: Callable[[], None],
     ) -> None:
         self.source = source
         self.fingerprint: str | None = None
-        self._session, self._changed = session, changed
+        self._session, self._helper, self._changed = session, helper, changed
         self._engine: tuple[Engine, Endpoint] | None = None
+        self._writers: tuple[Template, Speller] | None = None
         self._checked, self._tries = 0.0, 0
         self.watch = VocabularyWatch(self._load, changed)
 
@@ -66,94 +78,93 @@ class TargetTokens:
             self._reload()
 
     async def sample(self, question: Question, answer: Answer) -> tuple[Sample, int]:
-        """Also gives the answer's length before it was cut."""
-        if (vocabulary := self.watch.vocabulary) is None:
-            raise Skip("untokenized")
-        try:
-            await self._recheck()
-            prompt = await self._prompt(question, vocabulary)
-            output = answer.ids or await _output(question, answer, prompt, vocabulary)
-        except (DraftRejected, ServerFault, VocabularyError, UnicodeError, TypeError):
-            # `tokenizers` raises TypeError at half of a surrogate pair.
-            raise Skip("untokenized", "the target's tokenizer or template refuses it") from None
-        except DrafterError as error:
-            self._reload()
-            self._changed()
-            raise Skip("untokenized", f"the target does not tokenize: {error}") from None
+        """Also gives the length of all that was kept of the answer. Raises Skip."""
+        prompt, output = await self._persist(question, answer)
         if len(output) < 2 or not prompt:
-            raise Skip("tools" if answer.calls_tools else "too_short")
-        ids = array("i", prompt), array("i", output[:MAX_TOKENS])
-        return Sample(*ids, question.cache_salt), len(output)
+            raise Skip("too_short")
+        replayed = array("I", output[:MAX_TOKENS])
+        copied = await _copied(prompt, replayed)
+        return Sample(prompt, replayed, question.cache_salt, copied), len(output)
+
+    async def _persist(self, question: Question, answer: Answer) -> tuple[Sequence[int], list[int]]:
+        pauses = iter(RETRY_SECONDS)
+        while True:
+            try:
+                return await self._tokenize(question, answer)
+            except (DraftRejected, VocabularyError, UnicodeError, TypeError):
+                # `tokenizers` raises TypeError at half of a surrogate pair.
+                raise Skip("untokenized", "the target's tokenizer refuses it") from None
+            except DrafterError as error:
+                if (pause := next(pauses, None)) is None:
+                    if not isinstance(error, ServerFault):  # which may be this request's fault
+                        self._reload()
+                        self._changed()
+                    raise Skip("untokenized", f"the target does not tokenize: {error}") from None
+            await asyncio.sleep(pause)
+
+    async def _tokenize(
+        self, question: Question, answer: Answer
+    ) -> tuple[Sequence[int], list[int]]:
+        await self._recheck()
+        if self._writers is None:
+            raise Skip("untokenized")
+        template, speller = self._writers
+        if question.chat:
+            prompt = await template.ids(question.chat)
+            return prompt, answer.ids or await speller.ids(answer, prompt)
+        if isinstance(question.prompt, str):
+            prompt = await template.plain_ids(question.prompt)
+        else:
+            prompt = question.prompt
+        return prompt, answer.ids or await template.vocabulary.encode(_new_text(question, answer))
 
     async def _load(self) -> Vocabulary:
-        source = self.source
+        source, served = self.source, None
         if not source.endpoints:
-            vocabulary = await _from_files(source.tokenizer or "")
+            vocabulary = await load_files(source.tokenizer or "")
         else:
             endpoint = source.endpoints[self._tries % len(source.endpoints)]
             self._tries += 1
             engine = await probe(self._session, endpoint, source.engine, source.model)
             vocabulary = await load_vocabulary(source.tokenizer, engine)
-            self._engine, self._checked = (engine, endpoint), time.monotonic()
-        known = self._engine[0].facts.fingerprint if self._engine else None
+            served = engine, endpoint
+        known = served[0].facts.fingerprint if served else None
         self.fingerprint = known or fingerprint(await vocabulary.tokenize(FINGERPRINT_TEXT))
+        self._engine, self._checked = served, time.monotonic()
+        template = Template(vocabulary, self._session, served, self._helper)
+        self._writers = template, Speller(template, served[0].facts.settings if served else {})
         return vocabulary
 
     def _reload(self) -> None:
         self.watch.task.cancel()
-        self._engine, self.watch = None, VocabularyWatch(self._load, self._changed)
+        self._engine = self._writers = None
+        self.watch = VocabularyWatch(self._load, self._changed)
 
     async def _recheck(self) -> None:
         if self._engine and time.monotonic() > self._checked + RECHECK_SECONDS:
-            self._checked = time.monotonic()
             if not await self._engine[0].unchanged():
-                raise DrafterError("it has another vocabulary now")
-
-    async def _prompt(self, question: Question, vocabulary: Vocabulary) -> Sequence[int]:
-        prompt, messages = question.prompt, question.messages
-        if isinstance(prompt, list):
-            return prompt
-        if self._engine and self._engine[0].facts.kind == "sglang":
-            # Its route runs the very code that made the request's prompt.
-            body: dict[str, Any] = {"messages": messages} if messages else {"prompt": prompt}
-            endpoint, body = self._engine[1], body | question.options
-            return (await fetch(self._session, endpoint, "/tokenize", body, Tokens)).tokens
-        if not messages:
-            return [*vocabulary.start, *await vocabulary.tokenize(prompt)]
-        if "tools" in question.options or any(m.get("tool_calls") for m in messages):
-            raise Skip("tools")
-        plain = [{"role": m["role"], "content": text_of(m.get("content"))} for m in messages]
-        if not (text := await vocabulary.render(plain)):
-            raise VocabularyError("no chat template takes these messages")
-        return await vocabulary.tokenize(text)
+                self._reload()
+                self._changed()
+                raise Skip("untokenized", "the target has another vocabulary now")
+            self._checked = time.monotonic()
 
 
-async def _output(
-    question: Question, answer: Answer, prompt: Sequence[int], vocabulary: Vocabulary
-) -> list[int]:
-    text = answer.text
-    if question.echo:
-        if not isinstance(question.prompt, str) or not text.startswith(question.prompt):
-            raise Skip("unreadable", "the answer does not echo its prompt")
-        text = text.removeprefix(question.prompt)
-    if answer.reasoning:  # the engine has taken its markers off
-        if len(await vocabulary.encode(_THOUGHT)) != 1:
-            raise Skip("reasoning")
-        opened = _THINK.encode() in b"".join(await vocabulary.look_up(prompt[-3:]))
-        thoughts = ("" if opened else f"{_THINK}\n") + answer.reasoning.strip()
-        text = f"{thoughts}\n{_THOUGHT}\n\n{text.lstrip()}" if text else thoughts
-    return await vocabulary.encode(text)
+def _new_text(question: Question, answer: Answer) -> str:
+    if not question.echo:
+        return answer.text
+    if not isinstance(question.prompt, str) or not answer.text.startswith(question.prompt):
+        raise Skip("too_large" if answer.full else "unreadable", "its echo cannot be taken off")
+    return answer.text.removeprefix(question.prompt)
 
 
-async def _from_files(tokenizer: str) -> Vocabulary:
-    local = await read_files(Wanted(tokenizer, None, download=True))
-    found = local.found
-    return Vocabulary(
-        found.pieces,
-        found.special,
-        tokenize=local.tokenize,
-        render=local.render,
-        start=found.start,
-        end=found.end,
-        anchor=found.anchor,
-    )
+async def _copied(prompt: Sequence[int], output: Sequence[int]) -> int:
+    """Each token may cost a search of the whole prompt."""
+    lookup, copied, pause_at = Lookup(prompt, output[:1]), 0, 0.0
+    for token in output[1:]:
+        if time.monotonic() > pause_at:
+            await asyncio.sleep(0)
+            pause_at = time.monotonic() + SLICE_SECONDS
+        if match := lookup.match:
+            copied += lookup.token(match) == token
+        lookup.commit(token)
+    return copied

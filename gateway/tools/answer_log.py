@@ -3,24 +3,23 @@
 import contextlib
 import io
 import json
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from spectre.gateway.shadow.exchange import (
-    MAX_BYTES,
-    MAX_CHARACTERS,
-    Answer,
-    Question,
-    Skip,
-    read_question,
-)
+from spectre.gateway.shadow.answer import Answer
+from spectre.gateway.shadow.events import Reader
+from spectre.gateway.shadow.exchange import MAX_BYTES, Skip
+from spectre.gateway.shadow.question import Question, read_question
 from spectre.gateway.tools.terminal import ToolError
 
 MAX_LINE = 4 * MAX_BYTES  # characters
 ANSWER_KEYS = ("response", "completion", "output", "answer")
+_STREAM = re.compile(r"(event: ?[\w.]+\r?\n)?data: ?\{")
 _ROLES = {"human": "user", "gpt": "assistant"}
+_BLOCKS = ("tool_use", "tool_result", "thinking", "redacted_thinking")  # Anthropic's
 _SHAPES = (
     'expected "messages" that end with the assistant\'s answer, "prompt" and "completion", or'
     ' "request" and "response"'
@@ -102,12 +101,30 @@ def _entry(record: Any) -> Entry:
     elif "request" in record:
         response = _body(response)
     model = request.get("model") or record.get("model")
-    question, answer = read_question(request), _answer(response)
-    if any(m["role"] == "user" and m.get("content") is None for m in question.messages):
-        raise Skip("unreadable", 'a user\'s message has no "content"')
-    if not (answer.text or answer.reasoning or answer.ids):
-        raise Skip("tools" if answer.calls_tools else "too_short", "its answer has no text")
+    question, answer = read_question(_route(request), request), _answer(response)
+    if not (answer.characters or answer.ids):
+        raise Skip("too_short", "its answer has no text")
     return Entry(model if isinstance(model, str) else None, question, answer)
+
+
+def _route(request: dict[str, Any]) -> str:
+    """Logs seldom say. A request of text alone means the same to /v1/messages as to chat."""
+    if "input" in request and not request.keys() & {"messages", "prompt", "text", "input_ids"}:
+        return "/v1/responses"
+    if "input" in request and isinstance(request.get("text"), dict):
+        return "/v1/responses"
+    blocks = [part for each in _objects(request, "messages") for part in _objects(each, "content")]
+    is_anthropic = (
+        request.keys() & {"system", "thinking"}
+        or any("input_schema" in tool for tool in _objects(request, "tools"))
+        or any(block.get("type") in _BLOCKS for block in blocks)
+    )
+    return "/v1/messages" if is_anthropic and "messages" in request else "/v1/chat/completions"
+
+
+def _objects(parent: dict[str, Any], key: str) -> list[dict[str, Any]]:
+    items = parent.get(key)
+    return [item for item in items if isinstance(item, dict)] if isinstance(items, list) else []
 
 
 def _body(value: Any) -> Any:
@@ -134,18 +151,23 @@ def _conversation(request: dict[str, Any]) -> list[Any]:
 
 
 def _answer(response: Any) -> Answer:
-    answer = Answer()
+    reader = Reader()
     match response:
-        case str() if response.startswith(("data: {", "data:{")):
+        case str() if _STREAM.match(response):
             for line in response.encode(errors="replace").splitlines():
-                answer.add_line(line)
+                reader.read_line(line)
         case str():
-            answer.text = response[:MAX_CHARACTERS]
+            reader.answer.add_text(response)
         case ({"role": _} as message) | [{"role": _} as message, *_]:
-            answer.add(json.dumps({"choices": [{"message": message}]}).encode())
+            reader.read(_encode({"choices": [{"message": message}]}))
         case dict() | list():
             for event in response if isinstance(response, list) else [response]:
-                answer.add(json.dumps(event).encode())
+                reader.read(_encode(event))
         case _:
             raise Skip("unreadable", "its answer is neither text, a message nor a response body")
-    return answer
+    return reader.answer
+
+
+def _encode(value: Any) -> bytes:
+    """With no escapes, which the arguments of a tool call would keep."""
+    return json.dumps(value, ensure_ascii=False).encode(errors="replace")

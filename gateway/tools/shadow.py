@@ -104,7 +104,7 @@ class _Losses:
 
     def add(self, number: int, skip: Skip) -> None:
         self.counts[skip.reason] += 1
-        if str(skip) != skip.reason and skip.reason != "tools" and self.shown < MAX_SHOWN:
+        if str(skip) != skip.reason and self.shown < MAX_SHOWN:
             self.shown += 1
             note(f"{self.log}:{number}: {skip}")
 

@@ -16,7 +16,7 @@ from spectre.gateway.proxy.resolve import resolve
 from spectre.gateway.shadow.exchange import Skip
 from spectre.gateway.shadow.measures import Findings, TargetPace
 from spectre.gateway.shadow.metrics import ShadowMetrics
-from spectre.gateway.shadow.shadow import MAX_QUEUED, Pair, Shadow
+from spectre.gateway.shadow.shadow import MAX_QUEUED, PATIENCE_SECONDS, Pair, Shadow
 from spectre.gateway.shadow.tokens import Source
 from spectre.gateway.speculation.messages import Settings
 from spectre.gateway.speculation.profile import Profile
@@ -26,7 +26,6 @@ from spectre.gateway.tools.terminal import ToolError
 from spectre.gateway.vocabulary_watch import LOADING
 
 POLL_SECONDS = 0.02
-PATIENCE_SECONDS = 10.0  # for a server that fails after the replay has begun
 
 
 @dataclass(frozen=True)
@@ -112,4 +111,4 @@ async def _feed(
                 await shadow.add(entry.question, entry.answer)
             except Skip as skip:
                 skipped(number, skip)
-        await wait_while(lambda: any(shadow.backlog) or any(pair.replay.walks for pair in pairs))
+        await wait_while(lambda: shadow.pending)

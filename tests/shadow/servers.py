@@ -3,6 +3,7 @@
 import asyncio
 import json
 
+import jinja2
 from aiohttp import web
 
 from tests.drafters.tail import refusal_of_bias
@@ -22,12 +23,16 @@ def event(value):
 class Server:
     """Clients get `answer`. A draft call gets the characters that follow its last in ASCII."""
 
-    def __init__(self, shift=0):
+    def __init__(self, shift=0, template=None, **settings):
         self.answer, self.shift = ANSWER, shift
         self.drafts, self.seen, self.paths = [], [], []  # bodies; clients' headers; all paths
         self.open = asyncio.Event()  # clients' answers wait for this
         self.open.set()
         self.status = self.draft_status = 200
+        self.faults = {}  # by path, the statuses of the gateway's next calls
+        self.largest_batch, self.refused = 1000, 0
+        self.reply = None  # a whole body, in place of `answer`
+        self.template, self.settings = template, settings
 
     async def start(self):
         server = web.Server(self._handle, handler_cancellation=True)
@@ -51,13 +56,18 @@ class Server:
         if "Via" in request.headers:
             self.seen.append(request.headers)
             return await self._answer(request, body)
+        if self.faults.get(request.path) and (status := self.faults[request.path].pop(0)) != 200:
+            return web.Response(status=status)
         match request.path:
             case "/ready":
                 reply = {}
             case "/server_info":
                 reply = {"model_path": "", "max_req_input_len": 4096, "disable_radix_cache": True}
+                reply |= self.settings
             case "/v1/models":
                 reply = {"data": []}
+            case "/tokenize" if self.template and "messages" in body:
+                reply = {"tokens": ids(self._render(body), self.shift)}
             case "/tokenize":
                 turns = "".join(f"{m['role']}: {m['content']}\n" for m in body.get("messages", ()))
                 tools = "tools\n" * ("tools" in body)
@@ -65,6 +75,9 @@ class Server:
                 reply = {"tokens": ids(text, self.shift)}
             case "/detokenize":
                 reply = {"text": [self.text(run) for run in body["tokens"]]}
+            case "/generate" if len(body["input_ids"]) > self.largest_batch:
+                self.refused += 1
+                return web.Response(status=400)
             case "/generate" if self.draft_status == 200:
                 self.drafts.append(body)
                 asks = zip(body["input_ids"], body["sampling_params"], strict=True)
@@ -75,6 +88,14 @@ class Server:
             case path:
                 return web.Response(status=self.draft_status if path == "/generate" else 404)
         return web.json_response(reply)
+
+    def _render(self, body):
+        for message in body["messages"]:
+            for call in message.get("tool_calls", ()):
+                call["function"]["arguments"] = json.loads(call["function"]["arguments"])
+        environment = jinja2.Environment()
+        environment.filters["tojson"] = json.dumps
+        return environment.from_string(self.template).render(body)
 
     def _piece(self, path, start, end):
         text, stop = self.answer[start:end], "stop" if end == len(self.answer) else None
@@ -87,6 +108,8 @@ class Server:
         return {"choices": [{"index": 0, "finish_reason": stop, **said}]}
 
     def body(self, path, stream):
+        if self.reply:
+            return [self.reply]
         size = len(self.answer)
         if not stream:
             return [json.dumps(self._piece(path, 0, size)).encode()]

@@ -14,9 +14,11 @@ from spectre.engine_patches.protocol import PATH, TAG_HEADER
 from spectre.gateway import config_file, server
 from spectre.gateway.config import ConfigError
 from spectre.gateway.listeners import Listeners
-from spectre.gateway.shadow import shadow
+from spectre.gateway.shadow import forecast, question, shadow, tokens
+from spectre.gateway.shadow.exchange import MAX_BYTES
 from spectre.gateway.speculation.profile import Profile
 from tests.proxy.scripted import until
+from tests.shadow import wires
 from tests.shadow.servers import RIGHT, TOKENS
 
 SECRET = "A private matter"
@@ -98,6 +100,35 @@ async def test_an_answer_passes_untouched_and_each_token_is_judged_once(
     assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
 
 
+@pytest.mark.parametrize("stream", [True, False])
+@pytest.mark.parametrize("path", wires.PATHS)
+async def test_an_agents_tool_call_is_replayed(front, target, tail, path, stream):
+    target.reply = wires.reply(path, stream, calls=[("f", "{}")])
+    assert await front.ask(path, **wires.request(path, SECRET), stream=stream) == target.reply
+    written = '<tool_call>\n{"name": "f", "arguments": {}}\n</tool_call>'
+    pair = await front.replayed(1)
+    assert pair["tokens"] == len(written) - 1 and pair["profile"]
+    assert tail.text(tail.drafts[-1]["input_ids"][0]).endswith(f"assistant: {written[:-1]}")
+
+
+async def test_a_large_request_is_parsed_in_another_process(front, tail, monkeypatch):
+    """Which ends with the gateway, and is replaced if it dies."""
+    monkeypatch.setattr(question, "json", None)
+    shadowed = front.gateway.shadows._shadows["big"]
+    await front.ask(padding=[[]] * 100_000)
+    await front.replayed(1)
+    shadowed._helper._child.kill()
+    await front.ask(padding=[[]] * 100_000)
+    await front.replayed(2)
+    assert tail.text(tail.drafts[-1]["input_ids"][0]).startswith(f"user: {SECRET}")
+    await front.ask(padding=[[]] * 100_000, image_data="a")
+    await front.ask(padding="a" * MAX_BYTES)
+    await until(lambda: shadowed.skipped == {"media": 1, "too_large": 1})
+    child = shadowed._helper._child
+    await front.reload(big={"shadow": 0})
+    await until(lambda: child.returncode is not None)
+
+
 async def test_enough_answers_give_a_prediction(front):
     await asyncio.gather(*(front.ask(stream=True) for _ in range(12)))
     pair = await front.replayed(12)
@@ -121,7 +152,8 @@ async def test_only_the_share_is_sampled_and_the_header_opts_out(front, monkeypa
 
 async def test_what_cannot_be_replayed_is_counted(front, target):
     picture = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "a"}}]}]
-    await front.ask("/v1/responses")
+    await front.ask("/api/generate")
+    await front.ask("/v1/responses", input=SECRET, background=True)
     await front.ask(messages=picture)
     await front.ask(messages=7)
     await front.ask("/v1/completions", prompt=["a", "b"])
@@ -129,9 +161,12 @@ async def test_what_cannot_be_replayed_is_counted(front, target):
     await front.ask("/generate")
     target.status = 400
     await front.ask()
-    reasons = "route", "media", "unreadable", "batch", "too_short", "failed"
+    reasons = "route", "stored", "media", "unreadable", "batch", "too_short", "failed"
     await until(lambda: all(front.metric("skipped", reason=each) == 1 for each in reasons))
     assert not front.tail.drafts
+    assert front.gateway.own.status()["models"]["big"]["shadow_skipped"] == dict.fromkeys(
+        reasons, 1
+    )
 
 
 async def test_tools_reach_the_template_and_tenants_keep_their_own_cache(front, tail):
@@ -191,6 +226,52 @@ async def test_a_tail_that_fails_spoils_no_figure(front, tail, status):
     await until(lambda: not front.pair()["problem"])
     await front.ask()
     assert (await front.replayed(1))["tokens"] == TOKENS
+
+
+@pytest.mark.parametrize("status", [400, 429, 500])
+async def test_an_answer_outlasts_a_passing_fault_of_the_tail(front, tail, status):
+    tail.faults = {"/generate": [200, 200, status]}
+    await front.ask()
+    assert (await front.replayed(1))["acceptance"] == RIGHT / TOKENS
+    assert not tail.faults["/generate"] and not front.gateway.shadows.skipped("big")
+
+
+async def test_a_refused_batch_costs_none_of_its_answers(front, tail):
+    tail.largest_batch = 1
+    await asyncio.gather(*(front.ask() for _ in range(8)))
+    assert (await front.replayed(8))["acceptance"] == RIGHT / TOKENS
+    assert tail.refused
+
+
+async def test_no_answer_waits_for_a_tail_that_stays_down(front, tail, monkeypatch):
+    monkeypatch.setattr(shadow, "PATIENCE_SECONDS", 0.05)
+    await tail.stop()
+    await front.ask()
+    await until(lambda: front.gateway.shadows.skipped("big"))
+    assert not front.gateway.shadows._shadows["big"].pending
+
+
+@pytest.mark.parametrize("status", [429, 500, 503])
+async def test_an_answer_outlasts_a_passing_fault_of_the_tokenizer(front, monkeypatch, status):
+    monkeypatch.setattr(tokens, "RETRY_SECONDS", (0, 0))
+    front.target.faults = {"/tokenize": [status, 200, status]}
+    await front.ask()
+    assert (await front.replayed(1))["tokens"] == TOKENS
+    assert not front.target.faults["/tokenize"]
+
+
+async def test_a_failed_simulation_is_run_again(monkeypatch):
+    results = [None, 1.5]
+
+    async def predict(*_):
+        return results.pop(0)
+
+    monkeypatch.setattr(forecast, "predict", predict)
+    monkeypatch.setattr(forecast, "RETRY_SECONDS", (0, 0))
+    made = forecast.Forecast(asyncio.Lock())
+    made.renew(None, 1, 100)
+    await made.task
+    assert made.speed_up == 1.5
 
 
 async def test_a_target_that_comes_back_with_another_vocabulary_starts_anew(front, monkeypatch):

@@ -7,12 +7,10 @@ from typing import get_args
 import pytest
 
 from spectre.gateway.shadow import tap as tap_module
-from spectre.gateway.shadow.exchange import MAX_BYTES, Answer, Question, Reason, Skip
+from spectre.gateway.shadow.exchange import MAX_BYTES, Reason
 from spectre.gateway.shadow.measures import Findings, TargetPace
 from spectre.gateway.shadow.tap import Tap, Timing
-from spectre.gateway.shadow.tokens import _output
 from spectre.gateway.speculation.profile import CallTime
-from spectre.gateway.vocabulary.base import Vocabulary
 from tests.shadow.servers import event
 
 
@@ -21,7 +19,7 @@ def delta(index=0, finish=None, **said):
 
 
 def listen(pieces, whole=True):
-    tap = Tap(b"", lambda _: None)
+    tap = Tap("", b"", lambda _: None)
     tap.begin(b"text/event-stream; charset=utf-8")
     for piece in pieces:
         tap.saw(piece, 1)
@@ -63,7 +61,7 @@ def test_generate_streams_all_so_far_or_only_what_is_new(runs):
 def test_step_times_go_by_the_requests_in_flight_and_leave_out_stalls(monkeypatch, tokens_an_event):
     now = [0.0]
     monkeypatch.setattr(tap_module, "monotonic", lambda: now[0])
-    tap = Tap(b"", lambda _: None)
+    tap = Tap("", b"", lambda _: None)
     tap.begin(b"text/event-stream")
     steps = [(1, 0.5), *[(1, 0.02)] * 6, (4, 0.9), *[(4, 0.03)] * 6, (4, 2.0)]
     for in_flight, seconds in steps:
@@ -83,24 +81,6 @@ def test_call_times_tell_overhead_from_tokens_despite_a_stall():
     findings.timed(1, 5, 3.0)
     findings.timed(8, 5, 3.0)  # too few
     assert findings.call_ms() == {1: CallTime(4, 2)}
-
-
-async def test_reasoning_gets_its_markers_back():
-    def vocabulary(pattern):
-        pieces = ["<think>", "</think>", *map(chr, range(128))]
-
-        async def tokenize(text):
-            return [pieces.index(piece) for piece in re.findall(pattern, text, re.S)]
-
-        return Vocabulary([p.encode() for p in pieces], frozenset(), tokenize=tokenize, render=None)
-
-    answer, thinker = Answer(), vocabulary("</?think>|.")
-    answer.reasoning, answer.text = "Hm\n", "Yes"
-    for prompt, opening in (([99], b"<think>\n"), ([0, 12], b"")):
-        output = await _output(Question(), answer, prompt, thinker)
-        assert b"".join(thinker.spell(output)) == opening + b"Hm\n</think>\n\nYes"
-    with pytest.raises(Skip, match="reasoning"):
-        await _output(Question(), answer, [99], vocabulary("."))
 
 
 def test_the_manual_has_every_reason():

@@ -12,6 +12,7 @@ from benchmarks.ports import free_port
 from spectre.gateway.cli import main
 from spectre.gateway.speculation.profile import Profile
 from spectre.gateway.tools import answer_log, shadow
+from tests.shadow import wires
 from tests.shadow.servers import ANSWER, RIGHT, TOKENS, event
 
 USER, SAID = {"role": "user", "content": "Secret?"}, {"role": "assistant", "content": ANSWER}
@@ -63,7 +64,34 @@ def test_the_shapes_of_a_line(log, record):
     log.write_text(json.dumps(record))
     ((_, entry),) = answer_log.read(log)
     assert entry.answer.text == ANSWER
-    assert entry.question.messages == [USER] or entry.question.prompt == "Secret?"
+    assert entry.question.prompt == "Secret?" or json.loads(entry.question.chat) == CHAT
+
+
+@pytest.mark.parametrize("stream", [True, False])
+@pytest.mark.parametrize("path", wires.PATHS)
+def test_an_agents_log(log, path, stream):
+    reply = wires.reply(path, stream, "Hm", "Look.", [("tide", '{"port": "Tromsø"}')]).decode()
+    log.write_text(json.dumps({"request": wires.request(path, "Secret?"), "response": reply}))
+    ((_, entry),) = answer_log.read(log)
+    answer, chat = entry.answer, json.loads(entry.question.chat)
+    (call,) = answer.calls.values()
+    assert (answer.reasoning, answer.text) == ("Hm", "Look.")
+    assert (call.name, call.arguments) == ("tide", '{"port": "Tromsø"}')
+    assert (chat["messages"], chat["tools"][0]["function"]["name"]) == ([USER], "tide")
+
+
+@pytest.mark.parametrize(
+    "said",
+    [
+        {"tool_calls": [{"function": {"name": "f", "arguments": '{"a": 1}'}}]},
+        {"tool_calls": [{"function": {"name": "f", "arguments": {"a": 1}}}]},
+        {"content": [{"type": "tool_use", "id": "1", "name": "f", "input": {"a": 1}}]},
+    ],
+)
+def test_a_conversation_that_ends_with_a_call(log, said):
+    log.write_text(json.dumps({"messages": [USER, {"role": "assistant", **said}]}))
+    ((_, entry),) = answer_log.read(log)
+    assert [(c.name, c.arguments) for c in entry.answer.calls.values()] == [("f", '{"a": 1}')]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be"])
@@ -117,12 +145,25 @@ async def test_a_log_gives_a_table_and_a_profile(run, log, target, tail, tmp_pat
     assert "/generate" not in target.paths
 
 
+async def test_a_passing_fault_of_the_tail_loses_no_line(run, log, target, tail):
+    log.write_text("\n".join([GOOD] * 4))
+    tail.faults = {"/generate": [200] * 6 + [503]}
+    status, text = await run("shadow", "--target", target.url, "--drafter", tail.url, log)
+    assert (status, text.splitlines()[1].split()[2]) == (0, "4") and not tail.faults["/generate"]
+
+
 async def test_with_a_tokenizer_the_target_is_not_needed(run, log, tail, tmp_path):
     tokenizer = Tokenizer(models.WordLevel({chr(n): n for n in range(128)}, "?"))
     tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex("[\\s\\S]"), "isolated")
     tokenizer.decoder = decoders.Fuse()
     tokenizer.save(str(tmp_path / "tokenizer.json"))
-    template = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant: "
+    template = (
+        "{% for t in tools or [] %}{{ t.function.name }}!{% endfor %}{% for m in messages %}"
+        "{{ m.role }}: {{ m.content }}{% for c in m.tool_calls or [] %}"
+        "{{ c.function.name }}({{ c.function.arguments.a }}){% endfor %}<end>{% endfor %}"
+        "assistant: "
+    )
+    tail.template = template
     (tmp_path / "chat_template.jinja").write_text(template)
     big = {"urls": free_port(), "drafters": ["small", "gone"], "tokenizer": "."}
     fleet = {"big": big, "small": {"urls": tail.url}, "gone": {"urls": free_port()}}
@@ -130,9 +171,15 @@ async def test_with_a_tokenizer_the_target_is_not_needed(run, log, tail, tmp_pat
     log.write_text(GOOD + "\n" + json.dumps({"model": "small", "messages": [USER, SAID]}))
     status, text = await run("shadow", "--config", tmp_path / "spectre.yaml", log)
     assert text.splitlines()[1].split()[:4] == ["big", "small", "1", str(TOKENS)]
-    assert tail.text(tail.drafts[0]["input_ids"][0]).startswith("user: Secret?\nassistant:")
+    assert tail.text(tail.drafts[0]["input_ids"][0]).startswith("user: Secret?<end>assistant:")
     assert "1 of a model with no drafters" in text
     assert status == 1 and "big with gone: /server_info cannot be reached" in text
+
+    path = "/v1/messages"
+    reply = wires.reply(path, False, calls=[("tide", '{"a": 7}')]).decode()
+    log.write_text(json.dumps({"request": wires.request(path, "Secret?"), "response": reply}))
+    await run("shadow", "--config", tmp_path / "spectre.yaml", log)
+    assert tail.text(tail.drafts[-1]["input_ids"][0]) == "tide!user: Secret?<end>assistant: tide(7"
 
 
 async def test_faults_name_their_cause(run, log, target, tail):
