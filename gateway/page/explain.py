@@ -5,13 +5,18 @@ from typing import Literal, NamedTuple
 
 from spectre.gateway.config import Model
 from spectre.gateway.ledger import Counts
-from spectre.gateway.page import figures
+from spectre.gateway.page import advice, figures
 from spectre.gateway.status import Status
 
 GAIN = 1.05  # less than this cannot be told from noise
 LOSS = 0.95
 LOW_ACCEPTANCE = 0.4
 BUSY_SECONDS = 15.0  # of the minute, with native requests
+# Reasons for which a sequence has no drafts, however well they would pay.
+_KEPT_OUT = (
+    *("sequence_limit", "memory_limit", "prompt_too_long", "batch_too_large"),
+    *("no_seat", "rejected", "no_guess"),
+)
 
 
 class Finding(NamedTuple):
@@ -23,38 +28,54 @@ class Finding(NamedTuple):
 def explain(config: Model, model: Status, minute: Counts, tails: Mapping[str, Counts]) -> Finding:
     """`model` is its part of the status. `tails` has each tail's minute, by its URL."""
     replicas = model["replicas"]
-    if not replicas:
-        return Finding("fault", "Not serving", ["None of its host names has an address."])
     if not any(replica["healthy"] for replica in replicas):
-        return Finding("fault", "Not serving", [*_faults(replicas)])
+        return Finding("fault", "Not serving", [*faults(replicas)])
     if config.shadow:
-        reason = f"{config.shadow * 100:g}% of its answers are replayed. No request gets drafts."
-        return Finding("quiet", "Not sped up: it is in shadow mode", [reason, *_faults(replicas)])
+        return _in_shadow(config, model)
     if not config.speculate:
         return Finding("quiet", "Paused", ["The config sets speculate to 0."])
-    faults, fed = [*_faults(replicas)], [replica for replica in replicas if _is_fed(replica)]
+    found, fed = [*faults(replicas)], [replica for replica in replicas if _is_fed(replica)]
     if not fed:
         if minute["accepted"] and any(replica["speculation"]["linked"] for replica in replicas):
-            return Finding("fault", "No tail is drafting for it", faults)
-        return Finding("fault", "Not sped up: it cannot get drafts", faults)
+            return Finding("fault", "No tail is drafting for it", found)
+        return Finding("fault", "Not sped up: it cannot get drafts", found)
     drafters = [each for r in fed for each in r["speculation"]["drafters"] if not each["problem"]]
     if minute["steps"]:
-        state, headline, reasons = _at_work(config, minute, drafters, tails)
+        state, headline, reasons = _at_work(config, minute, drafters, tails, _kept_out(fed))
     else:
         state, headline, reasons = _at_rest(config, minute, fed)
     if len(fed) < len(replicas):
         state, headline = "warning", f"Only {len(fed)} of {len(replicas)} replicas can get drafts"
     if config.speculate < 1:
         reasons.append(f"Only {config.speculate * 100:g}% of requests get drafts (speculate).")
-    return Finding(state, headline, faults + reasons)
+    return Finding(state, headline, found + reasons)
+
+
+def _in_shadow(config: Model, model: Status) -> Finding:
+    headline, share = "Not sped up: it is in shadow mode", f"{config.shadow * 100:g}%"
+    found = [*faults(model["replicas"])]
+    if all(candidate["problem"] for candidate in model["shadow"] or ()):
+        reason = f"{share} of its answers would be replayed, but no candidate can do so now."
+        return Finding("warning", headline, [reason, *found])
+    reason = f"{share} of its answers are replayed. No request gets drafts."
+    return Finding("quiet", headline, [reason, *found])
+
+
+def _kept_out(replicas: list[Status]) -> bool:
+    """Whether most sequences are."""
+    counts = advice.without_drafts(replicas)
+    sequences: int = sum(replica["speculation"]["sequences"] for replica in replicas)
+    return 2 * sum(counts[reason] for reason in _KEPT_OUT) > sequences
 
 
 def _is_fed(replica: Status) -> bool:
     return bool(replica["healthy"] and replica["speculation"]["drafting"])
 
 
-def _faults(replicas: list[Status]) -> Iterator[str]:
+def faults(replicas: list[Status]) -> Iterator[str]:
     """Replicas that have the same one share a line."""
+    if not replicas:
+        yield "None of its host names has an address."
     urls: dict[str, list[str]] = {}
     for replica in replicas:
         speculation = replica["speculation"]
@@ -84,7 +105,11 @@ def _at_rest(config: Model, minute: Counts, replicas: list[Status]) -> Finding:
 
 
 def _at_work(
-    config: Model, minute: Counts, drafters: list[Status], tails: Mapping[str, Counts]
+    config: Model,
+    minute: Counts,
+    drafters: list[Status],
+    tails: Mapping[str, Counts],
+    kept_out: bool,
 ) -> Finding:
     speeds = {"measured": figures.measured(minute), "estimated": figures.estimated(minute)}
     known = {basis: speed for basis, speed in speeds.items() if speed is not None}
@@ -109,6 +134,8 @@ def _at_work(
     if drafters and all(each["lend"] == "drain" for each in drafters):
         reasons.append("With lend: drain, a tail takes no new sequences.")
         return Finding("warning", f"{verdict}: its tails are draining", reasons)
+    if kept_out:
+        return Finding("warning", f"{verdict}: most sequences get no drafts", reasons + busy)
     reasons += [*busy, *_costs(config, minute, bool(drafters))]
     return Finding("warning", f"{verdict}: drafting does not pay", reasons)
 

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator, Mapping
 
 from spectre.gateway.config import Config, Model
 from spectre.gateway.ledger import Counts, no_counts
-from spectre.gateway.page import figures
-from spectre.gateway.page.explain import explain
+from spectre.gateway.page import advice, figures
+from spectre.gateway.page.explain import explain, faults
 from spectre.gateway.page.history import (
     SLOT_SECONDS,
     SLOTS,
@@ -53,6 +53,7 @@ async def overview(config: Config, status: Status, history: History, now: int) -
                 "name": name,
                 "replicas": len(model["replicas"]),
                 "healthy": sum(replica["healthy"] for replica in model["replicas"]),
+                **({"faults": found} if (found := [*faults(model["replicas"])]) else {}),
             }
             for name, model in models.items()
             if name not in targets and name not in lent
@@ -61,8 +62,15 @@ async def overview(config: Config, status: Status, history: History, now: int) -
 
 
 def _warnings(status: Status) -> Iterator[str]:
-    if not status["ready"]:
-        yield "The gateway is not ready: it is shutting down, or no engine is healthy."
+    if problem := status["problem"]:
+        yield f"Not ready: {problem}."
+    down = [
+        f"No engine of {name} is healthy. " + "; ".join(faults(model["replicas"]))
+        for name, model in status["models"].items()
+        if not any(replica["healthy"] for replica in model["replicas"])
+    ]
+    if down:
+        yield "\n".join(down)
     if error := status["config"]["error"]:
         yield f"The config file was refused, and the one before it still applies: {error}"
     for host, why in status["unresolved"].items():
@@ -100,6 +108,10 @@ def _target(
             "acceptance": _each(figures.acceptance, own),
             "mode": _each(figures.mode, own),
         },
+        "without_drafts": advice.rows(
+            advice.without_drafts(model["replicas"]), advice.WITHOUT_DRAFTS
+        ),
+        "skipped": advice.rows(model["shadow_skipped"] or {}, advice.SKIPPED),
         "sources": [
             source
             for replica in model["replicas"]
@@ -153,7 +165,7 @@ async def _tails(
 
 
 def _tail(drafter: Status, terms: Model, slots: Slots) -> Status:
-    return {key: drafter.get(key) for key in ("name", "url", "load", "problem")} | {
+    return {key: drafter.get(key) for key in ("name", "url", "load", "problem", "hazards")} | {
         "targets": [],
         "lend": terms.lend,
         "budget": terms.max_slowdown,

@@ -1,7 +1,7 @@
 // Draws page.json. Strings only ever become text nodes: the policy forbids parsing them as HTML.
 const POLL_MS = 2000, PATIENCE_MS = 5000, KEY = "spectre-key";
 const HEIGHT = 100; // of a chart, in its own units; a slot is 1 wide
-const PATHS = { ids: "same vocabulary", translated: "translated", text: "as text" };
+const PATHS = { ids: "same vocabulary", mapped: "same text tokens, others mapped", translated: "translated", text: "as text" };
 const MODES = {
   ordinary: "the target waits for fresh drafts",
   parallel: "the target does not wait",
@@ -141,6 +141,13 @@ function shadowRow(tail) {
   ];
 }
 
+/** `counted` names what the rows count. */
+function reasons(counted, rows) {
+  const shown = table([counted, "Why", "What to do"],
+    rows.map((row) => [named(row.count.toLocaleString("en"), row.reason), row.meaning, row.remedy]));
+  return shown && el("div.reasons", shown);
+}
+
 function targetCard(page, target) {
   const hasRun = known(target.tokens_a_step) || known(target.measured);
   return el("section.card.target",
@@ -148,7 +155,9 @@ function targetCard(page, target) {
     el("ul", target.reasons.map((reason) => el("li", reason))),
     hasRun && el("div.tiles", [speedUp, acceptance, mode].map((make) => make(page, target))),
     table(["Drafts from", "For replica", "State", "Tokens kept", "Acceptance"], target.sources.map(sourceRow)),
-    table(["Candidate tail", "State", "Replayed", "Acceptance", "Predicted speed-up"], target.shadow.map(shadowRow)));
+    table(["Candidate tail", "State", "Replayed", "Acceptance", "Predicted speed-up"], target.shadow.map(shadowRow)),
+    reasons("Without drafts now", target.without_drafts),
+    reasons("Answers not replayed", target.skipped));
 }
 
 function tailCard(page, tail) {
@@ -160,6 +169,9 @@ function tailCard(page, tail) {
       tail.problem ? state(tail.lend === "off" ? "quiet" : "fault", "not drafting")
         : tail.load && state(tail.load === "idle" ? "good" : "warning", LOADS[tail.load])),
     el("p.note", `${tail.url} · lent to ${tail.targets.join(", ")}`),
+    tail.problem && el("p.problem", tail.problem),
+    tail.hazards.length > 0 && el("div.hazards", state("warning", "Drafts could harm its own users"),
+      el("ul", tail.hazards.map((hazard) => el("li", hazard)))),
     el("div.tiles", tile("Slowdown of its own users", percent(tail.slowdown),
       over ? state("fault", budget) : budget,
       known(tail.slowdown) ? "As the gateway reckons it." : "No requests of its own were seen.",
@@ -168,7 +180,8 @@ function tailCard(page, tail) {
 
 function draw(page) {
   const other = (model) => el("li", el("strong", model.name), ` is not sped up: the config gives it no drafters. `,
-    el("span.note", `${model.healthy} of ${count(model.replicas, "replica")} healthy`));
+    el("span.note", `${model.healthy} of ${count(model.replicas, "replica")} healthy`),
+    (model.faults ?? []).map((fault) => el("div", state("fault", fault))));
   const part = (title, items, wrap) => (items.length ? [el("h2", title), wrap(items)] : []);
   $("#summary").textContent = [`version ${page.version}`, count(page.workers, "worker"),
     count(page.in_flight, "open request"), `figures of the last ${page.minutes} minutes`].join(" · ");
@@ -209,6 +222,7 @@ function askForKey() {
 async function poll() {
   clearTimeout(timer);
   const turn = ++latest, began = performance.now();
+  let why = "it cannot be reached"; // should the next step fail
   try {
     // A header is bytes. As x-api-key, it leaves Authorization to any proxy in front.
     const headers = key ? { "x-api-key": String.fromCharCode(...new TextEncoder().encode(key)) } : {};
@@ -219,7 +233,8 @@ async function poll() {
       outage(null);
       return askForKey();
     }
-    if (!response.ok) throw new Error(`status ${response.status}`);
+    why = response.ok ? "its figures cannot be drawn; reload the page" : `status ${response.status}`;
+    if (!response.ok) throw new Error(why);
     const selection = getSelection(); // drawing would take it from someone who is copying
     if (text !== drawn && (selection.isCollapsed || !$("main").contains(selection.anchorNode))) {
       draw(JSON.parse(text));
@@ -230,7 +245,7 @@ async function poll() {
     outage(null);
   } catch (error) {
     if (turn !== latest) return;
-    outage(error.name === "TimeoutError" ? "timed out" : error.message);
+    outage(error.name === "TimeoutError" ? "timed out" : why);
   }
   // A large fleet takes the gateway longer to sum up, so it is asked less often.
   const pause = $("#outage").hidden ? Math.min(10 * (performance.now() - began), 10 * POLL_MS) : 0;

@@ -34,6 +34,10 @@ class Stepper(Lookalike):
         finally:
             self.open_links.remove(response)
 
+    async def open(self, sequence):
+        opened = protocol.Opened(tag="any", sequence=sequence, prompt=(1, 2, 3))
+        await self.open_links[0].write(protocol.frame(opened))
+
     async def steps(self, front, count, tokens, seconds, link=0):
         """Returns once the gateway has counted them."""
         commit = protocol.Commit(sequence=1, position=0, tokens=(7,) * tokens, verified=tokens - 1)

@@ -34,11 +34,12 @@ async def shows(page, selector, text):
 
 
 async def test_the_page_follows_a_gateway_through_its_states(browser, launch, lookalikes, stepper):
-    tail, stock, status_port = await lookalikes(), await lookalikes(), free_port()
+    tail = await lookalikes(enable_priority_scheduling=True)
+    stock, status_port = await lookalikes(), free_port()
     models = {
         "big": {"urls": stepper.url, "drafters": "small"},
         "stock": {"urls": stock.url, "drafters": "small"},
-        "tried": {"urls": stock.url, "drafters": "small", "shadow": "5%"},
+        "tried": {"urls": stock.url, "drafters": "small", "shadow": "100%"},
         "small": {"urls": tail.url, "max_slowdown": "15%"},
         "alone-" + "x" * 80: {"urls": stock.url},
     }
@@ -54,8 +55,11 @@ async def test_the_page_follows_a_gateway_through_its_states(browser, launch, lo
     await shows(page, ".target tbody tr", f"small{tail.url}")
     await shows(page, ".tail", "of a budget of 15%")
     await shows(page, ".tail", "lent to big, stock, tried")
-    await shows(page, ".target:nth-child(3)", "it is in shadow mode5% of its answers")
+    await shows(page, ".target:nth-child(3)", "it is in shadow mode100% of its answers")
     await shows(page, ".target:nth-child(3) tbody", "0 answers, 0 tokens")
+    await shows(page, ".tail .hazards", "add --disable-priority-preemption")
+    await front.ask("/api/generate", {"model": "tried"}, headers={"x-api-key": "unasked"})
+    await shows(page, ".target:nth-child(3) .reasons tbody", "1routeShadow mode does not read")
 
     await stepper.steps(status, 10, tokens=1, seconds=0.02)
     await stepper.steps(status, 10, tokens=4, seconds=0.03)
@@ -84,6 +88,9 @@ async def test_the_page_follows_a_gateway_through_its_states(browser, launch, lo
     finally:
         front.process.send_signal(signal.SIGCONT)
     await shows(page, "#outage[hidden] ~ main:not(.stale)", "Sped up")
+
+    await stepper.open(sequence=2)  # the tail has no route for drafts
+    await shows(page, ".target .reasons", "Without drafts now")
 
     own = f"http://127.0.0.1:{status_port}/spectre/"
     assert (set(page.urls), page.faults) == ({own, own + "page.json"}, [])

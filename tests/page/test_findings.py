@@ -62,11 +62,11 @@ def test_a_tail_loses_time_to_every_worker():
     assert figures.slowdown(total(history.slots("tail", 5))) == 0.08
 
 
-def replica(url="http://big", healthy=True, problem=None, sequences=0, **tail):
+def replica(url="http://big", healthy=True, problem=None, sequences=0, without=None, **tail):
     drafter = {"name": "small", "url": "http://small", "problem": None, "load": "idle"}
     drafters = [drafter | {"lend": "on", "max_slowdown": 0.1} | tail]
     speculation = {"linked": True, "drafting": not problem, "problem": problem}
-    speculation |= {"sequences": sequences, "drafters": drafters}
+    speculation |= {"sequences": sequences, "drafters": drafters, "without_drafts": without or {}}
     own = {"url": url, "healthy": healthy, "problem": None if healthy else "refused"}
     return own | {"in_flight": 0, "speculation": speculation}
 
@@ -101,6 +101,9 @@ ONE = [replica()]
         ({}, [replica(load="busy", max_slowdown=1)], steps(1.0), "warning", "does not pay"),
         ({}, [replica(load="saturated")], steps(1.0), "warning", "left alone"),
         ({}, [replica(lend="drain")], steps(1.0), "warning", "draining"),
+        ({}, [replica(sequences=3, without={"no_seat": 2})], steps(1.0), "warning", "most seq"),
+        ({}, [replica(sequences=3, without={"no_seat": 1})], steps(1.0), "warning", "not pay"),
+        ({}, [replica(sequences=3, without={"late": 3})], steps(1.0), "warning", "not pay"),
         ({}, [replica(problem="no plugin")], {}, "fault", "http://big: no plugin"),
         ({}, [replica(problem="x"), replica("b", problem="x")], {}, "fault", "big and 1 more: x"),
         ({}, [*ONE, replica("b", healthy=False)], steps(2), "warning", "Only 1 of 2 replicas"),
@@ -125,6 +128,7 @@ def test_shadow_figures_of_workers_are_weighed_by_their_tokens():
         candidate = {"name": "small", "url": "u", "problem": problem, "answers": 1, "streams": 1}
         candidate |= {"tokens": tokens, "acceptance": acceptance, "profile": {"of": tokens}}
         model = {"replicas": [], "shadow": [candidate | {"predicted_speed_up": speed_up}]}
+        model["shadow_skipped"] = {"media": 2}
         counts = {"workers": 1, "in_flight": 0, "buffered_bytes": 0}
         return counts | {"config": {"error": None}, "models": {"big": model}}
 
@@ -135,3 +139,4 @@ def test_shadow_figures_of_workers_are_weighed_by_their_tokens():
     assert (small["answers"], small["tokens"], small["problem"]) == (3, 400, "slow")
     assert (small["acceptance"], small["predicted_speed_up"]) == (0.7, 1.5)
     assert small["profile"] == {"of": 300}
+    assert merged["models"]["big"]["shadow_skipped"] == {"media": 6}
