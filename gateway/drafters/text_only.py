@@ -25,7 +25,10 @@ class TextOnly:
         return await self._engine.unchanged()
 
     async def load(self) -> Load | None:
-        return await self._engine.load()
+        load = await self._engine.load()
+        if self._engine.facts.hazards != self.facts.hazards:  # llama.cpp's shows in its load
+            self.facts = replace(self.facts, hazards=self._engine.facts.hazards)
+        return load
 
     async def tokenize(self, text: str) -> list[int]:
         return await self._engine.tokenize(text)

@@ -1,13 +1,19 @@
 """What a probe finds out about a tail, and that no passing fault makes it wrong for good."""
 
+import re
+from pathlib import Path
+
 import aiohttp
 import pytest
+import yaml
 from aiohttp import web
 
 from spectre.engine_patches import draft_protocol as wire
 from spectre.engine_patches.protocol import LINK_KEY_VARIABLE
 from spectre.gateway.drafters import vocab_size
 from spectre.gateway.drafters.base import DrafterError, Request
+from spectre.gateway.drafters.sglang_settings import hazards
+from spectre.gateway.tools.launch import TAIL_FLAGS
 from tests.drafters.tail import KINDS, Tail
 
 PLUGIN = {"version": wire.VERSION, "drafts": []}
@@ -160,8 +166,8 @@ async def test_a_restart_with_other_flags_is_noticed(change):
 @pytest.mark.parametrize("configured", ["auto", "openai"])
 async def test_sglangs_hazards_name_their_remedies(settings, remedies, configured):
     async with Tail("sglang", **settings) as tail:
-        hazards = (await tail.engine(configured)).facts.hazards
-    assert [hazard.rpartition(": ")[2] for hazard in hazards] == remedies
+        facts = (await tail.engine(configured)).facts
+    assert [hazard.rpartition(": ")[2] for hazard in facts.hazards] == remedies
 
 
 async def test_vllms_queue_limit_is_a_hazard_once_it_shows():
@@ -175,6 +181,32 @@ async def test_vllms_queue_limit_is_a_hazard_once_it_shows():
         assert not await engine.unchanged()
         (hazard,) = (await settled(tail, "auto")).facts.hazards
         assert "drop --max-num-queued-reqs" in hazard
+
+
+@pytest.mark.parametrize("configured", ["auto", "openai"])
+async def test_llamas_shared_cache_is_a_hazard_once_it_has_emptied_a_slot(configured):
+    async with Tail("llama.cpp") as tail:
+        engine = await tail.engine(configured)
+        for tokens, count in (5, 0), (0, 1):
+            slot = {"is_processing": False, "n_prompt_tokens": tokens}
+            tail.routes["/slots"] = [slot | {"id": number} for number in range(4)]
+            await engine.load()
+            assert len(engine.facts.hazards) == count
+
+
+def test_no_tail_that_is_shipped_or_advised_has_a_hazard():
+    root = Path(__file__).parents[2]
+    compose = yaml.safe_load((root / "configs/compose/compose.yaml").read_text())["services"]
+    pods = yaml.safe_load_all((root / "configs/kubernetes/engines/tail.yaml").read_text())
+    commands = [TAIL_FLAGS, compose["tail-gpu"]["command"], compose["tail-cpu"]["command"]]
+    commands.append(next(pods)["spec"]["template"]["spec"]["containers"][0]["args"])
+    for page in (root / "README.md", *root.glob("docs/*.md")):
+        lines = re.findall("sglang serve .*priority.*", page.read_text())
+        commands += [line.split() for line in lines]
+    assert len(commands) > 4
+    for command in commands:
+        settings = {word.strip("-").partition("=")[0].replace("-", "_"): True for word in command}
+        assert settings["enable_priority_scheduling"] and not list(hazards(settings))
 
 
 async def test_on_vllm_a_draft_ranks_behind_every_user():
