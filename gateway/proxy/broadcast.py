@@ -12,6 +12,7 @@ from spectre.gateway.causes import describe
 from spectre.gateway.proxy.errors import GatewayError
 from spectre.gateway.proxy.inquiry import TIMEOUT_SECONDS, cors_headers
 from spectre.gateway.proxy.replica import Replica
+from spectre.gateway.proxy.shortage import shortage
 
 _MAX_KEPT = 1 << 20  # of one replica's answer
 _MAX_QUOTED = 200
@@ -71,7 +72,9 @@ async def _send(session: aiohttp.ClientSession, replica: Replica, order: Order) 
         ) as response:
             body = await _read(response)
     except (aiohttp.ClientError, OSError, ValueError) as error:
-        return _Result(describe(error))
+        # Even for a shortage of our own: a 503 would hide that other replicas have acted.
+        lack = shortage(error)
+        return _Result(f"the gateway is overloaded ({lack})" if lack else describe(error))
     relayed = web.Response(status=response.status, body=body, headers=cors_headers(response))
     if content_type := response.headers.get("Content-Type"):
         relayed.headers["Content-Type"] = content_type

@@ -9,6 +9,7 @@ from aiohttp import web
 from spectre.gateway.proxy.access import Access
 from spectre.gateway.proxy.replica import Replica, read_some
 from spectre.gateway.proxy.routes import Kind, Route
+from spectre.gateway.proxy.shortage import shortage
 
 TIMEOUT_SECONDS = 5.0
 _ORDINARY = Route("other", Kind.PLAIN)
@@ -52,5 +53,7 @@ class Inquiry:
                 self._session.get(endpoint.url + path, **options) as response,
             ):
                 return Reply(response.status, await read_some(response), cors_headers(response))
-        except (aiohttp.ClientError, OSError, ValueError):
+        except (aiohttp.ClientError, OSError, ValueError) as error:
+            if shortage(error):  # the engine was not asked, so its silence would mislead
+                raise
             return Reply(0)

@@ -1,6 +1,6 @@
 """The routes and request headers of each engine, from engines/*.yaml, with their right treatment.
 
-The lists were read from the source that each file names. The treatments are model-labelled:
+Each file names its release. The treatments are model-labelled:
 
     lent       inference or a harmless read: passes, with the engine's key
     assembled  a list of models, which the gateway answers itself

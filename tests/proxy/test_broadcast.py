@@ -1,5 +1,9 @@
 """Opened admin routes that act on a whole pool."""
 
+import errno
+import os
+
+import aiohttp
 import pytest
 
 from spectre.gateway.proxy import broadcast
@@ -69,6 +73,24 @@ async def test_an_ejected_replica_is_still_tried_and_reported(front, pool):
         f"1 of 3 replicas: {pool[2].url}: connection refused"
     )
     assert [len(each.seen) for each in pool] == [1, 1, 0]
+
+
+async def test_the_gateways_own_shortage_is_not_taken_for_an_engines_answer(
+    front, pool, tail, monkeypatch
+):
+    connect = aiohttp.TCPConnector.connect
+
+    async def short_of_descriptors(self, request, *args, **kwargs):
+        if request.url.port in (pool[1].port, tail.port) and "Via" in request.headers:
+            raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+        return await connect(self, request, *args, **kwargs)
+
+    monkeypatch.setattr(aiohttp.TCPConnector, "connect", short_of_descriptors)
+    got = await front.ask("/flush_cache")
+    assert got.error == FAILED
+    assert f"1 of 3 replicas: {pool[1].url}: the gateway is" in got.json["error"]["message"]
+    for path in ("/v1/models", "/v1/responses/resp_1"):
+        assert (await front.ask(path)).error == (503, "gateway_overloaded")
 
 
 async def test_a_refusal_by_all_is_the_engines_own(front, pool):
