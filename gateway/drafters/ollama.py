@@ -85,6 +85,7 @@ class OllamaEngine:
 
     async def complete(self, text: str, count: int, cache_salt: str | None) -> Completion:
         body = self._body(count) | {"prompt": text, "raw": True, "logprobs": True}
+        body["truncate"] = False  # a context that it cut anew in each call would never be cached
         reply = await self._fetch("/api/generate", body, _Generated, DRAFT_TIMEOUT)
         pieces = [entry.token for entry in reply.logprobs]
         logprobs = [entry.logprob for entry in reply.logprobs]

@@ -9,7 +9,7 @@ import aiohttp
 import pytest
 
 from benchmarks.ports import free_port
-from spectre.gateway.drafters.base import Request
+from spectre.gateway.drafters.base import DraftRejected, Request
 from spectre.gateway.drafters.by_text import ByText
 from spectre.gateway.drafters.probe import probe
 from spectre.gateway.endpoint import Endpoint
@@ -68,6 +68,11 @@ async def test_it_continues_a_text_whatever_the_modelfile_says(engine, ollama):
     options = {"temperature": 0, "num_predict": 8}
     own = {"model": "small", "prompt": COUNTING, "raw": True, "stream": False, "options": options}
     assert ollama.post("/api/generate", own)["response"] != completion.text
+
+
+async def test_a_context_past_its_window_is_refused(engine):
+    with pytest.raises(DraftRejected):
+        await engine.complete(COUNTING * 40, 1, None)
 
 
 async def test_it_drafts_an_answer_to_its_end_in_the_targets_ids(engine):

@@ -232,11 +232,19 @@ async def test_drafts_leave_llamas_users_their_slots_and_make_way(llama, session
         assert await engine.load() == Load(1, drafts=0)  # so the draft did not wait for it
 
 
-async def test_llama_with_its_default_flags_keeps_two_streams_cached(new_log, session):
-    with llama_server(log=new_log("llama")) as server:
+async def test_llama_with_careless_flags_drafts_well_and_has_a_hazard(llama, new_log, session):
+    """By default its slots share a cache. Id 28 is a comma."""
+    sampling = "--repeat-penalty", 3, "--logit-bias", "28-100", "--reverse-prompt", "6"
+    with llama_server(*sampling, log=new_log("llama")) as server:
         engine = await probe(session, Endpoint(server.wait().url))
         drafter = engine.drafter()
         for stream, text in enumerate(["one two three four five six", "red green blue grey pink"]):
             drafter.open(stream, await engine.tokenize(text), None)
         guesses = [await guess(drafter, turn % 2, 1, [28] * (turn // 2)) for turn in range(10)]
+        drafter.close(0)
+        assert (await engine.complete("1, 2, 3, 4,", 8, None)).text == " 5, 6, 7"
     assert all(each.usage.cached >= 5 for each in guesses[-2:])
+    assert "--parallel" in engine.facts.hazards[0]
+    advised = await probe(session, Endpoint(llama.url))
+    await advised.load()
+    assert not advised.facts.hazards
