@@ -6,7 +6,7 @@ from .exchange import Skip
 
 Json = dict[str, Any]
 
-_MEDIA = ("image", "audio", "video", "file", "document")  # in the type of a part
+_MEDIA = ("image", "audio", "video", "file", "document")  # in a part's type, or else in its keys
 
 
 def text_of(content: Any, between: str = "") -> str:
@@ -15,7 +15,8 @@ def text_of(content: Any, between: str = "") -> str:
         return content or ""
     if not isinstance(content, list) or not all(isinstance(part, dict) for part in content):
         raise Skip("unreadable", 'a message\'s "content" is neither text nor a list of parts')
-    if any(word in str(part.get("type")) for part in content for word in _MEDIA):
+    kinds = (str(part.get("type") or list(part)) for part in content)
+    if any(word in kind for kind in kinds for word in _MEDIA):
         raise Skip("media")
     return between.join(part["text"] for part in content if isinstance(part.get("text"), str))
 

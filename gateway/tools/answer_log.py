@@ -101,25 +101,32 @@ def _entry(record: Any) -> Entry:
     elif "request" in record:
         response = _body(response)
     model = request.get("model") or record.get("model")
-    question, answer = read_question(_route(request), request), _answer(response)
+    try:
+        question = read_question(_route(request, "request" in record), request)
+        answer = _answer(response)
+    except RecursionError:
+        raise Skip("unreadable", "its JSON is nested too deeply") from None
     if not (answer.characters or answer.ids):
         raise Skip("too_short", "its answer has no text")
     return Entry(model if isinstance(model, str) else None, question, answer)
 
 
-def _route(request: dict[str, Any]) -> str:
-    """Logs seldom say. A request of text alone means the same to /v1/messages as to chat."""
-    if "input" in request and not request.keys() & {"messages", "prompt", "text", "input_ids"}:
+def _route(request: dict[str, Any], is_body: bool) -> str:
+    """Logs seldom say. In a row that is no request's body, "input" may mean anything."""
+    if is_body and "input" in request and not request.keys() & {"messages", "prompt"}:
         return "/v1/responses"
-    if "input" in request and isinstance(request.get("text"), dict):
-        return "/v1/responses"
-    blocks = [part for each in _objects(request, "messages") for part in _objects(each, "content")]
-    is_anthropic = (
-        request.keys() & {"system", "thinking"}
-        or any("input_schema" in tool for tool in _objects(request, "tools"))
+    messages, tools = _objects(request, "messages"), _objects(request, "tools")
+    blocks = [block for message in messages for block in _objects(message, "content")]
+    as_openai = any("function" in tool for tool in tools) or any(
+        message.get("tool_calls") or message.get("content") is None for message in messages
+    )
+    as_anthropic = (
+        isinstance(request.get("system"), str | list)
+        or (is_body and isinstance(request.get("thinking"), dict))
+        or any("input_schema" in tool for tool in tools)
         or any(block.get("type") in _BLOCKS for block in blocks)
     )
-    return "/v1/messages" if is_anthropic and "messages" in request else "/v1/chat/completions"
+    return "/v1/messages" if messages and as_anthropic and not as_openai else "/v1/chat/completions"
 
 
 def _objects(parent: dict[str, Any], key: str) -> list[dict[str, Any]]:

@@ -1,8 +1,10 @@
 """Shadow mode on real engines. A model that drafts for itself is right about every token."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 from tests.engine.servers import Gateway, until
+from tests.shadow import wires
 
 TOKENS = 8
 QUESTION = {"messages": [{"role": "user", "content": "Why is the sky blue?"}]}
@@ -35,3 +37,19 @@ def test_a_stock_targets_answers_are_replayed_in_its_own_ids(target, stock, new_
         assert (pair()["tokens"], pair()["acceptance"]) == (len(REQUESTS) * (TOKENS - 1), 1)
         assert list(pair()["profile"]["step_ms"]) == ["1"]
         assert "warning" not in gateway.output().lower() and "sky" not in gateway.output()
+
+        # The model repeats what it is shown to have said, and the engine's parser finds a call.
+        said = 'Look.\n<tool_call>\n{"name": "tide", "arguments": {"port": "Oslo"}}\n</tool_call>'
+        before, asked = pair(), [(path, s) for path in wires.PATHS for s in (False, True)]
+
+        def ask(path, stream):
+            limit = "max_output_tokens" if path == wires.RESPONSES else "max_tokens"
+            body = wires.request(path, *["Again.", said] * 2, "Again.")
+            return gateway.post(path, body | {"temperature": 0, limit: 48, "stream": stream})
+
+        with ThreadPoolExecutor(len(asked)) as pool:
+            answers = list(pool.map(ask, *zip(*asked, strict=True)))
+        assert all("Oslo" in str(each) and "<tool_call>" not in str(each) for each in answers)
+        until(lambda: pair()["answers"] == before["answers"] + len(asked), "the calls", 120)
+        judged = answers[0]["usage"]["completion_tokens"] - 2  # all but the first and the stop
+        assert (pair()["tokens"] - before["tokens"], pair()["acceptance"]) == (6 * judged, 1)

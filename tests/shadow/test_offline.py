@@ -44,6 +44,7 @@ def run(capsys, monkeypatch):
     [
         {"messages": [USER, SAID], "response": None},
         [USER, SAID],
+        {"messages": [USER, SAID], "thinking": "a column of the table", "input": "another"},
         {
             "conversations": [
                 {"from": "human", "value": "Secret?"},
@@ -80,6 +81,13 @@ def test_an_agents_log(log, path, stream):
     assert (chat["messages"], chat["tools"][0]["function"]["name"]) == ([USER], "tide")
 
 
+def test_a_chat_with_a_key_of_anthropics_keeps_its_tools(log):
+    request = wires.request(wires.CHAT, "Secret?") | {"thinking": {"type": "enabled"}}
+    log.write_text(json.dumps({"request": request, "response": REPLY}))
+    ((_, entry),) = answer_log.read(log)
+    assert json.loads(entry.question.chat)["tools"] == request["tools"]
+
+
 @pytest.mark.parametrize(
     "said",
     [
@@ -111,9 +119,10 @@ def test_files_as_windows_saves_them(log, encoding):
         (json.dumps([{"role": "user"}, SAID]), 'no "content"'),
         (json.dumps({"request": CHAT, "response": {"error": "Secret"}}), "failed"),
         (json.dumps({"prompt": [-1], "completion": ANSWER}), "text or ids"),
+        (json.dumps({"instruction": "Secret", "input": "a", "output": ANSWER}), 'no "messages"'),
         ("[" * 100_000, "nested too deeply"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_a_bad_line_names_its_cause(log, text, cause):
     log.write_text(text)
