@@ -1,8 +1,8 @@
 """The target's side: `--speculative-algorithm SPECTRE` on a stock SGLang server.
 
 It holds what is particular to SGLang; `target` and `verify` have the rest. In the HTTP process:
-frontend and tagging. In each scheduler: scheduling, worker and what that calls. hooks, arguments
-and forward_hooks list every place where they attach.
+frontend, tagging and token_events. In each scheduler: scheduling, worker and what those call.
+hooks, arguments and forward_hooks list every place where they attach.
 """
 
 import os

@@ -22,11 +22,6 @@ _STOCK_STEPS = (
     "handle_attention_backend_compatibility",
 )
 _HIDDEN = ("speculative_algorithm", "speculative_eagle_topk")
-_REQUIRED = (
-    "arg_groups.overrides:declare_resolution",
-    "arg_groups.overrides:model_config_of",
-    "arg_groups.overrides:resolving_view",
-)
 
 
 class _Settings(dict[str, Any]):
@@ -54,9 +49,9 @@ def _check_hooks(args: Any, step: Callable[[Any], None]) -> None:
     """Before any of our other steps."""
     step(args)
     if _chosen(args):
-        from . import forward_hooks, hooks
+        from . import hooks
 
-        hooks.check(*_REQUIRED, *forward_hooks.REQUIRED)
+        hooks.check()
 
 
 def _as_stock(args: Any, step: Callable[[Any], None]) -> None:

@@ -47,12 +47,12 @@ def causal_mask(cached: torch.Tensor, width: int, device: torch.device) -> torch
     return mask.index_fill_(0, hidden.flatten().to(device, non_blocking=True), False)
 
 
-def input_for_capture(original: Callable[..., Any], graphs: Any, rows: int) -> Any:
+def input_for_capture(original: Callable[..., Any], graph_runner: Any, rows: int) -> Any:
     """A graph is captured with the kind of input that it is replayed with."""
-    if original(graphs, rows) is None:
+    if original(graph_runner, rows) is None:
         return None
-    mask = graphs.buffers.custom_mask if needs_mask() else None
-    return ChainInput(None, None, graphs.captured_req_width, custom_mask=mask)
+    mask = graph_runner.buffers.custom_mask if needs_mask() else None
+    return ChainInput(None, None, graph_runner.captured_req_width, custom_mask=mask)
 
 
 def plan_as_prefill(
@@ -78,7 +78,7 @@ def plan_as_prefill(
 
 
 def attend_as_decode(
-    attend: Callable[..., Any], backend: Any, q: Any, k: Any, v: Any, *args: Any, **options: Any
+    attend: Callable[..., Any], triton: Any, q: Any, k: Any, v: Any, *args: Any, **options: Any
 ) -> Any:
     """Gives a chain's rows the sliding window of Triton's decode kernel.
 
@@ -87,9 +87,9 @@ def attend_as_decode(
     layer, forward_batch = args[:2]
     window = layer.sliding_window_size
     if window is None or window < 0 or not isinstance(forward_batch.spec_info, ChainInput):
-        return attend(backend, q, k, v, *args, **options)
-    layer.sliding_window_size = backend.sliding_window_size - 1
+        return attend(triton, q, k, v, *args, **options)
+    layer.sliding_window_size = triton.sliding_window_size - 1
     try:
-        return attend(backend, q, k, v, *args, **options)
+        return attend(triton, q, k, v, *args, **options)
     finally:
         layer.sliding_window_size = window

@@ -1,4 +1,4 @@
-"""Every place where the forward pass attaches to SGLang. `hooks.check` looks for all of them."""
+"""Every place where the forward pass attaches to SGLang."""
 
 import functools
 from collections.abc import Callable
@@ -12,7 +12,8 @@ _CONFIGURATOR = "mem_cache.kv_cache_configurator:KVCacheConfigurator"
 
 BUILD_BACKENDS = f"{_RUNNER}.init_attention_backends"
 CAPTURE = f"{_RUNNER}.init_cuda_graphs"
-RECAPTURES = (f"{_RUNNER}.init_decode_cuda_graph", f"{_RUNNER}._recapture_elastic_cuda_graphs")
+RECAPTURE = f"{_RUNNER}.init_decode_cuda_graph"
+RECAPTURE_ELASTIC = f"{_RUNNER}._recapture_elastic_cuda_graphs"
 LOGITS_ROWS = f"{_RUNNER}.max_decode_logits_rows"
 CAPTURE_INPUT = "model_executor.runner.decode_cuda_graph_runner:DecodeCudaGraphRunner.get_spec_info"
 KV_BYTES = f"{_CONFIGURATOR}._profile_available_bytes"
@@ -24,20 +25,6 @@ WINDOW_PLAN = (
 TRITON_ATTEND = "layers.attention.triton_backend:TritonAttnBackend.forward_extend"
 MROPE = f"{_BATCH}._compute_mrope_positions_decode"
 SHRINK_LORA = "lora.backend.base_backend:BaseLoRABackend.resize_cuda_graph_moe_buffers"
-
-REQUIRED = (
-    *(BUILD_BACKENDS, CAPTURE, *RECAPTURES, LOGITS_ROWS, CAPTURE_INPUT),
-    *(KV_BYTES, ROW_HEADROOM, STATE_POOL, WINDOW_PLAN, TRITON_ATTEND, MROPE, SHRINK_LORA),
-    # Called, not wrapped:
-    f"{_BATCH}.compute_spec_mrope_positions",
-    f"{_CONFIGURATOR}._calculate_mamba_ratio",
-    "mem_cache.kv_index_translator:KVIndexTranslator.bind_and_verify_backends",
-    "model_executor.model_runner_components.attention_backend_setup:build_attention_backends",
-    "speculative.dflash_info:DFlashVerifyInput",
-    "speculative.spec_utils:commit_mamba_states_after_verify",
-    "speculative.spec_utils:mamba_track_grid",
-    "speculative.spec_utils:prepare_mamba_track_for_verify",
-)
 
 
 @functools.cache
@@ -84,8 +71,8 @@ def install() -> None:
     around(STATE_POOL, reserve.make_state_pool)
     around(BUILD_BACKENDS, build_backends)
     around(CAPTURE, capture)
-    for name in RECAPTURES:
-        around(name, recapture)
+    around(RECAPTURE, recapture)
+    around(RECAPTURE_ELASTIC, recapture)
     around(LOGITS_ROWS, logits_rows)
     around(MROPE, mrope)
     around(SHRINK_LORA, lambda *_: False)  # all sets of graphs share these buffers

@@ -2,11 +2,11 @@
 
 import functools
 import logging
-import pkgutil
 from collections.abc import Callable
 from importlib.metadata import version
 from typing import Any
 
+from .. import sglang_usage
 from ..sglang_patching import START_FRONTEND, START_SCHEDULER, TESTED_VERSION, after, around
 
 logger = logging.getLogger(__name__)
@@ -15,6 +15,7 @@ _TOKENIZER = "managers.tokenizer_manager:TokenizerManager"
 _SCHEDULER = "managers.scheduler:Scheduler"
 _RECEIVER = "managers.scheduler_components.request_receiver:SchedulerRequestReceiver"
 _RESULTS = "managers.scheduler_components.batch_result_processor:SchedulerBatchResultProcessor"
+_GRAPH_RUNNER = "model_executor.runner.decode_cuda_graph_runner:DecodeCudaGraphRunner"
 
 TOKENIZED = f"{_TOKENIZER}._create_tokenized_object"
 SEND_REQUEST = f"{_TOKENIZER}._send_one_request"
@@ -24,32 +25,40 @@ PROCESS_RESULT = f"{_SCHEDULER}.process_batch_result"
 PENALIZERS = "sampling.penaltylib:BatchedPenalizerOrchestrator.__init__"
 RECEIVE = f"{_RECEIVER}._pull_raw_reqs"
 RESOLVE_TOKENS = f"{_RESULTS}._resolve_spec_v2_tokens"
+SEND_OUTPUT = "managers.scheduler_components.output_streamer:SchedulerOutputStreamer.stream_output"
+OUTPUT_ARRIVES = "managers.tokenizer_manager:ReqState.append_text"
+STREAM_OUTPUTS = f"{_TOKENIZER}._stream_one_response"
+KEEP_SESSION_KV = "session.streaming_session:StreamingSession.try_cache_finished_req"
 
-REQUIRED = (
-    *(START_FRONTEND, TOKENIZED, SEND_REQUEST, LORA_CHECK),
-    *(START_SCHEDULER, INGEST, RECEIVE, PROCESS_RESULT, RESOLVE_TOKENS, PENALIZERS),
-    # Called, not wrapped:
-    f"{_TOKENIZER}._dispatch_to_scheduler",
-    f"{_TOKENIZER}.auto_create_handle_loop",
-    "entrypoints.http_server:app.build_middleware_stack",
-    "layers.logprob_processor:compute_spec_logprobs",
-    "layers.sampler:apply_custom_logit_processor",
-    "managers.schedule_batch:Req.update_finish_state",
-    "speculative.base_spec_worker:BaseSpecWorker.init_cuda_graphs",
-    "speculative.ngram_info:NgramVerifyInput",
-    "speculative.spec_utils:mamba_track_grid",
-    "speculative.spec_utils:record_stream_for_v2_verify",
-)
+# The class of each variable or attribute with this name, for `sglang_usage`.
+CLASSES = sglang_usage.CLASSES | {
+    "args": "server_args:ServerArgs",
+    "attn_backend": "layers.attention.base_attn_backend:AttentionBackend",
+    "cache": "mem_cache.unified_radix_cache:UnifiedRadixCache",
+    "configurator": "mem_cache.kv_cache_configurator:KVCacheConfigurator",
+    "forward_batch": "model_executor.forward_batch_info:ForwardBatch",
+    "forwarded": "managers.utils:GenerationBatchResult",
+    "future_map": "managers.overlap_utils:FutureMap",
+    "graph_runner": _GRAPH_RUNNER,
+    "grammar": "constrained.base_grammar_backend:BaseGrammarObject",
+    "kv_index_translator": "mem_cache.kv_index_translator:KVIndexTranslator",
+    "layer": "layers.radix_attention:RadixAttention",
+    "model_runner": "model_executor.model_runner:ModelRunner",
+    "params": "sampling.sampling_params:SamplingParams",
+    "processor": _RESULTS,
+    "request_receiver": _RECEIVER,
+    "sampling_info": "sampling.sampling_batch_info:SamplingBatchInfo",
+    "session": "session.session_controller:Session",
+    "skipper": "managers.scheduler_components.recv_skipper:SchedulerRecvSkipper",
+    "state": "managers.tokenizer_manager:ReqState",
+    "target_worker": "managers.tp_worker:TpModelWorker",
+    "triton": "layers.attention.triton_backend:TritonAttnBackend",
+}
 
 
-def check(*extra_names: str) -> None:
+def check() -> None:
     installed = version("sglang")
-    missing = []
-    for name in (*REQUIRED, *extra_names):
-        try:
-            pkgutil.resolve_name(f"sglang.srt.{name}")
-        except (ImportError, AttributeError):
-            missing.append(f"sglang.srt.{name}")
+    missing = sglang_usage.missing(__package__, CLASSES)
     if missing:
         raise RuntimeError(
             f"SPECTRE cannot run on SGLang {installed}, which lacks {', '.join(missing)}."
@@ -66,24 +75,28 @@ def check(*extra_names: str) -> None:
 
 @functools.cache
 def install_frontend() -> None:
-    from . import frontend, tagging
+    from . import frontend, tagging, token_events
 
     after(START_FRONTEND, lambda _, manager: frontend.mount(manager))
     after(TOKENIZED, lambda request, *_, **__: tagging.attach_note(request))
     around(SEND_REQUEST, tagging.count_samples)
+    around(OUTPUT_ARRIVES, token_events.hold_back)
+    around(STREAM_OUTPUTS, token_events.one_at_a_time)
     around(LORA_CHECK, lambda *_: None)  # it passes NGRAM, but only under that name
 
 
 @functools.cache
 def install_scheduler() -> None:
-    from . import finishing
+    from . import finishing, sessions
     from .scheduling import SchedulerHook
+    from .token_output import RunSplitter
 
     def start(_: None, scheduler: Any) -> None:
         hook = SchedulerHook(scheduler)
         around(INGEST, hook.ingest)
         around(RECEIVE, hook.receive)
         around(PROCESS_RESULT, hook.process)
+        around(KEEP_SESSION_KV, functools.partial(sessions.keep_written_kv, scheduler.draft_worker))
 
     def without_penalizers(init: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         """SGLang's keep dense counts, one token a step, which nothing would read."""
@@ -92,3 +105,6 @@ def install_scheduler() -> None:
     after(START_SCHEDULER, start)
     around(PENALIZERS, without_penalizers)
     after(RESOLVE_TOKENS, finishing.cut_runs)
+    splitter = RunSplitter()
+    after(RESOLVE_TOKENS, lambda runs, _, __, batch: splitter.note(runs, batch))
+    around(SEND_OUTPUT, splitter.stream)

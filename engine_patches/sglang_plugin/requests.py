@@ -8,6 +8,7 @@ from sglang.srt.runtime_context import get_exec
 from ..protocol import Sampling
 from ..target.draft_table import TrackedRequest
 from ..verify.settings import Settings
+from .sessions import keeps_recurrent_state
 from .tagging import take_note
 
 ATTRIBUTE = "spectre_constants"  # on SGLang's request, so that it outlasts a retraction
@@ -60,6 +61,7 @@ def tracked(req: Any) -> TrackedRequest | None:
         not tag
         or req.custom_logit_processor  # it may read the answer so far, which a draft is not in
         or (constrained and get_exec().kernel.grammar_backend == "outlines")  # it cannot roll back
+        or keeps_recurrent_state(req)
     ):
         return None
     return TrackedRequest(

@@ -12,7 +12,7 @@ from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 import torch
-from sglang.srt.runtime_context import get_parallel
+from sglang.srt.runtime_context import get_observability, get_parallel
 from sglang.utils import TypeBasedDispatcher
 
 from ..protocol import Step
@@ -42,11 +42,13 @@ class SchedulerHook:
         self._timer = StepTimer()
         self._reqs: dict[int, Any] = {}  # those in the table, by slot
         self._draining = False
+        self._pass_metrics = get_observability().enable_forward_pass_metrics
         self._table: DraftTable | None = None  # on other ranks, and after a fault
         if self._socket is not None:
             slots = len(scheduler.req_to_token_pool.req_to_token)
             width = self._worker.speculative_num_draft_tokens
-            self._table = DraftTable(slots, width, get_parallel().dp_rank or 0)
+            parallel = get_parallel()
+            self._table = DraftTable(slots, width, parallel.dp_rank or 0, parallel.num_dp_ranks)
         scheduler.future_map.needs_cpu_seq_lens = False  # the worker knows them with no read
         scheduler._request_dispatcher += TypeBasedDispatcher(
             [(ipc.NextStep, self._take_plan), (ipc.Drain, self._take_drain)]
@@ -73,7 +75,7 @@ class SchedulerHook:
         if result is not PROCESSED[1]:
             if self._worker.in_flight and self._worker.in_flight[0].result is result:
                 self._worker.settle()
-            if scheduler.enable_fpm and batch.seq_lens_cpu is None:  # those metrics read them
+            if self._pass_metrics and batch.seq_lens_cpu is None:  # those metrics read them
                 batch.seq_lens_cpu = torch.tensor([req.seqlen - 1 for req in batch.reqs])
             process(scheduler, batch, result)
 

@@ -114,6 +114,10 @@ class SpectreWorker(BaseSpecWorker):  # type: ignore[misc]
         if self.hook.tracking:
             self.hook.committed(slots, tokens, counts, verified, timing)
 
+    def is_decoding(self, slot: int) -> bool:
+        """Whether a decode step in flight writes the KV of this slot's last token."""
+        return any(step.complete is None and slot in step.members.slots for step in self.in_flight)
+
     def blocks_behind(self, step: Launched) -> bool:
         """Whether the attention back end needs lengths that only this step's result gives."""
         return step.layout.width > 1 and self._forward.needs_host_lengths(step.layout.width)
@@ -127,16 +131,16 @@ class SpectreWorker(BaseSpecWorker):  # type: ignore[misc]
         self._slots.begin(batch.reqs, slots, batch.seq_lens_cpu.numpy())
         members, layout = self._slots.members(batch), Layout.padded_to(1, len(slots), self.device)
         self.hook.opened(batch.reqs)
-        output = self._target_worker.forward_batch_generation(batch, is_verify=True)
+        forwarded = self._target_worker.forward_batch_generation(batch, is_verify=True)
         chains = Chains(layout.depths[:, None], layout.full_lengths)  # no draft, so not read
         positions = batch.seq_lens + members.position_offsets - 1
         sampler = Sampler(members.settings, self._slots.settings.counts, layout, positions)
         masks = GrammarMasks(batch.reqs, chains) if batch.has_grammar else None
-        logits = output.logits_output
+        logits = forwarded.logits_output
         accepted, _ = self._sample(batch, logits, sampler, chains, masks)
         if batch.return_logprob:
             logits.next_token_logprobs = logits.next_token_logprobs.flatten()
-        result = self._result(output, accepted, batch.seq_lens.clone())
+        result = self._result(forwarded, accepted, batch.seq_lens.clone())
         complete = [req.extend_end == len(req.full_untruncated_fill_ids) for req in batch.reqs]
         done = record_event(self.device)
         self.in_flight.append(Launched(result, members, layout, done, complete=np.array(complete)))
@@ -149,17 +153,17 @@ class SpectreWorker(BaseSpecWorker):  # type: ignore[misc]
         masks = GrammarMasks(batch.reqs, chains) if batch.has_grammar else None
         self._give_host_lengths(batch, members, layout.width)
         seq_lens = batch.seq_lens
-        output = self._forward.run(batch, layout, layout.flatten(chains.tokens))
+        forwarded = self._forward.run(batch, layout, layout.flatten(chains.tokens))
         self.hook.launched()
         if masks and grammar_barrier:  # the step before is read while this one runs
             self._settle_all()
             grammar_barrier()
         sampler = Sampler(members.settings, self._slots.settings.counts, layout, positions)
-        accepted, chains = self._sample(batch, output.logits_output, sampler, chains, masks)
+        accepted, chains = self._sample(batch, forwarded.logits_output, sampler, chains, masks)
         self._forward.commit(batch, layout, accepted.counts)
 
         self._slots.seq_lens[members.slots] += 1
-        result = self._result(output, accepted, seq_lens + accepted.counts)
+        result = self._result(forwarded, accepted, seq_lens + accepted.counts)
         lengths = HostCopy(chains.lengths) if layout.width > 1 else None
         self.in_flight.append(Launched(result, members, layout, record_event(self.device), lengths))
         return result
@@ -210,14 +214,14 @@ class SpectreWorker(BaseSpecWorker):  # type: ignore[misc]
             add_logprobs(batch, output, layout, accepted)
         return accepted, chains
 
-    def _result(self, output: Any, accepted: Accepted, seq_lens: torch.Tensor) -> Any:
+    def _result(self, forwarded: Any, accepted: Accepted, seq_lens: torch.Tensor) -> Any:
         widest, width = self.speculative_num_draft_tokens, accepted.tokens.shape[1]
         return GenerationBatchResult(
-            logits_output=output.logits_output,
-            can_run_cuda_graph=output.can_run_cuda_graph,
-            expert_distribution_metrics=output.expert_distribution_metrics,
-            routed_experts_output=output.routed_experts_output,
-            indexer_topk_output=output.indexer_topk_output,
+            logits_output=forwarded.logits_output,
+            can_run_cuda_graph=forwarded.can_run_cuda_graph,
+            expert_distribution_metrics=forwarded.expert_distribution_metrics,
+            routed_experts_output=forwarded.routed_experts_output,
+            indexer_topk_output=forwarded.indexer_topk_output,
             next_token_ids=accepted.tokens.flatten(),
             accept_lens=accepted.counts,
             new_seq_lens=seq_lens,

@@ -1,11 +1,11 @@
 """Every place where the drafter plugin attaches to SGLang."""
 
 import logging
-import pkgutil
 from collections.abc import Callable
 from importlib.metadata import version
 from typing import Any
 
+from .. import sglang_usage
 from ..sglang_patching import START_FRONTEND, START_SCHEDULER, TESTED_VERSION, after, around
 
 logger = logging.getLogger(__name__)
@@ -21,6 +21,17 @@ CHECK_TOKENS = f"{_PARTS}.invariant_checker:SchedulerInvariantChecker._check_ful
 CHECK_WINDOWS = f"{_PARTS}.invariant_checker:SchedulerInvariantChecker._check_swa_pool"
 COUNT_SLOTS = f"{_PARTS}.pool_stats_observer:SchedulerPoolStatsObserver.session_held_req_count"
 
+# The class of each variable or attribute with this name, for `sglang_usage`.
+CLASSES = sglang_usage.CLASSES | {
+    "allocator": "mem_cache.allocator.swa:SWATokenToKVPoolAllocator",
+    "grammar_manager": "constrained.grammar_manager:GrammarManager",
+    "server_args": "server_args:ServerArgs",
+    "table": "mem_cache.memory_pool:ReqToTokenPool",
+    "tp_worker": "managers.tp_worker:TpModelWorker",
+    "tree": "mem_cache.unified_radix_cache:UnifiedRadixCache",
+    "weights": f"{_PARTS}.weight_updater:SchedulerWeightUpdaterManager",
+}
+
 Original = Callable[..., Any]
 
 
@@ -34,13 +45,17 @@ def install() -> None:
             installed,
         )
         return
+    if missing := sglang_usage.missing(__package__, CLASSES):
+        logger.warning(
+            "SPECTRE: this SGLang lacks %s. The drafter plugin is off, and drafts take the stock"
+            " route.",
+            ", ".join(missing),
+        )
+        return
     from sglang.srt.managers.io_struct import hook_custom_types
 
     from . import endpoint, ipc
 
-    checks = CHECK_TOKENS, CHECK_WINDOWS, COUNT_SLOTS
-    for name in (START_FRONTEND, START_SCHEDULER, INGEST, SLEEP, FLUSH, OFFLOAD, *checks):
-        pkgutil.resolve_name(f"sglang.srt.{name}")  # all of them, or none
     hook_custom_types(*ipc.TYPES)
     after(START_FRONTEND, lambda _, manager: endpoint.mount(manager))
     _hook_scheduler()

@@ -147,5 +147,5 @@ def _choices(logits: torch.Tensor) -> list[Choice]:
     # Twice, since `topk` would not break a tie as the stock route's `argmax` does.
     first, tokens = chances.max(-1, keepdim=True)
     second, others = chances.scatter_(-1, tokens, 0).max(-1, keepdim=True)
-    table = torch.cat([tokens, first, others, second], 1)  # float32 holds ids up to 2^24
-    return [Choice(int(token), p, int(other), its_p) for token, p, other, its_p in table.tolist()]
+    choices = torch.cat([tokens, first, others, second], 1)  # float32 holds ids up to 2^24
+    return [Choice(int(token), p, int(other), its_p) for token, p, other, its_p in choices.tolist()]

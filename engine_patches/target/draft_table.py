@@ -4,7 +4,7 @@ A request is known by its slot, the engine's index for it while it runs. The tab
 arrays by slot, so that a step costs about the same at any batch size.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -27,6 +27,10 @@ from .drafts import Ints, PackedDrafts, Plan
 # One link may hold up everyone's next step for this many steps' time, within these bounds (s).
 WAIT_STEPS, MIN_WAIT_CAP, MAX_WAIT_CAP = 4, 0.1, 1.0
 MAX_CONTEXT = MAX_ENGINE_FRAME // 6  # tokens that surely fit in one `Opened`
+MAX_BACKLOG = 64 << 20  # bytes that a gateway may leave unread
+# Tokens in the contexts of one gateway's requests. A new link is sent all of them at once, at up to
+# 5 bytes a token, and half of the backlog is left for what the answers have added since.
+MAX_TRACKED_TOKENS = MAX_BACKLOG // 2 // 5
 # A request whose answer is this far past its last draft is taken to have no drafter. It covers the
 # one-token steps after a rollback, for a drafter that needs a few steps for a call.
 IDLE_TOKENS = 8
@@ -41,15 +45,18 @@ class TrackedRequest:
     cache_salt: str | None = None
     number: int = field(init=False, default=0)
     gateway: str = field(init=False, default="")
+    opening_tokens: int = field(init=False, default=0)
 
 
 class DraftTable:
-    def __init__(self, slots: int, max_width: int, replica: int = 0) -> None:
+    def __init__(self, slots: int, max_width: int, replica: int = 0, replicas: int = 1) -> None:
         self.links: dict[str, int] = {}  # each gateway's, by number
         self.outbox: defaultdict[str, list[Message]] = defaultdict(list)
         self.requests: dict[int, TrackedRequest] = {}  # by slot
         self._slots_by_number: defaultdict[str, dict[int, int]] = defaultdict(dict)  # by gateway
         self._next_number = replica << 40  # data-parallel replicas share the links
+        self._max_tracked_tokens = MAX_TRACKED_TOKENS // replicas
+        self._tracked_tokens: Counter[str] = Counter()  # by gateway
         self._max_width = max_width
         self._step_seconds = 0.0
 
@@ -81,13 +88,18 @@ class DraftTable:
             self._announce(self.requests[slot])
 
     def open(self, slot: int, request: TrackedRequest) -> bool:
-        """Tracks a request in a free slot, or returns False if drafts could not help it."""
+        """Tracks a request in a free slot, or returns False if it gets no drafts."""
         max_tokens = request.sampling.max_tokens or 0
-        if max_tokens < 2 or len(request.prompt) + len(request.output) > MAX_CONTEXT:
+        gateway = request.tag.partition(".")[0]
+        context = len(request.prompt) + len(request.output)
+        room = self._max_tracked_tokens - self._tracked_tokens[gateway]
+        if max_tokens < 2 or context > min(MAX_CONTEXT, room):
             return False
+        self._tracked_tokens[gateway] += context
+        request.opening_tokens = context
         self._next_number += 1
         request.number = self._next_number
-        request.gateway = request.tag.partition(".")[0]
+        request.gateway = gateway
         self.requests[slot] = request
         self._slots_by_number[request.gateway][request.number] = slot
         self._tracked[slot] = True
@@ -100,7 +112,9 @@ class DraftTable:
         if request := self.requests.pop(slot, None):
             theirs = self._slots_by_number[request.gateway]
             del theirs[request.number]
+            self._tracked_tokens[request.gateway] -= request.opening_tokens
             if not theirs:
+                del self._tracked_tokens[request.gateway]
                 del self._slots_by_number[request.gateway]
             self._tracked[slot] = False
             self._drop_draft(slot)

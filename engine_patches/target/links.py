@@ -22,13 +22,13 @@ from ..protocol import (
     Verdict,
     frame,
 )
+from .draft_table import MAX_BACKLOG
 from .drafts import pack
 from .engine import Engine
 
 logger = logging.getLogger(__name__)
 
 MAX_LINKS = 256
-MAX_BACKLOG = 64 << 20  # bytes that a gateway may leave unread
 # Drafts passed on for a sequence between two of its steps. An engine's socket to its scheduler has
 # no bound of its own, and the scheduler does not read it during a prefill.
 DRAFTS_PER_STEP = 32

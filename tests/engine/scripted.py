@@ -9,6 +9,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 import aiohttp
+import msgspec
 
 from spectre.engine_patches.protocol import TAG_HEADER, Closed, Draft, Opened, Verdict
 from spectre.gateway.endpoint import Endpoint
@@ -88,7 +89,8 @@ class Scripted:
         match message:
             case Opened():
                 name = message.tag.partition(".")[2]
-                self.open[message.sequence] = Followed(name, message.prompt, list(message.output))
+                prompt = tuple(msgspec.msgpack.decode(message.prompt))
+                self.open[message.sequence] = Followed(name, prompt, list(message.output))
                 return self._drafts(message.sequence)
             case Closed():
                 followed = self.open.pop(message.sequence)

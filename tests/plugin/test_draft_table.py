@@ -9,6 +9,7 @@ import torch
 from spectre.engine_patches.protocol import MAX_DRAFT_TOKENS, Closed, Draft, Opened, Sampling, Step
 from spectre.engine_patches.target.draft_table import IDLE_TOKENS, DraftTable, TrackedRequest
 from spectre.engine_patches.target.drafts import pack
+from spectre.engine_patches.target.links import Link, outgoing
 from spectre.engine_patches.verify import Accepted
 from spectre.engine_patches.verify.line_up import line_up, padded_runs
 from tests.speculation.world import commit, planned
@@ -191,3 +192,24 @@ def test_the_device_lines_drafts_up_as_a_host_that_had_waited_would(seed):
         if not plan:
             width = 1
     assert verified > 30
+
+
+@pytest.mark.parametrize("replicas", [1, 4])
+def test_a_new_link_can_be_sent_all_tracked_requests(replicas):
+    prompt = (100_000,) * 128_000
+    table = DraftTable(130, WIDTH, replicas=replicas)
+
+    def opens(slot, tag="gateway.1"):
+        return table.open(slot, TrackedRequest(tag, prompt, [], Sampling(0, 50)))
+
+    assert sum(opens(slot) for slot in range(128)) == 52 // replicas
+    assert opens(128, "other.1")
+    table.close(0, "stop")
+    assert opens(0)
+    assert not opens(129)
+
+    table.link_changed("gateway", 1)
+    link, frames = Link(1), outgoing("gateway", 1, table.outbox["gateway"]).frames
+    for _ in range(replicas):
+        link.push(frames)
+    assert not link.ended

@@ -7,7 +7,7 @@ import random
 import pytest
 
 from spectre.engine_patches.protocol import Draft
-from tests.engine.miniature import sabotage
+from tests.engine.miniature import sabotage, sessions
 from tests.engine.miniature.traffic import CONTEXT, POOL, Known, prompt, request
 from tests.engine.scripted import KINDS, Scripted
 from tests.engine.servers import until
@@ -77,6 +77,12 @@ class HardCases:
             second.check("second", answer)
             assert drafter.accepted["first"] > 0
             assert answer["meta_info"]["cached_tokens"] >= len(ids) + len(answered) - 16
+
+    @pytest.mark.parametrize("kind", ["silent", "right"])
+    async def test_a_streaming_session_keeps_only_kv_that_was_written(
+        self, engine, reference, kind
+    ):
+        await sessions.check_turns(engine, reference, kind)
 
     async def test_the_kv_pool_is_whole_after_aborts_and_retractions(self, engine, known):
         rand, retractions = random.Random(3), 0

@@ -4,7 +4,7 @@ import functools
 
 import pytest
 
-from tests.engine.miniature import models, sabotage, traffic
+from tests.engine.miniature import models, sabotage, sessions, traffic
 from tests.engine.servers import PLUGIN, Engine
 
 LIMITS = ("--context-length", traffic.CONTEXT, "--max-running-requests", 128, "--enable-metrics")
@@ -35,7 +35,7 @@ def start(llama, reference, new_log, tmp_path_factory):
     sabotaged = sabotage.environment(tmp_path_factory.mktemp("plugin"))
 
     def start(*flags, env=None):
-        flags = *PLUGIN, *LIMITS, *CRAMPED, "--chunked-prefill-size", 64, *flags
+        flags = *PLUGIN, *LIMITS, *CRAMPED, sessions.FLAG, "--chunked-prefill-size", 64, *flags
         env = sabotaged | (env or {})
         return Engine(llama / "model", *flags, log=new_log("tiny"), env=env)
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from spectre.engine_patches.protocol import Draft
-from tests.engine.miniature import families, sabotage
+from tests.engine.miniature import families, sabotage, sessions
 from tests.engine.miniature.checks import Ahead
 from tests.engine.miniature.families import FAMILIES, RECURRENT, WINDOW
 from tests.engine.miniature.models import SIZES
@@ -47,7 +47,7 @@ def reference(family, model, new_log):
 @pytest.fixture(scope="class")
 def engine(request, family, model, reference, new_log, tmp_path_factory):
     flags, env = request.cls.flags, request.cls.env
-    flags = *PLUGIN, *FLAGS, "--chunked-prefill-size", CHUNK, *flags
+    flags = *PLUGIN, *FLAGS, sessions.FLAG, "--chunked-prefill-size", CHUNK, *flags
     env = ENVIRONMENT | sabotage.environment(tmp_path_factory.mktemp("plugin")) | (env or {})
     with Engine(model, *flags, log=new_log(f"{family}-{request.cls.__name__}"), env=env) as engine:
         yield engine.wait()
@@ -211,6 +211,11 @@ class Cases:
                     least = CHUNK
                 assert answer["meta_info"]["cached_tokens"] >= least, name
         assert sum(drafter.accepted.values()) > 0
+
+    async def test_a_streaming_session_keeps_only_state_that_belongs_to_its_answers(
+        self, family, engine, reference
+    ):
+        await sessions.check_turns(engine, reference, "right", drafted=family not in RECURRENT)
 
 
 class TestWithCpuDefaults(Cases):
