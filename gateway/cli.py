@@ -7,7 +7,7 @@ from importlib.metadata import version
 
 COMMANDS = {
     "serve": ("spectre.gateway.serve", "run the gateway"),
-    "check": ("spectre.gateway.tools.check", "validate a config file and probe its servers"),
+    "check": ("spectre.gateway.tools.check", "probe a deployment's servers, and test its answers"),
     "demo": ("spectre.gateway.tools.demo", "start real engines and a gateway on this machine"),
     "bench": ("spectre.gateway.tools.bench", "measure a running deployment"),
     "shadow": ("spectre.gateway.tools.shadow", "measure drafters on a log of answers"),

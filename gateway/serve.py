@@ -31,15 +31,22 @@ def _typed(parse: Callable[[str], T]) -> Callable[[str], T]:
     return convert
 
 
-def _arguments(argv: list[str]) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="spectre serve", description="Runs the gateway.")
-    url, add = _typed(config_values.url), parser.add_argument
+url_flag = _typed(config_values.url)
+
+
+def add_config_flags(parser: argparse.ArgumentParser) -> None:
+    """The two ways to name a deployment: a config file, or one target and its drafters."""
+    add = parser.add_argument
     source = parser.add_mutually_exclusive_group(required=True)
-    source.add_argument("--config", type=Path, metavar="FILE", help="reloaded when it changes")
-    source.add_argument("--target", type=url, metavar="URL", help="served as the model `target`")
+    source.add_argument(
+        "--config", type=Path, metavar="FILE", help="`serve` reloads it on a change"
+    )
+    source.add_argument(
+        "--target", type=url_flag, metavar="URL", help="served as the model `target`"
+    )
     add(
         "--drafter",
-        type=url,
+        type=url_flag,
         action="extend",
         nargs="+",
         default=[],
@@ -47,19 +54,30 @@ def _arguments(argv: list[str]) -> argparse.Namespace:
         help="with --target: replicas of the model `drafter`",
     )
     add("--port", type=_typed(config_values.port), metavar="N", help="with --target; default 8000")
+
+
+def parse_flags(parser: argparse.ArgumentParser, argv: list[str]) -> argparse.Namespace:
+    args = parser.parse_args(argv)
+    if args.config and (args.drafter or args.port):
+        parser.error("--drafter and --port go with --target; a config has `drafters` and `listen`")
+    return args
+
+
+def _arguments(argv: list[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="spectre serve", description="Runs the gateway.")
+    add_config_flags(parser)
+    add = parser.add_argument
     add("--workers", type=_typed(config_values.count), default=1, metavar="N", help="default 1")
     add("--log-level", choices=("debug", "info", "warning", "error"), default="info")
     add("--log-format", choices=("json", "text"), help="default: text on a terminal, else json")
     add("--access-log", action="store_true", help="log a line for each request")
-    args = parser.parse_args(argv)
-    if args.config and (args.drafter or args.port):
-        parser.error("--drafter and --port go with --target; a config has `drafters` and `listen`")
+    args = parse_flags(parser, argv)
     if args.workers > _MAX_WORKERS:
         parser.error(f"--workers takes at most {_MAX_WORKERS}")
     return args
 
 
-def _config_from_flags(args: argparse.Namespace) -> Config:
+def config_from_flags(args: argparse.Namespace) -> Config:
     drafters = ("drafter",) if args.drafter else ()
     models = {"target": Model((args.target,), drafters, named=False)}
     if args.drafter:
@@ -82,7 +100,7 @@ def main(argv: list[str]) -> int:
     try:
         check_aiohttp()
         source = ConfigSource(args.config) if args.config else None
-        config = source.config if source else _config_from_flags(args)
+        config = source.config if source else config_from_flags(args)
         # Held until there are handlers: an early SIGHUP would otherwise end the process.
         signal.pthread_sigmask(signal.SIG_BLOCK, supervisor.SIGNALS)
         sockets = listeners.bind(config, args.workers)

@@ -1,58 +1,119 @@
 """Made-up answers, which a drafter and a lookup guess as often as a profile says."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Iterator
+from functools import lru_cache
+from statistics import fmean
+from typing import NamedTuple
 
-from ..speculation.messages import Reply
+from ..speculation.messages import Ask, Reply
 
 VOCAB_SIZE = 50_000
 WRONG = VOCAB_SIZE - 1  # in no answer, and nor is the one before it
 PROMPT_TOKENS = 256
+ANSWER_TOKENS = 256
+DISTINCT_ANSWERS = 64  # a simulation that needs more takes these again
 SECOND_CHOICE = 0.4  # of the first one's misses, as for SmolLM2-135M against 1.7B
 # Of the drafter's chances over the tokens of an answer, as the sum of a beta law's parameters.
 # It gives the variance that the same pair shows.
 CONCENTRATION = 1.6
+GOLDEN_RATIO = (1 + 5**0.5) / 2
+STRATA = 256  # tokens in which the drafter is right exactly as often as it should be
+
+
+class _Guess(NamedTuple):
+    confidence: float
+    rank: int  # of the right token among the drafter's choices: 0, 1, or 2 for any lower
 
 
 class Answer:
-    def __init__(self, length: int, acceptance: float, copied: float, rand: random.Random) -> None:
-        self.prompt = tuple(rand.sample(range(VOCAB_SIZE - 2), PROMPT_TOKENS))
-        self.tokens: list[int] = []
-        self._firsts: list[tuple[int, float]] = []
-        self._seconds: list[tuple[int, float]] = []
-        # A drafter misses a copied token a quarter as often as any other, as far as that can be.
-        other = min(1.0, (1 - acceptance) / (1 - 0.75 * copied))
-        misses = other, (1 - acceptance - other * (1 - copied)) / copied if copied else 0.0
-        # A copy of n tokens goes on with the chance n / (n + frailty).
-        frailty = min(2.0, 1 / max(copied, 1e-9))
-        begins = copied * (frailty - 1) / max(1 - copied, 1e-9) if copied < 1 else 1.0
-        run = at = 0
-        for _ in range(length):
-            goes_on = rand.random() < run / (run + frailty) or (run > 0 and copied == 1)
-            if goes_on:
-                run, at = run + 1, (at + 1) % PROMPT_TOKENS
-            else:
-                run, at = int(rand.random() < begins), rand.randrange(PROMPT_TOKENS // 2)
-            self._add(self.prompt[at] if run else rand.randrange(WRONG - 1), misses[goes_on], rand)
+    def __init__(self, prompt: tuple[int, ...], tokens: list[int], guesses: list[_Guess]) -> None:
+        self.prompt = prompt
+        self.tokens = tokens
+        pairs = list(zip(tokens, guesses, strict=True))
+        self._firsts = tuple(token if guess.rank == 0 else WRONG for token, guess in pairs)
+        self._confidences = tuple(guess.confidence for guess in guesses)
+        self._seconds = tuple(
+            (token if guess.rank == 1 else WRONG - 1, SECOND_CHOICE * (1 - guess.confidence))
+            for token, guess in pairs
+        )
+        self._lost_seconds = tuple((WRONG - 1, chance) for _, chance in self._seconds)
 
-    def _add(self, token: int, miss: float, rand: random.Random) -> None:
-        chance = rand.betavariate(1e-9 + CONCENTRATION * (1 - miss), 1e-9 + CONCENTRATION * miss)
-        second, draw = SECOND_CHOICE * (1 - chance), rand.random()
-        self.tokens.append(token)
-        self._firsts.append((token if draw < chance else WRONG, chance))
-        self._seconds.append((token if chance <= draw < chance + second else WRONG - 1, second))
-
-    def draft(self, continuation: Sequence[int], count: int, confides: bool) -> Reply:
+    def draft(self, ask: Ask, count: int, confides: bool) -> Reply:
         """After a mistake a drafter is as sure as ever, and wrong."""
-        start = len(continuation)
-        firsts, seconds = self._firsts[start : start + count], self._seconds[start : start + count]
-        lost = list(continuation[-32:]) != self.tokens[max(0, start - 32) : start]
-        tokens = []
-        for at, (token, _) in enumerate(firsts):
-            if lost:
-                seconds[at] = WRONG - 1, seconds[at][1]
-            lost |= token == WRONG
-            tokens.append(WRONG if lost else token)
+        start = len(ask.continuation)
+        end = start + count
+        firsts = self._firsts[start:end]
+        if list(ask.continuation[ask.settled :]) != self.tokens[ask.settled : start]:
+            kept = 0
+        else:
+            kept = firsts.index(WRONG) + 1 if WRONG in firsts else len(firsts)
+        tokens = firsts[:kept] + (WRONG,) * (len(firsts) - kept)
         if not confides:
-            return Reply(tuple(tokens))
-        return Reply(tuple(tokens), tuple(chance for _, chance in firsts), tuple(seconds))
+            return Reply(tokens)
+        seconds = self._seconds[start : start + kept] + self._lost_seconds[start + kept : end]
+        return Reply(tokens, self._confidences[start:end], seconds)
+
+
+@lru_cache(maxsize=1)
+def answers(acceptance: float, copied: float, seed: int) -> tuple[Answer, ...]:
+    """All simulations of a sweep share them, so that they differ only by what is swept."""
+    rand = random.Random(seed)
+    # A drafter misses a copied token a quarter as often as any other, as far as that can be.
+    other = min(1.0, (1 - acceptance) / (1 - 0.75 * copied))
+    misses = other, (1 - acceptance - other * (1 - copied)) / copied if copied else 0.0
+    guesses = [_guesses(miss, rand) for miss in misses]
+    # Copies have a long tail. Taken at evenly spread quantiles, any first few answers are typical.
+    count = 8 * DISTINCT_ANSWERS if copied else 1
+    patterns = sorted((_copy_runs(copied, rand) for _ in range(count)), key=_copied_tokens)
+    quantiles = ((0.5 + number * GOLDEN_RATIO) % 1 for number in range(DISTINCT_ANSWERS))
+    return tuple(_answer(patterns[int(each * count)], guesses, rand) for each in quantiles)
+
+
+def _copy_runs(copied: float, rand: random.Random) -> list[int]:
+    """For each token, its place in a copy from the prompt, from 1. Other tokens have 0."""
+    # A copy of n tokens goes on with the chance n / (n + frailty).
+    frailty = min(2.0, 1 / max(copied, 1e-9))
+    begins = copied * (frailty - 1) / max(1 - copied, 1e-9) if copied < 1 else 1.0
+    runs, run = [], 0
+    for _ in range(ANSWER_TOKENS):
+        goes_on = run and (copied == 1 or rand.random() < run / (run + frailty))
+        run = run + 1 if goes_on else int(rand.random() < begins)
+        runs.append(run)
+    return runs
+
+
+def _copied_tokens(runs: list[int]) -> int:
+    return len(runs) - runs.count(0) - runs.count(1)
+
+
+def _answer(runs: list[int], guesses: list[Iterator[_Guess]], rand: random.Random) -> Answer:
+    """`guesses`: for other tokens, and for those that go on with a copy."""
+    prompt = tuple(rand.sample(range(VOCAB_SIZE - 2), PROMPT_TOKENS))
+    tokens, at = [], 0
+    for run in runs:
+        if run:
+            at = (at + 1) % PROMPT_TOKENS if run > 1 else rand.randrange(PROMPT_TOKENS // 2)
+        tokens.append(prompt[at] if run else rand.randrange(WRONG - 1))
+    return Answer(prompt, tokens, [next(guesses[run > 1]) for run in runs])
+
+
+def _guesses(miss: float, rand: random.Random) -> Iterator[_Guess]:
+    """A stratified sample, shuffled: luck in acceptance would be most of a short run's noise."""
+    shape = 1e-9 + CONCENTRATION * (1 - miss), 1e-9 + CONCENTRATION * miss
+    drawn = sorted(rand.betavariate(*shape) for _ in range(32 * STRATA))
+    confidences = [fmean(drawn[at : at + 32]) for at in range(0, len(drawn), 32)]
+    correction = (1 - miss) / (fmean(confidences) or 1)
+    first_due, second_due = rand.random(), rand.random()  # hits that the chances so far add up to
+    while True:
+        guesses = []
+        for confidence in confidences:
+            first_due += confidence * correction
+            if first_due >= 1:
+                first_due -= 1
+                guesses.append(_Guess(confidence, 0))
+            else:
+                second, second_due = divmod(second_due + SECOND_CHOICE, 1)
+                guesses.append(_Guess(confidence, 1 if second else 2))
+        rand.shuffle(guesses)
+        yield from guesses

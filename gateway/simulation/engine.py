@@ -19,13 +19,15 @@ class _Stream:
     answer: Answer
     position: int
     draft: Draft | None = None
-    may_wait: bool = False
+    rest: tuple[int, ...] = ()  # of the draft, from `position` on
+    wait: float = 0.0  # for the next draft, once there is no rest
 
-    def rest(self) -> tuple[int, ...]:
-        if (draft := self.draft) is None or (passed := self.position - draft.position) < 0:
-            return ()
+    def line_up(self, draft: Draft) -> None:
+        self.draft = draft
+        self.wait = draft.wait
+        passed = self.position - draft.position
         since = tuple(self.answer.tokens[draft.position : self.position])
-        return draft.tokens[passed:] if draft.tokens[:passed] == since else ()
+        self.rest = draft.tokens[passed:] if passed >= 0 and draft.tokens[:passed] == since else ()
 
     @property
     def room(self) -> int:
@@ -40,6 +42,7 @@ class Engine:
         self._widths = sorted(set(widths))
         self._numbers = itertools.count(1)
         self._verifying: dict[int, tuple[int, ...]] = {}
+        self._awaited: dict[int, _Stream] = {}  # those whose drafts are used up
         self._cap = MIN_WAIT
 
     def open(self, answer: Answer, position: int = 0) -> tuple[int, Opened]:
@@ -57,20 +60,26 @@ class Engine:
     def offer(self, drafts: Iterable[Draft]) -> None:
         for draft in drafts:
             if stream := self.streams.get(draft.sequence):
-                stream.draft, stream.may_wait = draft, draft.wait > 0
+                stream.line_up(draft)
+                if stream.wait and not stream.rest and stream.room > 0:
+                    self._awaited[draft.sequence] = stream
+                else:
+                    self._awaited.pop(draft.sequence, None)
 
     def patience(self, waited: float) -> float:
-        longest = 0.0
-        for stream in self.streams.values():
-            if stream.draft and stream.may_wait and stream.room > 0 and not stream.rest():
-                left = min(stream.draft.wait, self._cap) - waited
-                stream.may_wait, longest = left > 1e-9, max(longest, left)
-        return longest if longest > 1e-9 else 0.0
+        """Seconds after which to ask again, unless a draft comes first. 0: the step may begin."""
+        for stream in self._awaited.values():
+            if (left := min(stream.wait, self._cap) - waited) > 1e-9:
+                return left
+        for stream in self._awaited.values():
+            stream.wait = 0.0  # a draft that does not come costs one wait, not one a step
+        self._awaited.clear()
+        return 0.0
 
     def begin(self) -> tuple[int, int]:
         """The step's width and its rows."""
         self._verifying = drafts = {
-            number: stream.rest()[
+            number: stream.rest[
                 : min(stream.draft.limit_at(stream.position), stream.room, self._widths[-1] - 1)
             ]
             for number, stream in self.streams.items()
@@ -86,14 +95,22 @@ class Engine:
         """The tokens committed, and all that the link hears."""
         self._cap = min(MAX_WAIT, max(MIN_WAIT, WAIT_STEPS * step.seconds))
         commits, others = [], Told()
+        self._awaited.clear()
         for number, stream in list(self.streams.items()):
-            draft, start = self._verifying.get(number, ()), stream.position
-            truth = stream.answer.tokens[start : start + len(draft) + 1]
-            right = next((at for at, token in enumerate(draft) if token != truth[at]), len(draft))
-            commits.append(Commit(number, start, tuple(truth[: right + 1]), len(draft)))
-            stream.position += right + 1
-            if stream.room < 0:
+            draft, truth = self._verifying.get(number, ()), stream.answer.tokens
+            start = last = stream.position
+            for token in draft:
+                if token != truth[last]:
+                    break
+                last += 1
+            run = tuple(truth[start : last + 1])
+            commits.append(Commit(number, start, run, len(draft)))
+            stream.position = last + 1
+            stream.rest = stream.rest[len(run) :] if stream.rest[: len(run)] == run else ()
+            if (room := stream.room) < 0:
                 del self.streams[number]
                 others.append(Closed(sequence=number, reason="length"))
+            elif room and stream.wait and not stream.rest:
+                self._awaited[number] = stream
         tokens = sum(len(commit.tokens) for commit in commits)
         return tokens, [Verdict(commits=tuple(commits), step=step), *others]

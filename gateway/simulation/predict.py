@@ -1,22 +1,21 @@
 """What a fleet would gain, and what its tails' users would lose."""
 
+import itertools
 import random
 from dataclasses import dataclass
-from functools import partial
 
 from msgspec.structs import replace
 
 from ..speculation.lender import Terms
 from ..speculation.messages import Settings
 from ..speculation.profile import CallTime, Profile
-from .answers import Answer
+from .answers import answers
 from .clock import Clock
 from .tail import Tail
 from .target import Target
 
-ANSWER_TOKENS = 256
 WARM_UP_ROUNDS = 60  # in which the core learns the times, as a gateway does when it starts
-LEAST_ROUNDS, STREAM_ROUNDS = 120, 2400  # for each target, and for all streams together
+LEAST_ROUNDS, STREAM_ROUNDS = 96, 600  # for each target, and for all streams together
 NATIVE_SECONDS = 60.0  # for all tails together, so that their users come and go often enough
 
 
@@ -45,11 +44,11 @@ def speed_up(profile: Profile, streams: int = 1) -> float:
     return simulate(profile, Fleet(streams=streams)).speed_up
 
 
-def simulate(profile: Profile, fleet: Fleet, seed: int = 0) -> Outcome:
-    """The same arguments give the same outcome."""
+def simulate(profile: Profile, fleet: Fleet, seed: int = 0, length: float = 1.0) -> Outcome:
+    """The same arguments give the same outcome. `length` scales the run."""
     clock, profile = Clock(), _delayed(profile, fleet.delay_ms)
-    rand, answers = random.Random(seed), random.Random(seed)
-    answer = partial(Answer, ANSWER_TOKENS, profile.acceptance, profile.copied, answers)
+    rand = random.Random(seed)
+    answer = itertools.cycle(answers(profile.acceptance, profile.copied, seed)).__next__
     tails = [
         Tail(str(number), clock, profile, fleet.terms, fleet.native_load, rand)
         for number in range(fleet.tails)
@@ -59,19 +58,20 @@ def simulate(profile: Profile, fleet: Fleet, seed: int = 0) -> Outcome:
         for at in range(fleet.targets)
     ]
 
-    def run(rounds: int, seconds: float) -> None:
+    def run(rounds: float, seconds: float) -> None:
         for target in targets:
             clock.run(until=lambda t=target: t.spent["rounds"] >= rounds)  # type: ignore[misc]
         clock.run(until=lambda: clock.now >= seconds)
 
-    run(WARM_UP_ROUNDS, 0)
+    run(length * WARM_UP_ROUNDS, 0)
     began, starts = clock.now, [target.ended for target in targets]
     for target in targets:
         target.spent.clear()
     for tail in tails:
         tail.drafting_seconds = tail.native_seconds = tail.native_work = 0.0
     rounds = max(LEAST_ROUNDS, STREAM_ROUNDS // (fleet.streams * fleet.targets))
-    run(rounds, began + (NATIVE_SECONDS / len(tails) if tails and fleet.native_load else 0))
+    seconds = NATIVE_SECONDS / len(tails) if tails and fleet.native_load else 0
+    run(length * rounds, began + length * seconds)
 
     lent = sum(tail.drafting_seconds for tail in tails) / (clock.now - began) / max(1, len(tails))
     plain = fleet.streams / profile.step(fleet.streams) * (1 + profile.interference * lent)

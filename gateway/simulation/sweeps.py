@@ -1,16 +1,19 @@
 """How many tails a target needs, and how far away they may be."""
 
+from bisect import bisect_left
 from dataclasses import dataclass, replace
 from fractions import Fraction
-from math import gcd
+from math import gcd, sqrt
 
 from ..speculation.profile import Profile
 from .predict import Fleet, simulate
 
 ENOUGH = 0.9  # of the gain that any number of tails would give
 NO_GAIN = 1.05
-MOST_TAILS, MOST_SHARING = 16, 8  # for one target, and targets on one tail
-FARTHEST = 16  # steps' time
+TAIL_COUNTS = (2, 3, 4, 6, 8, 11, 14, 16)  # that are tried for one target
+MOST_SHARING = 8  # targets on one tail
+NEAREST, FARTHEST = 1 / 64, 16  # steps' time
+POINT_LENGTH = 0.5  # of a full simulation: a point only has to fall on the right side of a bound
 
 
 @dataclass(frozen=True)
@@ -19,45 +22,68 @@ class Sweep:
     points: list[tuple[float, float]]  # each value tried, with its speed-up
 
 
-def tails_needed(profile: Profile, fleet: Fleet) -> Sweep:
-    """For each target. Below 1, several share one."""
-    tried: dict[Fraction, float] = {}
+class Sweeps:
+    """Around one fleet. No simulation runs twice."""
 
-    def gain(share: Fraction) -> float:
-        if share not in tried:
+    def __init__(self, profile: Profile, fleet: Fleet) -> None:
+        self.outcome = simulate(profile, fleet)
+        self._profile = profile
+        self._fleet = fleet
+        common = gcd(fleet.targets, fleet.tails)  # the fleet is that many copies of this cell
+        self._cell = replace(fleet, targets=fleet.targets // common, tails=fleet.tails // common)
+        self._speed_ups = {self._cell: self.outcome.speed_up}
+
+    def tails_needed(self) -> Sweep:
+        """For each target. Below 1, several share one."""
+        fleet = self._fleet
+        tried: dict[float, float] = {}
+
+        def gain(share: Fraction | int) -> float:
             cell = replace(fleet, targets=share.denominator, tails=share.numerator)
-            tried[share] = simulate(profile, cell).speed_up
-        return tried[share] - 1
+            tried[float(share)] = self._speed_up(cell)
+            return tried[float(share)] - 1
 
-    most = min(MOST_TAILS, fleet.streams + 3 * bool(fleet.native_load))
-    share, wanted = Fraction(1), ENOUGH * gain(Fraction(most))
-    pays = max(gain(share), gain(Fraction(most))) >= NO_GAIN - 1
-    while pays and gain(share) < wanted:
-        share = min(share + 1 + share // 4, Fraction(most))
-    while pays and share <= 1 and share.denominator < MOST_SHARING and gain(share / 2) >= wanted:
-        share /= 2
-    points = sorted((float(each), speed_up) for each, speed_up in tried.items())
-    return Sweep(float(share) if pays else None, points)
+        most = min(TAIL_COUNTS[-1], fleet.streams + 3 * bool(fleet.native_load))
+        wanted = ENOUGH * gain(most)
+        found: float | None
+        if max(gain(1), gain(most)) < NO_GAIN - 1:
+            found = None
+        elif gain(1) < wanted:
+            counts = [*(count for count in TAIL_COUNTS if count < most), most]
+            found = counts[bisect_left(counts, wanted, hi=len(counts) - 1, key=gain)]
+        else:
+            share = Fraction(1)
+            while share.denominator < MOST_SHARING and gain(share / 2) >= wanted:
+                share /= 2
+            found = float(share)
+        return Sweep(found, sorted(tried.items()))
 
+    def delay_limit(self) -> Sweep:
+        """The milliseconds added to each round trip at which the gain ends, to within a tenth."""
+        tried: dict[float, float] = {}
 
-def delay_limit(profile: Profile, fleet: Fleet) -> Sweep:
-    """The milliseconds added to each round trip at which the gain ends, to within a tenth."""
-    common = gcd(fleet.targets, fleet.tails)  # the fleet is that many copies of this cell
-    cell = replace(fleet, targets=fleet.targets // common, tails=fleet.tails // common)
-    tried: dict[float, float] = {}
+        def pays(delay: float) -> bool:
+            tried[delay] = self._speed_up(replace(self._cell, delay_ms=delay))
+            return tried[delay] >= NO_GAIN
 
-    def pays(delay: float) -> bool:
-        tried[delay] = simulate(profile, replace(cell, delay_ms=delay)).speed_up
-        return tried[delay] >= NO_GAIN
+        if not pays(0.0):
+            return Sweep(None, sorted(tried.items()))
+        step = 1000 * self._profile.step(self._fleet.streams)
+        # Where the gain would end if each round were a plain step and the delay.
+        high = step * min(max(tried[0.0] / NO_GAIN - 1, 1 / 8), FARTHEST)
+        while pays(high):
+            if high >= FARTHEST * step:
+                return Sweep(None, sorted(tried.items()))
+            high *= 2
+        while high > NEAREST * step and not pays(high / 2):
+            high /= 2
+        low = high / 2
+        for _ in range(2):
+            middle = sqrt(low * high)
+            low, high = (middle, high) if pays(middle) else (low, middle)
+        return Sweep(sqrt(low * high), sorted(tried.items()))
 
-    step, found = 1000 * profile.step(fleet.streams), None
-    if pays(0.0):
-        low, high = 0.0, step / 4
-        while high <= FARTHEST * step and pays(high):
-            low, high = high, 2 * high
-        if high <= FARTHEST * step:
-            for _ in range(3):
-                middle = (low + high) / 2
-                low, high = (middle, high) if pays(middle) else (low, middle)
-            found = (low + high) / 2
-    return Sweep(found, sorted(tried.items()))
+    def _speed_up(self, cell: Fleet) -> float:
+        if cell not in self._speed_ups:
+            self._speed_ups[cell] = simulate(self._profile, cell, length=POINT_LENGTH).speed_up
+        return self._speed_ups[cell]

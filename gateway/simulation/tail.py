@@ -3,6 +3,7 @@
 import random
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from functools import cache
 
 from ..speculation.allowance import IDLE_SECONDS, Native
 from ..speculation.lender import LENT_SHARE, Lender, Terms, Ticket
@@ -36,7 +37,8 @@ class Tail:
         self.drafting_seconds = 0.0
         self.native_seconds = self.native_work = 0.0  # that its user's tokens took, and needed
         self.lender.set_size(profile.seats and round(profile.seats / LENT_SHARE), None)
-        self._clock, self._profile, self._load, self._rand = clock, profile, native_load, rand
+        self._clock, self._load, self._rand = clock, native_load, rand
+        self._call_seconds = cache(profile.call)
         self._token = max(profile.call(1, 2) - profile.call(1, 1), 1e-4)
         self._answers: dict[Ticket, Callable[[float], None]] = {}
         self._running: dict[Ticket, _Call] = {}
@@ -91,9 +93,9 @@ class Tail:
             return
         if batch := list(self._running.values()):
             size = sum(call.ticket.sequences for call in batch)
-            seconds = self._profile.call(size, 1) - self._profile.call(size, 0)
+            seconds = self._call_seconds(size, 1) - self._call_seconds(size, 0)
             if new := sum(call.ticket.sequences for call in batch if not call.steps):
-                seconds += self._profile.call(new, 0)
+                seconds += self._call_seconds(new, 0)
             self._busy, self.drafting_seconds = True, self.drafting_seconds + seconds
             self._clock.later(seconds, self._drafted, batch)
         elif self._native:

@@ -21,6 +21,7 @@ from ..speculation.messages import (
     TailsChanged,
 )
 from ..speculation.planner import Planner
+from ..speculation.policy import is_padded
 from ..speculation.profile import Profile
 from .answers import VOCAB_SIZE, Answer
 from .clock import Clock
@@ -28,6 +29,7 @@ from .engine import Engine, Told
 from .tail import Tail
 
 JITTER = 0.03  # of a step's time
+ROW_BUDGET = 640  # the plugin's, for a padded step with drafts
 
 
 class Target:
@@ -48,6 +50,9 @@ class Target:
         self._one_way = profile.round_trip_ms / 2000
         self._engine = Engine(profile.widths)
         self._streams, self._answer = streams, answer
+        padded = is_padded(sorted(set(profile.widths)))
+        fitting = (width for width in profile.widths if width * streams <= ROW_BUDGET or not padded)
+        self._max_width = max(fitting, default=1)
         planner = Planner(settings)
         planner.set_widths(profile.widths)
         self._core = Core(planner, VOCAB_SIZE)
@@ -69,7 +74,7 @@ class Target:
         width, rows = self._engine.begin()
         seconds = self._profile.step(rows) * self._rand.uniform(1 - JITTER, 1 + JITTER)
         self._stepping = True
-        step = Step(seconds, len(self._engine.streams), width, rows, waited)
+        step = Step(seconds, len(self._engine.streams), width, rows, waited, self._max_width)
         self._clock.later(seconds, self._stepped, step)
 
     def _stepped(self, step: Step) -> None:
@@ -129,11 +134,9 @@ class Target:
 
     def _drafted(self, call: Call, ticket: Ticket, seconds: float) -> None:
         del self._calls[call.call]
-        streams, confides = self._engine.streams, self._profile.confidences
+        streams, confides = self._engine.streams, self._profile.confidences and not call.brief
         replies = {
-            ask.sequence: stream.answer.draft(
-                ask.continuation, min(ask.count, ticket.steps), confides
-            )
+            ask.sequence: stream.answer.draft(ask, min(ask.count, ticket.steps), confides)
             for ask in call.asks
             if (stream := streams.get(ask.sequence))
         }

@@ -25,7 +25,6 @@ from spectre.gateway.tools.tables import render
 from spectre.gateway.tools.terminal import ToolError, note
 from spectre.gateway.tools.trials import Run, Side, Workload
 
-KEY_VARIABLE = "SPECTRE_API_KEY"
 OWN_FIELDS = ("messages", "stream", "stream_options", "cache_salt", "n")
 LENGTH_FIELDS = ("max_tokens", "max_completion_tokens")
 NATIVE_LOAD = 0.25
@@ -94,9 +93,7 @@ async def _profile(gateway: Endpoint, model: str | None) -> Profile:
 
 def _sides(main: tuple[str | None, str], against: list[tuple[str | None, str]]) -> list[Side]:
     """The baseline comes first, and --url second."""
-    key = os.environ.get(KEY_VARIABLE, "").strip() or None
-    if key and not (key.isascii() and key.isprintable()):
-        raise ToolError(f"{KEY_VARIABLE} holds characters that a header cannot carry")
+    key = stream.api_key()
     if not against:
         name, server = main[0], Endpoint(main[1], key)
         sides = [Side("drafts off", server, drafts=False), Side(name or "drafts on", server)]
@@ -123,7 +120,7 @@ def _parser() -> argparse.ArgumentParser:
         prog="spectre bench",
         description="Measure a running deployment with drafts against the same one without, or"
         " against other URLs.",
-        epilog=f"An API key is read from {KEY_VARIABLE} and sent to every side.",
+        epilog=f"An API key is read from {stream.KEY_VARIABLE} and sent to every side.",
         allow_abbrev=False,
     )
     add = parser.add_argument
@@ -174,7 +171,7 @@ def _named_url(text: str) -> tuple[str | None, str]:
     if not valid or parts.query or parts.fragment:
         raise argparse.ArgumentTypeError("expected a URL like http://127.0.0.1:8000")
     if "@" in parts.netloc:
-        raise argparse.ArgumentTypeError(f"put the key in {KEY_VARIABLE}, not in the URL")
+        raise argparse.ArgumentTypeError(f"put the key in {stream.KEY_VARIABLE}, not in the URL")
     return name, url.rstrip("/").removesuffix("/chat/completions").removesuffix("/v1")
 
 

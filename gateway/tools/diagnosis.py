@@ -13,11 +13,12 @@ from spectre.engine_patches import protocol, sglang_support
 from spectre.gateway.causes import describe
 from spectre.gateway.config import Config, Url
 from spectre.gateway.drafters import sglang
-from spectre.gateway.drafters.base import DrafterError
+from spectre.gateway.drafters.base import DrafterError, Engine
 from spectre.gateway.drafters.probe import probe
 from spectre.gateway.endpoint import Endpoint
 from spectre.gateway.link import LinkError, probe_link
 from spectre.gateway.proxy.replica import health, read_some
+from spectre.gateway.tools.model_size import ModelSize, size_of
 from spectre.gateway.tools.tail_advice import advice, describe_tail
 from spectre.gateway.vocabulary.base import VocabularyError
 from spectre.gateway.vocabulary.load import load_vocabulary
@@ -33,9 +34,14 @@ class Report:
     model: str
     url: str
     about: str = ""
-    fingerprint: str | None = None
     faults: list[str] = field(default_factory=list)
+    hazards: list[str] = field(default_factory=list)  # how a draft could harm a tail's own users
     advice: list[str] = field(default_factory=list)
+    endpoint: Endpoint | None = None
+    engine: Engine | None = None  # where it was probed as one
+    fingerprint: str | None = None
+    size: ModelSize = field(default_factory=ModelSize)
+    verifies: bool = False  # it takes a link
 
 
 class Examination:
@@ -51,7 +57,7 @@ class Examination:
         self._model = config.models[name]
         self._is_target = self._model.is_target
         self._is_tail = any(name in model.drafters for model in config.models.values())
-        self._report = Report(name, endpoint.url)
+        self._report = Report(name, endpoint.url, endpoint=endpoint)
         self._fault, self._advise = self._report.faults.append, self._report.advice.append
 
     async def run(self) -> Report:
@@ -78,13 +84,13 @@ class Examination:
             return
         if settings:
             self._report.about = f"SGLang {settings.get('version')}, {settings['model_path']}"
+        self._report.size = size_of(settings, listing)
         self._check_names(status, listing)
         if self._model.shadow:
             await self._check_shadowed(settings)
         elif self._is_target and not settings:
-            self._fault(
-                "only SGLang can verify drafts, and this is not it: drop `drafters` and `lookup`"
-            )
+            remedy = ": drop `drafters` and `lookup`" if self._model.named else ""
+            self._fault(f"only SGLang can verify drafts, and this is not it{remedy}")
         elif self._is_target:
             await self._check_target(settings)
         if self._is_tail:
@@ -95,7 +101,7 @@ class Examination:
         if self._model.key:
             self._fault(f"it answers {status} to this model's key: set the engine's own API key")
         elif link_needs_key or self._model.shadow or self._is_tail or self._config.client_keys:
-            self._fault("it wants an API key: give this model `key` or `key_file`")
+            self._fault("it wants an API key: give this model `key` or `key_file` in a config file")
         else:
             self._report.about = "it takes only clients that bring its key"
             if self._is_target:
@@ -128,7 +134,7 @@ class Examination:
         served = [card.get("id") for card in cards if isinstance(card, dict)]
         # llama.cpp answers to any name.
         lenient = any(isinstance(c, dict) and c.get("owned_by") == "llamacpp" for c in cards)
-        if self._report.model not in served and not lenient:
+        if self._model.named and self._report.model not in served and not lenient:
             self._advise(
                 f"it serves {str(served)[:200]}, and may refuse the name {self._report.model!r}"
                 " (SGLang does on /v1/responses): match the config to its --served-model-name"
@@ -147,6 +153,7 @@ class Examination:
                 fingerprint = await sglang.probe_fingerprint(self._session, self._endpoint)
                 self._report.fingerprint = fingerprint
         else:
+            self._report.verifies = True
             self._report.fingerprint = hello.fingerprint
             self._report.about += f", verifies up to {max(hello.widths) - 1} drafted tokens a step"
 
@@ -158,6 +165,7 @@ class Examination:
             await load_vocabulary(model.tokenizer, engine)
         except (DrafterError, VocabularyError) as error:
             return self._fault(f"its answers cannot be replayed: {error}")
+        report.engine = engine
         report.fingerprint = engine.facts.fingerprint
         report.about = f"{report.about or engine.facts.model}, in shadow mode"
         algorithm = str(settings.get("speculative_algorithm") or "").upper()
@@ -201,10 +209,12 @@ class Examination:
             load = await engine.load()
         except DrafterError as error:
             return self._fault(f"it cannot draft: {error}")
+        self._report.engine = engine
         self._report.fingerprint = engine.facts.fingerprint or self._report.fingerprint
         self._report.about = self._report.about or describe_tail(engine.facts)
         if engine.facts.plugin:
             self._report.about += ", with the drafter plugin"
+        self._report.hazards += engine.facts.hazards
         self._report.advice += advice(engine.facts, load, self._model)
 
     async def _get(self, path: str) -> tuple[int, dict[str, Any]]:

@@ -2,20 +2,26 @@
 
 import argparse
 import math
+import sys
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
 
-from spectre.gateway.simulation.predict import Fleet, Outcome, simulate
-from spectre.gateway.simulation.sweeps import NO_GAIN, Sweep, delay_limit, tails_needed
+from spectre.gateway.simulation.predict import Fleet, Outcome
+from spectre.gateway.simulation.sweeps import NO_GAIN, Sweep, Sweeps
 from spectre.gateway.speculation.lender import Terms
 from spectre.gateway.speculation.profile import Profile
 from spectre.gateway.tools import plan_plot, profiles
 from spectre.gateway.tools.terminal import ToolError, note, printable
 
 MOST_STREAMS = 1 << 15  # in a whole fleet: a simulation's time and memory grow with them
+COLUMNS = (
+    *("Streams", "Speed-up", "Worst target", "Tokens a step"),
+    *("Tails lent", "Tails' slowdown", "Tails needed", "Gain ends at"),
+)
 STATED = {"step_ms": "--step-ms", "call_ms": "--call-ms", "acceptance": "--acceptance"}
 
 
@@ -52,12 +58,13 @@ def _plan(args: argparse.Namespace) -> None:
         delay_ms=args.delay_ms,
         terms=Terms(args.max_slowdown),
     )
+    _show(_heading(profile, fleet), "", "  ".join(COLUMNS))
     rows = []
     for streams in tqdm(args.streams, unit="load", leave=False, disable=None):
-        loaded = replace(fleet, streams=streams)
-        sweeps = tails_needed(profile, loaded), delay_limit(profile, loaded)
-        rows.append(Row(streams, simulate(profile, loaded), *sweeps))
-    print(printable(_render(profile, fleet, rows), keep="\n"))
+        sweeps = Sweeps(profile, replace(fleet, streams=streams))
+        rows.append(Row(streams, sweeps.outcome, sweeps.tails_needed(), sweeps.delay_limit()))
+        _show("  ".join(map(str.rjust, _cells(rows[-1]), map(len, COLUMNS))))
+    _show("", *_notes(profile, rows))
     if args.plot:
         plan_plot.draw(args.plot, {r.streams: (r.outcome, r.tails, r.delay) for r in rows})
 
@@ -73,26 +80,28 @@ def _profile(args: argparse.Namespace) -> Profile:
     return profiles.parse(fields | stated)
 
 
-def _render(profile: Profile, fleet: Fleet, rows: list[Row]) -> str:
-    head = ["Streams", "Speed-up", "Worst target", "Tokens a step", "Tails lent", "Tails' slowdown"]
-    table = [[*head, "Tails needed", "Gain ends at"], *map(_cells, rows)]
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    lines = [
+def _show(*lines: str) -> None:
+    """At once, and above the progress bar: a row of a large fleet takes a while."""
+    tqdm.write("\n".join(map(printable, lines)))
+    sys.stdout.flush()
+
+
+def _heading(profile: Profile, fleet: Fleet) -> str:
+    return (
         f"Simulated: {fleet.targets} x {profile.target}, {fleet.tails} x {profile.tail};"
         f" acceptance {profile.acceptance:.0%}, native load {fleet.native_load:.0%},"
-        f" {fleet.delay_ms:g} ms of delay",
-        "",
-        *("  ".join(map(str.rjust, cells, widths)) for cells in table),
-        "",
-        "Streams and tails are for each target. The gain ends at a delay added to each round trip.",
-        *(f"Assumed: {assumption}" for assumption in profile.assumptions),
-    ]
+        f" {fleet.delay_ms:g} ms of delay"
+    )
+
+
+def _notes(profile: Profile, rows: list[Row]) -> Iterator[str]:
+    yield (
+        "Streams and tails are for each target. The gain ends at a delay added to each round trip."
+    )
+    yield from (f"Assumed: {assumption}" for assumption in profile.assumptions)
     measured = max(profile.step_ms)
     if beyond := [str(row.streams) for row in rows if row.outcome.rows > 1.5 * measured]:
-        lines.append(
-            f"Doubtful at {', '.join(beyond)} streams: no known step is over {measured} rows."
-        )
-    return "\n".join(lines)
+        yield f"Doubtful at {', '.join(beyond)} streams: no known step is over {measured} rows."
 
 
 def _cells(row: Row) -> list[str]:
@@ -106,7 +115,7 @@ def _cells(row: Row) -> list[str]:
         f"{outcome.lent:.0%}",
         "-" if outcome.slowdown is None else f"{outcome.slowdown:.1%}",
         "-" if row.tails.found is None else f"{row.tails.found:g}",
-        far if row.delay.found is None else f"{row.delay.found:.0f} ms",
+        far if row.delay.found is None else f"{row.delay.found:.{int(row.delay.found < 2)}f} ms",
     ]
 
 

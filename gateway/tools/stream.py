@@ -1,5 +1,6 @@
 """One streamed chat answer, timed as a client sees it."""
 
+import os
 import time
 from collections.abc import Callable
 from itertools import pairwise
@@ -10,8 +11,10 @@ import msgspec
 from msgspec import Struct
 
 from spectre.gateway.endpoint import Endpoint
+from spectre.gateway.tools.terminal import ToolError
 
 DRAFTS_OFF = {"x-spectre": "off"}
+KEY_VARIABLE = "SPECTRE_API_KEY"
 SILENCE_SECONDS = 900  # a CPU needs minutes to prefill a wave of long prompts
 MAX_EVENT_BYTES = 4 << 20
 
@@ -123,7 +126,7 @@ class Recording:
         except (msgspec.DecodeError, UnicodeDecodeError) as error:
             raise AnswerError(f"an event is not a chat completion chunk: {error}") from None
         if chunk.error:
-            raise AnswerError(f"error in the stream: {_message(event)}")
+            raise AnswerError(f"error in the stream: {error_message(event)}")
         for choice in chunk.choices or ():
             if choice.finish_reason in ("abort", "error"):
                 raise AnswerError(f"the engine ended the answer with '{choice.finish_reason}'")
@@ -155,6 +158,13 @@ class Recording:
         return Answer((*earlier, last), self._prompt_tokens, stepwise=True, ids=self._ids)
 
 
+def api_key() -> str | None:
+    key = os.environ.get(KEY_VARIABLE, "").strip() or None
+    if key and not (key.isascii() and key.isprintable()):
+        raise ToolError(f"{KEY_VARIABLE} holds characters that a header cannot carry")
+    return key
+
+
 def client() -> aiohttp.ClientSession:
     return aiohttp.ClientSession(
         # A connection per request: none is stale, and every side pays the same for it.
@@ -183,7 +193,7 @@ async def ask(
             **server.options({"Accept-Encoding": "identity"} | ({} if drafts else DRAFTS_OFF)),
         ) as response:
             if response.status != 200:
-                reason = _message(await response.content.read(1 << 16))
+                reason = error_message(await response.content.read(1 << 16))
                 raise AnswerError(f"HTTP {response.status}: {reason}")
             if response.content_type != "text/event-stream":
                 raise AnswerError(f"expected an event stream, got {response.content_type}")
@@ -195,7 +205,7 @@ async def ask(
     return recording.answer()
 
 
-def _message(body: bytes) -> str:
+def error_message(body: bytes) -> str:
     try:
         found = msgspec.json.decode(body)
     except (msgspec.DecodeError, UnicodeDecodeError):

@@ -4,6 +4,7 @@ import os
 import socket
 import subprocess
 import sys
+from unittest.mock import AsyncMock
 
 import pytest
 import uvloop
@@ -189,3 +190,10 @@ async def launch(tmp_path, engines):
         front.close()
         front.process.send_signal(2)
         await front.exit_code()
+
+
+@pytest.fixture
+def unread_vocabularies(monkeypatch):
+    """For `spectre check`: a lookalike has none, and each attempt to read one is a process."""
+    monkeypatch.setattr("spectre.gateway.tools.pairs.load_vocabulary", AsyncMock())
+    monkeypatch.setattr("spectre.gateway.tools.pairs.difference", lambda *_: None)

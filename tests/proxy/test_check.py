@@ -16,7 +16,7 @@ from tests.proxy.scripted import answer
 
 
 @pytest.fixture
-def check(tmp_path, capsys):
+def check(tmp_path, capsys, unread_vocabularies):
     async def check(models, *flags, **settings):
         file = tmp_path / "checked.yaml"
         file.write_text(json.dumps({"models": models, **settings}))

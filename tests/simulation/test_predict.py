@@ -1,18 +1,20 @@
-import random
-
 import pytest
 from msgspec.structs import replace
 
-from spectre.gateway.simulation import predict
-from spectre.gateway.simulation.answers import Answer
+from spectre.gateway.simulation import predict, sweeps
+from spectre.gateway.simulation.answers import answers
 from spectre.gateway.simulation.predict import Fleet, simulate
-from spectre.gateway.simulation.sweeps import NO_GAIN, delay_limit, tails_needed
+from spectre.gateway.simulation.sweeps import NO_GAIN, Sweeps
 from spectre.gateway.speculation.lookup import Lookup
-from spectre.gateway.speculation.messages import Settings
+from spectre.gateway.speculation.messages import Ask, Settings
 from spectre.gateway.speculation.profile import CallTime, Profile
 from tests.speculation.world import World
 
 FLAT = Profile(step_ms={1: 100}, call_ms={1: CallTime(4, 8)}, acceptance=0.75)
+
+
+def first_choice(answer, at):
+    return answer.draft(Ask(1, answer.tokens[:at], 1, at), 1, False).tokens[0]
 
 
 def test_times_are_interpolated_and_go_on_at_the_last_slope():
@@ -22,12 +24,11 @@ def test_times_are_interpolated_and_go_on_at_the_last_slope():
 
 @pytest.mark.parametrize(("acceptance", "copied"), [(0.75, 0), (0.75, 0.3), (0.4, 0.2), (0.9, 0.7)])
 def test_answers_are_guessed_as_often_as_the_profile_says(acceptance, copied):
-    rand, drafted, found = random.Random(0), [], []
-    for _ in range(60):
-        answer = Answer(200, acceptance, copied, rand)
+    drafted, found = [], []
+    for answer in answers(acceptance, copied, 0):
         lookup = Lookup(answer.prompt, ())
         for at, token in enumerate(answer.tokens):
-            drafted.append(answer.draft(answer.tokens[:at], 1, False).tokens == (token,))
+            drafted.append(first_choice(answer, at) == token)
             found.append(bool(lookup.match) and lookup.token(lookup.match) == token)
             lookup.commit(token)
     assert sum(drafted) / len(drafted) == pytest.approx(acceptance, abs=0.03)
@@ -76,13 +77,40 @@ def test_every_target_of_a_fleet_gains_and_the_same_seed_gives_the_same():
 
 
 def test_more_tails_are_needed_where_each_has_few_seats():
-    assert tails_needed(replace(FLAT, seats=2), Fleet(streams=6)).found == 3
-    assert tails_needed(FLAT, Fleet(streams=6)).found < 1
-    assert tails_needed(replace(FLAT, acceptance=0), Fleet()).found is None
+    assert Sweeps(replace(FLAT, seats=2), Fleet(streams=6)).tails_needed().found == 3
+    assert Sweeps(FLAT, Fleet(streams=6)).tails_needed().found < 1
+    assert Sweeps(replace(FLAT, acceptance=0), Fleet()).tails_needed().found is None
 
 
 def test_the_gain_ends_at_a_delay_of_a_few_steps():
-    limit = delay_limit(FLAT, Fleet()).found
+    limit = Sweeps(FLAT, Fleet()).delay_limit().found
     near, far = (simulate(FLAT, Fleet(delay_ms=limit * share)).speed_up for share in (0.4, 2))
     assert 50 < limit < 400
     assert near > NO_GAIN > far > 0.97
+
+
+def test_no_gain_is_promised_at_a_batch_in_which_the_plugin_takes_no_drafts():
+    gpu = replace(FLAT, call_ms={1: CallTime(3, 2)}, widths=(1, 3, 5, 8))
+    assert simulate(gpu, Fleet(streams=213), length=0.3).speed_up > 1.5
+    assert simulate(gpu, Fleet(streams=214), length=0.3).speed_up == pytest.approx(1, abs=0.03)
+
+
+def test_a_short_run_has_the_profiles_acceptance_whatever_its_seed():
+    for seed in range(3):
+        answer = answers(0.75, 0, seed)[0]
+        drafts = [first_choice(answer, at) for at in range(256)]
+        assert sum(map(int.__eq__, drafts, answer.tokens)) == pytest.approx(192, abs=1)
+
+
+def test_a_row_of_a_plan_takes_few_simulations_and_none_twice(monkeypatch):
+    runs = []
+
+    def counted(profile, fleet, length=1.0):
+        runs.append((fleet, length))
+        return simulate(profile, fleet, length=length)
+
+    monkeypatch.setattr(sweeps, "simulate", counted)
+    row = Sweeps(replace(FLAT, seats=1), Fleet(streams=16))
+    assert row.tails_needed().found >= 11 and row.delay_limit().found
+    assert len({fleet for fleet, _ in runs}) == len(runs)
+    assert sum(length for _, length in runs) <= 6
