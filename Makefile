@@ -15,17 +15,38 @@ LLAMA_CFLAGS ?= $(shell $(CC) -Werror -fprefetch-loop-arrays -E - </dev/null >/d
 	--param=simultaneous-prefetches=1000 --param=min-insn-to-prefetch-ratio=1 \
 	--param=prefetch-min-insn-to-mem-ratio=1)
 GENERIC_LLAMA := $(CURDIR)/.venv/llama.cpp
-PYTEST := PATH="$(CURDIR)/$(BIN):$$PATH:$(GENERIC_LLAMA)/bin" $(BIN)/pytest
-PLUGIN_TESTS := $(addprefix tests/engine/,miniature test_drafter_plugin.py test_endpoint.py \
-	test_exactness.py)
-GPU_TESTS := tests/engine/gpu
+OLLAMA := $(CURDIR)/.venv/ollama
+TEST_PATH := $(CURDIR)/$(BIN):$$PATH:$(GENERIC_LLAMA)/bin:$(OLLAMA)/bin
+# That profile puts no time limit on an example, or on making one.
+PYTEST = PATH="$(TEST_PATH)" $(TEST_BIN)/pytest --hypothesis-profile=ci
+TEST_BIN := $(BIN)
+LOWEST := .venv/lowest
+VLLM := .venv/vllm
+# Its GPU kernels and media codecs, which the tests do not use.
+VLLM_UNUSED := flashinfer-python tilelang nvidia-cudnn-frontend nvidia-cutlass-dsl quack-kernels \
+	tokenspeed-mla humming-kernels PyNvVideoCodec fastsafetensors instanttensor torchcodec torchaudio
+CLIENTS := $(foreach name,guidellm sglang-router,.venv-peers/$(name)/.ready)
+
+# `make test` runs so many lanes at a time, each a pytest of its own. The longest come first, so
+# that they end together. A new file joins the lane of its folder.
+JOBS ?= 2
+LANES := engine miniature unit gpu kernel launched lowest
+miniature_TESTS := tests/engine/miniature
+gpu_TESTS := tests/engine/gpu
+launched_TESTS := tests/engine/test_demo.py tests/engine/test_gpu_report.py
+engine_TESTS := tests/engine $(addprefix --ignore=,$(miniature_TESTS) $(gpu_TESTS) $(launched_TESTS))
+kernel_TESTS := tests/verify tests/cpu
+unit_TESTS := $(addprefix --ignore=,tests/engine $(kernel_TESTS))
+lowest_TESTS := tests/lowest.py tests/config/test_loading.py tests/vocabulary/test_loading.py \
+	tests/tools/test_bench.py::test_drafts_on_against_off_with_the_built_in_prompts \
+	$(patsubst %,tests/proxy/test_%.py,access bodies check faults fidelity limits metrics process)
 VALIDATORS := $(CURDIR)/.venv/validators
 # With package lists of its own, it needs no root and changes nothing.
 OWN_APT := apt-get -qq -o Dir::State::Lists="$(CURDIR)/build/apt" -o Dir::Cache="$(CURDIR)/build/apt" \
 	-o Acquire::Retries=0 -o APT::Sandbox::User="$$(id -un)"
 
-.PHONY: demo llama any-llama test test-plugins test-rest exactness gpu-report gpu-bundle \
-	deploy-check lint types lock
+.PHONY: demo llama any-llama any-ollama vllm programs test $(LANES:%=test-%) exactness \
+	gpu-report gpu-bundle deploy-check lint types lock
 
 demo: $(READY)
 	$(BIN)/spectre demo $(ARGS)
@@ -35,26 +56,41 @@ llama: $(BIN)/llama-server
 
 # For the tests, where there is no other: conda-forge's build is slower, but needs no compiling.
 any-llama: | $(BIN)/uv
-	@PATH="$(BIN):$$PATH:$(GENERIC_LLAMA)/bin" command -v llama-server >/dev/null \
-		|| { command -v micromamba >/dev/null && micromamba create --quiet --yes \
-			--prefix "$(GENERIC_LLAMA)" --channel conda-forge "llama.cpp=*=cpu*"; } \
-		|| echo "There is no llama-server, so its tests cannot run: see make llama."
+	$(call from_conda,llama-server,llama.cpp,$(GENERIC_LLAMA))
 
-test: $(READY) any-llama
+any-ollama: | $(BIN)/uv
+	$(call from_conda,ollama,ollama,$(OLLAMA))
+
+# The program, its package and where that goes.
+from_conda = @PATH="$(TEST_PATH)" command -v $1 >/dev/null \
+	|| { command -v micromamba >/dev/null \
+		&& micromamba create --quiet --yes --prefix "$3" --channel conda-forge "$2=*=cpu*"; } \
+	|| echo "There is no $1, so its tests cannot run: install it, or micromamba."
+
+vllm: $(VLLM)/.ready
+
+# The other engines and clients that the tests run, and the base package at its lower bounds.
+programs: $(READY) any-llama any-ollama vllm $(CLIENTS) $(LOWEST)/.ready
+
+test:
+	@$(MAKE) --no-print-directory --jobs 4 programs
 ifdef ARGS
 	$(PYTEST) $(ARGS)
 else
-	$(MAKE) --jobs 2 --keep-going --output-sync test-plugins test-rest
-	$(PYTEST) --durations=10 tests/engine $(addprefix --ignore ,$(PLUGIN_TESTS) $(GPU_TESTS))
+	@rm -rf build/tests
+	@$(MAKE) --no-print-directory --jobs $(JOBS) --keep-going --output-sync $(LANES:%=test-%); \
+		status=$$?; for log in build/tests/*.log; do echo "$$log $$(tail -n 1 $$log)"; done; \
+		exit $$status
 endif
 
-# These two run side by side. The other engine tests need a real tail's drafts to come in time.
-test-plugins:
-	$(PYTEST) --durations=10 $(PLUGIN_TESTS)
+# A lane prints when it ends. Meanwhile its log shows how far it is.
+$(LANES:%=test-%): test-%: $(READY)
+	@mkdir -p build/tests
+	@$(PYTEST) --durations=10 -rfEs $($*_TESTS) >build/tests/$*.log 2>&1; \
+		status=$$?; cat build/tests/$*.log; exit $$status
 
-test-rest:
-	$(PYTEST) --durations=10 --ignore tests/engine
-	$(PYTEST) --durations=10 $(GPU_TESTS)
+test-lowest: $(LOWEST)/.ready
+test-lowest: TEST_BIN := $(LOWEST)/bin
 
 # On a GPU where there is one, with SGLang's own attention, CUDA graphs and overlap scheduler.
 exactness: $(READY)
@@ -93,6 +129,28 @@ $(BIN)/uv:
 
 $(READY): pyproject.toml requirements.lock | $(BIN)/uv
 	$(BIN)/uv pip install --python $(BIN)/python -r requirements.lock -e .
+	@touch $@
+
+# The base package, with each dependency at its lower bound. The test tools move none of those.
+$(LOWEST)/.ready: pyproject.toml requirements.lock | $(BIN)/uv
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(LOWEST)
+	$(BIN)/uv pip install --quiet --python $(LOWEST)/bin/python --resolution lowest-direct \
+		-e ".[tiktoken]"
+	$(BIN)/uv pip install --quiet --python $(LOWEST)/bin/python --constraints requirements.lock \
+		hypothesis jsonschema pytest pytest-asyncio pytest-timeout trustme
+	@touch $@
+
+# The official wheel, for the tests of tails. With the torch of .venv, uv links its files.
+$(VLLM)/.ready: requirements.lock | $(READY)
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(VLLM)
+	printf '%s\n' $(VLLM_UNUSED) >$(VLLM)/excludes.txt
+	grep -E '^torch(vision)?==' requirements.lock >$(VLLM)/overrides.txt
+	$(BIN)/uv pip install --quiet --python $(VLLM)/bin/python --excludes $(VLLM)/excludes.txt \
+		--overrides $(VLLM)/overrides.txt vllm==0.33.0
+	@touch $@
+
+.venv-peers/%/.ready: benchmarks/proxy/install.sh | $(READY)
+	benchmarks/proxy/install.sh $*
 	@touch $@
 
 # conda-forge's Prometheus has no promtool, so Debian's package is unpacked where there is none.

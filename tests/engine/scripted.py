@@ -14,6 +14,7 @@ import msgspec
 from spectre.engine_patches.protocol import TAG_HEADER, Closed, Draft, Opened, Verdict
 from spectre.gateway.endpoint import Endpoint
 from spectre.gateway.link import LinkError, connect
+from tests.engine import patience
 
 KINDS = ("right", "wrong", "erratic")
 
@@ -30,13 +31,20 @@ class Scripted:
 
     The kind "silent" drafts nothing and records those answers. "right" replays them, "wrong" is
     off at every token, and "erratic" is right, wrong, late, doubled, reordered and out of range.
+
+    The target waits for a sequence's first draft, and for as long as a later one asks. A subclass
+    that sends no first draft, or that tests how long a real target waits, turns `patient` off.
     """
+
+    patient = True
 
     def __init__(self, url, kind, answers=None, key=None):
         self.kind, self.answers = kind, defaultdict(list) if answers is None else answers
         self.verified, self.accepted = defaultdict(int), defaultdict(int)  # by name
         self.open, self.steps, self.reasons, self.refusals = {}, [], [], []
         self._endpoint, self._id = Endpoint(url, key), secrets.token_hex(8)
+        if self.patient and kind != "silent":
+            self._id = patience.PATIENT + self._id
         self._random, self._held = random.Random(7), []
         self._linked, self._count = asyncio.Event(), itertools.count()
 
@@ -91,6 +99,8 @@ class Scripted:
                 name = message.tag.partition(".")[2]
                 prompt = tuple(msgspec.msgpack.decode(message.prompt))
                 self.open[message.sequence] = Followed(name, prompt, list(message.output))
+                if self.kind == "erratic":
+                    return self._first(message)
                 return self._drafts(message.sequence)
             case Closed():
                 followed = self.open.pop(message.sequence)
@@ -107,15 +117,23 @@ class Scripted:
                     self.accepted[followed.name] += len(commit.tokens) - 1
                 return [d for commit in message.commits for d in self._drafts(commit.sequence)]
 
+    def _rest(self, sequence):
+        """The next tokens of a known answer that starts as this one has."""
+        followed = self.open[sequence]
+        at = len(followed.output)
+        known = self.answers.get((followed.name, followed.prompt), [])
+        return next((each[at : at + 16] for each in known if each[:at] == followed.output), [])
+
+    def _first(self, opened):
+        """The erratic kind starts each sequence well, since all its other drafts may be late."""
+        right = self._rest(opened.sequence)[:4]
+        return [Draft(opened.sequence, len(opened.output), tuple(right), 3, patience.BRIEF)]
+
     def _drafts(self, sequence):
         if self.kind == "silent":
             return []
-        followed, rand, size = self.open[sequence], self._random, self.hello.vocab_size
-        at = len(followed.output)
-        known = self.answers.get((followed.name, followed.prompt), [])
-        right = next(
-            (answer[at : at + 16] for answer in known if answer[:at] == followed.output), []
-        )
+        rand, size = self._random, self.hello.vocab_size
+        at, right = len(self.open[sequence].output), self._rest(sequence)
         if self.kind == "right":
             # Lengths vary, so that an answer's end falls at every place in a run.
             return [Draft(sequence, at, tuple(right), rand.randint(3, 7), 1.0 if right else 0.0)]
@@ -126,7 +144,8 @@ class Scripted:
         if next(self._count) % 300 == 150:
             tokens.append(rand.choice([-1, size, 1 << 40]))
         position = max(0, at + rand.choice([0, 0, 0, 0, 0, 0, -1, 1, 1000]))
-        draft = Draft(sequence, position, tuple(tokens), rand.randint(0, 9), rand.choice([0, 0.02]))
+        limit, wait = rand.randint(0, 9), rand.choice([0, patience.BRIEF])
+        draft = Draft(sequence, position, tuple(tokens), limit, wait)
         self._held += [draft] * rand.choice([1, 1, 2])
         rand.shuffle(self._held)
         keep = rand.choice([0, 0, 0, 1, 3])

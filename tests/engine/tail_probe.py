@@ -6,11 +6,13 @@
 import os
 import shutil
 import sys
+import time
 
 TRACE = "TAIL_PROBE_TRACE"  # a letter for each pass: n for native, d for draft, p for prompt
 GRAPHS = "TAIL_PROBE_GRAPHS"  # take the path of a GPU whose largest graph has this many rows
 TICK_SECONDS = 0.1
 MORTAL = "mortal"  # only streams with this salt expire, so that no other test races the clock
+SLOW, SLOW_SECONDS = "slow", 0.1  # each draft pass with a stream of this salt takes so long
 FAULT = "fault"  # a stream with this salt raises an exception in its draft step
 # A draft pass with a stream of this salt also traces what would cross to a GPU: u for an upload,
 # r for a read, w for a wait for the device. It adds e if no graph would hold it.
@@ -24,7 +26,8 @@ def environment(folder):
     (info / "METADATA").write_text("Metadata-Version: 2.1\nName: tail_probe\nVersion: 0\n")
     (info / "entry_points.txt").write_text("[sglang.srt.plugins]\nprobe = tail_probe:register\n")
     shutil.copy(__file__, folder)
-    return {"PYTHONPATH": str(folder), TRACE: str(folder / "trace")}
+    paths = os.pathsep.join(filter(None, [str(folder), os.getenv("PYTHONPATH")]))
+    return {"PYTHONPATH": paths, TRACE: str(folder / "trace")}
 
 
 def register():
@@ -65,6 +68,8 @@ def register():
             if FAULT in salts:
                 raise ZeroDivisionError("sabotage")
             note(letter)
+            if SLOW in salts:
+                time.sleep(SLOW_SECONDS)
             if WATCHED not in salts:
                 return original(first, work, *rest)
             device = first._scheduler.device_module

@@ -1,9 +1,11 @@
 """`spectre demo` from start to end, on real engines."""
 
+import os
 import re
 
 import pytest
 
+from tests.engine.patience import Patience
 from tests.tools.demo_process import Demo
 
 pytestmark = pytest.mark.engine
@@ -14,7 +16,9 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 def test_the_demo_shows_equal_answers_marks_the_drafts_and_leaves_nothing(tmp_path):
     # A drafter as large as its target never pays, so the mode is forced.
     options = ["--target", MODEL, "--drafter", MODEL, "--dtype", "float32", "--mode", "ordinary"]
-    with Demo(tmp_path, *options) as demo:
+    patience = Patience(tmp_path / "patience")
+    env = patience.environment(os.environ)
+    with patience.for_all(), Demo(tmp_path, *options, env=env) as demo:
         assert demo.wait(500) == 0, demo.output
         assert not demo.descendants()
 

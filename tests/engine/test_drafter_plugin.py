@@ -4,6 +4,7 @@ An idle SGLang checks its pools and exits if they are not whole, so a leak fails
 """
 
 import asyncio
+import functools
 import random
 import re
 from array import array
@@ -22,6 +23,7 @@ from spectre.gateway.drafters.sglang_streams import detect
 from spectre.gateway.endpoint import Endpoint
 from spectre.gateway.proxy.errors import GatewayError
 from spectre.gateway.proxy.routes import classify
+from spectre.gateway.speculation.breaker import TRIAL_CALLS
 from tests.engine import tail_probe
 from tests.engine.miniature import families, models
 from tests.engine.servers import PLUGIN, Engine, Gateway, gpus, two_cores, until
@@ -32,6 +34,7 @@ FLAGS = (
     *("--max-total-tokens", POOL, "--max-running-requests", SLOTS, "--context-length", CONTEXT),
     *("--chunked-prefill-size", CHUNK, "--api-key", API_KEY, "--enable-metrics"),
 )
+ATTEMPTS = 50  # on a busy machine, a native request may be over before a draft call arrives
 GRAPH_ROWS = 6  # fewer than the streams that it may keep
 
 
@@ -125,13 +128,15 @@ async def test_a_right_hunch_saves_passes_and_only_new_tokens_are_read(tail):
 
 @pytest.mark.parametrize("tail", ["overlap-and-pages"], indirect=True)
 async def test_a_pass_fits_the_graphs_and_crosses_to_the_device_once_each_way(tail):
-    rng = random.Random(8)
-    native = asyncio.create_task(tail.generate([1], 20))
-    while not native.done():
-        updates = [update(ids(rng, n), 9, cache_salt=tail_probe.WATCHED) for n in [1] * 6 + [3]]
-        drafts = (await tail.call(*updates, steps=3))[1]["drafts"]
-        assert [len(draft["tokens"]) for draft in drafts] == [9] * 7
-    trace = tail.trace()
+    rng, trace = random.Random(8), ""
+    for _ in range(ATTEMPTS):
+        native = asyncio.create_task(tail.generate([1], 20))
+        while not native.done():
+            updates = [update(ids(rng, n), 9, cache_salt=tail_probe.WATCHED) for n in [1] * 6 + [3]]
+            drafts = (await tail.call(*updates, steps=3))[1]["drafts"]
+            assert [len(draft["tokens"]) for draft in drafts] == [9] * 7
+        if "nduwrdur" in (trace := trace + tail.trace()):
+            break
     assert "nduwrdur" in trace
     # It waits for the device only after a native step.
     assert re.fullmatch("(duwr)?(dur)*(n+duwr(dur)*)*n*", trace)
@@ -197,15 +202,19 @@ async def test_a_prefix_is_shared_only_within_its_salt(tail):
 async def test_natives_get_their_turn_and_the_same_answer(tail, steps):
     rng = random.Random(3)
     prompt = ids(rng, 20)
-    alone = await tail.generate(prompt, 120)
+    alone = await tail.generate(prompt, 40)
     tail.plugin.draft_steps = steps
     tail.plugin.open(0, ids(rng, 5 * CHUNK), None)
-    tail.trace()
-    native = asyncio.create_task(tail.generate(prompt, 120))
-    while not native.done():
-        await tail.plugin.draft([Request(0, ids(rng, 2 * CHUNK), 40)])
-    assert (await native)["output_ids"] == alone["output_ids"]
-    between = tail.trace().strip("dp").split("n")
+    between = []
+    for _ in range(ATTEMPTS):
+        tail.trace()
+        native = asyncio.create_task(tail.generate(prompt, 40))
+        while not native.done():
+            await tail.plugin.draft([Request(0, ids(rng, 2 * CHUNK), 40)])
+        assert (await native)["output_ids"] == alone["output_ids"]
+        between += tail.trace().strip("dp").split("n")
+        if max(map(len, between)) >= steps and any("p" in run for run in between):
+            break
     assert max(map(len, between)) == steps
     assert any("p" in run for run in between) and all("p" not in run[:-1] for run in between)
 
@@ -253,8 +262,8 @@ async def test_streams_outlive_cancels_flushes_and_weight_updates(tail):
 
 
 async def test_a_caller_who_leaves_stops_the_work(tail):
-    tail.plugin.open(0, [1, 2, 3], None)
-    call = asyncio.create_task(tail.plugin.draft([Request(0, (), 256)]))
+    slow = update([1, 2, 3], 256, cache_salt=tail_probe.SLOW)
+    call = asyncio.create_task(tail.call(slow, steps=10))
     async with asyncio.timeout(60):
         while not tail.trace():
             await asyncio.sleep(0.001)
@@ -395,20 +404,28 @@ def test_a_gateway_drafts_through_it_and_takes_the_stock_route_after_a_fault(sta
         several = [body | {"input_ids": ids(random.Random(seed), 20)} for seed in range(4)]
         theirs = [each["output_ids"] for each in target.post_all("/generate", several)]
 
-        def drafted_with(letter):
-            tail.trace.write_text("")
-            accepted = front.wait_for_drafts().accepted()
-            assert front.post("/generate", body)["output_ids"] == plain
-            if front.accepted() == accepted or letter not in tail.trace.read_text():
-                return False
-            accepted = crowded.wait_for_drafts().accepted()
-            answers = crowded.post_all("/generate", several)
-            assert [each["output_ids"] for each in answers] == theirs
-            return crowded.accepted() > accepted + 40
+        def drafts_through(gateway, plugin):
+            assert gateway.post("/generate", body)["output_ids"] == plain
+            status = gateway.settled().speculation()
+            return status["drafting"] and status["drafters"][0]["plugin"] == plugin
 
-        until(lambda: drafted_with("d"), "drafts through the plugin")
+        def check(plugin, letter):
+            for gateway in (front.wait(), crowded.wait()):
+                until(functools.partial(drafts_through, gateway, plugin), "the tail's route")
+            with target.patience.for_all():
+                for gateway in (front, crowded) * TRIAL_CALLS:  # a tail that has failed is on trial
+                    assert gateway.post("/generate", several[0])["output_ids"] == theirs[0]
+                before = front.settled().accepted(), crowded.settled().accepted()
+                tail.trace.write_text("")
+                assert front.post("/generate", body)["output_ids"] == plain
+                assert front.settled().accepted() > before[0] and letter in tail.trace.read_text()
+                answers = crowded.post_all("/generate", several)
+            assert [each["output_ids"] for each in answers] == theirs
+            assert crowded.settled().accepted() > before[1] + 40
+
+        check(True, "d")
         tail.post(wire.PATH, {"version": 1, "updates": [update([1], cache_salt=tail_probe.FAULT)]})
-        until(lambda: drafted_with("n"), "drafts through the stock route")
+        check(False, "n")
 
 
 def test_gateways_close_the_route_to_clients():

@@ -1,5 +1,6 @@
 """The main job, through the official client: a 360M target, a stock 135M tail and the gateway."""
 
+import contextlib
 import functools
 import signal
 from concurrent.futures import ThreadPoolExecutor
@@ -8,8 +9,9 @@ import openai
 import psutil
 import pytest
 
+from spectre.gateway.speculation.breaker import TRIAL_CALLS
 from tests.engine.cases import STORY
-from tests.engine.servers import MEDIUM, PLUGIN, SMALL, Engine, Gateway, until
+from tests.engine.servers import AS_A_TAIL, MEDIUM, PLUGIN, SMALL, Engine, Gateway, until
 from tests.engine.wire import Wire
 
 KEY = "the-engines-key"
@@ -19,7 +21,7 @@ QUESTIONS = [STORY, "Write a Python function that reverses a string.", "Why is t
 
 @pytest.fixture(scope="module")
 def engines(new_log):
-    tail_flags = "--enable-priority-scheduling", "--enable-metrics", "--context-length", TAIL_WINDOW
+    tail_flags = *AS_A_TAIL, "--enable-metrics", "--context-length", TAIL_WINDOW
     with (
         Engine(MEDIUM, *PLUGIN, "--api-key", KEY, log=new_log("360m")) as target,
         Engine(SMALL, *tail_flags, log=new_log("tail")) as tail,
@@ -30,6 +32,17 @@ def engines(new_log):
 @pytest.fixture(scope="module")
 def tail(engines):
     return engines[1]
+
+
+@pytest.fixture(scope="module")
+def patiently(engines):
+    return engines[0].patience.for_all
+
+
+@pytest.fixture
+def patient(patiently):
+    with patiently():
+        yield
 
 
 @pytest.fixture(scope="module")
@@ -70,15 +83,24 @@ def own(engines):
 
 
 @pytest.mark.parametrize("mode", ["ordinary", "parallel", "auto"])
-def test_greedy_answers_are_the_targets_own(engines, own, new_log, mode):
+def test_greedy_answers_are_the_targets_own(engines, patiently, own, new_log, mode):
+    def drafted():
+        return gateway.metric("spectre_draft_calls_total", outcome="ok")
+
     urls = (engine.url for engine in engines)
-    with Gateway(*urls, mode=mode, key=KEY, log=new_log(mode)) as gateway:
+    with (
+        Gateway(*urls, mode=mode, key=KEY, log=new_log(mode)) as gateway,
+        ThreadPoolExecutor() as pool,
+        contextlib.nullcontext() if mode == "auto" else patiently(),  # `auto` may stop drafting
+    ):
         gateway.wait_for_drafts()
-        assert answer(gateway, STORY, 40) == own(STORY, 40)
-        with ThreadPoolExecutor() as pool:
-            together = list(pool.map(functools.partial(answer, gateway), QUESTIONS))
+        with engines[0].patience.holding():
+            first = pool.submit(answer, gateway, STORY, 40)
+            until(drafted, "a first draft")
+        assert first.result() == own(STORY, 40)
+        together = list(pool.map(functools.partial(answer, gateway), QUESTIONS))
         assert together == list(map(own, QUESTIONS))
-        assert gateway.metric("spectre_draft_calls_total", outcome="ok") > 0
+        gateway.settled()
         # How many drafts arrive in time in the other modes is a matter of speed.
         if mode == "ordinary":
             assert 30 < gateway.accepted() < gateway.metric("spectre_draft_tokens_offered_total")
@@ -87,15 +109,15 @@ def test_greedy_answers_are_the_targets_own(engines, own, new_log, mode):
         assert psutil.Process(gateway.process.pid).memory_info().rss < 150e6
 
 
-def test_a_sampled_answer_uses_drafts_and_the_header_turns_them_off(gateway):
-    sampled, before = {"temperature": 0.7, "seed": 1}, gateway.accepted()
+def test_a_sampled_answer_uses_drafts_and_the_header_turns_them_off(gateway, patient):
+    sampled, before = {"temperature": 0.7, "seed": 1}, gateway.settled().accepted()
     plain = answer(gateway, STORY, **sampled, extra_headers={"x-spectre": "off"})
     assert gateway.accepted() == before
     assert answer(gateway, STORY, **sampled) == plain
-    assert gateway.accepted() > before
+    assert gateway.settled().accepted() > before
 
 
-def test_draft_calls_carry_the_priority_and_reuse_the_tails_cache(gateway, tail):
+def test_draft_calls_carry_the_priority_and_reuse_the_tails_cache(gateway, tail, patient):
     def counts():
         return [tail.metric(f"sglang:{kind}_tokens_total") for kind in ("prompt", "cached")]
 
@@ -110,68 +132,81 @@ def test_the_tails_own_users_are_served_too(gateway, tail):
     assert answer(gateway, STORY, 8, model="drafter") == answer(tail, STORY, 8)
 
 
-def test_they_cannot_find_a_targets_prompt_in_the_tails_cache(gateway, tail):
+def test_they_cannot_find_a_targets_prompt_in_the_tails_cache(gateway, tail, patient):
     ids = list(range(2000, 2020))
     body = {"input_ids": ids, "sampling_params": {"max_new_tokens": 4, "temperature": 0}}
     gateway.post("/generate", body, {"Authorization": f"Bearer {KEY}"})
     assert tail.post("/generate", body)["meta_info"]["cached_tokens"] == 0
 
 
-def test_a_prompt_and_an_answer_that_overflow_the_tails_window_get_drafts(gateway, own):
+def test_a_prompt_and_an_answer_that_overflow_the_tails_window_get_drafts(gateway, own, patient):
     question = "The harbour keeps a ledger of ships and tides. " * 9 + "Count from 1 to 40."
-    before = gateway.accepted()
+    before = gateway.settled().accepted()
     reply = ask(gateway, question, 40)
     assert reply.usage.prompt_tokens > TAIL_WINDOW
     assert tokens_of(reply.choices[0]) == own(question, 40)
-    assert gateway.accepted() > before + 10
+    assert gateway.settled().accepted() > before + 10
     assert gateway.metric("spectre_draft_calls_total", outcome="rejected") == 0
 
 
-def interrupted(gateway):
-    """A streamed answer's tokens, in two parts: until a draft has been accepted, and the rest."""
-    before, tokens = gateway.accepted(), []
-    stream = ask(gateway, STORY, 40, stream=True)
-    for chunk in stream:
-        tokens += tokens_of(chunk.choices[0])
-        if gateway.accepted() > before:
-            break
+@pytest.fixture
+def interrupted(gateway, patiently, own):
+    """A streamed answer's tokens, in two parts: until a draft has been accepted, and the rest.
+
+    The target waits for the rest's drafts no longer than a real one does.
+    """
+    before, tokens = gateway.settled().accepted(), []
+    with patiently():
+        stream = ask(gateway, STORY, 40, stream=True)
+        for chunk in stream:
+            tokens += tokens_of(chunk.choices[0])
+            if gateway.accepted() > before:
+                break
     assert len(tokens) < 30
     return tokens, (token for chunk in stream for token in tokens_of(chunk.choices[0]))
 
 
-def drafting_resumes(gateway, own):
-    before = gateway.wait_for_drafts().accepted()
-    assert answer(gateway, STORY) == own(STORY)
-    assert gateway.accepted() > before
+@pytest.fixture
+def drafting_resumes(gateway, patiently, own):
+    def check():
+        gateway.wait_for_drafts()
+        # A tail that has failed is on trial at first, and the gateway asks for no wait.
+        for _ in range(TRIAL_CALLS + 1):
+            before = gateway.settled().accepted()
+            with patiently():
+                assert answer(gateway, STORY, 12) == own(STORY, 12)
+        assert gateway.settled().accepted() > before
+
+    return check
 
 
-def test_a_dropped_link(gateway, wire, own):
-    start, rest = interrupted(gateway)
+def test_a_dropped_link(gateway, wire, own, interrupted, drafting_resumes):
+    start, rest = interrupted
     with wire.links_cut():
         assert [*start, *rest] == own(STORY, 40)
-        assert not gateway.speculation()["linked"]
-    drafting_resumes(gateway, own)
+        until(lambda: not gateway.speculation()["linked"], "the status to say so")
+    drafting_resumes()
 
 
-def test_a_frozen_tail(gateway, tail, own):
-    start, rest = interrupted(gateway)
+def test_a_frozen_tail(tail, own, interrupted, drafting_resumes):
+    start, rest = interrupted
     tail.signal(signal.SIGSTOP)
     try:
         assert [*start, *rest] == own(STORY, 40)
     finally:
         tail.signal(signal.SIGCONT)
-    drafting_resumes(gateway, own)
+    drafting_resumes()
 
 
-def test_a_killed_tail(gateway, tail, own):
-    start, rest = interrupted(gateway)
+def test_a_killed_tail(gateway, tail, own, interrupted, drafting_resumes):
+    start, rest = interrupted
     tail.kill()
     try:
         assert [*start, *rest] == own(STORY, 40)
-        assert "drafter" in gateway.speculation()["problem"]
+        until(lambda: "drafter" in (gateway.speculation()["problem"] or ""), "the status to say so")
     finally:
         tail.start().wait()
-    drafting_resumes(gateway, own)
+    drafting_resumes()
 
 
 def proxied_plainly(gateway, expected, advice):

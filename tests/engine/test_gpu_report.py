@@ -1,18 +1,27 @@
 """The GPU report's checks, rehearsed on one pair of tiny engines."""
 
+import os
 from dataclasses import replace
 
 import pytest
 import pytest_asyncio
 
 from benchmarks.gpu import client, exactness, host, servers, speed
+from tests.engine.patience import Patience
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 
 
+@pytest.fixture(scope="module")
+def patience(tmp_path_factory):
+    return Patience(tmp_path_factory.mktemp("patience"))
+
+
 @pytest_asyncio.fixture(scope="module", loop_scope="module")
-async def pair(tmp_path_factory):
+async def pair(patience, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
+        for name, value in patience.environment(os.environ).items():
+            patch.setenv(name, value)
         patch.setattr(host, "gpu_memory", lambda: None)
         async with servers.start_pair("bfloat16", 4096, tmp_path_factory.mktemp("logs")) as pair:
             yield pair
@@ -32,9 +41,10 @@ def corrupt(pair, monkeypatch):
     monkeypatch.setattr(client, "generate", changed)
 
 
-async def test_the_plugin_passes_and_the_controls_are_caught(pair, capsys):
+async def test_the_plugin_passes_and_the_controls_are_caught(pair, patience, capsys):
     pair.describe()
-    passed, printed = await exactness.check(pair), capsys.readouterr().out
+    with patience.for_all():
+        passed, printed = await exactness.check(pair), capsys.readouterr().out
     assert passed, printed
     assert "| plugin | torch_native |" in printed
     assert (printed.count("| right |"), printed.count("| caught |")) == (5, 3)

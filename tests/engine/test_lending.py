@@ -1,6 +1,8 @@
 """Pools and the slowdown budget on real engines. The budget's figures are in the benchmarks."""
 
+import functools
 import json
+import secrets
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -68,11 +70,15 @@ def test_tails_are_drained_and_switched_off_in_mid_request(front, target, stock,
             second={"urls": twin.url, "lend": second, "max_slowdown": "100%"},
         )
 
+    def calls(**labels):
+        return front.metric("spectre_draft_calls_total", outcome="ok", **labels)
+
     def read_until_accepted_from(source):
-        before = accepted(front, source)
+        # The step that was running at the change does not count.
+        before, called = accepted(front, source), calls(source=source)
         for piece in pieces:
             text.append(piece)
-            if accepted(front, source) > before:
+            if accepted(front, source) > before and calls(source=source) > called + 1:
                 return
         pytest.fail(f"the answer ended with no draft from {source}")
 
@@ -80,16 +86,21 @@ def test_tails_are_drained_and_switched_off_in_mid_request(front, target, stock,
     until(lambda: front.speculation()["drafters"][0]["path"] == "ids", "the first tail")
     long = {"tokens": 150, "extra_body": {"ignore_eos": True}}
     pieces, text = stream(front, **long), []
-    read_until_accepted_from("first")
-    lend("drain", "off")
-    read_until_accepted_from("first")
-    lend("off", "on")
-    read_until_accepted_from("second")
-    lend("drain", "off")
-    calls = front.metric("spectre_draft_calls_total", outcome="ok")
+    with target.patience.for_all():
+        read_until_accepted_from("first")
+        with target.patience.holding():
+            lend("drain", "off")
+        read_until_accepted_from("first")
+        with target.patience.holding():
+            lend("off", "on")
+            until(lambda: calls(source="second"), "the second tail to read the context")
+        read_until_accepted_from("second")
+        with target.patience.holding():
+            lend("drain", "off")
+    before = calls()
     assert "".join([*text, *pieces]) == answer(target, **long)
     answer(front)
-    assert front.metric("spectre_draft_calls_total", outcome="ok") == calls
+    assert calls() == before
 
 
 @pytest.mark.parametrize("route", ["through the gateway", "bypassing it"])
@@ -114,19 +125,25 @@ def test_a_budget_of_nothing_stops_drafts_while_a_user_is_served(front, target, 
         try:
             pieces = stream(front, tokens=1500, extra_body={"ignore_eos": True})
             next(pieces)
-            until(lambda: front.speculation()["drafters"][0]["load"] == "busy", "the user")
+            with target.patience.holding():
+                until(lambda: front.speculation()["drafters"][0]["load"] == "busy", "the user")
             before = calls()
             assert answer(front, tokens=12) == answer(target, tokens=12)
             assert calls() <= before + 1  # that one was running already
         finally:
             done.set()
         assert outlasted.result()
-    until(lambda: calls() > before + 1, "drafts to resume")
+    with target.patience.holding():  # a debt is forgiven only after a time
+        held = calls()
+        until(lambda: calls() > min(held, before + 1), "drafts to resume")
+    until(lambda: calls() > before + 1, "drafts to go on")
     pieces.close()
     assert front.metric("spectre_tail_native_seconds_total") > 0
 
 
-def test_bench_writes_the_profile_that_the_gateway_has_learned(front, target, stock, tmp_path):
+def test_bench_writes_the_profile_that_the_gateway_has_learned(
+    front, target, stock, patient, tmp_path
+):
     configure(
         front,
         target={"urls": target.url, "drafters": "same", "mode": "ordinary"},
@@ -141,17 +158,25 @@ def test_bench_writes_the_profile_that_the_gateway_has_learned(front, target, st
     assert profile.acceptance > 0.85  # the tail is the target's own model
 
 
-def test_lookup_drafts_with_no_tail(front, target):
-    def looked_up(*args, **extra):
-        before = accepted(front, "lookup")
-        assert answer(front, *args, **extra) == answer(target, *args)
-        return accepted(front, "lookup") - before
+@pytest.fixture
+def alone(target, stock, new_log):
+    """With no tail. It verifies every match and is waited for, whatever the steps take."""
+    settings = {"drafters": [], "lookup": "tenant", "draft_length": 7}
+    with Gateway(target.url, stock.url, script="asking.py", log=new_log("alone"), **settings) as it:
+        yield it.wait_for_drafts()
 
-    configure(front, target={"urls": target.url, "lookup": "tenant"})
-    front.wait_for_drafts()
+
+def test_lookup_drafts_with_no_tail(alone, target, patient):
+    def looked_up(*args, **extra):
+        before = accepted(alone, "lookup")
+        assert answer(alone, *args, **extra) == own(*args)
+        return accepted(alone.settled(), "lookup") - before
+
+    own = functools.cache(functools.partial(answer, target))
     assert looked_up(f"Repeat this code exactly:\n{COPIED * 2}", 40) > 10
     assert looked_up(STORY, 32, key="one") < 8
     assert looked_up(STORY, 32, key="two") < 8
     assert looked_up(STORY, 32, key="one") > 12
-    prediction = {"type": "content", "content": answer(target, STORY, 32)}
-    assert looked_up(STORY, 32, key="three", prediction=prediction) > 12
+    # It is used once the vocabulary has loaded. Each try is a new tenant's, with no history.
+    predicted = {"prediction": {"type": "content", "content": own(STORY, 32)}}
+    until(lambda: looked_up(STORY, 32, key=secrets.token_hex(), **predicted) > 12, "its drafts")

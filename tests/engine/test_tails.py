@@ -1,4 +1,4 @@
-"""Each kind of engine as a drafter. vLLM runs only where SPECTRE_TEST_VLLM names its program."""
+"""Each kind of engine as a drafter."""
 
 import asyncio
 import os
@@ -18,10 +18,12 @@ from spectre.gateway.drafters.probe import probe
 from spectre.gateway.drafters.sglang import SglangEngine
 from spectre.gateway.endpoint import Endpoint
 from spectre.gateway.tools.gguf import convert
-from tests.engine.servers import SMALL, Server, snapshot
+from tests.engine import vllm_on_cpu
+from tests.engine.servers import SMALL, Server, need, snapshot
 
 FINGERPRINT, VOCABULARY, END_OF_TURN = "c2cb4bfe305eedf9", 49152, 2
 COUNTING = "1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 18, 19, 20,"
+VLLM = Path(__file__).parents[2] / ".venv/vllm/bin"
 FOR_DRAFTS = ("--parallel", 4, "--no-cache-idle-slots", "--slot-prompt-similarity", 0)
 
 
@@ -36,9 +38,7 @@ class Other(Server):
 def llama_server(*flags, log):
     folders = os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])
     program = os.environ.get("SPECTRE_TEST_LLAMA") or shutil.which("llama-server", path=folders)
-    if not program:
-        give_up = pytest.fail if os.environ.get("CI") else pytest.skip
-        give_up("there is no llama-server: run `make llama`, or install micromamba")
+    need(program, "llama-server")
     model = convert(Path(snapshot(SMALL)))
     common = "--model", model, "--threads", 1, "--ctx-size", 8192, "--metrics"
     return Other(program, *common, *flags, log=log)
@@ -51,12 +51,17 @@ def llama(new_log):
 
 
 @pytest.fixture(scope="module")
-def vllm(new_log):
-    if not (program := os.environ.get("SPECTRE_TEST_VLLM")):
-        pytest.skip("SPECTRE_TEST_VLLM does not name a vllm program")
-    flags = "--dtype", "float32", "--max-model-len", 2048, "--enforce-eager"
+def vllm(new_log, tmp_path_factory):
+    """The one that SPECTRE_TEST_VLLM names, as it is. Else that of `make vllm`, on the CPU."""
+    flags = "--dtype", "float32", "--max-model-len", 2048
     flags += "--scheduling-policy", "priority", "--enable-prompt-tokens-details"
-    env = {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_NO_USAGE_STATS": "1"}
+    if program := os.environ.get("SPECTRE_TEST_VLLM"):
+        flags += ("--enforce-eager",)
+        env = {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_NO_USAGE_STATS": "1"}
+    else:
+        program = need(shutil.which("vllm", path=VLLM), "vLLM")
+        flags += vllm_on_cpu.FLAGS
+        env = vllm_on_cpu.environment(tmp_path_factory.mktemp("platform"))
     with Other(program, "serve", snapshot(SMALL), *flags, log=new_log("vllm"), env=env) as server:
         # On a CPU this compiles a kernel, for longer than a draft call may take.
         server.wait().post("/v1/completions", {"prompt": "a", "max_tokens": 1, "logprobs": 0})

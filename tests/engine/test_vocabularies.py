@@ -11,7 +11,7 @@ from spectre.gateway.drafters.probe import probe
 from spectre.gateway.drafters.translated import ByText
 from spectre.gateway.endpoint import Endpoint
 from spectre.gateway.vocabulary.load import load_vocabulary
-from tests.engine.servers import Engine, Gateway, snapshot, until
+from tests.engine.servers import Engine, Gateway, snapshot
 
 GPT2 = "distilbert/distilgpt2"
 QUESTION = (
@@ -32,18 +32,13 @@ async def session():
         yield session
 
 
-def test_gpt2s_drafts_are_accepted_and_change_nothing(target, stock, gpt2, new_log):
+def test_gpt2s_drafts_are_accepted_and_change_nothing(target, stock, gpt2, patient, new_log):
     body = CHAT | {"max_tokens": 24}
     expected = stock.post("/v1/chat/completions", body)["choices"]
     with Gateway(target.url, gpt2.url, mode="ordinary", log=new_log("gateway")) as gateway:
-
-        def accepted():
-            assert gateway.post("/v1/chat/completions", body)["choices"] == expected
-            return gateway.metric("spectre_draft_tokens_accepted_total", source="drafter") >= 5
-
-        # A short answer may be over before the tail has read its prompt.
-        gateway.wait_for_drafts()
-        until(accepted, "drafts from gpt2 to be accepted")
+        assert gateway.wait_for_drafts().post("/v1/chat/completions", body)["choices"] == expected
+        gateway.settled()
+        assert gateway.metric("spectre_draft_tokens_accepted_total", source="drafter") >= 5
 
 
 def test_gpt2s_logits_are_those_of_transformers(gpt2):

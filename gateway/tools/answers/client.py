@@ -9,7 +9,8 @@ import msgspec
 from msgspec import Struct
 
 from spectre.gateway.endpoint import Endpoint
-from spectre.gateway.proxy.replica import describe, read_some
+from spectre.gateway.causes import describe
+from spectre.gateway.proxy.replica import read_some
 from spectre.gateway.tools.stream import AnswerError, error_message
 
 TIMEOUT = aiohttp.ClientTimeout(total=300, sock_connect=10)

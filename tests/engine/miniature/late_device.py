@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 VARIABLE = "LATE_DEVICE"
 LOG = "LATE_DEVICE_LOG"  # a file that gets a line of counts for each step
@@ -47,7 +47,14 @@ def mark_of(tensor):
 
 
 def tensors(value):
-    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+    """Written out, since torch's `tree_leaves` would take most of an engine's time."""
+    if isinstance(value, torch.Tensor):
+        return [value]
+    if isinstance(value, dict):
+        value = value.values()
+    elif not isinstance(value, tuple | list):
+        return []
+    return [tensor for each in value if type(each) is not int for tensor in tensors(each)]
 
 
 def in_a_kernel():

@@ -85,6 +85,8 @@ async def test_drafts_are_taken_with_and_without_a_wait(start, reference, flags,
 class Once(Scripted):
     """Sends each whole answer as one draft, and never asks to wait."""
 
+    patient = False  # a wait would end the overlap
+
     def _drafts(self, sequence):
         followed = self.open[sequence]
         if followed.output:
@@ -166,6 +168,7 @@ class Deferred(Scripted):
     """Answers each verdict with `size` right tokens, once `ready` has returned."""
 
     def __init__(self, url, script, ready, size, wait):
+        self.patient = wait > 0
         super().__init__(url, "right", script)
         self._ready, self._size, self._wait, self._tasks = ready, size, wait, []
 
