@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import aiohttp
 
-from spectre.gateway.causes import describe
 from spectre.gateway import config_file, serve
+from spectre.gateway.causes import describe
 from spectre.gateway.config import Config, ConfigError, Url
 from spectre.gateway.proxy.replica import endpoint_of
 from spectre.gateway.proxy.resolve import resolve
