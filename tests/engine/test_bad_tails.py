@@ -34,7 +34,7 @@ def relay(stock):
     class Spoiler(BaseHTTPRequestHandler):
         def do_POST(self):
             body = self.rfile.read(int(self.headers.get("Content-Length", 0))) or None
-            if self.path == "/generate":
+            if self.path == "/generate" and b"spectre-draft" in body:  # not the probe
                 status, reply = self.server.fault
                 self.server.spoiled += 1
             else:
