@@ -9,6 +9,7 @@ import openai
 import psutil
 import pytest
 
+from benchmarks.ports import free_port
 from spectre.gateway.speculation.breaker import TRIAL_CALLS
 from tests.engine.cases import STORY
 from tests.engine.servers import AS_A_TAIL, MEDIUM, PLUGIN, SMALL, Engine, Gateway, until
@@ -115,6 +116,30 @@ def test_a_sampled_answer_uses_drafts_and_the_header_turns_them_off(gateway, pat
     assert gateway.accepted() == before
     assert answer(gateway, STORY, **sampled) == plain
     assert gateway.settled().accepted() > before
+
+
+def test_each_sample_of_a_request_gets_drafts_and_stays_the_targets_own(gateway, patient):
+    def samples(**extra):
+        choices = ask(gateway, STORY, 16, n=3, temperature=0.7, seed=1, **extra).choices
+        return list(map(tokens_of, choices))
+
+    plain, before = samples(extra_headers={"x-spectre": "off"}), gateway.settled().accepted()
+    assert samples() == plain and plain[0] != plain[1]
+    assert gateway.settled().accepted() > before + 3
+
+
+def test_the_status_says_why_a_sequence_has_no_drafts(engines, new_log):
+    target = engines[0]
+    with (
+        Gateway(target.url, f"http://127.0.0.1:{free_port()}", key=KEY, log=new_log("alone")) as it,
+        ThreadPoolExecutor() as pool,
+    ):
+        until(lambda: it.wait().speculation()["linked"], "the link")
+        with target.patience.holding():
+            asked = pool.submit(answer, it, STORY, 4)
+            until(lambda: it.speculation()["without_drafts"] == {"no_drafter": 1}, "the reason")
+        assert asked.result()
+        until(lambda: not it.speculation()["without_drafts"], "the sequence to close")
 
 
 def test_draft_calls_carry_the_priority_and_reuse_the_tails_cache(gateway, tail, patient):
