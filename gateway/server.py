@@ -165,11 +165,15 @@ class Gateway:
         except GatewayError as error:
             response = error.response()
         # After a declined upgrade, older versions of aiohttp read no further request.
-        unusable = not request.content.is_eof() or wants_websocket(request)
+        unread = not request.content.is_eof()
+        unusable = unread or wants_websocket(request)
         # A relayed answer has told its client already whether the connection stays.
         crowded = self.proxy.connections.crowded and not isinstance(response, Written)
+        client = cast(Client, request.protocol)
         if unusable or crowded or self.proxy.draining:
             response.force_close()
         else:
-            cast(Client, request.protocol).answered()
+            client.answered()
+        if unread:
+            client.refused_upload()
         return response

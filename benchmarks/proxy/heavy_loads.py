@@ -309,6 +309,9 @@ LOADS: dict[str, Callable[[], Load]] = {
     ),
     "body: 500 KB in chunks of a byte": lambda: TinyChunks(lambda: _json(_text(500_000))),
     "body: 64 of 8 MB at once": lambda: Bodies(lambda: _json(_text(7_900_000)), 64),
+    "body: 64 predictions of 40,000 parts": lambda: Bodies(
+        lambda: _json(b'0,"prediction":{"content":[%b{}]}' % (b"{}," * 40_000)), 64
+    ),
     "form: the model between two files": lambda: _forms(lambda: _form(_FILE, _MODEL, _FILE)),
     "form: 50,000 parts": lambda: _forms(lambda: _form(*[(b"a", b"")] * 50_000, _MODEL)),
     "answer: a million events at once": LargeAnswer,

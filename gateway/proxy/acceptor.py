@@ -60,7 +60,7 @@ class Acceptor:
                 return
             client = self._make_client()
             self._connections.opened(client)
-            spawn(self._connect(client, accepted), "accept")
+            client.handshake = spawn(self._connect(client, accepted), "accept")
             if self._connections.is_full():
                 self._pause()
                 self._connections.call_with_room(self._resume)

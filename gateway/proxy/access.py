@@ -7,6 +7,7 @@ from aiohttp import web
 
 from spectre.gateway.config import Config
 from spectre.gateway.drafters.base import DRAFT_PRIORITY
+from spectre.gateway.proxy.admin_routes import is_admin
 from spectre.gateway.proxy.envelope import Envelope
 from spectre.gateway.proxy.errors import GatewayError
 from spectre.gateway.proxy.routes import Kind, Route
@@ -25,6 +26,10 @@ class Access:
         self._keys = {key.encode() for key in config.client_keys}
         self._usual = {f"Bearer {key}" for key in config.client_keys}
         self._open_routes = config.open_routes
+        # Beneath an admin route lie an engine's next admin routes.
+        self._lent_beneath = tuple(
+            f"{path}/" for path in config.open_routes if not is_admin(path.lower(), True, "")
+        )
 
     def authenticate(self, request: web.BaseRequest) -> None:
         if not self._keys or request.headers.get("Authorization") in self._usual:
@@ -52,7 +57,9 @@ class Access:
 
     def _lends_on(self, route: Route) -> bool:
         if route.kind is Kind.UNKNOWN:
-            return any(f"{route.subject}/".startswith(f"{path}/") for path in self._open_routes)
+            return route.subject in self._open_routes or route.subject.startswith(
+                self._lent_beneath
+            )
         return route.kind in _LENT_THE_KEY
 
     def _is_client_key(self, header: tuple[bytes, bytes]) -> bool:

@@ -62,11 +62,10 @@ class Upload:
     """A request's body, held until an engine has begun to answer it. It stays in the pieces that
     it came in: one copy of a large body would hold up every stream."""
 
-    __slots__ = ("_budget", "_inflated", "pieces", "size")
+    __slots__ = ("_budget", "pieces", "size")
 
     def __init__(self, budget: Budget) -> None:
         self._budget = budget
-        self._inflated = 0
         self.pieces: list[bytes] = []
         self.size = 0
 
@@ -116,11 +115,6 @@ class Upload:
             taken.append(piece[:size])
             size -= len(taken[-1])
         return b"".join(taken)
-
-    def count_inflated(self, size: int) -> None:
-        """What reading the body holds now, so that the next body may be refused for it."""
-        self._budget.hold(size - self._inflated)
-        self._inflated = size
 
     async def _let_others_run(self, read: int) -> None:
         """Reading does not wait while aiohttp has more to parse, as it has for tiny chunks."""

@@ -22,7 +22,7 @@ STALL_SECONDS = 600.0  # for a client that reads nothing
 _IDLE_SECONDS = 3630.0  # longer than any load balancer's, so that it always closes first
 _LINGER_SECONDS = 1.0
 _READ_AHEAD = 32 << 10  # aiohttp stops reading an upload at twice this, until it is taken
-_FIRST_REQUEST_SECONDS = 1.0  # a new connection counts as idle only after this
+_GRACE_SECONDS = 1.0  # a new or a refused connection counts as idle only after this
 # What `Client` and a relay need of aiohttp's handler beyond its documented interface: whether a
 # request's head is complete, and a WebSocket's bytes unparsed.
 _INTERNALS = ("_request_count", "set_parser", "handle_error", "log_exception", "force_close")
@@ -58,26 +58,38 @@ class Client(web.RequestHandler):
         self.congested = False
         self._answered = 0  # requests that were read to their end and answered
         self._connections = connections
-        self._greeting: asyncio.TimerHandle | None = None
+        self.handshake: asyncio.Task[None] | None = None  # until the connection is made
+        self._grace = asyncio.get_running_loop().call_later(_GRACE_SECONDS, self._rest)
+        self._lingers = False
         self._max_head = max_head
         self._head_size = 0
         self._refused = False
         self._stall: asyncio.TimerHandle | None = None
 
     def is_idle(self) -> bool:
-        return self._request_count == self._answered
+        return self._lingers or self._request_count == self._answered
 
     def answered(self) -> None:
         self._answered += 1
         self._connections.rests(self)
 
-    def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        super().connection_made(transport)
-        self._greeting = asyncio.get_running_loop().call_later(_FIRST_REQUEST_SECONDS, self._rest)
+    def refused_upload(self) -> None:
+        """aiohttp reads on for 10 s, so that the answer is not lost. Others may need the room."""
+        self._grace.cancel()
+        self._grace = asyncio.get_running_loop().call_later(_GRACE_SECONDS, self._rest, True)
 
-    def _rest(self) -> None:
-        self._greeting = None
-        if not self._request_count:
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.handshake = None
+        super().connection_made(transport)
+
+    def force_close(self) -> None:
+        if self.handshake:
+            self.handshake.cancel()
+        super().force_close()
+
+    def _rest(self, lingers: bool = False) -> None:
+        self._lingers = lingers
+        if lingers or not self._request_count:
             self._connections.rests(self)
             self._connections.trim()
 
@@ -86,7 +98,8 @@ class Client(web.RequestHandler):
             return
         super().data_received(data)
         # aiohttp bounds each header line but not their sum. Between requests, all is head.
-        self._head_size = self._head_size + len(data) if self.is_idle() else 0
+        is_head = self._request_count == self._answered
+        self._head_size = self._head_size + len(data) if is_head else 0
         if self._head_size > self._max_head:
             self._refuse_head()
 
@@ -132,7 +145,7 @@ class Client(web.RequestHandler):
 
     def connection_lost(self, exc: BaseException | None) -> None:
         self._connections.closed(self)
-        for timer in (self._stall, self._greeting):
+        for timer in (self._stall, self._grace):
             if timer:
                 timer.cancel()
         if self.sender:

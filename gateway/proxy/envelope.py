@@ -1,6 +1,7 @@
 """The few things that routing needs from a body. The body itself is never changed."""
 
 import asyncio
+import contextlib
 import json
 from collections.abc import Iterator
 from time import perf_counter
@@ -16,11 +17,11 @@ from spectre.gateway.proxy.json_scanner import MAX_DEPTH, JsonScanner, TooDeep
 from spectre.gateway.proxy.windows import unreadable, windows
 
 MAX_PREFIX = 64 << 10
-MAX_AT_ONCE = 128 << 10  # msgspec reads this much in about a millisecond, whatever its shape
-TURN_SECONDS = 0.002  # of scanning, for all bodies together, in one turn of the event loop
+MAX_AT_ONCE = 128 << 10  # msgspec reads this much in a few milliseconds, whatever its shape
+TURN_SECONDS = 0.002  # of reading, for all bodies together, in one turn of the event loop
 _MAX_VALUE = 4096  # of a name, an id or a number
 _MAX_PREDICTION = 256 << 10
-_MAX_INFLATED_HELD = 12 << 20  # zstd's window, one output and the kept values
+MAX_INFLATING = 4  # bodies at once. Each holds up to 12 MB: zstd's window, and one output
 _ENCODING_HEADERS = ("Content-Encoding", "x-body-compressed")  # the second is SGLang's
 _ABSENT = Raw()
 _UNUSABLE = "(too long, or not a scalar)"
@@ -51,7 +52,7 @@ class _Fields(msgspec.Struct, gc=False):
     prediction: Raw = _ABSENT
 
 
-class _Part(msgspec.Struct):
+class _Part(msgspec.Struct, gc=False):
     text: str = ""
 
 
@@ -62,6 +63,7 @@ class _Prediction(msgspec.Struct):
 _decode = msgspec.json.Decoder(_Fields).decode
 _JSON_LIMITS = {name: MAX_PREFIX for name in _Fields.__struct_fields__ if name != "parameters"}
 _JSON_LIMITS["prediction"] = _MAX_PREDICTION
+_OLLAMA_LIMITS = _JSON_LIMITS | {"name": MAX_PREFIX}  # its older word for the model
 _PARAMETERS = "parameters", {"priority": _MAX_VALUE}
 _FORM_LIMITS = {"model": _MAX_VALUE, "priority": _MAX_VALUE}
 
@@ -69,6 +71,8 @@ _FORM_LIMITS = {"model": _MAX_VALUE, "priority": _MAX_VALUE}
 class EnvelopeReader:
     def __init__(self) -> None:
         self._turn = asyncio.Lock()
+        self._inflating = asyncio.Semaphore(MAX_INFLATING)
+        self._spent = 0.0  # on short cuts, since they last waited for the next turn
 
     async def read(self, request: web.BaseRequest, upload: Upload) -> Envelope:
         """Raises GatewayError for a body that an engine might read otherwise than we can."""
@@ -76,21 +80,31 @@ class EnvelopeReader:
             return Envelope()
         headers = request.headers
         encoded = _ENCODING_HEADERS[0] in headers or _ENCODING_HEADERS[1] in headers
+        to_ollama = request.path.startswith("/api/")
         if upload.size <= MAX_AT_ONCE and not encoded:
-            try:
-                return _read_strict_json(b"".join(upload.pieces))
-            except (msgspec.DecodeError, ValueError, RecursionError):
-                pass
+            while self._spent > TURN_SECONDS:
+                await asyncio.sleep(0)
+            envelope = self._short_cut(upload)
+            if envelope and (envelope.model or not to_ollama):
+                return envelope
         encodings = [value for name in _ENCODING_HEADERS for value in headers.getall(name, ())]
-        scan = _Scan(headers.get("Content-Type", ""))
+        scan = _Scan(headers.get("Content-Type", ""), to_ollama)
         remaining = windows(upload.pieces, encodings, upload.limit)
-        try:
+        async with self._inflating if encoded else contextlib.nullcontext():
             while await self._take_turn(scan, remaining):
-                if encoded:
-                    upload.count_inflated(min(scan.size, _MAX_INFLATED_HELD))
-        finally:
-            upload.count_inflated(0)
+                pass
         return scan.envelope()
+
+    def _short_cut(self, upload: Upload) -> Envelope | None:
+        start = perf_counter()
+        try:
+            return _read_strict_json(b"".join(upload.pieces))
+        except (msgspec.DecodeError, ValueError, RecursionError):
+            return None
+        finally:
+            self._spent += perf_counter() - start
+            if self._spent > TURN_SECONDS:
+                asyncio.get_running_loop().call_soon(setattr, self, "_spent", 0.0)
 
     async def _take_turn(self, scan: "_Scan", remaining: Iterator[bytes]) -> bool:
         """So that neither a large body nor many hold up the streams. True while more remains."""
@@ -116,13 +130,12 @@ def _read_strict_json(body: bytes) -> Envelope:
 class _Scan:
     """Reads a body as JSON whatever its type says, as some of the engines' routes do."""
 
-    def __init__(self, content_type: str) -> None:
-        self.size = 0
-        self._json = JsonScanner(_JSON_LIMITS, _PARAMETERS)
+    def __init__(self, content_type: str, to_ollama: bool) -> None:
+        limits = _OLLAMA_LIMITS if to_ollama else _JSON_LIMITS
+        self._json = JsonScanner(limits, _PARAMETERS, any_case=to_ollama)  # as Go reads keys
         self._form = form_scanner(content_type, _FORM_LIMITS)
 
     def feed(self, window: bytes) -> None:
-        self.size += len(window)
         try:
             self._json.feed(window)
         except TooDeep:
@@ -147,7 +160,11 @@ class _Scan:
         return Envelope()
 
     def _of_json(self) -> Envelope:
-        fields = _Fields(**{name: Raw(value) for name, value in self._json.values.items()})
+        values = {key: Raw(value) for key, value in self._json.values.items()}
+        name = values.pop("name", None)
+        fields = _Fields(**values)
+        if name and bytes(fields.model) in (b"", b'""', b"null"):
+            fields.model = name
         parameters = self._json.inner.values if self._json.inner else {}
         try:
             return _envelope(fields, Raw(parameters.get("priority", b"")))
@@ -166,6 +183,9 @@ def _of_form(values: dict[str, bytes]) -> Envelope:
 def _envelope(fields: _Fields, inner_priority: Raw) -> Envelope:
     if len(fields.model) > _MAX_VALUE:
         raise unreadable(f"its model is over {_MAX_VALUE} bytes long")
+    model = _value(fields.model)
+    if model is _UNUSABLE or not isinstance(model, str | None):
+        raise unreadable("its model is not a string")
     priorities: tuple[Any, ...] = ()
     if fields.priority or inner_priority:
         claims = _value(fields.priority), _value(inner_priority)
@@ -176,7 +196,7 @@ def _envelope(fields: _Fields, inner_priority: Raw) -> Envelope:
         prefix = (bytes(memoryview(preamble)[:MAX_PREFIX]) + prefix)[:MAX_PREFIX]
     previous = _text(fields.previous_response_id) if fields.previous_response_id else None
     predicted = _prediction(fields.prediction) if fields.prediction else ""
-    return Envelope(_text(fields.model), prefix, previous, priorities, predicted)
+    return Envelope(model or None, prefix, previous, priorities, predicted)
 
 
 def _prediction(raw: Raw) -> str:

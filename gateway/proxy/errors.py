@@ -28,7 +28,7 @@ class GatewayError(Exception):
 
     def body(self, path: str = "") -> bytes:
         """Ollama's or Anthropic's shape on their routes, else OpenAI's. Each keeps the code."""
-        path = unquote(path) + "/"
+        path = unquote(path[:64]) + "/"
         if path.startswith("/api/"):
             return json.dumps({"error": str(self), "code": self.code}).encode()
         if path.startswith("/v1/messages/"):

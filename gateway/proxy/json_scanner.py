@@ -32,12 +32,16 @@ class JsonScanner:
     in turn, with the limits for that."""
 
     def __init__(
-        self, limits: Mapping[str, int], inner: tuple[str, Mapping[str, int]] | None = None
+        self,
+        limits: Mapping[str, int],
+        inner: tuple[str, Mapping[str, int]] | None = None,
+        any_case: bool = False,
     ) -> None:
         self.values: dict[str, bytes] = {}  # as JSON; the last of a repeated key
         self.inner: JsonScanner | None = None
         self.is_object = False
         self._limits = limits
+        self._any_case = any_case
         self._inner_key = inner[0] if inner else None
         self._inner_limits = inner[1] if inner else {}
         self._inner_text = b""  # fed once for each window, however often its key repeats
@@ -158,6 +162,8 @@ class JsonScanner:
             self._key = raw[1:-1].decode("latin-1")
         else:
             raise ValueError("a key that is not one string")
+        if self._any_case:
+            self._key = self._key.lower()
         self._kept = b""
         self._limit = self._limits.get(self._key, 0)
         if self._key == self._inner_key:

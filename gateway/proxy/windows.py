@@ -69,5 +69,12 @@ def _zlib(pieces: Iterable[bytes]) -> Iterator[bytes]:
 
 def _zstd(pieces: Iterable[bytes]) -> Iterator[bytes]:
     decompressor = zstandard.ZstdDecompressor(max_window_size=_MAX_ZSTD_WINDOW)
-    inflater = decompressor.decompressobj(read_across_frames=True)
-    return map(inflater.decompress, _sliced(pieces, _ZSTD_INPUT))
+    inflater = decompressor.decompressobj()
+    for data in _sliced(pieces, _ZSTD_INPUT):
+        while data:
+            if inflater.eof:  # there may be several frames
+                inflater = decompressor.decompressobj()
+            yield inflater.decompress(data)
+            data = inflater.unused_data if inflater.eof else b""
+    if not inflater.eof:
+        raise unreadable("its compressed data is cut short")

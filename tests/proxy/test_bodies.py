@@ -1,6 +1,7 @@
 """A body goes to the model that an engine's parser would read in it, or is refused with a cause."""
 
 import asyncio
+import contextlib
 import gzip
 import json
 import random
@@ -92,14 +93,27 @@ async def test_a_body_reaches_the_model_that_it_names(two, case):
     assert second.seen[0].body == body
 
 
+@pytest.mark.parametrize(
+    "body", [{"name": "second"}, {"Model": "second"}, {"model": "", "NAME": "second"}], ids=str
+)
+async def test_on_ollamas_routes_a_body_is_read_as_ollama_reads_it(two, body):
+    front, _, _ = two
+    assert (await front.ask("/api/show", body=body)).json == {"from": "second"}
+    assert (await front.ask("/v1/completions", body=body)).json == {"from": "first"}
+
+
 UNREADABLE = {
     "nested over the limit": (nested(MAX_DEPTH + 1) + b" " * 200_000, {}, "1024 levels"),
+    "nested 2,000 deep": (nested(2000), {}, "1024 levels"),
     "nested without end": (b'{"a":' + b"[" * 100_000, {}, "1024 levels"),
     "brotli": (SMALL, {"Content-Encoding": "br"}, "encoding is 'br'"),
     "gzip twice": (gzip.compress(gzip.compress(SMALL)), [*GZIP.items()] * 2, "'gzip, gzip'"),
     "not gzip": (SMALL, GZIP, "does not inflate"),
     "not zstd": (SMALL, ZSTD, "does not inflate"),
     "gzip cut short": (gzip.compress(SMALL)[:-12], GZIP, "cut short"),
+    "zstd cut short": (zstandard.compress(naming_second(text(9000)))[:-3], ZSTD, "cut short"),
+    "a list of names": (b'{"model": ["second"]}', {}, "not a string"),
+    "a number for a name": (b'{"model": 7}', {}, "not a string"),
     "stray quote": (naming_second(b'"a"b"'), {}, "not valid JSON"),
     "no comma": (b'{"a": 1 "model": "second"}', {}, "not valid JSON"),
     "closed early": (naming_second(b"1}"), {}, "not valid JSON"),
@@ -139,11 +153,12 @@ async def test_the_body_limit_holds_for_the_inflated_size(serve, pair, pack, hea
     assert "inflates" in got.json["error"]["message"]
 
 
-async def read(body, headers=(), piece=1 << 18):
+async def read(body, headers=(), piece=1 << 18, reader=None):
     upload = Upload(BUDGET)
     upload.pieces = [body[at : at + piece] for at in range(0, len(body), piece)]
     upload.size = len(body)
-    return await EnvelopeReader().read(SimpleNamespace(headers=CIMultiDict(headers)), upload)
+    asked = SimpleNamespace(headers=CIMultiDict(headers), path="/generate")
+    return await (reader or EnvelopeReader()).read(asked, upload)
 
 
 KEYS = ["model", "model", "priority", "parameters", "messages", "previous_response_id", "a", ""]
@@ -175,7 +190,13 @@ def random_json(rand, depth=0):
     items = [space() + random_json(rand, depth + 1) + space() for _ in range(rand.randrange(6))]
     if kind == 3:
         return f"[{','.join(items)}]"
-    members = (f"{space()}{string(rand.choice(KEYS))}{space()}:{item}" for item in items)
+    keys = rand.choices(KEYS, k=len(items))
+    if not depth:  # any other model is refused
+        named = [string("".join(rand.choices(LETTERS, k=rand.randrange(6)))), "null"]
+        pairs = zip(keys, items, strict=True)
+        items = [rand.choice(named) if key == "model" else item for key, item in pairs]
+    pairs = zip(keys, items, strict=True)
+    members = (f"{space()}{string(key)}{space()}:{item}" for key, item in pairs)
     return f"{{{','.join(members)}{space()}}}"
 
 
@@ -218,8 +239,8 @@ async def test_a_damaged_body_is_read_as_python_reads_it_or_fails_cleanly(monkey
             got = await read(bytes(body))
         except GatewayError:
             refused += 1
-            with pytest.raises(ValueError):
-                json.loads(body)
+            with contextlib.suppress(ValueError):
+                assert not isinstance(json.loads(body).get("model"), str | None), body
             continue
         try:
             assert got.model == as_python_reads(body)[0], body
@@ -265,6 +286,38 @@ async def test_bodies_share_one_window_in_each_turn_of_the_loop(two, monkeypatch
     counting.cancel()
     assert [got.json["from"] for got in answers] == ["second"] * 3
     assert max(fed) == windows.WINDOW
+
+
+async def test_small_bodies_take_turns_too(monkeypatch):
+    monkeypatch.setattr(envelope, "TURN_SECONDS", 0)
+    short_cut, taken, reader = envelope._read_strict_json, [0], EnvelopeReader()
+
+    def counted(body):
+        taken[-1] += 1
+        return short_cut(body)
+
+    monkeypatch.setattr(envelope, "_read_strict_json", counted)
+    counting = asyncio.create_task(count_turns(taken))
+    await asyncio.gather(*(read(SMALL, reader=reader) for _ in range(20)))
+    counting.cancel()
+    assert sum(taken) == 20 and max(taken) <= 2  # the count may turn over between two
+
+
+async def test_few_bodies_inflate_at_once_and_cost_others_no_budget(monkeypatch):
+    monkeypatch.setattr(envelope, "TURN_SECONDS", 0)
+    inflate, open_now, reader = windows._zstd, [0], EnvelopeReader()
+
+    def counted(pieces):
+        open_now.append(open_now[-1] + 1)
+        yield from inflate(pieces)
+        assert not BUDGET.buffered
+        open_now.append(open_now[-1] - 1)
+
+    monkeypatch.setattr(windows, "_zstd", counted)
+    body = zstandard.compress(naming_second(text(100_000)))
+    found = await asyncio.gather(*(read(body, ZSTD, reader=reader) for _ in range(20)))
+    assert {got.model for got in found} == {"second"}
+    assert max(open_now) == envelope.MAX_INFLATING
 
 
 async def test_a_large_body_is_never_copied_or_written_whole(front, engine, monkeypatch):

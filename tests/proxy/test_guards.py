@@ -138,6 +138,12 @@ async def test_open_routes_lends_the_key_on_an_unknown_route_and_beneath_it(keye
         assert (await front.ask(path, {}, CLIENT)).error == CLOSED
 
 
+async def test_an_opened_admin_route_lends_no_key_beneath_it(keyed, engine):
+    front = await keyed(open_routes=["/v1/tokenizers"])
+    await front.ask("/v1/tokenizers/x", headers=CLIENT)
+    assert keys(engine.seen[0]) == []
+
+
 async def test_spellings_that_an_engine_takes_for_inference_keep_the_key(keyed, engine):
     front = await keyed()
     for path in ("/v1/completions/", "/v1/%63ompletions", "/v1/models/", "/models?model=reload"):

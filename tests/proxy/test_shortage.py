@@ -6,10 +6,13 @@ import json
 import os
 import resource
 import signal
+import ssl
 import sys
 
+import aiohttp
 import psutil
 import pytest
+import trustme
 from aiohttp import StreamReader, web
 
 from spectre.gateway import config_file, serve
@@ -69,6 +72,32 @@ async def test_connections_that_say_nothing_are_given_up(launch, engine):
         await front.connect()
     assert (await front.ask(body={})).status == 200
     assert_calm(front)
+
+
+async def test_handshakes_that_never_begin_are_given_up(serve, engine, tmp_path, monkeypatch):
+    monkeypatch.setattr(connections, "_capacity", lambda: 8)
+    authority, context = trustme.CA(), ssl.create_default_context()
+    authority.configure_trust(context)
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(tmp_path / "pem")
+    tls = dict.fromkeys(("cert_file", "key_file"), str(tmp_path / "pem"))
+    front = await serve(models={"big": {"urls": engine.url}}, tls=tls)
+    silent = [await front.connect() for _ in range(20)]
+    await silent[0].closed()
+    async with aiohttp.ClientSession() as session:
+        url = f"https://127.0.0.1:{front.port}/generate"
+        async with session.post(url, json={}, ssl=context) as got:
+            assert got.status == 200
+
+
+async def test_a_refused_upload_gives_its_room_to_others(serve, engine, monkeypatch):
+    monkeypatch.setattr(client, "_GRACE_SECONDS", 0)
+    front = await serve(models={"big": {"urls": engine.url}}, client_keys="key")
+    upload = await front.begin(method="POST", headers={"Content-Length": 100})
+    assert (await upload.message()).status == 401
+    (refused,) = front.gateway._main.connections
+    await until(refused.is_idle)
+    front.gateway.proxy.connections.close_idle(1)
+    assert refused.transport is None
 
 
 @linux
