@@ -72,11 +72,11 @@ vllm: $(VLLM)/.ready
 # The other engines and clients that the tests run, and the base package at its lower bounds.
 programs: $(READY) any-llama any-ollama vllm $(CLIENTS) $(LOWEST)/.ready
 
-test:
-	@$(MAKE) --no-print-directory --jobs 4 programs
+test: $(READY) any-llama
 ifdef ARGS
 	$(PYTEST) $(ARGS)
 else
+	-@$(MAKE) --no-print-directory --jobs 4 --keep-going programs
 	@rm -rf build/tests
 	@$(MAKE) --no-print-directory --jobs $(JOBS) --keep-going --output-sync $(LANES:%=test-%); \
 		status=$$?; for log in build/tests/*.log; do echo "$$log $$(tail -n 1 $$log)"; done; \

@@ -4,6 +4,7 @@ SGLang checks a whole run at once, stop strings first, so a stop string wins ove
 end-of-sequence token, and tokens past the end reach the reasoning count and the hidden states.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 from sglang.srt.speculative.spec_utils import mamba_track_grid
@@ -22,6 +23,12 @@ def cut_runs(runs: list[list[int]], processor: Any, result: Any, batch: Any) -> 
                     req, processor.tree_cache, len(run), surplus
                 ):
                     req.skip_radix_cache_insert = True
+
+
+def check_last_token(check_stops: Callable[..., bool], req: Any, _run_length: int = 1) -> bool:
+    """`cut_runs` has checked the others. For a run SGLang would search a longer text, which can
+    hold another match."""
+    return check_stops(req, 1)
 
 
 def _may_end(req: Any, run: list[int]) -> bool:

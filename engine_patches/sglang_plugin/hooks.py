@@ -28,6 +28,7 @@ RESOLVE_TOKENS = f"{_RESULTS}._resolve_spec_v2_tokens"
 SEND_OUTPUT = "managers.scheduler_components.output_streamer:SchedulerOutputStreamer.stream_output"
 OUTPUT_ARRIVES = "managers.tokenizer_manager:ReqState.append_text"
 STREAM_OUTPUTS = f"{_TOKENIZER}._stream_one_response"
+CHECK_STOPS = "managers.schedule_batch:Req._check_str_based_finish"
 KEEP_SESSION_KV = "session.streaming_session:StreamingSession.try_cache_finished_req"
 
 # The class of each variable or attribute with this name, for `sglang_usage`.
@@ -105,6 +106,7 @@ def install_scheduler() -> None:
     after(START_SCHEDULER, start)
     around(PENALIZERS, without_penalizers)
     after(RESOLVE_TOKENS, finishing.cut_runs)
+    around(CHECK_STOPS, finishing.check_last_token)
     splitter = RunSplitter()
     after(RESOLVE_TOKENS, lambda runs, _, __, batch: splitter.note(runs, batch))
     around(SEND_OUTPUT, splitter.stream)

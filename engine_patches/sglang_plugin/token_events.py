@@ -53,7 +53,8 @@ async def _with_backlog(
             due = [*backlog, _hold(newest, state)]
             backlog.clear()
             for held in due:
-                yield held.output if incremental else _as_it_was(held, state)
+                current = held.output is newest and held.tokens == len(state.output_ids)
+                yield held.output if incremental or current else _as_it_was(held, state)
 
 
 def _hold(output: Output, state: Any) -> _Held:

@@ -34,6 +34,8 @@ def register():
 
 
 def _break(fault):
+    import torch
+
     from spectre.engine_patches.target.draft_table import DraftTable
     from spectre.engine_patches.verify.line_up import Chains
     from spectre.engine_patches.verify.sampler import Sampler
@@ -47,6 +49,8 @@ def _break(fault):
                 if name != "accepts-samples" or sampler.settings.temperatures[index] > 0:
                     draft = chains.tokens[index, 1:length]
                     logits[sampler.layout.grid()[index, : len(draft)], draft] += BIASES[name]
+        elif name == "wrong-noise" and sampler.layout.width > 1:
+            logits = logits + 5 * torch.randn_like(logits)
         return draw(sampler, logits, chains)
 
     def frozen_adjust(sampler, logits, chains):

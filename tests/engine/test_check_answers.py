@@ -16,6 +16,7 @@ from tests.engine.servers import PLUGIN, Engine
 
 # Without a compiler the CPU platform takes torch's kernels, whose rounding depends on the width.
 ROUNDING = {"CC": "false"}
+NO_OVERLAP = "--disable-overlap-schedule"
 WITHOUT_TORCH = (
     "import sys; sys.modules.update(torch=None, sglang=None, transformers=None);"
     "from spectre.gateway.cli import main; sys.exit(main())"
@@ -29,11 +30,11 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def servers(folder, new_log):
-    model, flags = folder / "model", ("--dtype", "bfloat16", "--disable-overlap-schedule")
+    model, flags = folder / "model", ("--dtype", "bfloat16", "--tool-call-parser", "qwen25")
     env = broken_verifier.environment(folder) | ROUNDING
     with (
-        Engine(model, *flags[:2], *PLUGIN, log=new_log("breakable"), env=env) as target,
-        Engine(model, *flags, log=new_log("reference"), env=ROUNDING) as reference,
+        Engine(model, *flags, *PLUGIN, log=new_log("breakable"), env=env) as target,
+        Engine(model, *flags, NO_OVERLAP, log=new_log("reference"), env=ROUNDING) as reference,
     ):
         yield target.wait(), reference.wait()
 
@@ -76,6 +77,7 @@ def test_it_agrees_with_a_stock_reference(check, servers):
         ("lenient", "a plain answer", "its own logprobs do not rank first"),
         ("frozen-penalties", "frequency and presence penalties", "presence penalties, with"),
         ("accepts-samples", "sampling", "sampling, drafts changed"),
+        ("wrong-noise", "sampling", "sampling, drafts changed"),
         ("drops-drafts", "max_tokens", "no draft was verified"),
     ],
 )

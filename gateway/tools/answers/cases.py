@@ -7,7 +7,7 @@ from spectre.gateway.tools.answers.client import Body, Reply
 
 TOKENS = 32
 STOP_AT = 11  # inside a run of accepted tokens, whichever widths an engine has
-SEEDS = 8
+SEEDS = 32  # with fewer, 16-bit rounding would explain it even if every answer parted
 _PERSON = {
     "type": "object",
     "properties": {
@@ -75,8 +75,10 @@ def greedy(counting: Reply) -> Iterator[Case]:
 
 def sampled() -> Iterator[Case]:
     """The plugin keys its noise by seed and position, so drafts do not change these either."""
+    filtered = {"temperature": 0.6, "top_k": 20, "top_p": 0.9, "min_p": 0.05}
     for seed in range(SEEDS):
-        yield Case("sampling", STORY | {"temperature": 1, "seed": seed, "max_tokens": TOKENS // 2})
+        settings: Body = filtered if seed % 2 else {"temperature": 1}
+        yield Case("sampling", STORY | settings | {"seed": seed, "max_tokens": TOKENS // 4})
 
 
 def _stops(counting: Reply) -> Iterator[Case]:

@@ -150,7 +150,8 @@ class _Comparison:
                 self._skipped[case.name] = f"not tested: {doing}, {error}"
                 return
             if any(way.streamed for way in ways):
-                twin = await baseline.chat(case.body, DRAFTS_OFF, streamed=True, logprobs=False)
+                headers = self._no_drafts() if baseline is self._target else DRAFTS_OFF
+                twin = await baseline.chat(case.body, headers, streamed=True, logprobs=False)
             for way in ways:
                 doing = str(way)
                 if difference := await self._differs(case, way, plain, twin):
@@ -160,6 +161,10 @@ class _Comparison:
             self._faults.setdefault(case.name, f"{doing}: {error}")
         finally:
             self._progress.update()
+
+    def _no_drafts(self) -> dict[str, str]:
+        """Tagged, since a busy engine merges the events of any other stream, and loses text."""
+        return self._drafter.tag(Script(answer=()))
 
     async def _differs(self, case: Case, way: Way, plain: Reply, twin: Reply) -> str | None:
         reply, script = await self._ask(case, way, plain)
@@ -194,7 +199,7 @@ class _Comparison:
         for _ in range(ATTEMPTS):
             script = Script(answer, mistakes)
             self._scripts.append(script)
-            headers = {} if way.drafts == "no" else self._drafter.tag(script)
+            headers = self._no_drafts() if way.drafts == "no" else self._drafter.tag(script)
             reply = await self._target.chat(
                 case.body, headers, streamed=way.streamed, logprobs=way.logprobs
             )

@@ -143,6 +143,16 @@ def test_a_route_with_stop_strings_limits_and_split_characters(call, path, serve
         assert events(seed=rand.random()) == plain, body
 
 
+@pytest.mark.parametrize("pattern", ["^ is", "^ ebb", "^ not"])
+def test_a_stop_is_searched_in_the_same_text_whatever_the_runs(call, pattern):
+    """SGLang searches the last few tokens, so an anchor matches where those begin."""
+    body = {"prompt": "When?", "max_tokens": 200, "stop_regex": pattern}
+    events = streaming(call, "/v1/completions", body, PROSE * 2, {})
+    plain = events()
+    assert plain[-1]["choices"][0]["matched_stop"] == pattern
+    assert all(events(seed=seed) == plain for seed in range(6))
+
+
 @pytest.mark.parametrize("server", SERVERS)
 def test_samples_of_one_request_each_keep_their_order(call, server):
     settings = SERVERS[server] | {"tool_call_parser": "hermes"}
