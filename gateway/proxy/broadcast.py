@@ -75,6 +75,8 @@ async def _send(session: aiohttp.ClientSession, replica: Replica, order: Order) 
         # Even for a shortage of our own: a 503 would hide that other replicas have acted.
         lack = shortage(error)
         return _Result(f"the gateway is overloaded ({lack})" if lack else describe(error))
+    if body is None:
+        return _Result(f"its answer is over {_MAX_KEPT} bytes")
     relayed = web.Response(status=response.status, body=body, headers=cors_headers(response))
     if content_type := response.headers.get("Content-Type"):
         relayed.headers["Content-Type"] = content_type
@@ -86,15 +88,16 @@ async def _pieces(body: Sequence[bytes]) -> AsyncIterator[bytes]:
         yield piece
 
 
-async def _read(response: aiohttp.ClientResponse) -> bytes:
-    """To its end, since Ollama stops a download if we leave. Old progress lines are dropped."""
+async def _read(response: aiohttp.ClientResponse) -> bytes | None:
+    """To its end, since Ollama stops a download if we leave. Old progress lines are dropped, and
+    a line that is too long gives None."""
     kept = bytearray()
     async for piece in response.content.iter_any():
         kept += piece
         if len(kept) > _MAX_KEPT:
             del kept[: kept.rfind(b"\n", 0, -1) + 1]
         if len(kept) > _MAX_KEPT:
-            raise ValueError(f"its answer is over {_MAX_KEPT} bytes")
+            return None
     return bytes(kept)
 
 

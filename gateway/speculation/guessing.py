@@ -1,7 +1,6 @@
 """Makes a sequence's guess from a tail's tokens and the lookup's, and keeps it in step."""
 
 from collections.abc import Sequence
-from sys import maxsize
 
 from .chances import Chances
 from .estimates import LONG_MEMORY, Acceptance
@@ -19,7 +18,7 @@ class Guesser:
 
     def __init__(self) -> None:
         self._lookups = Chances(LOOKUP), Chances(LOOKUP)  # for greedy and for sampled answers
-        self.vocab_size = maxsize  # the target's; a prompt's ids can be larger, as an image's are
+        self.vocab_size = 1 << 63  # the target's; a prompt's ids can be larger, as an image's are
         self.copied = Acceptance(LONG_MEMORY)  # tokens that the lookup had right
 
     def commit(self, track: Track, tokens: Sequence[int]) -> Hint | None:
