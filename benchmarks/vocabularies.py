@@ -17,8 +17,9 @@ import aiohttp
 
 from spectre.gateway.drafters import openai
 from spectre.gateway.drafters.base import Request
+from spectre.gateway.drafters.by_text import ByText
 from spectre.gateway.drafters.probe import probe
-from spectre.gateway.drafters.translated import ByText, Translated
+from spectre.gateway.drafters.translated import Translated
 from spectre.gateway.drafters.windowed import Windowed
 from spectre.gateway.endpoint import Endpoint
 from spectre.gateway.vocabulary.base import shared

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from .drafters.base import Drafter, Engine, Guess, Request
+from .drafters.by_text import ByText
 from .drafters.compressed import (
     SHOWN_TOKENS,
     SHOWN_TOKENS_KEPT_BY_TAIL,
@@ -15,7 +16,7 @@ from .drafters.compressed import (
 from .drafters.mapped import Mapped
 from .drafters.sglang_streams import StreamDrafter
 from .drafters.sliced import Sliced
-from .drafters.translated import ByText, Translated
+from .drafters.translated import Translated
 from .drafters.windowed import Windowed
 from .speculation.messages import Offer
 from .speculation.planner import Planner

@@ -15,6 +15,7 @@ from .config import EngineKind, Lend, Model
 from .drafters.base import DrafterError, Engine
 from .drafters.probe import probe
 from .drafters.sliced import Reading
+from .drafters.vocab_size import UNKNOWN_EMBEDDING
 from .endpoint import Endpoint
 from .speculation.breaker import Breaker
 from .speculation.lender import Terms
@@ -25,6 +26,8 @@ from .vocabulary_watch import VocabularyWatch
 logger = logging.getLogger(__name__)
 
 RECHECK_SECONDS = 5.0  # a tail can restart with another model between two draft calls
+# A passing 400 or 404 reads as a fact. So a whole probe is made again after 1, 2, 4, ... rechecks.
+MOST_RECHECKS = 128
 NOT_PROBED = "not probed yet"
 
 
@@ -67,6 +70,7 @@ class TailWatch:
         self._vocabulary: VocabularyWatch | None = None
         self._failed = asyncio.Event()
         self._warned = False
+        self._rechecks = 0  # since the engine was found
         self.task = tasks.keep_running(self._watch, "tail probe")
 
     def vocabulary(self, engine: Engine) -> VocabularyWatch:
@@ -115,7 +119,7 @@ class TailWatch:
     async def _check(self) -> None:
         tail = self.tail
         try:
-            if self.engine and await self.engine.unchanged():
+            if self.engine and await self.engine.unchanged() and await self._confirmed():
                 return
             engine = await probe(self._session, tail.endpoint, tail.engine, tail.name)
         except DrafterError as error:
@@ -123,10 +127,23 @@ class TailWatch:
         if tail.window:
             engine.facts = replace(engine.facts, window=tail.window)
         self._failed.clear()
+        self._rechecks = 0
         self.breaker.probed(time.monotonic())
-        self.reading = Reading(engine.facts.cache_tokens, engine.facts.cache_step)
+        facts = engine.facts
+        self.reading = Reading(facts.cache_tokens, facts.cache_step, facts.ranks)
         self.turnstile.set_engine(engine)
         self._use(engine, None)
+
+    async def _confirmed(self) -> bool:
+        engine, tail = self.engine, self.tail
+        self._rechecks += 1
+        if not engine or (self._rechecks.bit_count() > 1 and self._rechecks % MOST_RECHECKS):
+            return True
+        try:
+            again = await probe(self._session, tail.endpoint, tail.engine, tail.name)
+        except DrafterError:
+            return True
+        return _deduced(again) == _deduced(engine)
 
     def _use(self, engine: Engine | None, problem: str | None) -> None:
         self.engine, self.problem = engine, problem
@@ -140,3 +157,10 @@ class TailWatch:
 
     def _names(self) -> tuple[str, str]:
         return self.tail.name, self.tail.endpoint.url
+
+
+def _deduced(engine: Engine) -> tuple[object, ...]:
+    """The facts that a probe takes from refusals."""
+    facts = engine.facts
+    unknown = UNKNOWN_EMBEDDING in facts.hazards
+    return type(engine), facts.vocab_size, facts.unembedded_ids, facts.ranks, unknown

@@ -57,6 +57,7 @@ class DraftTable:
         self._next_number = replica << 40  # data-parallel replicas share the links
         self._max_tracked_tokens = MAX_TRACKED_TOKENS // replicas
         self._tracked_tokens: Counter[str] = Counter()  # by gateway
+        self._sample_tokens: Counter[str] = Counter()  # by tag
         self._max_width = max_width
         self._step_seconds = 0.0
 
@@ -93,9 +94,12 @@ class DraftTable:
         gateway = request.tag.partition(".")[0]
         context = len(request.prompt) + len(request.output)
         room = self._max_tracked_tokens - self._tracked_tokens[gateway]
+        if taken := self._sample_tokens[request.tag]:  # a request's samples leave others half
+            room = min(room, self._max_tracked_tokens // 2 - taken)
         if max_tokens < 2 or context > min(MAX_CONTEXT, room):
             return False
         self._tracked_tokens[gateway] += context
+        self._sample_tokens[request.tag] += context
         request.opening_tokens = context
         self._next_number += 1
         request.number = self._next_number
@@ -113,6 +117,9 @@ class DraftTable:
             theirs = self._slots_by_number[request.gateway]
             del theirs[request.number]
             self._tracked_tokens[request.gateway] -= request.opening_tokens
+            self._sample_tokens[request.tag] -= request.opening_tokens
+            if not self._sample_tokens[request.tag]:
+                del self._sample_tokens[request.tag]
             if not theirs:
                 del self._tracked_tokens[request.gateway]
                 del self._slots_by_number[request.gateway]

@@ -53,6 +53,7 @@ class ByText:
         self._streams: dict[int, _Stream] = {}
         self._prompts = Prompts(self._convert)
         self._way: _Way | None = None
+        self._longest = 0  # of the texts that the tail has taken, in bytes
         self._learning, self._turn = asyncio.Lock(), asyncio.Lock()
 
     def open(self, stream: int, prompt: Sequence[int], cache_salt: str | None) -> None:
@@ -88,11 +89,13 @@ class ByText:
             completion = await self._engine.complete(text, count, state.cache_salt)
         except DraftRejected:
             state.refusals += 1
-            if state.refusals > MAX_REFUSALS:
+            # A length that it has taken before is blamed only once the refusals go on.
+            spared = MAX_REFUSALS if len(excerpt) <= self._longest else 0
+            if not 0 < state.refusals - spared <= MAX_REFUSALS:
                 raise
             state.excerpt.shrink(lead + state.spelling.text)
             return Guess((), reading=True)
-        state.refusals = 0
+        state.refusals, self._longest = 0, max(self._longest, len(excerpt))
         pieces, confidences = _pieces(completion, count, way.bridge)
         ids, confidences = await encode_draft(self._target, context, held, pieces, confidences)
         return Guess(ids[: request.count], confidences[: request.count], usage=completion.usage)

@@ -1,6 +1,7 @@
 """Shows a drafter a shortened prompt. The target always has all of it."""
 
 import asyncio
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -27,6 +28,7 @@ STREAM_SHARE = 8  # a new stream gets at most this part of what is left, so late
 
 @dataclass(slots=True)
 class _Stream:
+    prompt: Sequence[int]
     shown: asyncio.Future[None] | None = None  # set while the drafter has no version yet
     length: int = 0  # of the version that it has
     budget: int = 0
@@ -47,21 +49,26 @@ class Compressed:
         self._window, self._pace = window, pace
         self._streams: dict[int, _Stream] = {}
         self._left = shown_tokens
+        self._for_one_prompt = shown_tokens // 2  # so that many samples leave others a share
+        self._taken = Counter[int]()  # by the id of a prompt, which its samples share
         self._context = 0.0  # the mean of recent calls: the length at which the pace was measured
         self._last = 0  # the budget of the last prompt that was cut
 
     def open(self, stream: int, prompt: Sequence[int], cache_salt: str | None) -> None:
         self._forget(stream)
-        self._streams[stream] = state = _Stream()
+        self._streams[stream] = state = _Stream(prompt)
         settings = self._compressor.settings
         budget = allowance(
             len(prompt), settings, self._window, self._pace(), self._context, self._last
         )
         self._last = budget if budget < len(prompt) else self._last
-        if budget > (share := self._left // STREAM_SHARE):
+        taken = self._taken[id(prompt)]
+        room = min(self._left, self._for_one_prompt - taken) if taken else self._left
+        if budget > (share := room // STREAM_SHARE):
             budget = min(budget, max((step for step in LADDER if step <= share), default=SHORT))
         state.budget = budget
         self._left -= budget
+        self._taken[id(prompt)] += budget
 
         def show(version: Sequence[int]) -> None:
             state.length = len(version)
@@ -106,6 +113,9 @@ class Compressed:
     def _forget(self, stream: int) -> None:
         if state := self._streams.pop(stream, None):
             self._left += state.budget
+            self._taken[key := id(state.prompt)] -= state.budget
+            if not self._taken[key]:
+                del self._taken[key]
             _release(state)
             if state.task:
                 state.task.cancel()

@@ -98,7 +98,8 @@ class OpenAiEngine:
             fields = {name: value for group in groups for name, value in extras[group].items()}
             return await self._post(body | fields, Reply, DRAFT_TIMEOUT)
 
-        *hopeful, last = _OFFERS if self._extras is None else [self._extras]
+        # The first twice, since one refusal may be a passing fault.
+        *hopeful, last = [_OFFERS[0], *_OFFERS] if self._extras is None else [self._extras]
         for keys in hopeful:
             try:
                 reply = await post(keys)

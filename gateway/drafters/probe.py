@@ -1,7 +1,7 @@
 """Finds out which engine a server runs. No probe generates a token.
 
 A passing fault, such as a 429, a 503 or a time-out, never decides a fact for good: it fails the
-probe, which is then made again.
+probe, which is then made again. A refusal cannot be told from a fact, so `tails` repeats probes.
 """
 
 from collections.abc import Awaitable, Callable

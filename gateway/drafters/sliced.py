@@ -20,11 +20,13 @@ OPENED_AT_ONCE = 1 << 17  # tokens: the drafter encodes a slice with all that co
 class Reading:
     """How fast one tail reads, and what it has read lately. All its targets share this."""
 
-    def __init__(self, cache_tokens: int | None, step: int = 1) -> None:
+    def __init__(self, cache_tokens: int | None, step: int = 1, ranks: int = 1) -> None:
         self.step = step  # a cached prefix ends at a multiple of it: a page, or a checkpoint
         self.rate: float | None = None  # tokens a second, a call's overhead included
         self._blocks: OrderedDict[int, None] = OrderedDict()
         self._most = min(MAX_BLOCKS, cache_tokens // BLOCK) if cache_tokens else MAX_BLOCKS
+        if ranks > 1:  # the next stream may go to a rank that has read none of it
+            self._most = 0
 
     def observe(self, tokens: int, seconds: float) -> None:
         if tokens >= LEAST_SLICE:

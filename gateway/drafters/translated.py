@@ -14,9 +14,6 @@ from ..vocabulary.incremental import Encoding, Spelling, encode_settled
 from ..vocabulary.prompts import Prompt, Prompts
 from ..vocabulary.together import together
 from .base import Drafter, DrafterError, Guess, Request
-from .by_text import ByText
-
-__all__ = ["ByText", "Translated"]
 
 MAX_STRETCH = 3  # tokens of the tail's that are drafted for one of the target's
 

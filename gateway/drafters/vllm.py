@@ -1,5 +1,6 @@
 """A stock vLLM server, through /v1/completions with token ids."""
 
+import contextlib
 import re
 import secrets
 from collections.abc import Sequence
@@ -58,8 +59,7 @@ class VllmEngine:
         self.facts = facts
         self._session, self._endpoint = session, endpoint
         self._fetch = partial(fetch, session, endpoint)
-        # The last, since the smaller wins: short of KV, it preempts the request that ranks last.
-        self._priority = DRAFT_PRIORITY
+        self._takes_priority: bool | None = None  # older releases refuse one that they ignore
         self._ranks = Ranks(facts.ranks)
 
     def drafter(self) -> Drafter:
@@ -83,13 +83,17 @@ class VllmEngine:
             "cache_salt": cache_salt,
             "request_id": f"spectre-draft-{secrets.token_hex(12)}",
         }
-        if self._priority:
-            try:
-                return await self._post(body | {"priority": self._priority}, rank)
-            except DraftRejected:  # older releases refuse a priority that they do not act on
-                pass
+        # The last, since the smaller wins: short of KV, it preempts the request that ranks last.
+        ranked = body | {"priority": DRAFT_PRIORITY}
+        if self._takes_priority is not None:
+            return await self._post(ranked if self._takes_priority else body, rank)
+        for _ in range(2):  # one refusal may be a passing fault
+            with contextlib.suppress(DraftRejected):
+                reply = await self._post(ranked, rank)
+                self._takes_priority = True
+                return reply
         reply = await self._post(body, rank)
-        self._priority = 0
+        self._takes_priority = bool(self._takes_priority)  # another call may have found out
         return reply
 
     async def _post(self, body: dict[str, Any], rank: int) -> Reply:

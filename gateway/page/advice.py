@@ -11,7 +11,7 @@ WITHOUT_DRAFTS: Advice = {
     "not_announced": (
         "The request is in the engine's queue, or the engine takes no drafts for it.",
         "If the queue is short, look for custom logit processors, the outlines grammar back end,"
-        " or max_tokens under 2.",
+        " max_tokens under 2, or millions of prompt tokens at once.",
     ),
     "sequence_limit": (
         "The link to this replica has all the sequences that it may.",

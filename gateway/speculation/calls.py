@@ -67,7 +67,7 @@ class Calls:
             self._planner.tail(tail).answered(len(asks), longest, drafted.seconds)
         for part in self._finish(drafted.call):
             track, reply = part.track, drafted.replies.get(part.track.sequence, Reply(()))
-            track.group, track.empty_reply = 0, False
+            track.group, track.pause, track.empty_reply = 0, 0, False
             if track.tail == tail:
                 track.warm = not reply.reading and (track.warm or bool(reply.tokens))
                 track.reading = reply.reading

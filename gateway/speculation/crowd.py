@@ -139,7 +139,8 @@ class Crowd:
         for track, ask in zip(pending.tracks, call.asks, strict=True):
             if track.call != call.call:
                 continue
-            track.call, track.group, reply = None, 0, replies.get(ask.sequence)
+            track.call, track.group, track.pause = None, 0, 0
+            reply = replies.get(ask.sequence)
             tokens = reply.tokens[: ask.count] if reply else ()
             if not tokens or min(tokens) < 0 or max(tokens) >= vocab_size:
                 track.reading = bool(reply and reply.reading)

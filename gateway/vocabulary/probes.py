@@ -1,5 +1,6 @@
 """Learns a chat template from what it makes of a few conversations."""
 
+import contextlib
 import re
 from collections.abc import Sequence
 from dataclasses import replace
@@ -55,10 +56,10 @@ async def learn_template(render: Render) -> Template | None:
 
 async def _between(render: Render, messages: Sequence[Message], thinking: bool) -> list[bytes]:
     """The text before each message and after the last. None unless they come in order."""
-    try:
-        text = await render(messages, thinking) or ""
-    except ServerFault:  # llama.cpp's answer when a template refuses the messages
-        return []
+    text = ""
+    for _ in range(2):  # one refusal may be a passing fault
+        with contextlib.suppress(ServerFault):  # llama.cpp's, when a template refuses the messages
+            text = text or await render(messages, thinking) or ""
     parts = _CONTENT.split(text.encode(errors="replace"))
     numbers = [b"%d" % number for number in range(len(PROBE) - len(messages), len(PROBE))]
     return parts[::2] if parts[1::2] == numbers else []

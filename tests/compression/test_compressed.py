@@ -187,7 +187,7 @@ async def test_all_streams_together_are_shown_a_bounded_number_of_tokens(stack):
     drafter, versions = stack(vocabulary=None, method="none")
     prompt = range(100_000)
     for stream in range(64):
-        drafter.open(stream, prompt, None)
+        drafter.open(stream, range(stream, stream + len(prompt)), None)
     lengths = [len(versions[stream][0]) for stream in range(64)]
     assert (lengths[0], lengths[-1]) == (len(prompt), 256)
     assert sum(lengths) <= SHOWN_TOKENS + 64 * 256
@@ -195,6 +195,15 @@ async def test_all_streams_together_are_shown_a_bounded_number_of_tokens(stack):
         drafter.close(stream)
     drafter.open(64, prompt, None)
     assert len(versions[64][0]) == len(prompt)
+
+
+async def test_many_samples_leave_another_request_its_whole_prompt(stack):
+    drafter, versions = stack(vocabulary=None, method="none")
+    prompt = range(100_000)
+    for stream in range(128):
+        drafter.open(stream, prompt, None)
+    drafter.open(128, range(30_000), None)
+    assert len(versions[128][0]) == 30_000
 
 
 async def test_the_samples_of_a_request_share_its_shortened_prompt():

@@ -50,8 +50,8 @@ def test_a_growing_answer_always_fits_the_window_and_mostly_keeps_its_prefix(win
     assert not inner.prompts
 
 
-def sliced(step=1):
-    inner, reading = Recorder(), Reading(cache_tokens=None, step=step)
+def sliced(step=1, ranks=1):
+    inner, reading = Recorder(), Reading(cache_tokens=None, step=step, ranks=ranks)
     reading.observe(tokens=1000, seconds=1)
     return inner, Sliced(inner, reading, seconds=lambda: 0.1)
 
@@ -103,3 +103,9 @@ async def test_further_samples_of_a_prompt_are_not_read_again_nor_all_opened_at_
         guesses = await drafter.draft([Request(stream, [], 2) for stream in range(4)])
         unread.append(sum(guess.reading for guess in guesses))
     assert unread[-4:] == [4, 3, 1, 0]
+
+
+async def test_on_a_data_parallel_tail_every_sample_is_read_in_slices():
+    inner, drafter = sliced(ranks=2)
+    first, second = [await read(drafter, inner, stream, list(range(1000))) for stream in range(2)]
+    assert first == second and len(second) >= 10

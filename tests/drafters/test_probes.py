@@ -1,5 +1,6 @@
 """What a probe finds out about a tail, and that no passing fault makes it wrong for good."""
 
+import contextlib
 import re
 from pathlib import Path
 
@@ -10,11 +11,16 @@ from aiohttp import web
 
 from spectre.engine_patches import draft_protocol as wire
 from spectre.engine_patches.protocol import LINK_KEY_VARIABLE
+from spectre.gateway import tails
+from spectre.gateway.draft_metrics import DraftMetrics
 from spectre.gateway.drafters import vocab_size
-from spectre.gateway.drafters.base import DrafterError, Request
+from spectre.gateway.drafters.base import DrafterError, DraftRejected, Request
 from spectre.gateway.drafters.sglang_settings import hazards
+from spectre.gateway.endpoint import Endpoint
 from spectre.gateway.tools.launch import TAIL_FLAGS
+from spectre.gateway.turnstile import Turnstile
 from tests.drafters.tail import KINDS, Tail
+from tests.proxy.scripted import until
 
 PLUGIN = {"version": wire.VERSION, "drafts": []}
 ADVISED = {"enable_priority_scheduling": True, "disable_priority_preemption": True}
@@ -124,6 +130,50 @@ async def test_a_passing_fault_in_the_first_call_costs_no_field(kind, field, sta
             await engine.complete("b", 2, None)
         await engine.complete("b", 2, None)
         assert field in tail.calls[-1]
+
+
+@pytest.mark.parametrize("failing", [0, 1])
+@pytest.mark.parametrize(("kind", "field"), [("vllm", "priority"), ("openai", "cache_salt")])
+async def test_one_refused_call_costs_no_field(kind, field, failing):
+    async def once(_):
+        tail.fault = None
+        return web.Response(status=400)
+
+    async with Tail(kind) as tail:
+        engine = await tail.engine()
+        for call in range(3):
+            tail.fault = once if call == failing else None
+            with contextlib.suppress(DraftRejected):
+                await engine.complete("b", 2, None)
+        assert all(field in call for call in tail.calls)
+
+
+@pytest.mark.parametrize(
+    ("path", "nth", "status"),
+    [("/server_info", 1, 404), ("/detokenize", 15, 400), ("/generate", 1, 404)],
+)
+async def test_a_fact_from_a_passing_refusal_is_put_right(path, nth, status, monkeypatch):
+    asked, found = [], []
+
+    async def once(request):
+        asked.append(request.path)
+        if request.path == path and asked.count(path) == nth:
+            return web.Response(status=status)
+
+    def changed():
+        if engine := watch.engine:
+            found.append((engine.facts.kind, engine.facts.vocab_size))
+
+    monkeypatch.setattr(tails, "RECHECK_SECONDS", 0.01)
+    async with Tail("sglang") as tail, aiohttp.ClientSession() as session:
+        tail.embedding, tail.any_fault = 99, once
+        turnstile = Turnstile("small", DraftMetrics(None), lambda: None)
+        watch = tails.TailWatch(
+            tails.Tail("small", Endpoint(tail.url)), turnstile, session, changed
+        )
+        await until(lambda: len(found) == 2)
+        watch.task.cancel()
+    assert found[0] != found[1] == ("sglang", 99)
 
 
 @pytest.mark.parametrize(

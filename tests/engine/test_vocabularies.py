@@ -7,8 +7,8 @@ import pytest
 
 from spectre.gateway.drafters import openai
 from spectre.gateway.drafters.base import Request
+from spectre.gateway.drafters.by_text import ByText
 from spectre.gateway.drafters.probe import probe
-from spectre.gateway.drafters.translated import ByText
 from spectre.gateway.endpoint import Endpoint
 from spectre.gateway.vocabulary.load import load_vocabulary
 from tests.engine.servers import Engine, Gateway, snapshot

@@ -199,7 +199,8 @@ def test_a_new_link_can_be_sent_all_tracked_requests(replicas):
     prompt = (100_000,) * 128_000
     table = DraftTable(130, WIDTH, replicas=replicas)
 
-    def opens(slot, tag="gateway.1"):
+    def opens(slot, tag=None):
+        tag = tag or f"gateway.{slot}"
         return table.open(slot, TrackedRequest(tag, prompt, [], Sampling(0, 50)))
 
     assert sum(opens(slot) for slot in range(128)) == 52 // replicas
@@ -213,3 +214,16 @@ def test_a_new_link_can_be_sent_all_tracked_requests(replicas):
     for _ in range(replicas):
         link.push(frames)
     assert not link.ended
+
+
+def test_the_samples_of_one_request_leave_room_for_others():
+    table = DraftTable(130, WIDTH)
+
+    def opens(slot, tag):
+        return table.open(slot, TrackedRequest(tag, (1,) * 128_000, [], Sampling(0, 50)))
+
+    for _ in range(2):
+        assert sum(opens(slot, "gateway.1") for slot in range(128)) == 26
+        assert opens(128, "gateway.2")
+        for slot in range(130):
+            table.close(slot, "stop")

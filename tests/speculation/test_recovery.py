@@ -93,3 +93,9 @@ def test_rows_have_prices_of_their_own_only_where_steps_are_not_padded(widths, p
     world.planner.replan = note
     world.run([Script(100, 0.7, seed) for seed in range(4)])
     assert set(priced[10:]) == {not padded}
+
+
+def test_rejections_far_apart_each_cost_only_a_short_pause():
+    world = Picky(lambda world, _: world.calls % 12 == 0, 1)
+    world.rate(3 * LENGTH)
+    assert world.rejected > 10 and world.kept[1] > LENGTH

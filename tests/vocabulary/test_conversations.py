@@ -6,7 +6,8 @@ from itertools import pairwise
 import pytest
 
 from spectre.gateway.drafters.base import DraftRejected, Guess
-from spectre.gateway.drafters.translated import ByText, Translated
+from spectre.gateway.drafters.by_text import ByText
+from spectre.gateway.drafters.translated import Translated
 from tests.vocabulary.doubles import Completions, Recorder, Script, text
 from tests.vocabulary.test_translation import guess
 
@@ -103,3 +104,17 @@ async def test_a_refusal_shrinks_the_text_but_not_for_ever(vocabularies, tokeniz
     with pytest.raises(DraftRejected):
         for _ in range(9):
             await guess(drafter, ())
+
+
+async def test_passing_refusals_do_not_shrink_a_text_that_was_taken(vocabularies, tokenizers):
+    target, engine = vocabularies["smol"], Completions(tokenizers["gpt2"], window=2048)
+    drafter = ByText(engine, target)
+    drafter.open(0, await target.encode("Many words follow here. " * 20), None)
+    await guess(drafter, ())
+    engine.limit = 1
+    for _ in range(4):
+        with pytest.raises(DraftRejected):
+            await guess(drafter, ())
+    engine.limit = 2048
+    await guess(drafter, ())
+    assert engine.shown[-1] == engine.shown[-2]

@@ -7,9 +7,10 @@ import pytest
 
 from spectre.gateway import config, vocabulary_watch
 from spectre.gateway.drafters.base import Completion, DrafterError
+from spectre.gateway.drafters.by_text import ByText
 from spectre.gateway.drafters.compressed import Compressor
 from spectre.gateway.drafters.http import ServerFault
-from spectre.gateway.drafters.translated import ByText, Translated
+from spectre.gateway.drafters.translated import Translated
 from spectre.gateway.endpoint import Endpoint
 from spectre.gateway.loan import Loan, path_reason, sharing
 from spectre.gateway.speculation.messages import Settings
@@ -77,6 +78,22 @@ async def test_a_passing_fault_does_not_pass_for_the_lack_of_a_template(
     )
     assert (await loaded(watch)).template == families["qwen3"].template
     assert "503" in problems[0] and problems[1:] == [None]
+
+
+@pytest.mark.parametrize("failing", range(5))
+async def test_nor_does_one_refusal(failing, families, family_files):
+    calls = []
+
+    async def render(messages, thinking):
+        calls.append(messages)
+        return (
+            None
+            if len(calls) == failing + 1
+            else await families["qwen3"].render(messages, thinking)
+        )
+
+    vocabulary = await load_vocabulary(None, Routes(family_files["qwen3"][1], render))
+    assert vocabulary.template == families["qwen3"].template
 
 
 async def test_a_template_that_raises_at_a_probe_is_still_learnt(families, family_files):

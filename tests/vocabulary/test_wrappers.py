@@ -14,11 +14,12 @@ import pytest
 
 from spectre.gateway import config, drafters
 from spectre.gateway.drafters.base import Engine, Guess, Request, Usage
+from spectre.gateway.drafters.by_text import ByText
 from spectre.gateway.drafters.compressed import Compressed, Compressor, Pace
 from spectre.gateway.drafters.mapped import Mapped
 from spectre.gateway.drafters.sliced import Reading, Sliced
 from spectre.gateway.drafters.text_only import TextOnly
-from spectre.gateway.drafters.translated import ByText, Translated
+from spectre.gateway.drafters.translated import Translated
 from spectre.gateway.drafters.windowed import Windowed
 from spectre.gateway.vocabulary.bridge import SLICE
 from tests.vocabulary.doubles import Completions, Recorder, text
