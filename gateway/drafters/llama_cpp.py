@@ -46,8 +46,8 @@ LOSSES = 3  # of a slot's whole cache, that show it to be a habit
 # Older builds fail a guess that starts inside a character, or is not UTF-8 at all.
 _NOT_UTF8 = (b"Failed to parse input", b"does not match the expected")
 SHARED_CACHE = (
-    "its slots share one KV cache, and when drafts fill it, every running request fails:"
-    " give it --parallel N, and no --kv-unified"
+    "its idle slots are emptied, as when they share one KV cache. If drafts fill that, every"
+    " running request fails: give it --parallel N, and no --kv-unified"
 )
 # Whatever is left out here, it takes from its command line.
 _GREEDY = {
@@ -204,7 +204,7 @@ class LlamaEngine:
         emptied = any(slot.n_prompt_tokens == 0 and not slot.is_processing for slot in slots)
         if emptied or (not sizes and self._losses >= LOSSES):
             self.empties_idle_slots = True
-        if emptied and len(slots) > 1:  # it empties them only where they share a cache
+        if self.empties_idle_slots and len(slots) > 1:
             self.facts = replace(self.facts, hazards=(SHARED_CACHE,))
         self.lanes.saw_taken(set() if self.empties_idle_slots else native, time.monotonic())
         return Load(len(running), drafts=len(running) - len(native))

@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Callable
+from heapq import nlargest
 from itertools import pairwise
 from typing import Any
 
@@ -97,8 +98,13 @@ class _Usage(Struct):
     completion_tokens: int | None = None
 
 
+class _Speculation(Struct):
+    spec_verify_ct: int = 0
+
+
 class _Extension(Struct):
     output_ids: list[tuple[int, ...]] | None = None
+    spec_tokens_details: _Speculation | list[_Speculation] | None = None
 
 
 class _Chunk(Struct):
@@ -118,6 +124,7 @@ class Recording:
         self._text: list[str] = []  # since the last arrival
         self._first_text: float | None = None
         self._prompt_tokens = 0
+        self._steps = 0  # of decoding, where SGLang says
         self._finished = False
 
     def add(self, seconds: float, event: bytes) -> None:
@@ -138,6 +145,8 @@ class Recording:
                     self._show(text)
         if chunk.sglext and chunk.sglext.output_ids:
             self._ids = chunk.sglext.output_ids[0]
+        if chunk.sglext and isinstance(details := chunk.sglext.spec_tokens_details, _Speculation):
+            self._steps = details.spec_verify_ct
         if chunk.usage:
             self._prompt_tokens = chunk.usage.prompt_tokens or self._prompt_tokens
             tokens = chunk.usage.completion_tokens or 0
@@ -155,7 +164,19 @@ class Recording:
         if not earlier and self._first_text is not None and self._first_text < last.seconds:
             first = Arrival(self._first_text, 1, "")
             return Answer((first, last), self._prompt_tokens, stepwise=False, ids=self._ids)
-        return Answer((*earlier, last), self._prompt_tokens, stepwise=True, ids=self._ids)
+        arrivals = _by_step([*earlier, last], self._steps) if self._steps else (*earlier, last)
+        return Answer(arrivals, self._prompt_tokens, stepwise=True, ids=self._ids)
+
+
+def _by_step(events: list[Arrival], steps: int) -> tuple[Arrival, ...]:
+    """A step's tokens come in a burst of events, so the longest pauses lie between steps."""
+    inner = range(2, len(events))  # the first event is the prefill's
+    longest = nlargest(steps - 1, inner, key=lambda at: events[at].seconds - events[at - 1].seconds)
+    bursts = (events[a:b] for a, b in pairwise(sorted({0, 1, *longest, len(events)})))
+    return tuple(
+        Arrival(burst[-1].seconds, burst[-1].tokens, "".join(event.text for event in burst))
+        for burst in bursts
+    )
 
 
 def api_key() -> str | None:
@@ -189,7 +210,8 @@ async def ask(
     try:
         async with session.post(
             f"{server.url}/v1/chat/completions",
-            json=body | {"stream": True, "stream_options": usage},
+            json=body
+            | {"stream": True, "stream_options": usage, "return_spec_tokens_details": True},
             **server.options({"Accept-Encoding": "identity"} | ({} if drafts else DRAFTS_OFF)),
         ) as response:
             if response.status != 200:

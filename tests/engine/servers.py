@@ -104,7 +104,7 @@ class Server:
         request = urllib.request.Request(self.url + path, json.dumps(body).encode(), headers)
         with urllib.request.urlopen(request, timeout=300) as response:
             text = response.read().decode()
-            return json.loads(text) if "json" in response.headers["Content-Type"] else text
+            return json.loads(text) if "json" in response.headers.get_content_type() else text
 
     def post_all(self, path, bodies):
         with ThreadPoolExecutor(64) as pool:

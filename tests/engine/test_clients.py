@@ -193,14 +193,14 @@ def test_a_client_that_gives_up_stops_the_engine(gateway, stream):
 
 
 def test_check_tells_a_ready_target_from_a_stock_one(gateway, target, stock, tmp_path, capsys):
-    def check(url):
-        models = {"big": {"urls": url, "drafters": "small"}, "small": {"urls": stock.url}}
+    def check(url, tail=stock):
+        models = {"big": {"urls": url, "drafters": "small"}, "small": {"urls": tail.url}}
         (tmp_path / "spectre.yaml").write_text(json.dumps({"models": models}))
         return main(["check", "--config", str(tmp_path / "spectre.yaml")]), capsys.readouterr().out
 
     status, text = check(target.url)
     assert status == 0 and "drafted tokens a step" in text, text
-    status, text = check(stock.url)
+    status, text = check(stock.url, tail=target)
     findings = [line.strip() for line in text.splitlines() if " - " in line]
     findings = [line for line in findings if not line.startswith("- advice")]
     assert status == 1 and len(findings) == 1, text

@@ -44,7 +44,7 @@ def test_a_stock_targets_answers_are_replayed_in_its_own_ids(target, stock, new_
 
         def ask(path, stream):
             limit = "max_output_tokens" if path == wires.RESPONSES else "max_tokens"
-            body = wires.request(path, *["Again.", said] * 2, "Again.")
+            body = wires.request(path, *["Again.", said] * 2, "Again.") | {"model": "model"}
             return gateway.post(path, body | {"temperature": 0, limit: 48, "stream": stream})
 
         with ThreadPoolExecutor(len(asked)) as pool:

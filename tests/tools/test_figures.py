@@ -96,6 +96,22 @@ def test_tokens_come_from_usage_not_from_chunks():
     assert answer.steps() == [(3, 1), (1, 3)]
 
 
+def test_a_burst_of_events_is_one_step_where_the_engine_counts_its_steps():
+    recording = Recording()
+    for tokens, seconds in enumerate([1, 2, 2.01, 2.02, 3, 4, 4.01], 1):
+        recording.add(seconds, event(str(tokens), tokens))
+    recording.add(4.02, event(finish="length"))
+    recording.add(4.02, b'{"sglext": {"spec_tokens_details": {"spec_verify_ct": 3}}}')
+    arrivals = recording.answer().arrivals
+    assert [(each.tokens, each.text) for each in arrivals] == [
+        (1, "1"),
+        (4, "234"),
+        (5, "5"),
+        (7, "67"),
+    ]
+    assert recording.answer().decode_seconds == pytest.approx(3.01)
+
+
 def test_a_server_that_only_gives_a_total_has_a_rate_but_no_steps():
     answer = record(event(""), event("a"), event("b c"), event(finish="stop", tokens=9))
     result = figures([Trial(Prompt("a", "g", []), 0, answer, 3)], None)
