@@ -49,7 +49,7 @@ def test_a_stock_targets_answers_are_replayed_in_its_own_ids(target, stock, new_
 
         with ThreadPoolExecutor(len(asked)) as pool:
             answers = list(pool.map(ask, *zip(*asked, strict=True)))
-        assert all("Oslo" in str(each) and "<tool_call>" not in str(each) for each in answers)
+        assert all("tide" in str(each) and "<tool_call>" not in str(each) for each in answers)
         until(lambda: pair()["answers"] == before["answers"] + len(asked), "the calls", 120)
         judged = answers[0]["usage"]["completion_tokens"] - 2  # all but the first and the stop
         assert (pair()["tokens"] - before["tokens"], pair()["acceptance"]) == (6 * judged, 1)
