@@ -1,6 +1,7 @@
 """The proxy's metrics. No label's value comes from a request: models are the config's names and
 routes are a fixed list."""
 
+import asyncio
 import os
 from functools import cache
 from typing import NamedTuple
@@ -32,6 +33,28 @@ class Latencies(NamedTuple):
     request: Histogram
 
 
+class Level:
+    """A gauge that changes with every request. A write takes microseconds, so writes are put
+    off, and other workers see it up to `LAG_SECONDS` late."""
+
+    LAG_SECONDS = 0.1
+
+    def __init__(self, gauge: Gauge) -> None:
+        self._gauge = gauge
+        self._value = 0
+        self._due = False
+
+    def set(self, value: int) -> None:
+        self._value = value
+        if not self._due:
+            self._due = True
+            asyncio.get_running_loop().call_later(self.LAG_SECONDS, self.write)
+
+    def write(self) -> None:
+        self._due = False
+        self._gauge.set(self._value)
+
+
 class Metrics:
     def __init__(self) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
@@ -45,8 +68,9 @@ class Metrics:
             labels = ("model", "arm")
             return Histogram(f"spectre_{name}", text, labels, registry=registry, buckets=buckets)
 
-        def total(name: str, text: str) -> Gauge:
-            return Gauge(f"spectre_{name}", text, registry=registry, multiprocess_mode="livesum")
+        def total(name: str, text: str) -> Level:
+            name = f"spectre_{name}"
+            return Level(Gauge(name, text, registry=registry, multiprocess_mode="livesum"))
 
         def least(name: str, text: str, *labels: str) -> Gauge:
             name = f"spectre_{name}"
@@ -89,6 +113,8 @@ class Metrics:
         self.latencies = latencies_of
 
     def render(self) -> bytes:
+        self.in_flight.write()
+        self.buffered.write()
         if "PROMETHEUS_MULTIPROC_DIR" not in os.environ:
             return generate_latest(self.registry)
         all_workers = CollectorRegistry()

@@ -152,9 +152,9 @@ class Gateway:
         common = tails, _settings(model), model.compression, model.tokenizer
         return [kind(service.name, replica.endpoint, *common) for replica in service.replicas]
 
-    async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
+    def _handle(self, request: web.BaseRequest) -> Awaitable[web.StreamResponse]:
         own = request.raw_path.startswith(OWN_PREFIX)
-        return await self._respond(request, self.own.public if own else self.proxy.handle)
+        return self._respond(request, self.own.public if own else self.proxy.handle)
 
     async def _handle_status(self, request: web.BaseRequest) -> web.StreamResponse:
         return await self._respond(request, self.own.private)

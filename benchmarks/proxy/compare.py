@@ -12,7 +12,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from statistics import median
+from statistics import median, quantiles
 from typing import NamedTuple
 
 import uvloop
@@ -90,7 +90,10 @@ def _only(server: Server, proxies: list[Server]) -> Iterator[None]:
             process.send_signal(signal.SIGCONT)
 
 
-def measure(starts: dict[str, Start], rounds: int, seconds: int) -> dict[str, list[Turn]]:
+def measure(
+    starts: dict[str, Start], rounds: int, seconds: int
+) -> tuple[dict[str, list[Turn]], list[float]]:
+    """The turns, and beside another checkout the ratios of the added latencies."""
     ours, theirs = servers.take_cores()
     with servers.workspace() as (folder, stack):
         backend = stack.enter_context(servers.backend(folder, ours)).wait()
@@ -108,10 +111,11 @@ def measure(starts: dict[str, Start], rounds: int, seconds: int) -> dict[str, li
                 print(f"round {number + 1} of {rounds}: {name}", file=sys.stderr)
                 with _only(server, list(proxies.values())):
                     turns[name].append(_turn(server, LOADS.get(name, Load()), seconds, folder))
-        return turns
+        latencies = zip(*load.in_turns(list(sides.values())), strict=True) if OTHER in sides else ()
+        return turns, [(ours - direct) / (other - direct) for direct, ours, other in latencies]
 
 
-def report(turns: dict[str, list[Turn]]) -> int:
+def report(turns: dict[str, list[Turn]], latency_ratios: list[float]) -> int:
     def pairs(name: str, other: str) -> Iterator[tuple[Turn, Turn]]:
         return zip(turns[name], turns[other], strict=True)
 
@@ -143,20 +147,21 @@ def report(turns: dict[str, list[Turn]]) -> int:
         if rival in turns:
             found = [rate(a) / rate(b) for a, b in pairs("spectre", rival)]
             targets[f"{least}x {rival}'s {what}: {spread(found, 2)}"] = median(found) >= least
-    return load.judge(_against_other(turns) if OTHER in turns else targets)
+    return load.judge(_against_other(turns, latency_ratios) if OTHER in turns else targets)
 
 
-def _against_other(turns: dict[str, list[Turn]]) -> dict[str, bool]:
-    costs: dict[str, Callable[[Turn, Turn], float]] = {
-        "added latency": lambda t, direct: t.alone.p50_ms - direct.alone.p50_ms,
-        "CPU for each request": lambda t, _: t.loaded.cpu_microseconds,
-        "time for each event, flood": lambda t, _: 1 / t.flood.per_second,
-        "CPU for each paced event": lambda t, _: t.paced.cpu_microseconds,
+def _against_other(turns: dict[str, list[Turn]], latency_ratios: list[float]) -> dict[str, bool]:
+    costs: dict[str, Callable[[Turn], float]] = {
+        "CPU for each request": lambda t: t.loaded.cpu_microseconds,
+        "time for each event, flood": lambda t: 1 / t.flood.per_second,
+        "CPU for each paced event": lambda t: t.paced.cpu_microseconds,
     }
-    rounds = list(zip(turns["spectre"], turns[OTHER], turns["direct"], strict=True))
-    targets = {}
+    rounds = list(zip(turns["spectre"], turns[OTHER], strict=True))
+    low, middle, high = quantiles(latency_ratios)
+    said = f"added latency, over the other's: {middle:.2f} (quartiles {low:.2f} and {high:.2f})"
+    targets = {said: middle <= 1 + NOISE}
     for what, cost in costs.items():
-        ratios = [cost(ours, direct) / cost(other, direct) for ours, other, direct in rounds]
+        ratios = [cost(ours) / cost(other) for ours, other in rounds]
         targets[f"{what}, over the other's: {spread(ratios, 2)}"] = median(ratios) <= 1 + NOISE
     return targets
 
@@ -173,9 +178,9 @@ def main() -> int:
             "spectre": PROXIES["spectre"],
             OTHER: lambda at, backend, core: servers.Gateway(at, [backend], core, args.against),
         }
-        return report(measure(starts, args.rounds or 12, args.seconds or 1))
+        return report(*measure(starts, args.rounds or 12, args.seconds or 1))
     starts = {name: start for name, start in PROXIES.items() if name not in args.skip}
-    return report(measure(starts, args.rounds or 5, args.seconds or 2))
+    return report(*measure(starts, args.rounds or 5, args.seconds or 2))
 
 
 if __name__ == "__main__":

@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
+import http.client
 import json
+import socket
 import statistics
 import subprocess
 import time
@@ -56,6 +58,30 @@ def requests(server: Server, connections: int, seconds: int, folder: Path) -> Re
         raise SystemExit(f"{errors} requests failed:\n{server.log.read_text()[-2000:]}")
     rate = _rate(count, microseconds / 1e6, server.cpu_seconds() - before)
     return Requests(rate, p50 / 1e3, p99 / 1e3)
+
+
+def in_turns(sides: list[Server], rounds: int = 200, requests: int = 50) -> list[list[float]]:
+    """Each side's median latency in each round. A round takes milliseconds, so that the machine's
+    drift, which hides a difference of 10% between runs of a second, hits all sides alike."""
+    request = raw_request(chat(64, stream=False))
+
+    def latency(connection: socket.socket) -> float:
+        start = time.perf_counter()
+        connection.sendall(request)
+        answer = http.client.HTTPResponse(connection)
+        answer.begin()
+        if not answer.read() or answer.status != 200:
+            raise SystemExit(f"a request failed with {answer.status}")
+        return time.perf_counter() - start
+
+    medians: list[list[float]] = [[] for _ in sides]
+    with contextlib.ExitStack() as stack:
+        addresses = (("127.0.0.1", side.port) for side in sides)
+        connections = [stack.enter_context(socket.create_connection(each)) for each in addresses]
+        for number in range(rounds):
+            for connection, own in list(zip(connections, medians, strict=True))[:: (-1) ** number]:
+                own.append(statistics.median(latency(connection) for _ in range(requests)))
+    return medians
 
 
 class Stream(asyncio.Protocol):

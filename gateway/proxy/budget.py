@@ -122,9 +122,10 @@ class Upload:
             await asyncio.sleep(0)
 
     def _add(self, piece: bytes) -> None:
-        self._budget.check(self.size + len(piece), len(piece))
-        self._budget.hold(len(piece))
-        self.size += len(piece)
+        size = len(piece)
+        self._budget.check(self.size + size, size)
+        self._budget.hold(size)
+        self.size += size
         if self.pieces and len(self.pieces[-1]) < _SMALL_PIECE:
             self.pieces[-1] += piece
         else:

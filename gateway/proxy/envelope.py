@@ -80,15 +80,14 @@ class EnvelopeReader:
             return Envelope()
         headers = request.headers
         encoded = _ENCODING_HEADERS[0] in headers or _ENCODING_HEADERS[1] in headers
-        to_ollama = request.path.startswith("/api/")
         if upload.size <= MAX_AT_ONCE and not encoded:
             while self._spent > TURN_SECONDS:
                 await asyncio.sleep(0)
             envelope = self._short_cut(upload)
-            if envelope and (envelope.model or not to_ollama):
+            if envelope and (envelope.model or not _is_for_ollama(request)):
                 return envelope
         encodings = [value for name in _ENCODING_HEADERS for value in headers.getall(name, ())]
-        scan = _Scan(headers.get("Content-Type", ""), to_ollama)
+        scan = _Scan(headers.get("Content-Type", ""), _is_for_ollama(request))
         remaining = windows(upload.pieces, encodings, upload.limit)
         async with self._inflating if encoded else contextlib.nullcontext():
             while await self._take_turn(scan, remaining):
@@ -117,6 +116,10 @@ class EnvelopeReader:
                 if perf_counter() >= deadline:
                     return True
         return False
+
+
+def _is_for_ollama(request: web.BaseRequest) -> bool:
+    return request.path.startswith("/api/")
 
 
 def _read_strict_json(body: bytes) -> Envelope:
@@ -184,7 +187,7 @@ def _envelope(fields: _Fields, inner_priority: Raw) -> Envelope:
     if len(fields.model) > _MAX_VALUE:
         raise unreadable(f"its model is over {_MAX_VALUE} bytes long")
     model = _value(fields.model)
-    if model is _UNUSABLE or not isinstance(model, str | None):
+    if model is _UNUSABLE or not (model is None or isinstance(model, str)):
         raise unreadable("its model is not a string")
     priorities: tuple[Any, ...] = ()
     if fields.priority or inner_priority:

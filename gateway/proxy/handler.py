@@ -101,7 +101,7 @@ class Proxy:
         shared_headers = headers.forwarded(request, self.budget.limits.headers)
         call.route = route = classify(call.path, request.method, call.target.partition("?")[2])
         access.admit(request, route)
-        if self.budget.limits.requests > self.budget.requests >= self.connections.capacity:
+        if self.connections.capacity <= self.budget.requests < self.budget.limits.requests:
             return _shed(call, f"its file descriptors allow {self.connections.capacity} requests")
         self.budget.open()
         try:

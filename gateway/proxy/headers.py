@@ -30,8 +30,8 @@ def lines(headers: Sequence[tuple[bytes, bytes]]) -> bytes:
 def wants_websocket(request: web.BaseRequest) -> bool:
     """No other upgrade is passed on: after one to h2c, a client could name any path."""
     return (
-        request.headers.get("Upgrade", "").lower() == "websocket"
-        and request.method == "GET"
+        request.method == "GET"
+        and request.headers.get("Upgrade", "").lower() == "websocket"
         and "upgrade" in request.headers.get("Connection", "").lower()
         and not request.body_exists
     )

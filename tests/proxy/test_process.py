@@ -140,7 +140,11 @@ async def test_workers_share_a_port_sum_their_figures_and_are_replaced(launch, e
     assert all(len(worker.net_connections()) > 2 for worker in workers())
     status = await status_with(in_flight=30)
     assert status["models"]["big"]["replicas"][0]["in_flight"] == 30
-    assert await front.metric("spectre_requests_in_flight") == 30
+
+    async def all_are_counted():
+        return await front.metric("spectre_requests_in_flight") == 30
+
+    await until(all_are_counted)
     assert all([await finishes(*stream) for stream in streams])
     await until(lambda: status_with(in_flight=0))
     assert await front.metric("spectre_requests_total") == 30
