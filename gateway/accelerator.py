@@ -15,7 +15,7 @@ from .draft_metrics import DraftMetrics
 from .drafters.compressed import Compressor
 from .drafters.http import impatient_socket
 from .feeder import Feeder, Target
-from .note import NO_NOTE, Note
+from .note import Note
 from .prompt_store import PromptStore
 from .speculation.lender import Terms
 from .tails import Tail, TailWatch
@@ -94,7 +94,10 @@ class Accelerator:
 
     def attach(self, model: str, url: str, tag: str, note: Note | None) -> Callable[[], object]:
         """To a tag just made. Returns what removes it again."""
-        notes, note = self._feeders[model, url].notes, note or NO_NOTE
+        notes = self._feeders[model, url].notes
+        if note is None:
+            notes.unannounced.add(tag)
+            return partial(notes.unannounced.discard, tag)
         fits = self._predicted + len(note.prediction) <= MAX_PREDICTED
         note = note if fits else Note(tenant=note.tenant)
         notes.add(tag, note)

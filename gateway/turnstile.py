@@ -22,13 +22,14 @@ class Turnstile:
     def __init__(self, name: str, metrics: DraftMetrics, changed: Callable[[], None]) -> None:
         self.lender = Lender(Terms())
         self.busy = self.shared = False
-        self._name, self._metrics, self._changed = name, metrics, changed
+        self._changed = changed
         self._engine: Engine | None = None
         self._bypass = Bypass()
         self._turns: dict[Ticket, asyncio.Future[None]] = {}
         self._timer: asyncio.TimerHandle | None = None
         self._wanted = asyncio.Event()
         self._counted = 0.0, 0.0
+        self._counters = metrics.native_seconds.labels(name), metrics.delay_seconds.labels(name)
         self.task = keep_running(self._poll, "tail load")
 
     def set_engine(self, engine: Engine) -> None:
@@ -104,10 +105,9 @@ class Turnstile:
 
     def _count(self) -> None:
         totals = self.lender.allowance.native_seconds, self.lender.allowance.delay_seconds
-        counters = self._metrics.native_seconds, self._metrics.delay_seconds
-        for counter, total, counted in zip(counters, totals, self._counted, strict=True):
+        for counter, total, counted in zip(self._counters, totals, self._counted, strict=True):
             if total > counted:
-                counter.labels(self._name).inc(total - counted)
+                counter.inc(total - counted)
         self._counted = totals
 
     async def _poll(self) -> None:

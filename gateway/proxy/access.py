@@ -89,11 +89,13 @@ def refuse_draft_priority(request: web.BaseRequest, envelope: Envelope) -> None:
     """For requests to a tail. They are refused, not rewritten: bodies pass byte for byte."""
     claims = [*envelope.priorities]
     # No engine reads these today. They count only as numbers: browsers send `Priority: u=1`.
-    others = request.query.getall("priority", [])
+    others = request.query.getall("priority", []) if "?" in request.raw_path else []
     for name, value in request.raw_headers:
         if b"priority" in name.lower():
             known = name.lower() in _PRIORITY_HEADERS
             (claims if known else others).append(value.decode("latin-1"))  # as the engines do
+    if not (claims or others):
+        return
     ranks = [*map(_rank, claims), *(rank for rank in map(_rank, others) if not math.isnan(rank))]
     if not all(rank < DRAFT_PRIORITY for rank in ranks):
         message = f"priority must be a number inside ±{DRAFT_PRIORITY}; the rest is for drafts"
