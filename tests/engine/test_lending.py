@@ -1,6 +1,8 @@
 """Pools and the slowdown budget on real engines. The budget's figures are in the benchmarks."""
 
+import contextlib
 import functools
+import itertools
 import json
 import secrets
 import signal
@@ -73,34 +75,35 @@ def test_tails_are_drained_and_switched_off_in_mid_request(front, target, stock,
     def calls(**labels):
         return front.metric("spectre_draft_calls_total", outcome="ok", **labels)
 
-    def read_until_accepted_from(source):
+    def await_accepted_from(source):
         # The step that was running at the change does not count.
         before, called = accepted(front, source), calls(source=source)
-        for piece in pieces:
-            text.append(piece)
-            if accepted(front, source) > before and calls(source=source) > called + 1:
-                return
-        pytest.fail(f"the answer ended with no draft from {source}")
+        until(
+            lambda: accepted(front, source) > before and calls(source=source) > called + 1,
+            f"a draft from {source}",
+        )
 
     lend("on", "off")
     until(lambda: front.speculation()["drafters"][0]["path"] == "ids", "the first tail")
-    long = {"tokens": 150, "extra_body": {"ignore_eos": True}}
-    pieces, text = stream(front, **long), []
-    with target.patience.for_all():
-        read_until_accepted_from("first")
-        with target.patience.holding():
-            lend("drain", "off")
-        read_until_accepted_from("first")
-        with target.patience.holding():
-            lend("off", "on")
-            until(lambda: calls(source="second"), "the second tail to read the context")
-        read_until_accepted_from("second")
-        with target.patience.holding():
-            lend("drain", "off")
-    before = calls()
-    assert "".join([*text, *pieces]) == answer(target, **long)
-    answer(front)
-    assert calls() == before
+    endless = {"extra_body": {"ignore_eos": True}}
+    with contextlib.closing(stream(front, tokens=1900, **endless)) as pieces:  # outlasts the test
+        with target.patience.for_all():
+            text = next(pieces)
+            await_accepted_from("first")
+            with target.patience.holding():
+                lend("drain", "off")
+            await_accepted_from("first")
+            with target.patience.holding():
+                lend("off", "on")
+                until(lambda: calls(source="second"), "the second tail to read the context")
+            await_accepted_from("second")
+            with target.patience.holding():
+                lend("drain", "off")
+        before, tokens = calls(), int(front.metric("spectre_target_tokens_total"))
+        answer(front)
+        assert calls() == before
+        text += "".join(itertools.islice(pieces, tokens))  # each has a token or more
+    assert text.startswith(answer(target, tokens=tokens - 2, **endless))
 
 
 @pytest.mark.parametrize("route", ["through the gateway", "bypassing it"])
