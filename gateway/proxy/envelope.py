@@ -186,9 +186,6 @@ def _of_form(values: dict[str, bytes]) -> Envelope:
 def _envelope(fields: _Fields, inner_priority: Raw) -> Envelope:
     if len(fields.model) > _MAX_VALUE:
         raise unreadable(f"its model is over {_MAX_VALUE} bytes long")
-    model = _value(fields.model)
-    if model is _UNUSABLE or not (model is None or isinstance(model, str)):
-        raise unreadable("its model is not a string")
     priorities: tuple[Any, ...] = ()
     if fields.priority or inner_priority:
         claims = _value(fields.priority), _value(inner_priority)
@@ -199,7 +196,7 @@ def _envelope(fields: _Fields, inner_priority: Raw) -> Envelope:
         prefix = (bytes(memoryview(preamble)[:MAX_PREFIX]) + prefix)[:MAX_PREFIX]
     previous = _text(fields.previous_response_id) if fields.previous_response_id else None
     predicted = _prediction(fields.prediction) if fields.prediction else ""
-    return Envelope(model or None, prefix, previous, priorities, predicted)
+    return Envelope(_text(fields.model), prefix, previous, priorities, predicted)
 
 
 def _prediction(raw: Raw) -> str:

@@ -1,7 +1,6 @@
 """A body goes to the model that an engine's parser would read in it, or is refused with a cause."""
 
 import asyncio
-import contextlib
 import gzip
 import json
 import random
@@ -112,8 +111,6 @@ UNREADABLE = {
     "not zstd": (SMALL, ZSTD, "does not inflate"),
     "gzip cut short": (gzip.compress(SMALL)[:-12], GZIP, "cut short"),
     "zstd cut short": (zstandard.compress(naming_second(text(9000)))[:-3], ZSTD, "cut short"),
-    "a list of names": (b'{"model": ["second"]}', {}, "not a string"),
-    "a number for a name": (b'{"model": 7}', {}, "not a string"),
     "stray quote": (naming_second(b'"a"b"'), {}, "not valid JSON"),
     "no comma": (b'{"a": 1 "model": "second"}', {}, "not valid JSON"),
     "closed early": (naming_second(b"1}"), {}, "not valid JSON"),
@@ -190,13 +187,7 @@ def random_json(rand, depth=0):
     items = [space() + random_json(rand, depth + 1) + space() for _ in range(rand.randrange(6))]
     if kind == 3:
         return f"[{','.join(items)}]"
-    keys = rand.choices(KEYS, k=len(items))
-    if not depth:  # any other model is refused
-        named = [string("".join(rand.choices(LETTERS, k=rand.randrange(6)))), "null"]
-        pairs = zip(keys, items, strict=True)
-        items = [rand.choice(named) if key == "model" else item for key, item in pairs]
-    pairs = zip(keys, items, strict=True)
-    members = (f"{space()}{string(key)}{space()}:{item}" for key, item in pairs)
+    members = (f"{space()}{string(rand.choice(KEYS))}{space()}:{item}" for item in items)
     return f"{{{','.join(members)}{space()}}}"
 
 
@@ -239,8 +230,8 @@ async def test_a_damaged_body_is_read_as_python_reads_it_or_fails_cleanly(monkey
             got = await read(bytes(body))
         except GatewayError:
             refused += 1
-            with contextlib.suppress(ValueError):
-                assert not isinstance(json.loads(body).get("model"), str | None), body
+            with pytest.raises(ValueError):
+                json.loads(body)
             continue
         try:
             assert got.model == as_python_reads(body)[0], body
