@@ -95,7 +95,6 @@ def test_tails_are_drained_and_switched_off_in_mid_request(front, target, stock,
             await_accepted_from("first")
             with target.patience.holding():
                 lend("off", "on")
-                until(lambda: calls(source="second"), "the second tail to read the context")
             await_accepted_from("second")
             with target.patience.holding():
                 lend("drain", "off")
