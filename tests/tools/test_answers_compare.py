@@ -74,12 +74,3 @@ def test_a_count_is_beyond_chance_by_the_binomial_tail():
     assert not compare.beyond_chance(0, 0, 0.05)
     assert not compare.beyond_chance(3, 40, 0.05)
     assert compare.beyond_chance(8, 12, 0.125)
-
-
-def test_a_reference_that_has_merged_its_events_does_not_fail_a_right_stream():
-    def calling(text, streamed):
-        return reply((1, SURE), text=text, tool_calls=[("f", "{}")], streamed=streamed)
-
-    whole, merged = calling("1.", False), calling("1", True)
-    assert not compare.compare(calling("1.\n", True), whole, merged, ALLOWED).difference
-    assert compare.compare(calling("\n", True), whole, merged, ALLOWED).difference

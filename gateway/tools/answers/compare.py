@@ -82,10 +82,6 @@ def _seen_differs(reply: Reply, plain: Reply, twin: Reply) -> str | None:
     # A parser may lay a stream out otherwise than a whole reply, so either form is right.
     if twin.ids != plain.ids or reply.seen in (plain.seen, twin.seen):
         return None
-    # Only a whole reply has the text before a call stripped, and a reference's stream may lack it.
-    stripped = reply.seen._replace(text=reply.seen.text.strip())
-    if stripped.tool_calls and stripped == plain.seen:
-        return None
     fields = zip(reply.seen._fields, reply.seen, twin.seen, strict=True)
     return next(
         f"its {name} is {str(ours)[-200:]!r}, not {str(theirs)[-200:]!r}"

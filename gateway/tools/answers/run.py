@@ -150,8 +150,7 @@ class _Comparison:
                 self._skipped[case.name] = f"not tested: {doing}, {error}"
                 return
             if any(way.streamed for way in ways):
-                headers = self._no_drafts() if baseline is self._target else DRAFTS_OFF
-                twin = await baseline.chat(case.body, headers, streamed=True, logprobs=False)
+                twin = await self._twin(case, baseline, plain)
             for way in ways:
                 doing = str(way)
                 if difference := await self._differs(case, way, plain, twin):
@@ -161,6 +160,16 @@ class _Comparison:
             self._faults.setdefault(case.name, f"{doing}: {error}")
         finally:
             self._progress.update()
+
+    async def _twin(self, case: Case, baseline: Client, plain: Reply) -> Reply:
+        """A stream with no drafts.
+
+        What a parser makes of the reference's depends on how many of its events were merged.
+        """
+        parsed = "tools" in case.body or plain.seen.reasoning
+        client = self._target if parsed else baseline
+        headers = self._no_drafts() if client is self._target else DRAFTS_OFF
+        return await client.chat(case.body, headers, streamed=True, logprobs=False)
 
     def _no_drafts(self) -> dict[str, str]:
         """Tagged, since a busy engine merges the events of any other stream, and loses text."""
