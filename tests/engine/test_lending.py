@@ -64,16 +64,21 @@ def accepted(front, source):
 
 
 def test_tails_are_drained_and_switched_off_in_mid_request(front, target, stock, twin):
+    tails_only = {"mode": "ordinary", "lookup": "off"}  # a long answer repeats itself
+
     def lend(first, second):
         configure(
             front,
-            target={"urls": target.url, "drafters": ["first", "second"], "mode": "ordinary"},
+            target={"urls": target.url, "drafters": ["first", "second"], **tails_only},
             first={"urls": stock.url, "lend": first, "max_slowdown": "100%"},
             second={"urls": twin.url, "lend": second, "max_slowdown": "100%"},
         )
 
     def calls(**labels):
         return front.metric("spectre_draft_calls_total", outcome="ok", **labels)
+
+    def generated():
+        return int(front.metric("spectre_target_tokens_total"))
 
     def await_accepted_from(source):
         # The step that was running at the change does not count.
@@ -85,7 +90,7 @@ def test_tails_are_drained_and_switched_off_in_mid_request(front, target, stock,
 
     lend("on", "off")
     until(lambda: front.speculation()["drafters"][0]["path"] == "ids", "the first tail")
-    endless = {"extra_body": {"ignore_eos": True}}
+    endless, earlier = {"extra_body": {"ignore_eos": True}}, generated()
     with contextlib.closing(stream(front, tokens=1900, **endless)) as pieces:  # outlasts the test
         with target.patience.for_all():
             text = next(pieces)
@@ -98,11 +103,13 @@ def test_tails_are_drained_and_switched_off_in_mid_request(front, target, stock,
             await_accepted_from("second")
             with target.patience.holding():
                 lend("drain", "off")
-        before, tokens = calls(), int(front.metric("spectre_target_tokens_total"))
-        answer(front)
-        assert calls() == before
+        tokens = generated() - earlier
         text += "".join(itertools.islice(pieces, tokens))  # each has a token or more
     assert text.startswith(answer(target, tokens=tokens - 2, **endless))
+    front.settled()
+    before = calls()
+    answer(front)
+    assert calls() == before
 
 
 @pytest.mark.parametrize("route", ["through the gateway", "bypassing it"])
