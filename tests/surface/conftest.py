@@ -1,0 +1,1 @@
+from tests.proxy.conftest import engines, lookalikes, serve  # noqa: F401
