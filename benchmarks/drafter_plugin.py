@@ -22,10 +22,10 @@ from pathlib import Path
 import aiohttp
 
 from spectre.engine_patches.draft_protocol import common_length
-from spectre.gateway.drafters import sglang, sglang_streams
-from spectre.gateway.drafters.base import Drafter, Request
-from spectre.gateway.drafters.http import DRAFT_TIMEOUT, fetch
-from spectre.gateway.endpoint import Endpoint
+from spectre.gateway.engines import sglang, sglang_plugin
+from spectre.gateway.engines.base import Drafter, Request
+from spectre.gateway.engines.endpoint import Endpoint
+from spectre.gateway.engines.http import DRAFT_TIMEOUT, fetch
 from tests.engine.miniature import models
 from tests.engine.servers import SMALL, Engine
 
@@ -49,7 +49,7 @@ class Bench:
         stock = replace(engine.facts, plugin=False)
         self.sides: list[Drafter] = [
             sglang.SglangEngine(session, self.endpoint, stock).drafter(),
-            sglang_streams.StreamDrafter(session, self.endpoint, engine.facts),
+            sglang_plugin.StreamDrafter(session, self.endpoint, engine.facts),
         ]
         self.random = random.Random(0)
 
@@ -103,12 +103,12 @@ def show(name: str, pairs: list[Pair]) -> None:
 
 async def measure(url: str, vocab_size: int | None = None) -> None:
     async with aiohttp.ClientSession() as session:
-        if not await sglang_streams.detect(session, Endpoint(url)):
+        if not await sglang_plugin.detect(session, Endpoint(url)):
             raise SystemExit(f"{url} has no drafter plugin: start it with SPECTRE_DRAFTER=1")
         engine = await sglang.probe(session, Endpoint(url), "")
         engine.facts = replace(engine.facts, vocab_size=vocab_size or engine.facts.vocab_size)
         bench = Bench(session, url, engine)
-        lines = (ROOT / "gateway/tools/prompts.jsonl").read_text().splitlines()
+        lines = (ROOT / "gateway/tools/bench/prompts.jsonl").read_text().splitlines()
         short = [await bench.prompt(json.loads(line)["prompt"]) for line in lines[::2]]
         words = " ".join((ROOT / "LICENSE").read_text().split())
         (text,) = await bench.engine.detokenize([(await bench.engine.tokenize(words))[: LONG - 40]])
@@ -124,7 +124,7 @@ async def measure(url: str, vocab_size: int | None = None) -> None:
             show(f"{name} tokens, answers", pairs)
             noise = [bench.random.randrange(bench.engine.facts.vocab_size) for _ in range(90)]
             show(f"{name} tokens, random ids", await bench.replay(prompts[0], noise, least=5))
-        await asyncio.sleep(2 * sglang_streams.CLOSE_DELAY)
+        await asyncio.sleep(2 * sglang_plugin.CLOSE_DELAY)
 
 
 @contextmanager

@@ -15,12 +15,12 @@ import psutil
 from benchmarks import results, rig
 from benchmarks.results import milliseconds, number
 from benchmarks.sides import TAILS, Gateway, Servers, Tail
-from spectre.gateway.endpoint import Endpoint
+from spectre.gateway.engines.endpoint import Endpoint
 from spectre.gateway.tools import stream
-from spectre.gateway.tools.figures import figures
-from spectre.gateway.tools.prompts import Prompt
+from spectre.gateway.tools.bench.figures import figures
+from spectre.gateway.tools.bench.prompts import Prompt
+from spectre.gateway.tools.bench.trials import Trial
 from spectre.gateway.tools.terminal import ToolError
-from spectre.gateway.tools.trials import Trial
 
 QUESTIONS = (  # with long answers
     "Explain in detail why the seasons change.",

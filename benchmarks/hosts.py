@@ -20,7 +20,7 @@ from pathlib import Path
 
 import aiohttp
 
-from spectre.gateway.tools import machine
+from spectre.gateway.tools.demo import machine
 from spectre.gateway.tools.terminal import ToolError
 
 CLONE_NEWNET = 0x40000000

@@ -18,12 +18,13 @@ from benchmarks import faults, lending_plot, results, rig
 from benchmarks.results import milliseconds, number, percent
 from benchmarks.sides import TAILS, Gateway, Servers, Tail
 from benchmarks.speedup import short
-from spectre.gateway.tools import bench, prompts
-from spectre.gateway.tools.mixed import LoadFigures, load_figures
-from spectre.gateway.tools.natives import NativeUser
-from spectre.gateway.tools.prompts import Prompt
-from spectre.gateway.tools.servers import PYTHON
-from spectre.gateway.tools.trials import Run, Side, Workload
+from spectre.gateway.tools.bench import command as bench
+from spectre.gateway.tools.bench import prompts
+from spectre.gateway.tools.bench.mixed import LoadFigures, load_figures
+from spectre.gateway.tools.bench.native_load import NativeUser
+from spectre.gateway.tools.bench.prompts import Prompt
+from spectre.gateway.tools.bench.trials import Run, Side, Workload
+from spectre.gateway.tools.demo.servers import PYTHON
 
 PARTS = ("sweep", "bypass", "faults")
 UNLIMITED = {"max_slowdown": "100%", "draft_steps": 1_000_000}

@@ -10,11 +10,11 @@ import aiohttp
 import psutil
 
 from benchmarks.ports import free_port
-from spectre.gateway.drafters.base import Request
-from spectre.gateway.drafters.probe import probe
-from spectre.gateway.endpoint import Endpoint
-from spectre.gateway.tools.gguf import convert
-from spectre.gateway.tools.llama_cpp import find_server
+from spectre.gateway.engines.base import Request
+from spectre.gateway.engines.endpoint import Endpoint
+from spectre.gateway.engines.probe import probe
+from spectre.gateway.tools.demo.gguf import convert
+from spectre.gateway.tools.demo.llama_cpp import find_server
 from tests.engine.servers import SMALL, Server, snapshot
 
 CALLS, ROUNDS, COUNT = 4, 5, 4  # CPU time is counted in ticks, so a round times several calls

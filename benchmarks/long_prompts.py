@@ -20,11 +20,12 @@ from prometheus_client.parser import text_string_to_metric_families
 from benchmarks import long_texts, results, rig
 from benchmarks.results import milliseconds, number, percent
 from benchmarks.sides import POLL_SECONDS, TAILS, Gateway, Servers, cpu_seconds
-from spectre.gateway.tools import counters, prompts, stream
-from spectre.gateway.tools.prompts import Prompt
-from spectre.gateway.tools.report import SideReport, report
+from spectre.gateway.tools import stream
+from spectre.gateway.tools.bench import counters, prompts
+from spectre.gateway.tools.bench.prompts import Prompt
+from spectre.gateway.tools.bench.report import SideReport, report
+from spectre.gateway.tools.bench.trials import Run, Side, Workload
 from spectre.gateway.tools.terminal import ToolError
-from spectre.gateway.tools.trials import Run, Side, Workload
 
 METHODS, KEEPS = ("head_tail", "query", "llmlingua"), (0.5, 0.25, 0.1)
 SIDES: dict[str, dict[str, Any]] = {

@@ -2,8 +2,8 @@
 
 from collections.abc import Awaitable, Callable, Iterator
 
-from spectre.gateway.tools import prompts
-from spectre.gateway.tools.prompts import Prompt
+from spectre.gateway.tools.bench import prompts
+from spectre.gateway.tools.bench.prompts import Prompt
 from spectre.gateway.tools.terminal import ToolError
 
 Count = Callable[[str], Awaitable[int]]  # of a text's tokens

@@ -25,13 +25,15 @@ from benchmarks.hosts import ADDRESSES, WIRES, Hosts
 from benchmarks.plain import PROMPTS, Asker, accepted, labelled
 from benchmarks.results import number, percent
 from benchmarks.sides import GATEWAY, Gateway, Tail
-from spectre.gateway.tools import demo, llama_cpp, machine, models, stream
-from spectre.gateway.tools.counters import Counters
-from spectre.gateway.tools.figures import Figures, figures
-from spectre.gateway.tools.launch import Launch
-from spectre.gateway.tools.servers import Server
+from spectre.gateway.tools import stream
+from spectre.gateway.tools.bench.counters import Counters
+from spectre.gateway.tools.bench.figures import Figures, figures
+from spectre.gateway.tools.bench.trials import Trial
+from spectre.gateway.tools.demo import command as demo
+from spectre.gateway.tools.demo import llama_cpp, machine, models
+from spectre.gateway.tools.demo.launch import Launch
+from spectre.gateway.tools.demo.servers import Server
 from spectre.gateway.tools.terminal import ToolError, note
-from spectre.gateway.tools.trials import Trial
 
 PARTS = ("delays", "partitions")
 GOAL_SECONDS, GIVE_UP_SECONDS = 5.0, 20.0

@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 import aiohttp
 
 from benchmarks import rig
-from spectre.gateway.endpoint import Endpoint
-from spectre.gateway.tools import counters, stream
-from spectre.gateway.tools.prompts import Prompt
+from spectre.gateway.engines.endpoint import Endpoint
+from spectre.gateway.tools import stream
+from spectre.gateway.tools.bench import counters
+from spectre.gateway.tools.bench.prompts import Prompt
 
 QUESTIONS = (
     "Explain in detail why the seasons change.",

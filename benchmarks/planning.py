@@ -12,9 +12,10 @@ from benchmarks import results, rig
 from benchmarks.sides import TAILS, Servers
 from benchmarks.speedup import PrimedRun, short
 from spectre.gateway.simulation.predict import speed_up
-from spectre.gateway.tools import profiles, prompts
-from spectre.gateway.tools.report import report
-from spectre.gateway.tools.trials import Side, Workload
+from spectre.gateway.tools import profiles
+from spectre.gateway.tools.bench import prompts
+from spectre.gateway.tools.bench.report import report
+from spectre.gateway.tools.bench.trials import Side, Workload
 
 COLUMNS = ["Tail", "Streams", "Measured (95%)", "Predicted", "Error", "Tokens a step"]
 FEW = 8  # prompts, where the streams are fewer

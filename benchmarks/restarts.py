@@ -23,11 +23,11 @@ from benchmarks import results, rig
 from benchmarks.plain import PROMPTS, Asker, accepted
 from benchmarks.results import milliseconds, number
 from benchmarks.sides import GATEWAY, TAILS, Gateway, Servers
-from spectre.gateway.endpoint import Endpoint
+from spectre.gateway.engines.endpoint import Endpoint
 from spectre.gateway.tools import stream
-from spectre.gateway.tools.figures import divide, percentile
-from spectre.gateway.tools.natives import NativeUser
-from spectre.gateway.tools.servers import Server
+from spectre.gateway.tools.bench.figures import divide, percentile
+from spectre.gateway.tools.bench.native_load import NativeUser
+from spectre.gateway.tools.demo.servers import Server
 from spectre.gateway.tools.terminal import ToolError, note
 
 CLIENTS = 2

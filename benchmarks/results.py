@@ -8,9 +8,9 @@ from typing import Any
 import msgspec
 import yaml
 
-from spectre.gateway.tools.counters import total
-from spectre.gateway.tools.figures import Figures, divide
-from spectre.gateway.tools.trials import Side
+from spectre.gateway.tools.bench.counters import total
+from spectre.gateway.tools.bench.figures import Figures, divide
+from spectre.gateway.tools.bench.trials import Side
 
 
 def add_options(parser: argparse.ArgumentParser, max_tokens: int) -> None:

@@ -21,11 +21,13 @@ from pathlib import Path
 import aiohttp
 import psutil
 
-from spectre.gateway.endpoint import Endpoint
-from spectre.gateway.tools import demo, machine, models, stream
-from spectre.gateway.tools.launch import Launch
-from spectre.gateway.tools.prompts import Prompt
-from spectre.gateway.tools.servers import Server
+from spectre.gateway.engines.endpoint import Endpoint
+from spectre.gateway.tools import stream
+from spectre.gateway.tools.bench.prompts import Prompt
+from spectre.gateway.tools.demo import command as demo
+from spectre.gateway.tools.demo import machine, models
+from spectre.gateway.tools.demo.launch import Launch
+from spectre.gateway.tools.demo.servers import Server
 from spectre.gateway.tools.signals import run_until_signalled
 from spectre.gateway.tools.terminal import ToolError, note
 

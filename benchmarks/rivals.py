@@ -8,10 +8,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from benchmarks import rig
-from spectre.gateway.endpoint import Endpoint
-from spectre.gateway.tools import demo, gguf, llama_cpp, machine, models
-from spectre.gateway.tools.launch import ENGINE_BYTES, GIB, SGLANG
-from spectre.gateway.tools.servers import PYTHON, Server
+from spectre.gateway.engines.endpoint import Endpoint
+from spectre.gateway.tools.demo import command as demo
+from spectre.gateway.tools.demo import gguf, llama_cpp, machine, models
+from spectre.gateway.tools.demo.launch import ENGINE_BYTES, GIB, SGLANG
+from spectre.gateway.tools.demo.servers import PYTHON, Server
 from spectre.gateway.tools.terminal import ToolError
 
 KV_TOKENS = 2560  # for one prompt at a time

@@ -8,7 +8,7 @@ import statistics
 import tempfile
 from pathlib import Path
 
-from spectre.gateway.tools import prompts
+from spectre.gateway.tools.bench import prompts
 from tests.engine.cases import ask, chat
 from tests.engine.scripted import Scripted
 from tests.engine.servers import PLUGIN, SMALL, Engine, gpus

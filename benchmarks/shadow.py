@@ -15,8 +15,10 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import results, rig, sides
-from spectre.gateway.tools import prompts, showcase, stream
-from spectre.gateway.tools.figures import divide
+from spectre.gateway.tools import stream
+from spectre.gateway.tools.bench import prompts
+from spectre.gateway.tools.bench.figures import divide
+from spectre.gateway.tools.demo import showcase
 from spectre.gateway.tools.terminal import ToolError, note
 
 TOLERANCE = 0.1

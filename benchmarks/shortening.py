@@ -15,7 +15,7 @@ import numpy as np
 import uvloop
 
 from spectre.compression.shorten import Lexicon, shorten
-from spectre.gateway.config import Compression
+from spectre.gateway.config.schema import Compression
 from spectre.gateway.drafters.compressor import Compressor
 from spectre.gateway.vocabulary.base import Vocabulary
 

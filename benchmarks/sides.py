@@ -16,13 +16,16 @@ import psutil
 import yaml
 
 from benchmarks.rig import BODY, SALT, Rig, await_ready
-from spectre.gateway.endpoint import Endpoint
-from spectre.gateway.tools import counters, demo, llama_cpp, machine, models, showcase, stream
-from spectre.gateway.tools.launch import GIB, Launch
-from spectre.gateway.tools.prompts import Prompt
-from spectre.gateway.tools.servers import PYTHON, Server
+from spectre.gateway.engines.endpoint import Endpoint
+from spectre.gateway.tools import stream
+from spectre.gateway.tools.bench import counters
+from spectre.gateway.tools.bench.prompts import Prompt
+from spectre.gateway.tools.bench.trials import Side
+from spectre.gateway.tools.demo import command as demo
+from spectre.gateway.tools.demo import llama_cpp, machine, models, showcase
+from spectre.gateway.tools.demo.launch import GIB, Launch
+from spectre.gateway.tools.demo.servers import PYTHON, Server
 from spectre.gateway.tools.terminal import ToolError, note
-from spectre.gateway.tools.trials import Side
 
 GATEWAY = [*PYTHON, "-m", "spectre.gateway"]
 LINK_SECONDS = 90

@@ -14,11 +14,13 @@ from typing import Any
 from benchmarks import results, rig
 from benchmarks.results import milliseconds, number, percent
 from benchmarks.sides import TAIL_BYTES, TAILS, Gateway, Servers
-from spectre.gateway.tools import machine, prompts, stream
-from spectre.gateway.tools.prompts import Prompt
-from spectre.gateway.tools.report import Report, report
+from spectre.gateway.tools import stream
+from spectre.gateway.tools.bench import prompts
+from spectre.gateway.tools.bench.prompts import Prompt
+from spectre.gateway.tools.bench.report import Report, report
+from spectre.gateway.tools.bench.trials import Run, Side, Workload
+from spectre.gateway.tools.demo import machine
 from spectre.gateway.tools.terminal import ToolError, note
-from spectre.gateway.tools.trials import Run, Side, Workload
 
 MODES = ("auto", "hybrid", "ordinary", "parallel")
 # The text tails get `engine: openai`.

@@ -13,17 +13,19 @@ from pathlib import Path
 from benchmarks import results, rig, rivals
 from benchmarks.sides import TAILS, Servers
 from benchmarks.speedup import PrimedRun
-from spectre.gateway.tools import counters, machine, prompts, stream
-from spectre.gateway.tools.prompts import Prompt
-from spectre.gateway.tools.report import report
-from spectre.gateway.tools.servers import PYTHON
+from spectre.gateway.tools import stream
+from spectre.gateway.tools.bench import counters, prompts
+from spectre.gateway.tools.bench.prompts import Prompt
+from spectre.gateway.tools.bench.report import report
+from spectre.gateway.tools.bench.trials import Side, Workload
+from spectre.gateway.tools.demo import machine
+from spectre.gateway.tools.demo.servers import PYTHON
 from spectre.gateway.tools.terminal import ToolError
-from spectre.gateway.tools.trials import Side, Workload
 
 ROOT = Path(__file__).parents[1]
 SOURCES = {
     "gateway/speculation/history.py": ("tenant", "owner"),
-    "gateway/endpoint.py": ("credentials", "authorization"),
+    "gateway/engines/endpoint.py": ("credentials", "authorization"),
 }
 USELESS = [*PYTHON, str(Path(__file__).with_name("useless.py"))]
 COLUMNS = ["Work", "Side", "Tokens/s", "Decode rate (95%)", "Worst group", "Tokens a step"]

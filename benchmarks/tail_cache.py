@@ -15,9 +15,9 @@ from pathlib import Path
 
 import aiohttp
 
-from spectre.gateway.drafters import sglang
-from spectre.gateway.drafters.base import Drafter, Request
-from spectre.gateway.endpoint import Endpoint
+from spectre.gateway.engines import sglang
+from spectre.gateway.engines.base import Drafter, Request
+from spectre.gateway.engines.endpoint import Endpoint
 from tests.engine.miniature import families, models
 from tests.engine.servers import Engine
 

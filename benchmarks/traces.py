@@ -12,7 +12,9 @@ import os
 from pathlib import Path
 
 from benchmarks import rig
-from spectre.gateway.tools import demo, models, prompts
+from spectre.gateway.tools.bench import prompts
+from spectre.gateway.tools.demo import command as demo
+from spectre.gateway.tools.demo import models
 from spectre.gateway.tools.terminal import note
 
 TEMPERATURE = 0.7

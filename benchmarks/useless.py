@@ -7,7 +7,7 @@ import sys
 from dataclasses import replace
 
 from spectre.gateway import cli
-from spectre.gateway.loan import Loan
+from spectre.gateway.runtime.pair import Loan
 
 draft = Loan.draft
 

@@ -15,13 +15,13 @@ from pathlib import Path
 
 import aiohttp
 
-from spectre.gateway.drafters import openai
-from spectre.gateway.drafters.base import Request
 from spectre.gateway.drafters.by_text import ByText
-from spectre.gateway.drafters.probe import probe
 from spectre.gateway.drafters.translated import Translated
 from spectre.gateway.drafters.windowed import Windowed
-from spectre.gateway.endpoint import Endpoint
+from spectre.gateway.engines import openai
+from spectre.gateway.engines.base import Request
+from spectre.gateway.engines.endpoint import Endpoint
+from spectre.gateway.engines.probe import probe
 from spectre.gateway.vocabulary.base import shared
 from spectre.gateway.vocabulary.load import load_vocabulary
 
@@ -76,7 +76,9 @@ async def run(args):
         if args.answers and args.answers.exists():
             answers = json.loads(args.answers.read_text())
         else:
-            lines = (files("spectre.gateway.tools") / "prompts.jsonl").read_text().splitlines()
+            lines = (
+                (files("spectre.gateway.tools.bench") / "prompts.jsonl").read_text().splitlines()
+            )
             prompts = [json.loads(line)["prompt"] for line in lines]
             answers = await record(session, args.target, target, prompts, args.tokens)
             if args.answers:

@@ -6,12 +6,18 @@ import sys
 from importlib.metadata import version
 
 COMMANDS = {
-    "serve": ("spectre.gateway.serve", "run the gateway"),
-    "check": ("spectre.gateway.tools.check", "probe a deployment's servers, and test its answers"),
-    "demo": ("spectre.gateway.tools.demo", "start real engines and a gateway on this machine"),
-    "bench": ("spectre.gateway.tools.bench", "measure a running deployment"),
-    "shadow": ("spectre.gateway.tools.shadow", "measure drafters on a log of answers"),
-    "plan": ("spectre.gateway.tools.plan", "predict a fleet's speed-up, by simulation"),
+    "serve": ("spectre.gateway.server.command", "run the gateway"),
+    "check": (
+        "spectre.gateway.tools.check.command",
+        "probe a deployment's servers, and test its answers",
+    ),
+    "demo": (
+        "spectre.gateway.tools.demo.command",
+        "start real engines and a gateway on this machine",
+    ),
+    "bench": ("spectre.gateway.tools.bench.command", "measure a running deployment"),
+    "shadow": ("spectre.gateway.tools.shadow.command", "measure drafters on a log of answers"),
+    "plan": ("spectre.gateway.tools.plan.command", "predict a fleet's speed-up, by simulation"),
 }
 
 

@@ -86,7 +86,7 @@ def test_the_wheel_holds_every_module_and_data_file_and_nothing_else(source, whe
     with zipfile.ZipFile(wheel) as archive:
         names = {name for name in archive.namelist() if ".dist-info/" not in name}
     assert names == {f"spectre/{path}" for path in shipped_files(source)}
-    assert "spectre/gateway/tools/prompts.jsonl" in names
+    assert "spectre/gateway/tools/bench/prompts.jsonl" in names
 
 
 @pytest.mark.parametrize("origin", ["wheel", "git"])

@@ -7,7 +7,7 @@ from functools import cache
 from importlib import metadata
 from pathlib import Path
 
-from spectre.gateway.tools import machine
+from spectre.gateway.tools.demo import machine
 
 ROOT = Path(__file__).resolve().parents[2]
 PACKAGES = ("sglang", "sglang-kernel", "flashinfer-python", "torch", "triton", "transformers")

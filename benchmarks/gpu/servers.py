@@ -18,10 +18,10 @@ from benchmarks import results
 from benchmarks.gpu import host, model, report
 from benchmarks.gpu.tail import Tail
 from benchmarks.ports import free_port
-from spectre.gateway.tools import launch, machine
-from spectre.gateway.tools.machine import HOST
-from spectre.gateway.tools.models import DTYPE_BYTES
-from spectre.gateway.tools.servers import PYTHON, Server
+from spectre.gateway.tools.demo import launch, machine
+from spectre.gateway.tools.demo.machine import HOST
+from spectre.gateway.tools.demo.models import DTYPE_BYTES
+from spectre.gateway.tools.demo.servers import PYTHON, Server
 
 LINK_SECONDS = 60
 SIDES = {"stock": [], "plugin": ["--speculative-algorithm", "SPECTRE"]}

@@ -8,8 +8,8 @@ from benchmarks import results
 from benchmarks.gpu import client, host, model, report
 from benchmarks.gpu.servers import Pair, start_pair
 from benchmarks.gpu.tail import Tail
-from spectre.gateway.endpoint import Endpoint
-from spectre.gateway.tools import counters
+from spectre.gateway.engines.endpoint import Endpoint
+from spectre.gateway.tools.bench import counters
 
 ACCEPTANCE = 0.76
 CALL_MS = (1.5, 1.2)  # assumed for a small model on a GPU of its own: a call, and each token

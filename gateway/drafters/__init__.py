@@ -1,1 +1,1 @@
-"""Tails as drafters: one small interface, one file for each engine."""
+"""Wrappers around an engine's drafter: they compress, translate, window and chunk its context."""

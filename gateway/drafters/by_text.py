@@ -4,16 +4,22 @@ import asyncio
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ..vocabulary.base import Vocabulary
-from ..vocabulary.bridge import Bridge, to_text, to_vocabulary, turn_end
-from ..vocabulary.excerpt import Excerpt
-from ..vocabulary.healing import Habits, encode_draft, hold_back, learn_habits, spent_on
-from ..vocabulary.incremental import Spelling
-from ..vocabulary.probes import learn_template
-from ..vocabulary.prompts import Prompt, Prompts
-from ..vocabulary.template import BOS
-from ..vocabulary.together import together
-from .base import Completion, DraftRejected, Engine, Guess, Request
+from spectre.gateway.engines.base import Completion, DraftRejected, Engine, Guess, Request
+from spectre.gateway.vocabulary.base import Vocabulary
+from spectre.gateway.vocabulary.bridge import Bridge, to_text, to_vocabulary, turn_end
+from spectre.gateway.vocabulary.excerpt import Excerpt
+from spectre.gateway.vocabulary.healing import (
+    Habits,
+    encode_draft,
+    hold_back,
+    learn_habits,
+    spent_on,
+)
+from spectre.gateway.vocabulary.incremental import Spelling
+from spectre.gateway.vocabulary.probes import learn_template
+from spectre.gateway.vocabulary.prompts import Prompt, Prompts
+from spectre.gateway.vocabulary.template import BOS
+from spectre.gateway.vocabulary.together import together
 
 MAX_REFUSALS = 4  # in a row; after these, the length is not what the tail minds
 LONGEST_TOKEN = 128  # characters

@@ -7,13 +7,12 @@ from dataclasses import dataclass
 from itertools import islice
 
 from spectre.compression.head_tail import head_and_tail
-
-from ..speculation.lookup import SharedTokens
-from ..tasks import spawn
-from ..vocabulary.base import Vocabulary
-from .allowance import LADDER, SHORT, Pace, allowance
-from .base import Drafter, Guess, Request
-from .compressor import Compressor
+from spectre.gateway.drafters.compressor import Compressor
+from spectre.gateway.drafters.prompt_budget import LADDER, SHORT, Pace, allowance
+from spectre.gateway.engines.base import Drafter, Guess, Request
+from spectre.gateway.speculation.lookup import SharedTokens
+from spectre.gateway.tasks import spawn
+from spectre.gateway.vocabulary.base import Vocabulary
 
 __all__ = ["Compressed", "Compressor", "Pace"]
 

@@ -9,10 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
 from spectre.compression.head_tail import head_and_tail
-
-from .. import config
-from ..speculation.lookup import SharedTokens
-from ..vocabulary.base import Vocabulary
+from spectre.gateway.config import schema
+from spectre.gateway.speculation.lookup import SharedTokens
+from spectre.gateway.vocabulary.base import Vocabulary
 
 if TYPE_CHECKING:
     from spectre.compression.lingua import Lingua
@@ -29,7 +28,7 @@ Key = tuple[bytes, int, str | None]  # the prompt's hash, the budget and the cac
 class Compressor:
     """One for each target model."""
 
-    def __init__(self, settings: config.Compression) -> None:
+    def __init__(self, settings: schema.Compression) -> None:
         self.settings = settings
         self._quick = ThreadPoolExecutor(1, "compression")
         self._slow = ThreadPoolExecutor(1, "llmlingua")

@@ -7,11 +7,11 @@ from itertools import chain
 
 from msgspec import structs
 
-from ..vocabulary.base import Vocabulary
-from ..vocabulary.id_map import IdMap, learn_id_map
-from ..vocabulary.prompts import Prompt, Prompts
-from ..vocabulary.together import together
-from .base import Drafter, DrafterError, Guess, Request
+from spectre.gateway.engines.base import Drafter, DrafterError, Guess, Request
+from spectre.gateway.vocabulary.base import Vocabulary
+from spectre.gateway.vocabulary.id_map import IdMap, learn_id_map
+from spectre.gateway.vocabulary.prompts import Prompt, Prompts
+from spectre.gateway.vocabulary.together import together
 
 
 @dataclass(slots=True)

@@ -7,13 +7,19 @@ from dataclasses import dataclass, field, replace
 
 from msgspec import structs
 
-from ..vocabulary.base import Vocabulary
-from ..vocabulary.bridge import Bridge, to_vocabulary
-from ..vocabulary.healing import Habits, carry_runners_up, encode_draft, learn_habits, spent_on
-from ..vocabulary.incremental import Encoding, Spelling, encode_settled
-from ..vocabulary.prompts import Prompt, Prompts
-from ..vocabulary.together import together
-from .base import Drafter, DrafterError, Guess, Request
+from spectre.gateway.engines.base import Drafter, DrafterError, Guess, Request
+from spectre.gateway.vocabulary.base import Vocabulary
+from spectre.gateway.vocabulary.bridge import Bridge, to_vocabulary
+from spectre.gateway.vocabulary.healing import (
+    Habits,
+    carry_runners_up,
+    encode_draft,
+    learn_habits,
+    spent_on,
+)
+from spectre.gateway.vocabulary.incremental import Encoding, Spelling, encode_settled
+from spectre.gateway.vocabulary.prompts import Prompt, Prompts
+from spectre.gateway.vocabulary.together import together
 
 MAX_STRETCH = 3  # tokens of the tail's that are drafted for one of the target's
 

@@ -6,9 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from spectre.compression.head_tail import HEAD_SHARE
-
-from .base import Drafter, Guess, Request
-from .calls import shared
+from spectre.gateway.engines.base import Drafter, Guess, Request
+from spectre.gateway.engines.common import shared
 
 # How much of the window a context fills after a cut. The rest is for the answer: each further
 # cut costs the tail a prefill.

@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Mapping
 from typing import Literal, NamedTuple
 
-from spectre.gateway.config import Model
-from spectre.gateway.ledger import Counts
+from spectre.gateway.config.schema import Model
 from spectre.gateway.page import advice, figures
-from spectre.gateway.status import Status
+from spectre.gateway.runtime.step_counters import Counts
+from spectre.gateway.server.peers import Status
 
 GAIN = 1.05  # less than this cannot be told from noise
 LOSS = 0.95

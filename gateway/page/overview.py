@@ -4,8 +4,7 @@ import asyncio
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 
-from spectre.gateway.config import Config, Model
-from spectre.gateway.ledger import Counts, no_counts
+from spectre.gateway.config.schema import Config, Model
 from spectre.gateway.page import advice, figures
 from spectre.gateway.page.explain import explain, faults
 from spectre.gateway.page.history import (
@@ -17,8 +16,9 @@ from spectre.gateway.page.history import (
     tail_key,
     total,
 )
-from spectre.gateway.speculation.track import LOOKUP
-from spectre.gateway.status import Status
+from spectre.gateway.runtime.step_counters import Counts, no_counts
+from spectre.gateway.server.peers import Status
+from spectre.gateway.speculation.sequence import LOOKUP
 
 MINUTE = 60 // SLOT_SECONDS + 1  # slots, the last of which has only begun
 _SHOWN = ("name", "url", "engine", "plugin", "path", "load", "lend", "problem")

@@ -11,7 +11,7 @@ from spectre.gateway.page import history
 from spectre.gateway.page.history import History, model_key, pair_key, slot_at, tail_key
 
 if TYPE_CHECKING:
-    from spectre.gateway.server import Gateway
+    from spectre.gateway.server.app import Gateway
 
 _Totals = dict[str, float]
 

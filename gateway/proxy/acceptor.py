@@ -11,7 +11,7 @@ from collections.abc import Callable
 
 from spectre.gateway.proxy.client import Client
 from spectre.gateway.proxy.connections import Connections
-from spectre.gateway.proxy.shortage import shortage
+from spectre.gateway.shortage import shortage
 from spectre.gateway.tasks import spawn
 
 _AT_ONCE = 16  # in one turn of the loop

@@ -5,8 +5,8 @@ from typing import Any
 
 from aiohttp import web
 
-from spectre.gateway.config import Config
-from spectre.gateway.drafters.base import DRAFT_PRIORITY
+from spectre.gateway.config.schema import Config
+from spectre.gateway.engines.base import DRAFT_PRIORITY
 from spectre.gateway.proxy.admin_routes import is_admin
 from spectre.gateway.proxy.envelope import Envelope
 from spectre.gateway.proxy.errors import GatewayError

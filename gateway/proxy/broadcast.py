@@ -12,7 +12,7 @@ from spectre.gateway.causes import describe
 from spectre.gateway.proxy.errors import GatewayError
 from spectre.gateway.proxy.inquiry import TIMEOUT_SECONDS, cors_headers
 from spectre.gateway.proxy.replica import Replica
-from spectre.gateway.proxy.shortage import shortage
+from spectre.gateway.shortage import shortage
 
 _MAX_KEPT = 1 << 20  # of one replica's answer
 _MAX_QUOTED = 200

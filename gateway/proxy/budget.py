@@ -6,9 +6,9 @@ import contextlib
 from aiohttp import HttpVersion11, web
 from aiohttp.http import HttpProcessingError
 
-from spectre.gateway.config import Limits
-from spectre.gateway.metrics import Metrics
+from spectre.gateway.config.schema import Limits
 from spectre.gateway.proxy.errors import GatewayError
+from spectre.gateway.proxy.metrics import Metrics
 
 BODY_SILENCE_SECONDS = 60.0
 _SMALL_PIECE = 16 << 10  # one under this grows by the next, so that a trickle makes no long list

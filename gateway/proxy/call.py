@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, cast
 
 from aiohttp import web
 
-from spectre.gateway.note import Note
 from spectre.gateway.proxy.budget import Budget, Upload
 from spectre.gateway.proxy.client import Client
 from spectre.gateway.proxy.meter import Meter
@@ -15,9 +14,10 @@ from spectre.gateway.proxy.relay import Outcome
 from spectre.gateway.proxy.replica import Replica
 from spectre.gateway.proxy.routes import Route
 from spectre.gateway.proxy.wire import Head
+from spectre.gateway.runtime.request_hints import Note
+from spectre.gateway.runtime.tail_queue import Turnstile
 from spectre.gateway.shadow.tap import Tap
-from spectre.gateway.speculation.allowance import Native
-from spectre.gateway.turnstile import Turnstile
+from spectre.gateway.speculation.lending.slowdown_budget import Native
 
 if TYPE_CHECKING:
     from spectre.gateway.proxy.handler import Proxy

@@ -9,11 +9,11 @@ from functools import partial
 import aiohttp
 
 from spectre.gateway.causes import describe
-from spectre.gateway.config import Config, Model
-from spectre.gateway.endpoint import Endpoint
-from spectre.gateway.metrics import Metrics
+from spectre.gateway.config.schema import Config, Model
+from spectre.gateway.engines.endpoint import Endpoint
 from spectre.gateway.proxy.balance import Balancer
 from spectre.gateway.proxy.errors import unknown_model
+from spectre.gateway.proxy.metrics import Metrics
 from spectre.gateway.proxy.replica import Replica, endpoint_of
 from spectre.gateway.proxy.resolve import is_address, resolve
 from spectre.gateway.tasks import keep_running

@@ -10,11 +10,8 @@ import aiohttp
 from aiohttp import web
 
 from spectre.engine_patches.protocol import TAG_HEADER
-from spectre.gateway.accelerator import Accelerator
 from spectre.gateway.causes import describe
-from spectre.gateway.config import Config
-from spectre.gateway.metrics import Metrics
-from spectre.gateway.note import Note
+from spectre.gateway.config.schema import Config
 from spectre.gateway.proxy import broadcast, catalog, headers
 from spectre.gateway.proxy.access import Access, refuse_draft_priority
 from spectre.gateway.proxy.budget import Budget
@@ -25,14 +22,17 @@ from spectre.gateway.proxy.envelope import Envelope, EnvelopeReader
 from spectre.gateway.proxy.errors import GatewayError
 from spectre.gateway.proxy.fleet import Fleet, Service
 from spectre.gateway.proxy.inquiry import Inquiry
+from spectre.gateway.proxy.metrics import Metrics
 from spectre.gateway.proxy.relay import Outcome, Relay
 from spectre.gateway.proxy.replica import Replica
 from spectre.gateway.proxy.responses import Responses
 from spectre.gateway.proxy.routes import Kind, classify
-from spectre.gateway.proxy.shortage import shortage
 from spectre.gateway.proxy.upstream import Upstream
+from spectre.gateway.runtime.manager import Accelerator
+from spectre.gateway.runtime.request_hints import Note
 from spectre.gateway.shadow.exchange import MAX_BYTES as MAX_TAPPED
 from spectre.gateway.shadow.shadows import Shadows
+from spectre.gateway.shortage import shortage
 
 logger = logging.getLogger("spectre.proxy")
 access_log = logging.getLogger("spectre.access")

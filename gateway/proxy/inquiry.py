@@ -9,7 +9,7 @@ from aiohttp import web
 from spectre.gateway.proxy.access import Access
 from spectre.gateway.proxy.replica import Replica, read_some
 from spectre.gateway.proxy.routes import Kind, Route
-from spectre.gateway.proxy.shortage import shortage
+from spectre.gateway.shortage import shortage
 
 TIMEOUT_SECONDS = 5.0
 _ORDINARY = Route("other", Kind.PLAIN)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from time import monotonic
 
-from spectre.gateway.metrics import Latencies
+from spectre.gateway.proxy.metrics import Latencies
 
 _STREAMS = (b"text/event-stream", b"application/x-ndjson")
 # These two announce an answer before the model has run.

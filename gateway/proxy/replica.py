@@ -8,11 +8,11 @@ import aiohttp
 import msgspec
 
 from spectre.gateway.causes import describe
-from spectre.gateway.config import Address, Model, Url
-from spectre.gateway.endpoint import Endpoint
-from spectre.gateway.proxy.shortage import shortage
+from spectre.gateway.config.schema import Address, Model, Url
+from spectre.gateway.config.tls import client_context
+from spectre.gateway.engines.endpoint import Endpoint
 from spectre.gateway.proxy.upstream import Pool
-from spectre.gateway.tls import client_context
+from spectre.gateway.shortage import shortage
 
 logger = logging.getLogger("spectre.proxy")
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from .exchange import MAX_CHARACTERS, MAX_TOKENS
+from spectre.gateway.shadow.exchange import MAX_CHARACTERS, MAX_TOKENS
 
 MAX_CALLS = 64
 

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from itertools import groupby
 
-from .messages import (
+from spectre.gateway.shadow.messages import (
     Json,
     content_of,
     function,

@@ -6,9 +6,9 @@ The types name only what is read, so the rest of a large body is skipped and nev
 import msgspec
 from msgspec import Raw, Struct
 
-from .answer import Answer
-from .exchange import MAX_CHARACTERS, MAX_TOKENS, Ids, Skip
-from .responses import custom_arguments
+from spectre.gateway.shadow.answer import Answer
+from spectre.gateway.shadow.exchange import MAX_CHARACTERS, MAX_TOKENS, Ids, Skip
+from spectre.gateway.shadow.responses import custom_arguments
 
 _FAILED = ("abort", "error", "failed", "cancelled")
 _REASONING_DELTAS = ("response.reasoning_text.delta", "response.reasoning_summary_text.delta")

@@ -12,8 +12,8 @@ import time
 
 import msgspec
 
-from .. import tasks
-from ..speculation.profile import Profile
+from spectre.gateway import tasks
+from spectre.gateway.speculation.profile import Profile
 
 logger = logging.getLogger(__name__)
 
@@ -75,7 +75,7 @@ class Forecast:
 
 
 def main() -> None:
-    from ..simulation.predict import speed_up
+    from spectre.gateway.simulation.predict import speed_up
 
     os.nice(5)
     print(speed_up(*msgspec.json.decode(sys.stdin.buffer.read(), type=tuple[Profile, int])))

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable
 from typing import TypeVar, cast
 
-from .exchange import Skip
+from spectre.gateway.shadow.exchange import Skip
 
 INLINE_BYTES = 16 << 10  # of any JSON: about a millisecond
 RUN_SECONDS = 60.0

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from itertools import accumulate
 from statistics import fmean, linear_regression, median, median_low
 
-from ..speculation.profile import CallTime, Profile
-from .tap import Timing
+from spectre.gateway.shadow.tap import Timing
+from spectre.gateway.speculation.profile import CallTime, Profile
 
 KEPT = 96  # times of one kind: the newest
 LEAST_GAPS = 4  # of one answer at one load

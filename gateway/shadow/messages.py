@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from .exchange import Skip
+from spectre.gateway.shadow.exchange import Skip
 
 Json = dict[str, Any]
 

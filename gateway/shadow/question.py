@@ -8,9 +8,9 @@ from typing import Any
 
 import msgspec
 
-from . import anthropic, responses
-from .exchange import Ids, Skip
-from .messages import Json, text_of
+from spectre.gateway.shadow import anthropic, responses
+from spectre.gateway.shadow.exchange import Ids, Skip
+from spectre.gateway.shadow.messages import Json, text_of
 
 _AS_CHAT = {"/v1/messages": anthropic.as_chat, "/v1/responses": responses.as_chat}
 ROUTES = ("/v1/chat/completions", "/v1/completions", "/generate", "/invocations", *_AS_CHAT)

@@ -9,14 +9,22 @@ from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from ..caller import Caller
-from ..draft_metrics import DraftMetrics
-from ..loan import Loan, Pairing
-from ..speculation.messages import Ask, Call, CallFailed, Drafted, Event, Reply, Settings
-from ..speculation.planner import Planner
-from ..vocabulary.base import shared
-from .measures import Findings, TargetPace
-from .tokens import Sample
+from spectre.gateway.runtime.dispatch import Caller
+from spectre.gateway.runtime.metrics import DraftMetrics
+from spectre.gateway.runtime.pair import Loan, Pairing
+from spectre.gateway.shadow.measures import Findings, TargetPace
+from spectre.gateway.shadow.tokens import Sample
+from spectre.gateway.speculation.messages import (
+    Ask,
+    Call,
+    CallFailed,
+    Drafted,
+    Event,
+    Reply,
+    Settings,
+)
+from spectre.gateway.speculation.planner import Planner
+from spectre.gateway.vocabulary.base import shared
 
 LENGTHS = (3, 2, 5)  # in turn, which tells a call's overhead from a token's time
 MAX_BATCH = 8

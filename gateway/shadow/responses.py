@@ -4,8 +4,8 @@ import json
 from collections.abc import Iterator
 from itertools import groupby
 
-from .exchange import Skip
-from .messages import (
+from spectre.gateway.shadow.exchange import Skip
+from spectre.gateway.shadow.messages import (
     Json,
     content_of,
     function,

@@ -9,22 +9,22 @@ from typing import Any
 
 import msgspec
 
-from .. import tasks
-from ..accelerator import Accelerator, Shadowed
-from ..loan import Pairing, sharing, translating
-from ..speculation.profile import Profile
-from ..tails import TailWatch
-from ..vocabulary_watch import LOADING
-from .answer import Answer
-from .exchange import MAX_BYTES, Reason, Skip
-from .forecast import Forecast
-from .helper import Helper
-from .measures import Findings, TargetPace
-from .metrics import ShadowMetrics
-from .question import ROUTES, Question, parse_question
-from .replay import Replay, Walk
-from .tap import Tap, Timing
-from .tokens import Sample, Source, TargetTokens
+from spectre.gateway import tasks
+from spectre.gateway.runtime.manager import Accelerator, Shadowed
+from spectre.gateway.runtime.pair import Pairing, sharing, translating
+from spectre.gateway.runtime.tail_replica import TailWatch
+from spectre.gateway.shadow.answer import Answer
+from spectre.gateway.shadow.exchange import MAX_BYTES, Reason, Skip
+from spectre.gateway.shadow.forecast import Forecast
+from spectre.gateway.shadow.helper import Helper
+from spectre.gateway.shadow.measures import Findings, TargetPace
+from spectre.gateway.shadow.metrics import ShadowMetrics
+from spectre.gateway.shadow.question import ROUTES, Question, parse_question
+from spectre.gateway.shadow.replay import Replay, Walk
+from spectre.gateway.shadow.tap import Tap, Timing
+from spectre.gateway.shadow.tokens import Sample, Source, TargetTokens
+from spectre.gateway.speculation.profile import Profile
+from spectre.gateway.vocabulary.loader import LOADING
 
 logger = logging.getLogger(__name__)
 

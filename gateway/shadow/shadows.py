@@ -6,13 +6,13 @@ from typing import Any
 
 from prometheus_client import CollectorRegistry
 
-from ..accelerator import Accelerator, Shadowed
-from .exchange import Reason
-from .measures import TargetPace
-from .metrics import ShadowMetrics
-from .shadow import Shadow
-from .tap import Tap
-from .tokens import Source
+from spectre.gateway.runtime.manager import Accelerator, Shadowed
+from spectre.gateway.shadow.exchange import Reason
+from spectre.gateway.shadow.measures import TargetPace
+from spectre.gateway.shadow.metrics import ShadowMetrics
+from spectre.gateway.shadow.shadow import Shadow
+from spectre.gateway.shadow.tap import Tap
+from spectre.gateway.shadow.tokens import Source
 
 
 class Shadows:

@@ -4,10 +4,10 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from ..vocabulary.reasoning import KNOWN, THINK, Marks
-from .answer import Answer, ToolCall
-from .template import Template
-from .tool_markup import ToolMarkup, parse_arguments
+from spectre.gateway.shadow.answer import Answer, ToolCall
+from spectre.gateway.shadow.template import Template
+from spectre.gateway.shadow.tool_markup import ToolMarkup, parse_arguments
+from spectre.gateway.vocabulary.reasoning import KNOWN, THINK, Marks
 
 _BY_TAG = {marks.tag.decode(): marks for marks in KNOWN}
 _HARMONY = _BY_TAG["<|channel|>"]

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from time import monotonic
 
-from .answer import Answer
-from .events import Reader
-from .exchange import MAX_BYTES, MAX_TOKENS, Skip
+from spectre.gateway.shadow.answer import Answer
+from spectre.gateway.shadow.events import Reader
+from spectre.gateway.shadow.exchange import MAX_BYTES, MAX_TOKENS, Skip
 
 
 @dataclass

@@ -9,14 +9,14 @@ import aiohttp
 import msgspec
 from msgspec import Raw
 
-from ..drafters.base import DraftRejected, Engine
-from ..drafters.http import NotOffered, fetch, read
-from ..endpoint import Endpoint
-from ..vocabulary.base import Vocabulary
-from .exchange import Skip
-from .helper import Helper
-from .messages import Json, text_of
-from .question import parse_ids
+from spectre.gateway.engines.base import DraftRejected, Engine
+from spectre.gateway.engines.endpoint import Endpoint
+from spectre.gateway.engines.http import NotOffered, fetch, read
+from spectre.gateway.shadow.exchange import Skip
+from spectre.gateway.shadow.helper import Helper
+from spectre.gateway.shadow.messages import Json, text_of
+from spectre.gateway.shadow.question import parse_ids
+from spectre.gateway.vocabulary.base import Vocabulary
 
 REFUSALS = DraftRejected, NotOffered
 

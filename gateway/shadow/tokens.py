@@ -9,22 +9,21 @@ from dataclasses import dataclass
 import aiohttp
 
 from spectre.engine_patches.protocol import FINGERPRINT_TEXT, fingerprint
-
-from ..config import EngineKind
-from ..drafters.base import DrafterError, DraftRejected, Engine
-from ..drafters.http import ServerFault
-from ..drafters.probe import probe
-from ..endpoint import Endpoint
-from ..speculation.lookup import Lookup
-from ..vocabulary.base import Vocabulary, VocabularyError
-from ..vocabulary.load import load_files, load_vocabulary
-from ..vocabulary_watch import VocabularyWatch
-from .answer import Answer
-from .exchange import MAX_TOKENS, Skip
-from .helper import Helper
-from .question import Question
-from .spelling import Speller
-from .template import Template
+from spectre.gateway.config.schema import EngineKind
+from spectre.gateway.engines.base import DrafterError, DraftRejected, Engine
+from spectre.gateway.engines.endpoint import Endpoint
+from spectre.gateway.engines.http import ServerFault
+from spectre.gateway.engines.probe import probe
+from spectre.gateway.shadow.answer import Answer
+from spectre.gateway.shadow.exchange import MAX_TOKENS, Skip
+from spectre.gateway.shadow.helper import Helper
+from spectre.gateway.shadow.question import Question
+from spectre.gateway.shadow.spelling import Speller
+from spectre.gateway.shadow.template import Template
+from spectre.gateway.speculation.lookup import Lookup
+from spectre.gateway.vocabulary.base import Vocabulary, VocabularyError
+from spectre.gateway.vocabulary.load import load_files, load_vocabulary
+from spectre.gateway.vocabulary.loader import VocabularyWatch
 
 RECHECK_SECONDS = 30.0  # a target can restart with another model
 RETRY_SECONDS = (0.25, 1.0)  # after the first and the second failure to tokenize

@@ -10,13 +10,13 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from ..drafters.http import ServerFault
-from ..vocabulary.base import shared
-from ..vocabulary.reasoning import TAG
-from .answer import ToolCall
-from .exchange import Skip
-from .messages import Json, function, tool_call, tool_result
-from .template import Template
+from spectre.gateway.engines.http import ServerFault
+from spectre.gateway.shadow.answer import ToolCall
+from spectre.gateway.shadow.exchange import Skip
+from spectre.gateway.shadow.messages import Json, function, tool_call, tool_result
+from spectre.gateway.shadow.template import Template
+from spectre.gateway.vocabulary.base import shared
+from spectre.gateway.vocabulary.reasoning import TAG
 
 _SAID, _NEXT = "Probe1probe", "Probe2probe"
 _ASKED: Json = {"role": "user", "content": "Probe0probe"}

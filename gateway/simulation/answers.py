@@ -6,7 +6,7 @@ from functools import lru_cache
 from statistics import fmean
 from typing import NamedTuple
 
-from ..speculation.messages import Ask, Reply
+from spectre.gateway.speculation.messages import Ask, Reply
 
 VOCAB_SIZE = 50_000
 WRONG = VOCAB_SIZE - 1  # in no answer, and nor is the one before it

@@ -5,9 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from spectre.engine_patches.protocol import Closed, Commit, Draft, Opened, Sampling, Step, Verdict
-
-from ..speculation.policy import is_padded
-from .answers import Answer
+from spectre.gateway.simulation.answers import Answer
+from spectre.gateway.speculation.policy import is_padded
 
 Told = list[Opened | Verdict | Closed]
 

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from ..speculation.lender import Terms
-from ..speculation.messages import Settings
-from ..speculation.profile import CallTime, Profile
-from .answers import answers
-from .clock import Clock
-from .tail import Tail
-from .target import Target
+from spectre.gateway.simulation.answers import answers
+from spectre.gateway.simulation.clock import Clock
+from spectre.gateway.simulation.tail import Tail
+from spectre.gateway.simulation.target import Target
+from spectre.gateway.speculation.lending.scheduler import Terms
+from spectre.gateway.speculation.messages import Settings
+from spectre.gateway.speculation.profile import CallTime, Profile
 
 WARM_UP_ROUNDS = 60  # in which the core learns the times, as a gateway does when it starts
 LEAST_ROUNDS, STREAM_ROUNDS = 96, 600  # for each target, and for all streams together

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from fractions import Fraction
 from math import gcd, sqrt
 
-from ..speculation.profile import Profile
-from .predict import Fleet, simulate
+from spectre.gateway.simulation.predict import Fleet, simulate
+from spectre.gateway.speculation.profile import Profile
 
 ENOUGH = 0.9  # of the gain that any number of tails would give
 NO_GAIN = 1.05

@@ -5,11 +5,11 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import cache
 
-from ..speculation.allowance import IDLE_SECONDS, Native
-from ..speculation.lender import LENT_SHARE, Lender, Terms, Ticket
-from ..speculation.messages import Offer
-from ..speculation.profile import Profile
-from .clock import Clock
+from spectre.gateway.simulation.clock import Clock
+from spectre.gateway.speculation.lending.scheduler import LENT_SHARE, Lender, Terms, Ticket
+from spectre.gateway.speculation.lending.slowdown_budget import IDLE_SECONDS, Native
+from spectre.gateway.speculation.messages import Offer
+from spectre.gateway.speculation.profile import Profile
 
 NATIVE_TOKENS = 64  # in each answer to its own user
 

@@ -6,10 +6,13 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from spectre.engine_patches.protocol import Draft, Step, Verdict
-
-from ..speculation.core import Core
-from ..speculation.lender import Ticket
-from ..speculation.messages import (
+from spectre.gateway.simulation.answers import VOCAB_SIZE, Answer
+from spectre.gateway.simulation.clock import Clock
+from spectre.gateway.simulation.engine import Engine, Told
+from spectre.gateway.simulation.tail import Tail
+from spectre.gateway.speculation.controller import Core
+from spectre.gateway.speculation.lending.scheduler import Ticket
+from spectre.gateway.speculation.messages import (
     Call,
     Cancel,
     Drafted,
@@ -20,13 +23,9 @@ from ..speculation.messages import (
     Settings,
     TailsChanged,
 )
-from ..speculation.planner import Planner
-from ..speculation.policy import is_padded
-from ..speculation.profile import Profile
-from .answers import VOCAB_SIZE, Answer
-from .clock import Clock
-from .engine import Engine, Told
-from .tail import Tail
+from spectre.gateway.speculation.planner import Planner
+from spectre.gateway.speculation.policy import is_padded
+from spectre.gateway.speculation.profile import Profile
 
 JITTER = 0.03  # of a step's time
 ROW_BUDGET = 640  # the plugin's, for a padded step with drafts

@@ -6,11 +6,11 @@ from itertools import takewhile
 
 from msgspec.structs import replace
 
-from . import rejections
-from .messages import Ask, Call, Cancel, Drafted, Reply, Tally
-from .planner import Planner
-from .track import Track, rest_of
-from .wants import Want
+from spectre.gateway.speculation import rejections
+from spectre.gateway.speculation.lookahead import Want
+from spectre.gateway.speculation.messages import Ask, Call, Cancel, Drafted, Reply, Tally
+from spectre.gateway.speculation.planner import Planner
+from spectre.gateway.speculation.sequence import Track, rest_of
 
 
 @dataclass(slots=True)

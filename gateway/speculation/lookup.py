@@ -10,7 +10,7 @@ from functools import cached_property
 from sys import byteorder, maxunicode
 from typing import NamedTuple, Self
 
-from .search_budget import SearchBudget
+from spectre.gateway.speculation.search_budget import SearchBudget
 
 MAX_SOUGHT = 24  # tokens; a longer match is no surer
 LONG_MATCH = 8  # where one of these breaks, the answer may be editing a text that it copies

@@ -6,8 +6,7 @@ from typing import Literal
 from msgspec import Struct
 
 from spectre.engine_patches.protocol import Closed, Draft, Opened, Verdict
-
-from .lender import Ticket
+from spectre.gateway.speculation.lending.scheduler import Ticket
 
 Mode = Literal["auto", "hybrid", "ordinary", "parallel"]
 

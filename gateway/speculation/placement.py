@@ -8,9 +8,9 @@ from collections import Counter
 from collections.abc import Iterable
 from zlib import crc32
 
-from .messages import Offer
-from .planner import Planner
-from .track import Track
+from spectre.gateway.speculation.messages import Offer
+from spectre.gateway.speculation.planner import Planner
+from spectre.gateway.speculation.sequence import Track
 
 SETTLE_ROUNDS = 16  # between two looks for a better tail
 CLEARLY = 1.15  # how much more a move has to promise

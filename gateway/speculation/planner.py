@@ -5,16 +5,15 @@ from itertools import accumulate
 from operator import mul
 
 from spectre.engine_patches.protocol import MAX_DRAFT_TOKENS, Commit, Step
-
-from . import policy
-from .estimates import StepTime
-from .guessing import Guesser
-from .history import History
-from .messages import Offer, Settings
-from .profile import CallTime, Profile
-from .records import FIRST_ACCEPTANCE, TailRecord
-from .search_budget import SearchBudget
-from .track import Hint, Track
+from spectre.gateway.speculation import policy
+from spectre.gateway.speculation.estimates import StepTime
+from spectre.gateway.speculation.history import History
+from spectre.gateway.speculation.messages import Offer, Settings
+from spectre.gateway.speculation.profile import CallTime, Profile
+from spectre.gateway.speculation.proposer import Guesser
+from spectre.gateway.speculation.records import FIRST_ACCEPTANCE, TailRecord
+from spectre.gateway.speculation.search_budget import SearchBudget
+from spectre.gateway.speculation.sequence import Hint, Track
 
 FIRST_LENGTH = 3
 UNTRIED = 1e9  # the promise of a tail of which too little is known, so that it gets tried

@@ -6,7 +6,7 @@ from itertools import accumulate
 from math import ceil
 from operator import mul
 
-from .messages import Mode
+from spectre.gateway.speculation.messages import Mode
 
 MARGIN = 1.02  # drafting has to promise this much over plain decoding
 ON_TIME = 0.93  # of a step: a call that is expected to take longer often misses it

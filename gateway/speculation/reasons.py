@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Literal
 
-from .messages import Offer
-from .planner import Planner
-from .track import Track
+from spectre.gateway.speculation.messages import Offer
+from spectre.gateway.speculation.planner import Planner
+from spectre.gateway.speculation.sequence import Track
 
 Reason = Literal[
     "not_announced",

@@ -1,8 +1,8 @@
 """What one target has learned about one tail. It outlives links, reloads and the tail's faults."""
 
-from .chances import Chances
-from .estimates import Acceptance, DraftTime
-from .track import Track
+from spectre.gateway.speculation.calibration import Chances
+from spectre.gateway.speculation.estimates import Acceptance, DraftTime
+from spectre.gateway.speculation.sequence import Track
 
 FIRST_ACCEPTANCE = 0.7
 PRIOR_WEIGHT = 24  # tokens of a sequence's own that count as much as all other sequences

@@ -6,8 +6,8 @@ sequence is alone in one. It then stays off that tail for a while, and the other
 
 from collections.abc import Sequence
 
-from .messages import Call
-from .track import Track
+from spectre.gateway.speculation.messages import Call
+from spectre.gateway.speculation.sequence import Track
 
 FIRST_PAUSE, LAST_PAUSE = 8, 512  # tokens of its answer, doubling with each rejection
 

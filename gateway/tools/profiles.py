@@ -7,12 +7,12 @@ import aiohttp
 import msgspec
 from msgspec.structs import replace
 
-from spectre.gateway.endpoint import Endpoint
+from spectre.gateway.engines.endpoint import Endpoint
 from spectre.gateway.speculation.profile import FORMAT, Profile
-from spectre.gateway.tools import counters
-from spectre.gateway.tools.figures import figures
+from spectre.gateway.tools.bench import counters
+from spectre.gateway.tools.bench.figures import figures
+from spectre.gateway.tools.bench.trials import Side
 from spectre.gateway.tools.terminal import ToolError
-from spectre.gateway.tools.trials import Side
 
 MAX_BYTES = 1 << 20
 LEAST_BUSY = 0.25  # of the tail's time; with less, its effect on the target is lost in the noise

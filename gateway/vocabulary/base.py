@@ -7,7 +7,7 @@ from itertools import takewhile
 from operator import eq
 from typing import Any, Protocol
 
-from .template import Template
+from spectre.gateway.vocabulary.template import Template
 
 Message = Mapping[str, Any]
 

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple
 
-from ..drafters.base import DrafterError
-from .base import Vocabulary, VocabularyError
-from .reasoning import KNOWN, Marks
-from .template import TRANSCRIPT, Template, Turn
-from .token_map import TokenMap
+from spectre.gateway.engines.base import DrafterError
+from spectre.gateway.vocabulary.base import Vocabulary, VocabularyError
+from spectre.gateway.vocabulary.reasoning import KNOWN, Marks
+from spectre.gateway.vocabulary.template import TRANSCRIPT, Template, Turn
+from spectre.gateway.vocabulary.token_map import TokenMap
 
 SLICE = 4096  # tokens between two turns of the event loop
 MESSAGE = 64  # tokens that take as long as one more message does

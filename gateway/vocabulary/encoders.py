@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Protocol
 
-from .base import VocabularyError
+from spectre.gateway.vocabulary.base import VocabularyError
 
 NAMED = "tiktoken:"
 

@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from string import ascii_letters
 
-from .incremental import cut_before
+from spectre.gateway.vocabulary.incremental import cut_before
 
 # Shares of the window: what a text may fill, what it fills after a cut, and its head. The gap
 # between the first two is for the answer, since each cut costs the tail a prefill.

@@ -13,9 +13,8 @@ from typing import Any
 import msgspec
 
 from spectre.engine_patches.protocol import FINGERPRINT_TEXT, fingerprint
-
-from .base import ANCHOR, VocabularyError
-from .encoders import NAMED, PATTERNS, Encoder, open_encoder
+from spectre.gateway.vocabulary.base import ANCHOR, VocabularyError
+from spectre.gateway.vocabulary.encoders import NAMED, PATTERNS, Encoder, open_encoder
 
 TOKENIZERS = ("tokenizer.json", "tiktoken.model", "*.tiktoken")
 SETTINGS, TEMPLATE = "tokenizer_config.json", "chat_template.jinja"

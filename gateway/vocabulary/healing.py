@@ -11,8 +11,8 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
-from ..drafters.base import DrafterError
-from .base import LOST, Vocabulary, VocabularyError
+from spectre.gateway.engines.base import DrafterError
+from spectre.gateway.vocabulary.base import LOST, Vocabulary, VocabularyError
 
 Count = Callable[[str], Awaitable[int]]  # the tail's tokens in a text; 0 where it does not say
 

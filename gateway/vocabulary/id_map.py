@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import chain
 
-from .base import Vocabulary
-from .bridge import Bridge, to_vocabulary
-from .healing import encode_open
-from .token_map import TokenMap
+from spectre.gateway.vocabulary.base import Vocabulary
+from spectre.gateway.vocabulary.bridge import Bridge, to_vocabulary
+from spectre.gateway.vocabulary.healing import encode_open
+from spectre.gateway.vocabulary.token_map import TokenMap
 
 LOOKED_UP = 64  # tokens at a time, so that a call that is cancelled loses little
 

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from itertools import accumulate
 from operator import itemgetter
 
-from .base import Vocabulary, shared
-from .bridge import Bridge
-from .healing import Habits, encode_open, hold_back
+from spectre.gateway.vocabulary.base import Vocabulary, shared
+from spectre.gateway.vocabulary.bridge import Bridge
+from spectre.gateway.vocabulary.healing import Habits, encode_open, hold_back
 
 COMPARED = 320  # tokens; more than a guess can have, so more than a rollback takes back
 CONTEXT = 8  # tokens of the target's that a draft is tokenized with

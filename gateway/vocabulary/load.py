@@ -9,14 +9,13 @@ from typing import Generic, TypeVar
 from weakref import WeakValueDictionary
 
 from spectre.engine_patches.protocol import FINGERPRINT_TEXT
-
-from ..drafters.base import DrafterError, Engine
-from ..drafters.http import ServerFault
-from .base import Message, Render, Vocabulary, VocabularyError
-from .files import MAX_TOKENS, Wanted
-from .local import Local, read_files
-from .probes import learn_template
-from .routes import Table
+from spectre.gateway.engines.base import DrafterError, Engine
+from spectre.gateway.engines.http import ServerFault
+from spectre.gateway.vocabulary.base import Message, Render, Vocabulary, VocabularyError
+from spectre.gateway.vocabulary.files import MAX_TOKENS, Wanted
+from spectre.gateway.vocabulary.local import Local, read_files
+from spectre.gateway.vocabulary.probes import learn_template
+from spectre.gateway.vocabulary.routes import Table
 
 KEPT = 8  # vocabularies of each kind that wait for another replica
 _SPACED = re.compile(r"(<[^\s<>]+>) ")

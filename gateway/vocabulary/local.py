@@ -13,10 +13,10 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import msgspec
 
-from ..causes import describe
-from . import files
-from .base import Message, VocabularyError
-from .encoders import Encoder, open_encoder
+from spectre.gateway.causes import describe
+from spectre.gateway.vocabulary import files
+from spectre.gateway.vocabulary.base import Message, VocabularyError
+from spectre.gateway.vocabulary.encoders import Encoder, open_encoder
 
 if TYPE_CHECKING:
     from jinja2 import Template

@@ -5,10 +5,10 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ..drafters.http import ServerFault
-from .base import Message, Render
-from .reasoning import TAG, Marks, marks_in
-from .template import ANY, Frames, Role, Template
+from spectre.gateway.engines.http import ServerFault
+from spectre.gateway.vocabulary.base import Message, Render
+from spectre.gateway.vocabulary.reasoning import TAG, Marks, marks_in
+from spectre.gateway.vocabulary.template import ANY, Frames, Role, Template
 
 _ROLES = ("system", "user", "assistant", "user")
 PROBE = tuple({"role": role, "content": f"Probe{n}probe"} for n, role in enumerate(_ROLES))

@@ -9,9 +9,9 @@ import re
 from collections.abc import Iterable, Sequence
 from itertools import product
 
-from ..drafters.base import DraftRejected, Engine
-from .base import ANCHOR, LOST, VocabularyError
-from .template import BOS
+from spectre.gateway.engines.base import DraftRejected, Engine
+from spectre.gateway.vocabulary.base import ANCHOR, LOST, VocabularyError
+from spectre.gateway.vocabulary.template import BOS
 
 BATCH = 1024  # runs in a call: an engine decodes them on the loop that streams its answers
 

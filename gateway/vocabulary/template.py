@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, NamedTuple
 
-from .reasoning import TAG, THINK, Marks, Mode
+from spectre.gateway.vocabulary.reasoning import TAG, THINK, Marks, Mode
 
 Role = Literal["system", "user", "assistant"]  # a tool's result counts as the user's
 

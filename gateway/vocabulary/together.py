@@ -4,8 +4,8 @@ import asyncio
 from collections.abc import Coroutine, Iterable
 from typing import Any, TypeVar
 
-from ..drafters.base import DrafterError
-from .base import VocabularyError
+from spectre.gateway.engines.base import DrafterError
+from spectre.gateway.vocabulary.base import VocabularyError
 
 T = TypeVar("T")
 

@@ -6,11 +6,11 @@ from dataclasses import replace
 import pytest
 
 from spectre.compression import query, shorten
-from spectre.gateway.config import Compression
+from spectre.gateway.config.schema import Compression
 from spectre.gateway.drafters import compressor as compressor_module
-from spectre.gateway.drafters.allowance import allowance
-from spectre.gateway.drafters.base import Guess, Request
 from spectre.gateway.drafters.compressed import SHOWN_TOKENS, Compressed, Compressor, Pace
+from spectre.gateway.drafters.prompt_budget import allowance
+from spectre.gateway.engines.base import Guess, Request
 from tests.compression.prompts import ANSWER, LEXICON, VOCABULARY, decode, haystack
 from tests.compression.test_lingua import cued
 

@@ -1,7 +1,7 @@
 import pytest
 
-from spectre.gateway import config_file
-from spectre.gateway.config import ConfigError
+from spectre.gateway.config import loader
+from spectre.gateway.config.schema import ConfigError
 
 
 @pytest.fixture
@@ -13,7 +13,7 @@ def file(tmp_path):
 def load(file):
     def load(content):
         file.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return config_file.load(file)
+        return loader.load(file)
 
     return load
 

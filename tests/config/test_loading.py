@@ -9,8 +9,8 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from spectre.gateway import config_file
-from spectre.gateway.config import Address, Config, ConfigError, Limits, Model, Shutdown, Url
+from spectre.gateway.config import loader
+from spectre.gateway.config.schema import Address, Config, ConfigError, Limits, Model, Shutdown, Url
 
 PLAIN = """\
 listen: 127.0.0.1:8000
@@ -217,7 +217,7 @@ def test_a_damaged_file_loads_or_is_refused_but_never_crashes(tmp_path_factory, 
     for at, dropped, scrap in edits[:3]:
         text = text[:at] + scrap + text[at + dropped :]
     try:
-        assert config_file.load(path, lambda _: text.encode()).models
+        assert loader.load(path, lambda _: text.encode()).models
     except ConfigError as error:
         assert str(error).startswith(f"{path}:")
 

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from spectre.gateway.reload import ConfigSource
+from spectre.gateway.config.reload import ConfigSource
 
 
 def text(port):

@@ -8,9 +8,9 @@ import pytest
 import yaml
 from jsonschema import Draft7Validator
 
-from spectre.gateway import config_file
 from spectre.gateway.cli import main
-from spectre.gateway.config import ConfigError
+from spectre.gateway.config import loader
+from spectre.gateway.config.schema import ConfigError
 
 ROOT = Path(__file__).parents[2]
 SCHEMA = json.loads(files("spectre.gateway").joinpath("config.schema.json").read_text())
@@ -30,12 +30,12 @@ def config(place, value):
 
 def test_the_schema_has_exactly_the_loaders_keys():
     Draft7Validator.check_schema(SCHEMA)
-    assert set(TOP) == set(config_file.TOP_KEYS)
-    assert set(MODEL) == set(config_file.MODEL_KEYS)
-    assert set(TOP["tls"]["properties"]) == set(config_file.TLS_KEYS)
-    assert set(TOP["limits"]["properties"]) == set(config_file.LIMITS)
-    assert set(TOP["shutdown"]["properties"]) == set(config_file.SHUTDOWN)
-    assert set(MODEL["compression"]["properties"]) == set(config_file.COMPRESSION_KEYS)
+    assert set(TOP) == set(loader.TOP_KEYS)
+    assert set(MODEL) == set(loader.MODEL_KEYS)
+    assert set(TOP["tls"]["properties"]) == set(loader.TLS_KEYS)
+    assert set(TOP["limits"]["properties"]) == set(loader.LIMITS)
+    assert set(TOP["shutdown"]["properties"]) == set(loader.SHUTDOWN)
+    assert set(MODEL["compression"]["properties"]) == set(loader.COMPRESSION_KEYS)
 
 
 def test_the_schemas_defaults_are_the_loaders(load):

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from spectre.gateway import config_file, config_values
-from spectre.gateway.draft_metrics import DraftMetrics
-from spectre.gateway.metrics import Metrics
+from spectre.gateway.config import loader, values
+from spectre.gateway.proxy.metrics import Metrics
+from spectre.gateway.runtime.metrics import DraftMetrics
 from tests.deploy import shipped
 from tests.deploy.shipped import COMPOSE, CONFIGS, KUBERNETES, LAYOUTS, ROOT, by_kind, named, read
 
@@ -78,7 +78,7 @@ def flag(words, name):
 
 @pytest.mark.parametrize("profile", ["gpu", "cpu"])
 def test_compose_runs_the_engines_that_its_config_names(profile):
-    config = config_file.load(COMPOSE.parent / "gateway" / CONFIG_IN_IMAGE.name)
+    config = loader.load(COMPOSE.parent / "gateway" / CONFIG_IN_IMAGE.name)
     services = read(COMPOSE)["services"]
     engines = [each for each in services.values() if each.get("profiles") == [profile]]
     assert engines_of(config) == {
@@ -94,7 +94,7 @@ def test_compose_runs_the_engines_that_its_config_names(profile):
 
 
 def test_compose_reaches_the_gateway_and_lets_it_drain():
-    config = config_file.load(COMPOSE.parent / "gateway" / CONFIG_IN_IMAGE.name)
+    config = loader.load(COMPOSE.parent / "gateway" / CONFIG_IN_IMAGE.name)
     services = read(COMPOSE)["services"]
     gateway, port = services["gateway"], config.listen.port
     assert gateway["volumes"] == [f"./gateway:{CONFIG_IN_IMAGE.parent}:ro"]
@@ -102,7 +102,7 @@ def test_compose_reaches_the_gateway_and_lets_it_drain():
     assert f"C('127.0.0.1', {port})" in DOCKERFILE
     [scrape] = read(COMPOSE.with_name("prometheus.yaml"))["scrape_configs"]
     assert scrape["static_configs"] == [{"targets": [f"gateway:{port}"]}]
-    grace = config_values.seconds(gateway["stop_grace_period"])
+    grace = values.seconds(gateway["stop_grace_period"])
     assert grace > config.shutdown.delay + config.shutdown.drain
     for service in services.values():
         assert all(each.startswith("127.0.0.1:") for each in service.get("ports", ()))
@@ -123,7 +123,7 @@ def layout(request):
     files |= {mounts["keys"] / key: b"hunter2" for key in keys}
     assert generated["options"]["disableNameSuffixHash"]
     assert not any("subPath" in mount for mount in container["volumeMounts"])
-    return pod, container, config_file.load(CONFIG_IN_IMAGE, files.__getitem__)
+    return pod, container, loader.load(CONFIG_IN_IMAGE, files.__getitem__)
 
 
 def engine_pods():

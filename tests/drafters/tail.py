@@ -6,8 +6,8 @@ import json
 import aiohttp
 from aiohttp import web
 
-from spectre.gateway.drafters.probe import probe
-from spectre.gateway.endpoint import Endpoint
+from spectre.gateway.engines.endpoint import Endpoint
+from spectre.gateway.engines.probe import probe
 
 BY_ID = ("sglang", "llama.cpp", "vllm")
 KINDS = (*BY_ID, "ollama", "openai")

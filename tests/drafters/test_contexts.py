@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from spectre.gateway.drafters.base import Guess, Request
-from spectre.gateway.drafters.sliced import OPENED_AT_ONCE, Reading, Sliced
+from spectre.gateway.drafters.chunked_prefill import OPENED_AT_ONCE, Reading, Sliced
 from spectre.gateway.drafters.windowed import Windowed
+from spectre.gateway.engines.base import Guess, Request
 
 
 class Recorder:

@@ -5,8 +5,8 @@ import asyncio
 import pytest
 from aiohttp import web
 
-from spectre.gateway.drafters import http
-from spectre.gateway.drafters.base import DrafterError, DraftRejected, Guess, Load, Request
+from spectre.gateway.engines import http
+from spectre.gateway.engines.base import DrafterError, DraftRejected, Guess, Load, Request
 from tests.drafters.tail import BY_ID, KINDS, Tail
 
 SECRET = "a private prompt"

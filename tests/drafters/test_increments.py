@@ -7,9 +7,9 @@ from array import array
 import pytest
 
 from spectre.engine_patches.draft_protocol import checksum
-from spectre.gateway.drafters.base import Request
-from spectre.gateway.drafters.json_context import JsonContext
-from spectre.gateway.drafters.sglang_streams import _Stream
+from spectre.gateway.engines.base import Request
+from spectre.gateway.engines.json_context import JsonContext
+from spectre.gateway.engines.sglang_plugin import _Stream
 
 SIZE = 90  # the target has ids up to 99
 

@@ -9,9 +9,9 @@ import pytest
 from aiohttp import web
 
 from spectre.engine_patches import draft_protocol as wire
-from spectre.gateway.drafters.base import Request
-from spectre.gateway.drafters.calls import shared
 from spectre.gateway.drafters.windowed import Windowed
+from spectre.gateway.engines.base import Request
+from spectre.gateway.engines.common import shared
 from tests.drafters.tail import BY_ID, VOCABULARY, Tail
 
 PROMPT = array("I", random.Random(0).choices(range(VOCABULARY + 1), k=128_000))

@@ -11,8 +11,8 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 
-from spectre.gateway.drafters.http import DRAFT_TIMEOUT, UNHEARD_SECONDS, fetch, impatient_socket
-from spectre.gateway.endpoint import Endpoint
+from spectre.gateway.engines.endpoint import Endpoint
+from spectre.gateway.engines.http import DRAFT_TIMEOUT, UNHEARD_SECONDS, fetch, impatient_socket
 
 SO_ATTACH_FILTER, RETURN = 26, 0x06
 

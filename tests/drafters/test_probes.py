@@ -11,14 +11,14 @@ from aiohttp import web
 
 from spectre.engine_patches import draft_protocol as wire
 from spectre.engine_patches.protocol import LINK_KEY_VARIABLE
-from spectre.gateway import tails
-from spectre.gateway.draft_metrics import DraftMetrics
-from spectre.gateway.drafters import vocab_size
-from spectre.gateway.drafters.base import DrafterError, DraftRejected, Request
-from spectre.gateway.drafters.sglang_settings import hazards
-from spectre.gateway.endpoint import Endpoint
-from spectre.gateway.tools.launch import TAIL_FLAGS
-from spectre.gateway.turnstile import Turnstile
+from spectre.gateway.engines import vocab_size
+from spectre.gateway.engines.base import DrafterError, DraftRejected, Request
+from spectre.gateway.engines.endpoint import Endpoint
+from spectre.gateway.engines.sglang_settings import hazards
+from spectre.gateway.runtime import tail_replica
+from spectre.gateway.runtime.metrics import DraftMetrics
+from spectre.gateway.runtime.tail_queue import Turnstile
+from spectre.gateway.tools.demo.launch import TAIL_FLAGS
 from tests.drafters.tail import KINDS, Tail
 from tests.proxy.scripted import until
 
@@ -164,12 +164,12 @@ async def test_a_fact_from_a_passing_refusal_is_put_right(path, nth, status, mon
         if engine := watch.engine:
             found.append((engine.facts.kind, engine.facts.vocab_size))
 
-    monkeypatch.setattr(tails, "RECHECK_SECONDS", 0.01)
+    monkeypatch.setattr(tail_replica, "RECHECK_SECONDS", 0.01)
     async with Tail("sglang") as tail, aiohttp.ClientSession() as session:
         tail.embedding, tail.any_fault = 99, once
         turnstile = Turnstile("small", DraftMetrics(None), lambda: None)
-        watch = tails.TailWatch(
-            tails.Tail("small", Endpoint(tail.url)), turnstile, session, changed
+        watch = tail_replica.TailWatch(
+            tail_replica.Tail("small", Endpoint(tail.url)), turnstile, session, changed
         )
         await until(lambda: len(found) == 2)
         watch.task.cancel()

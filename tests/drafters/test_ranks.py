@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from spectre.gateway.drafters.base import Guess, Request
+from spectre.gateway.engines.base import Guess, Request
 from tests.drafters.tail import Tail
 
 TWO_RANKS = {"internal_states": [{}, {}]}  # the vLLM double always has two

@@ -4,8 +4,8 @@ import random
 
 import pytest
 
-from spectre.gateway.drafters.base import Request
-from spectre.gateway.drafters.llama_slots import IDLE_SECONDS, TAKEN_SECONDS, Lanes
+from spectre.gateway.engines.base import Request
+from spectre.gateway.engines.llama_slots import IDLE_SECONDS, TAKEN_SECONDS, Lanes
 from tests.drafters.tail import Tail
 
 

@@ -3,9 +3,9 @@
 import sys
 
 from spectre.gateway import cli
-from spectre.gateway.speculation import core
+from spectre.gateway.speculation import controller
 
 if __name__ == "__main__":
-    core.LEAST_CROWD, core.CARE_SECONDS = 1, 1e3
-    core.Core._round = lambda *_: ()
+    controller.LEAST_CROWD, controller.CARE_SECONDS = 1, 1e3
+    controller.Core._round = lambda *_: ()
     sys.exit(cli.main(sys.argv[1:]))

@@ -12,8 +12,8 @@ import aiohttp
 import msgspec
 
 from spectre.engine_patches.protocol import TAG_HEADER, Closed, Draft, Opened, Verdict
-from spectre.gateway.endpoint import Endpoint
-from spectre.gateway.link import LinkError, connect
+from spectre.gateway.engines.endpoint import Endpoint
+from spectre.gateway.runtime.link import LinkError, connect
 from tests.engine import patience
 
 KINDS = ("right", "wrong", "erratic")

@@ -5,9 +5,9 @@ import secrets
 from dataclasses import replace
 
 from spectre.engine_patches import draft_protocol as wire
-from spectre.gateway.drafters import sglang
-from spectre.gateway.drafters.sglang_streams import StreamDrafter
-from spectre.gateway.endpoint import Endpoint
+from spectre.gateway.engines import sglang
+from spectre.gateway.engines.endpoint import Endpoint
+from spectre.gateway.engines.sglang_plugin import StreamDrafter
 from tests.engine.miniature.models import VOCAB_SIZE
 
 API_KEY = "key-of-the-engine"

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from spectre.gateway.cli import main
-from spectre.gateway.tools.answers import cases
+from spectre.gateway.tools.check.answers import cases
 from tests.engine import broken_verifier
 from tests.engine.miniature import models
 from tests.engine.scripted import Scripted

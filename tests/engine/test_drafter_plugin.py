@@ -17,13 +17,13 @@ import pytest
 from spectre.engine_patches import draft_protocol as wire
 from spectre.engine_patches.protocol import LINK_KEY_VARIABLE
 from spectre.engine_patches.sglang_tail.limits import limits_of
-from spectre.gateway.drafters import sglang
-from spectre.gateway.drafters.base import DraftRejected, Request
-from spectre.gateway.drafters.sglang_streams import detect
-from spectre.gateway.endpoint import Endpoint
+from spectre.gateway.engines import sglang
+from spectre.gateway.engines.base import DraftRejected, Request
+from spectre.gateway.engines.endpoint import Endpoint
+from spectre.gateway.engines.sglang_plugin import detect
 from spectre.gateway.proxy.errors import GatewayError
 from spectre.gateway.proxy.routes import classify
-from spectre.gateway.speculation.breaker import TRIAL_CALLS
+from spectre.gateway.speculation.lending.breaker import TRIAL_CALLS
 from tests.engine import tail_probe
 from tests.engine.miniature import families, models
 from tests.engine.servers import PLUGIN, Engine, Gateway, gpus, two_cores, until

@@ -12,7 +12,8 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
-from spectre.gateway.tools import bench, profiles
+from spectre.gateway.tools import profiles
+from spectre.gateway.tools.bench import command as bench
 from tests.engine.cases import STORY
 from tests.engine.servers import Gateway, until
 from tests.engine.wire import Wire

@@ -7,10 +7,10 @@ from pathlib import Path
 import aiohttp
 import pytest
 
-from spectre.gateway.drafters.base import Request
 from spectre.gateway.drafters.mapped import Mapped
-from spectre.gateway.drafters.probe import probe
-from spectre.gateway.endpoint import Endpoint
+from spectre.gateway.engines.base import Request
+from spectre.gateway.engines.endpoint import Endpoint
+from spectre.gateway.engines.probe import probe
 from spectre.gateway.vocabulary.load import load_vocabulary
 from tests.engine.servers import SMALL, Engine, Gateway, snapshot, until
 

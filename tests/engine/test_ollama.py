@@ -9,11 +9,11 @@ import aiohttp
 import pytest
 
 from benchmarks.ports import free_port
-from spectre.gateway.drafters.base import DraftRejected, Request
 from spectre.gateway.drafters.by_text import ByText
-from spectre.gateway.drafters.probe import probe
-from spectre.gateway.endpoint import Endpoint
-from spectre.gateway.tools.gguf import convert
+from spectre.gateway.engines.base import DraftRejected, Request
+from spectre.gateway.engines.endpoint import Endpoint
+from spectre.gateway.engines.probe import probe
+from spectre.gateway.tools.demo.gguf import convert
 from spectre.gateway.vocabulary.load import load_vocabulary
 from tests.engine.servers import SMALL, Server, need, snapshot
 

@@ -11,11 +11,11 @@ import torch
 import transformers
 
 from spectre.engine_patches import draft_protocol as wire
-from spectre.gateway.drafters import sglang
-from spectre.gateway.drafters.base import Request
-from spectre.gateway.drafters.probe import probe
-from spectre.gateway.endpoint import Endpoint
-from spectre.gateway.tools.launch import TAIL_FLAGS
+from spectre.gateway.engines import sglang
+from spectre.gateway.engines.base import Request
+from spectre.gateway.engines.endpoint import Endpoint
+from spectre.gateway.engines.probe import probe
+from spectre.gateway.tools.demo.launch import TAIL_FLAGS
 from tests.engine.miniature import families, models
 from tests.engine.servers import Engine, gpus, two_cores
 

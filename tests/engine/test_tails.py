@@ -12,12 +12,12 @@ import aiohttp
 import pytest
 
 from benchmarks.ports import free_port
-from spectre.gateway.drafters import openai
-from spectre.gateway.drafters.base import DraftRejected, Load, Request
-from spectre.gateway.drafters.probe import probe
-from spectre.gateway.drafters.sglang import SglangEngine
-from spectre.gateway.endpoint import Endpoint
-from spectre.gateway.tools.gguf import convert
+from spectre.gateway.engines import openai
+from spectre.gateway.engines.base import DraftRejected, Load, Request
+from spectre.gateway.engines.endpoint import Endpoint
+from spectre.gateway.engines.probe import probe
+from spectre.gateway.engines.sglang import SglangEngine
+from spectre.gateway.tools.demo.gguf import convert
 from tests.engine import vllm_on_cpu
 from tests.engine.servers import SMALL, Server, need, snapshot
 

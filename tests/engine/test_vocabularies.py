@@ -5,11 +5,11 @@ from dataclasses import replace
 import aiohttp
 import pytest
 
-from spectre.gateway.drafters import openai
-from spectre.gateway.drafters.base import Request
 from spectre.gateway.drafters.by_text import ByText
-from spectre.gateway.drafters.probe import probe
-from spectre.gateway.endpoint import Endpoint
+from spectre.gateway.engines import openai
+from spectre.gateway.engines.base import Request
+from spectre.gateway.engines.endpoint import Endpoint
+from spectre.gateway.engines.probe import probe
 from spectre.gateway.vocabulary.load import load_vocabulary
 from tests.engine.servers import Engine, Gateway, snapshot
 

@@ -5,12 +5,12 @@ from collections import defaultdict
 import pytest
 
 from spectre.engine_patches.protocol import Step
-from spectre.gateway import status
-from spectre.gateway.config import Model
-from spectre.gateway.ledger import Ledger, no_counts
+from spectre.gateway.config.schema import Model
 from spectre.gateway.page import figures
 from spectre.gateway.page.explain import explain
 from spectre.gateway.page.history import SLOTS, History, total
+from spectre.gateway.runtime.step_counters import Ledger, no_counts
+from spectre.gateway.server import peers
 from spectre.gateway.speculation.estimates import StepTime
 
 
@@ -133,8 +133,8 @@ def test_shadow_figures_of_workers_are_weighed_by_their_tokens():
         return counts | {"config": {"error": None}, "models": {"big": model}}
 
     merged = worker(0, None, None)
-    status.add(merged, worker(100, 0.4, None))
-    status.add(merged, worker(300, 0.8, 1.5, "slow"))
+    peers.add(merged, worker(100, 0.4, None))
+    peers.add(merged, worker(300, 0.8, 1.5, "slow"))
     [small] = merged["models"]["big"]["shadow"]
     assert (small["answers"], small["tokens"], small["problem"]) == (3, 400, "slow")
     assert (small["acceptance"], small["predicted_speed_up"]) == (0.7, 1.5)

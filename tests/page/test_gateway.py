@@ -5,9 +5,9 @@ import signal
 
 import msgspec
 
-from spectre.gateway import server
-from spectre.gateway.accelerator import Accelerator
 from spectre.gateway.page import history, overview
+from spectre.gateway.runtime.manager import Accelerator
+from spectre.gateway.server import app
 from spectre.gateway.speculation.planner import Planner
 from spectre.gateway.speculation.profile import CallTime, Profile
 from tests.proxy.scripted import until
@@ -60,7 +60,7 @@ async def test_workers_agree_on_the_history_and_the_gauge(launch, lookalikes, st
 
 
 async def test_history_is_kept_while_nobody_looks(serve, lookalikes, stepper, monkeypatch):
-    monkeypatch.setattr(server, "Accelerator", Accelerator)
+    monkeypatch.setattr(app, "Accelerator", Accelerator)
     monkeypatch.setattr(history, "SLOT_SECONDS", 0.5)
     monkeypatch.setattr(overview, "MINUTE", history.SLOTS)  # or a pause would outlast it
     tail = await lookalikes()
@@ -88,7 +88,7 @@ async def test_history_is_kept_while_nobody_looks(serve, lookalikes, stepper, mo
 
 
 async def test_the_status_has_each_pairs_profile(serve, lookalikes, stepper, monkeypatch):
-    monkeypatch.setattr(server, "Accelerator", Accelerator)
+    monkeypatch.setattr(app, "Accelerator", Accelerator)
     tail = await lookalikes(max_running_requests=8)
     learned = Profile(step_ms={1: 20.0}, call_ms={1: CallTime(1.0, 2.0)}, acceptance=0.7)
     monkeypatch.setattr(Planner, "profile", lambda _, url: {tail.url: learned}[url])

@@ -10,9 +10,10 @@ import pytest
 import uvloop
 
 from benchmarks.ports import free_port
-from spectre.gateway import config_file, server
-from spectre.gateway.listeners import Listeners
+from spectre.gateway.config import loader
 from spectre.gateway.proxy import replica
+from spectre.gateway.server import app
+from spectre.gateway.server.listeners import Listeners
 from tests.proxy.lookalike import Lookalike
 from tests.proxy.scripted import Engine, Front, until
 
@@ -79,7 +80,7 @@ async def lookalikes():
 class InProcess(Front):
     def config(self, settings):
         self.file.write_text(json.dumps(settings))
-        return config_file.load(self.file)
+        return loader.load(self.file)
 
     async def reload(self, **settings):
         await self.gateway.apply(self.config(settings))
@@ -101,7 +102,7 @@ class InProcess(Front):
 @pytest.fixture
 async def serve(tmp_path, monkeypatch, engines, caplog):
     """Starts a gateway in this process. Each test ends with a check that nothing has leaked."""
-    monkeypatch.setattr(server, "Accelerator", RecordingAccelerator)
+    monkeypatch.setattr(app, "Accelerator", RecordingAccelerator)
     monkeypatch.setattr(replica, "RECHECK_SECONDS", 0.01)
     fronts = []
 
@@ -111,7 +112,7 @@ async def serve(tmp_path, monkeypatch, engines, caplog):
         front = InProcess(sock.getsockname()[1])
         front.status = status and Front(status.getsockname()[1])
         front.file = tmp_path / "spectre.yaml"
-        front.gateway = server.Gateway(front.config(settings))
+        front.gateway = app.Gateway(front.config(settings))
         await front.gateway.start(Listeners(sock, status))
         fronts.append(front)
         if wait:
@@ -195,5 +196,5 @@ async def launch(tmp_path, engines):
 @pytest.fixture
 def unread_vocabularies(monkeypatch):
     """For `spectre check`: a lookalike has none, and each attempt to read one is a process."""
-    monkeypatch.setattr("spectre.gateway.tools.pairs.load_vocabulary", AsyncMock())
-    monkeypatch.setattr("spectre.gateway.tools.pairs.difference", lambda *_: None)
+    monkeypatch.setattr("spectre.gateway.tools.check.pairs.load_vocabulary", AsyncMock())
+    monkeypatch.setattr("spectre.gateway.tools.check.pairs.difference", lambda *_: None)

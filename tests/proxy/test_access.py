@@ -4,7 +4,7 @@ import ssl
 import pytest
 import trustme
 
-from spectre.gateway.drafters.base import DRAFT_PRIORITY
+from spectre.gateway.engines.base import DRAFT_PRIORITY
 from tests.proxy.scripted import answer, until
 
 CLIENT = {"Authorization": "Bearer client-key"}

@@ -11,13 +11,13 @@ import pytest
 import zstandard
 from multidict import CIMultiDict
 
-from spectre.gateway.config import Limits
-from spectre.gateway.metrics import Metrics
+from spectre.gateway.config.schema import Limits
 from spectre.gateway.proxy import envelope, relay, windows
 from spectre.gateway.proxy.budget import Budget, Upload
 from spectre.gateway.proxy.envelope import EnvelopeReader
 from spectre.gateway.proxy.errors import GatewayError
 from spectre.gateway.proxy.json_scanner import MAX_DEPTH
+from spectre.gateway.proxy.metrics import Metrics
 from tests.proxy.scripted import answer, request
 
 MB = 1 << 20

@@ -10,7 +10,7 @@ import pytest
 
 from benchmarks.ports import free_port
 from spectre.gateway.cli import main
-from spectre.gateway.tools import check as check_module
+from spectre.gateway.tools.check import command as check_module
 from tests.drafters.tail import Tail
 from tests.proxy.scripted import answer
 

@@ -6,7 +6,7 @@ import pytest
 from tokenizers import Tokenizer, models
 
 from spectre.gateway.cli import main
-from spectre.gateway.tools.model_size import size_of
+from spectre.gateway.tools.check.model_size import size_of
 
 SNAPSHOT = "/hub/models--HuggingFaceTB--SmolLM2-135M-Instruct/snapshots/12fd25f77366fa6b3b4b7"
 

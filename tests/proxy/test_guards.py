@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from spectre.gateway.drafters.base import DRAFT_PRIORITY
+from spectre.gateway.engines.base import DRAFT_PRIORITY
 from tests.proxy import engine_lists
 from tests.proxy.engine_lists import ENGINES, declared_routes, routes, sglang_source
 from tests.proxy.test_access import CLIENT, SPELLINGS, keys

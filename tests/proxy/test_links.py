@@ -6,11 +6,12 @@ import signal
 import aiohttp
 import pytest
 
-from spectre.gateway import tails, tasks
-from spectre.gateway.draft_metrics import DraftMetrics
-from spectre.gateway.drafters.base import DrafterError
-from spectre.gateway.endpoint import Endpoint
-from spectre.gateway.turnstile import Turnstile
+from spectre.gateway import tasks
+from spectre.gateway.engines.base import DrafterError
+from spectre.gateway.engines.endpoint import Endpoint
+from spectre.gateway.runtime import tail_replica
+from spectre.gateway.runtime.metrics import DraftMetrics
+from spectre.gateway.runtime.tail_queue import Turnstile
 from tests.proxy.scripted import until
 
 
@@ -90,7 +91,7 @@ async def test_a_tail_is_probed_and_polled_again_after_a_fault_in_the_gateway(
     lookalikes, monkeypatch
 ):
     monkeypatch.setattr(tasks, "FIRST_PAUSE", 0)
-    tail, probe, problems = await lookalikes(), tails.probe, []
+    tail, probe, problems = await lookalikes(), tail_replica.probe, []
     probe_faults, load_faults = [KeyError("a prompt")], [ValueError()]
 
     async def flaky_probe(*arguments):
@@ -107,11 +108,11 @@ async def test_a_tail_is_probed_and_polled_again_after_a_fault_in_the_gateway(
         engine.load = flaky_load
         return engine
 
-    monkeypatch.setattr(tails, "probe", flaky_probe)
+    monkeypatch.setattr(tail_replica, "probe", flaky_probe)
     turnstile = Turnstile("small", DraftMetrics(None), lambda: None)
     async with aiohttp.ClientSession() as session:
-        watch = tails.TailWatch(
-            tails.Tail("small", Endpoint(tail.url)),
+        watch = tail_replica.TailWatch(
+            tail_replica.Tail("small", Endpoint(tail.url)),
             turnstile,
             session,
             lambda: problems.append(watch.problem),
@@ -131,8 +132,10 @@ async def test_a_watch_ends_when_it_is_cancelled_just_after_a_failure(monkeypatc
     async def refused(*_):
         raise DrafterError("it is down")
 
-    monkeypatch.setattr(tails, "probe", refused)
-    watch = tails.TailWatch(tails.Tail("small", Endpoint("http://tail")), None, None, lambda: None)
+    monkeypatch.setattr(tail_replica, "probe", refused)
+    watch = tail_replica.TailWatch(
+        tail_replica.Tail("small", Endpoint("http://tail")), None, None, lambda: None
+    )
     for _ in range(turns):
         await asyncio.sleep(0)
     watch.task.cancel()

@@ -7,8 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from spectre.gateway import config_file, own_routes, serve
+from spectre.gateway.config import loader
 from spectre.gateway.proxy.routes import GENERATION
+from spectre.gateway.server import admin
+from spectre.gateway.server import command as serve
 
 ROOT = Path(__file__).parents[2]
 
@@ -33,7 +35,7 @@ def test_flags(capsys):
 
 
 def test_routes():
-    own = set(re.findall(r'case "(/spectre/[\w.]*)"', inspect.getsource(own_routes)))
+    own = set(re.findall(r'case "(/spectre/[\w.]*)"', inspect.getsource(admin)))
     assert {row[0] for row in rows("gateway.md", "Routes")} == own
     drafted = re.findall(r"`(/[\w/]+)`", section("gateway.md", "Routes that get drafts"))
     assert drafted == [*GENERATION]
@@ -57,22 +59,22 @@ async def test_status(front):
 
 def test_config_keys_and_their_defaults():
     top, model = ({row[0]: row[1] for row in rows("config.md", t)} for t in ("Keys", "Of a model"))
-    nested = {"tls": config_file.TLS_KEYS, "limits": config_file.LIMITS}
-    nested["shutdown"] = config_file.SHUTDOWN
+    nested = {"tls": loader.TLS_KEYS, "limits": loader.LIMITS}
+    nested["shutdown"] = loader.SHUTDOWN
     names = {f"{parent}.{key}" for parent, keys in nested.items() for key in keys}
-    assert set(top) == names | set(config_file.TOP_KEYS) - set(nested)
+    assert set(top) == names | set(loader.TOP_KEYS) - set(nested)
     model |= {row[0]: row[1] for row in rows("config.md", "Of a drafter")}
-    compression = {key: model.pop(f"compression.{key}") for key in config_file.COMPRESSION_KEYS}
+    compression = {key: model.pop(f"compression.{key}") for key in loader.COMPRESSION_KEYS}
     model["compression"] = {key: value for key, value in compression.items() if value}
-    assert set(model) == set(config_file.MODEL_KEYS)
+    assert set(model) == set(loader.MODEL_KEYS)
 
     def load(settings):
-        return config_file.load(Path("spectre.yaml"), lambda _: json.dumps(settings).encode())
+        return loader.load(Path("spectre.yaml"), lambda _: json.dumps(settings).encode())
 
     stated = {"models": {"m": {k: v for k, v in model.items() if v} | {"urls": 1}}}
     for name, default in top.items():
         parent, _, key = name.rpartition(".")
         if default not in ("", "required"):
             (stated.setdefault(parent, {}) if parent else stated)[key] = default
-    assert len(stated["limits"]) == len(config_file.LIMITS)
+    assert len(stated["limits"]) == len(loader.LIMITS)
     assert load(stated) == load({"models": {"m": {"urls": 1}}})

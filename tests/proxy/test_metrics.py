@@ -3,9 +3,9 @@ import logging
 
 import pytest
 
-from spectre.gateway import logs
-from spectre.gateway.metrics import Metrics
 from spectre.gateway.proxy import meter
+from spectre.gateway.proxy.metrics import Metrics
+from spectre.gateway.server import logs
 from tests.proxy.scripted import END, STREAM, answer, chunk
 
 

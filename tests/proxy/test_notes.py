@@ -2,7 +2,7 @@
 
 import pytest
 
-from spectre.gateway.note import Note
+from spectre.gateway.runtime.request_hints import Note
 
 
 async def note_of(front, body, **headers):

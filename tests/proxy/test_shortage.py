@@ -15,9 +15,10 @@ import pytest
 import trustme
 from aiohttp import StreamReader, web
 
-from spectre.gateway import config_file, serve
+from spectre.gateway.config import loader
+from spectre.gateway.config.reload import ConfigSource
 from spectre.gateway.proxy import client, connections, handler, replica, upstream
-from spectre.gateway.reload import ConfigSource
+from spectre.gateway.server import command as serve
 from tests.proxy.scripted import answer, request, until
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="limits another process")
@@ -178,10 +179,10 @@ def test_a_shortage_while_a_key_file_is_read_leaves_the_reload_for_later(tmp_pat
     source = ConfigSource(file)
     (tmp_path / "key").write_text("secret")
     file.write_text(json.dumps({"models": {"a": {"urls": 1, "key_file": "key"}}}))
-    opened = config_file.Path.open
+    opened = loader.Path.open
     with monkeypatch.context() as patch:
         patch.setattr(
-            config_file.Path,
+            loader.Path,
             "open",
             lambda path, *args: no_descriptors() if path.name == "key" else opened(path, *args),
         )

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from spectre.gateway import tasks
-from spectre.gateway.metrics import Metrics
+from spectre.gateway.proxy.metrics import Metrics
 
 
 def failures(name):

@@ -6,7 +6,7 @@ import json
 import aiohttp
 import pytest
 
-from spectre.gateway.endpoint import Endpoint
+from spectre.gateway.engines.endpoint import Endpoint
 from spectre.gateway.shadow import tokens
 from spectre.gateway.shadow.exchange import MAX_CHARACTERS, MAX_TOKENS, Skip
 from spectre.gateway.shadow.helper import Helper

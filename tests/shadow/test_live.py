@@ -11,9 +11,10 @@ import msgspec
 import pytest
 
 from spectre.engine_patches.protocol import PATH, TAG_HEADER
-from spectre.gateway import config_file, server
-from spectre.gateway.config import ConfigError
-from spectre.gateway.listeners import Listeners
+from spectre.gateway.config import loader
+from spectre.gateway.config.schema import ConfigError
+from spectre.gateway.server import app
+from spectre.gateway.server.listeners import Listeners
 from spectre.gateway.shadow import forecast, question, shadow, tokens
 from spectre.gateway.shadow.exchange import MAX_BYTES
 from spectre.gateway.speculation.profile import Profile
@@ -31,13 +32,13 @@ BODIES = {
 
 
 def load(models):
-    return config_file.load(Path("spectre.yaml"), lambda _: json.dumps({"models": models}).encode())
+    return loader.load(Path("spectre.yaml"), lambda _: json.dumps({"models": models}).encode())
 
 
 class Front:
     def __init__(self, target, tail, session):
         self.target, self.tail, self.session = target, tail, session
-        self.gateway = server.Gateway(self.config())
+        self.gateway = app.Gateway(self.config())
 
     def config(self, big=(), small=(), **more):
         big = {"urls": self.target.url, "drafters": ["small", *more], "shadow": 1, **dict(big)}
@@ -180,7 +181,7 @@ async def test_tools_reach_the_template_and_tenants_keep_their_own_cache(front, 
 
 async def test_a_tails_own_user_comes_first_and_the_queue_is_bounded(front, tail, monkeypatch):
     monkeypatch.setattr(shadow, "MAX_QUEUED", 2)
-    monkeypatch.setattr("spectre.gateway.speculation.allowance.MAX_DEBT", 1e9)
+    monkeypatch.setattr("spectre.gateway.speculation.lending.slowdown_budget.MAX_DEBT", 1e9)
     await front.reload(small={"max_slowdown": 0})
     tail.open.clear()
     native = asyncio.create_task(front.ask(model="small"))

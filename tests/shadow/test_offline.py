@@ -11,7 +11,8 @@ from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 from benchmarks.ports import free_port
 from spectre.gateway.cli import main
 from spectre.gateway.speculation.profile import Profile
-from spectre.gateway.tools import answer_log, shadow
+from spectre.gateway.tools.shadow import answer_log
+from spectre.gateway.tools.shadow import command as shadow
 from tests.shadow import wires
 from tests.shadow.servers import ANSWER, RIGHT, TOKENS, event
 

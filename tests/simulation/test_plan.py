@@ -5,7 +5,8 @@ from xml.etree import ElementTree
 
 import pytest
 
-from spectre.gateway.tools import plan, profiles
+from spectre.gateway.tools import profiles
+from spectre.gateway.tools.plan import command as plan
 
 FORMAT_1 = Path(__file__).with_name("profile-1.json")
 STATED = ["--step-ms", "1=100,8=800", "--call-ms", "3+8", "--acceptance", "75", "--streams", "16"]

@@ -1,7 +1,7 @@
 """Transcripts of single rounds."""
 
 from spectre.engine_patches.protocol import Closed, Commit, Opened, Sampling, Verdict
-from spectre.gateway.speculation.core import Core
+from spectre.gateway.speculation.controller import Core
 from spectre.gateway.speculation.messages import (
     Ask,
     Call,

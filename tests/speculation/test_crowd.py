@@ -2,7 +2,7 @@
 
 import pytest
 
-from spectre.gateway.speculation import core
+from spectre.gateway.speculation import controller
 from spectre.gateway.speculation.messages import Offer, Predicted, TailsChanged
 from tests.speculation.world import Script, World
 
@@ -29,7 +29,7 @@ def test_a_crowd_gains_about_as_much_as_tended_sequences(mode, monkeypatch):
     rate = world.rate(200)
     assert sizes[10:40] == [32] * 30
     assert world.planner.usual_acceptance == pytest.approx(0.76, abs=0.04)
-    monkeypatch.setattr(core, "LEAST_CROWD", 1000)
+    monkeypatch.setattr(controller, "LEAST_CROWD", 1000)
     assert rate > 0.93 * World(mode, **GPU, **QUICK).rate(200) > 1.5 / 0.025
 
 

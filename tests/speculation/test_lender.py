@@ -5,10 +5,15 @@ from collections import Counter
 
 import pytest
 
-from spectre.gateway.speculation.allowance import IDLE_SECONDS
-from spectre.gateway.speculation.breaker import FIRST_PAUSE, LAST_PAUSE, TRIAL_CALLS, Breaker
-from spectre.gateway.speculation.bypass import Bypass
-from spectre.gateway.speculation.lender import Lender, Terms, Ticket
+from spectre.gateway.speculation.lending.breaker import (
+    FIRST_PAUSE,
+    LAST_PAUSE,
+    TRIAL_CALLS,
+    Breaker,
+)
+from spectre.gateway.speculation.lending.direct_load import Bypass
+from spectre.gateway.speculation.lending.scheduler import Lender, Terms, Ticket
+from spectre.gateway.speculation.lending.slowdown_budget import IDLE_SECONDS
 
 TICK, TOKEN, PREFILL, ANSWER = 0.005, 0.025, 0.05, 30  # seconds, and tokens
 

@@ -10,13 +10,13 @@ import pytest
 
 from spectre.engine_patches import protocol
 from spectre.engine_patches.protocol import Closed, Commit, Opened, Step, Verdict
-from spectre.gateway import backlog, prompt_decoding, prompt_store, sequences
-from spectre.gateway.draft_metrics import DraftMetrics
-from spectre.gateway.driver import COUNT_EVERY, Driver
-from spectre.gateway.link import Link
-from spectre.gateway.note import Note, Notes
-from spectre.gateway.prompt_decoding import SLICE
-from spectre.gateway.prompt_store import PromptStore
+from spectre.gateway.runtime import backlog, prompt_decoding, prompt_store, sequences
+from spectre.gateway.runtime.link import Link
+from spectre.gateway.runtime.metrics import DraftMetrics
+from spectre.gateway.runtime.prompt_decoding import SLICE
+from spectre.gateway.runtime.prompt_store import PromptStore
+from spectre.gateway.runtime.request_hints import Note, Notes
+from spectre.gateway.runtime.session import COUNT_EVERY, Driver
 from spectre.gateway.speculation import search_budget
 from spectre.gateway.speculation.lookup import MAX_SOUGHT, Lookup, as_text
 from spectre.gateway.speculation.messages import Settings

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from spectre.engine_patches.protocol import Closed, Commit, Opened, Verdict
 from spectre.gateway.speculation import history
-from spectre.gateway.speculation.core import Core
+from spectre.gateway.speculation.controller import Core
 from spectre.gateway.speculation.lookup import MAX_SOUGHT, Lookup
 from spectre.gateway.speculation.messages import Owned, Predicted, Send, Settings
 from spectre.gateway.speculation.planner import Planner

@@ -4,8 +4,8 @@ import re
 from pathlib import Path
 from typing import get_args
 
-from spectre.gateway.config import Config
-from spectre.gateway.server import Gateway
+from spectre.gateway.config.schema import Config
+from spectre.gateway.server.app import Gateway
 from spectre.gateway.shadow.exchange import Reason
 from spectre.gateway.speculation import reasons
 

@@ -3,7 +3,7 @@
 from spectre.gateway.speculation.messages import Offer, Settings
 from spectre.gateway.speculation.placement import place
 from spectre.gateway.speculation.planner import Planner
-from spectre.gateway.speculation.track import Track
+from spectre.gateway.speculation.sequence import Track
 
 
 def planner_knowing(**tails):

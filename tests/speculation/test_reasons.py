@@ -3,7 +3,7 @@
 import pytest
 
 from spectre.engine_patches.protocol import Commit, Step, Verdict
-from spectre.gateway.speculation.core import Core
+from spectre.gateway.speculation.controller import Core
 from spectre.gateway.speculation.messages import CallFailed, Offer, Settings
 from spectre.gateway.speculation.planner import Planner
 from tests.speculation.test_core import drafted, offers, opened, start, verdict

@@ -10,7 +10,7 @@ import numpy as np
 from spectre.engine_patches.protocol import Sampling, Step
 from spectre.engine_patches.target.draft_table import DraftTable, TrackedRequest
 from spectre.engine_patches.target.drafts import pack
-from spectre.gateway.speculation.core import Core
+from spectre.gateway.speculation.controller import Core
 from spectre.gateway.speculation.messages import (
     Call,
     CallFailed,

@@ -13,10 +13,11 @@ import msgspec.inspect
 import pytest
 
 from spectre.engine_patches import draft_protocol, protocol
-from spectre.gateway import cli, server
-from spectre.gateway.accelerator import Accelerator
+from spectre.gateway import cli
+from spectre.gateway.runtime.manager import Accelerator
+from spectre.gateway.server import app
 from spectre.gateway.speculation.profile import Profile
-from spectre.gateway.tools.report import Report
+from spectre.gateway.tools.bench.report import Report
 from tests.proxy.scripted import until
 
 ROOT = Path(__file__).parents[2]
@@ -33,7 +34,7 @@ def check(kind, offered):
 @pytest.fixture
 async def front(serve, lookalikes, monkeypatch):
     """With a target that gets drafts, one in shadow mode, and their tail."""
-    monkeypatch.setattr(server, "Accelerator", Accelerator)
+    monkeypatch.setattr(app, "Accelerator", Accelerator)
     target = await lookalikes(plugin=True, model_path="")
     tail = await lookalikes(model_path="")
     models = {

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from spectre.gateway.tools.answers import compare
-from spectre.gateway.tools.answers.client import Reply, Score, Seen
+from spectre.gateway.tools.check.answers import compare
+from spectre.gateway.tools.check.answers.client import Reply, Score, Seen
 
 SURE, TIE = {1: -0.1, 2: -3.0, 3: -5.0}, {1: -0.7, 2: -0.8, 3: -5.0}
 ALLOWED = 0.4

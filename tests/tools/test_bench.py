@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 from aiohttp.test_utils import TestServer
 
-from spectre.gateway.tools import bench
+from spectre.gateway.tools.bench import command as bench
 from tests.tools.chat_server import ChatServer
 
 

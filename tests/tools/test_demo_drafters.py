@@ -2,7 +2,8 @@ import sysconfig
 
 import pytest
 
-from spectre.gateway.tools import demo, launch, llama_cpp, models
+from spectre.gateway.tools.demo import command as demo
+from spectre.gateway.tools.demo import launch, llama_cpp, models
 from spectre.gateway.tools.terminal import ToolError
 
 

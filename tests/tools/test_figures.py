@@ -1,13 +1,13 @@
 import pytest
 
-from spectre.gateway.endpoint import Endpoint
-from spectre.gateway.tools import counters
-from spectre.gateway.tools.figures import figures
-from spectre.gateway.tools.prompts import Prompt
-from spectre.gateway.tools.report import report
+from spectre.gateway.engines.endpoint import Endpoint
+from spectre.gateway.tools.bench import counters
+from spectre.gateway.tools.bench.figures import figures
+from spectre.gateway.tools.bench.prompts import Prompt
+from spectre.gateway.tools.bench.report import report
+from spectre.gateway.tools.bench.tables import render
+from spectre.gateway.tools.bench.trials import Side, Trial, Workload
 from spectre.gateway.tools.stream import Answer, AnswerError, Arrival, Recording
-from spectre.gateway.tools.tables import render
-from spectre.gateway.tools.trials import Side, Trial, Workload
 from tests.tools.chat_server import event
 
 

@@ -6,7 +6,7 @@ import pytest
 from safetensors.numpy import save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from spectre.gateway.tools.gguf import convert
+from spectre.gateway.tools.demo.gguf import convert
 from spectre.gateway.tools.terminal import ToolError
 
 CONFIG = {

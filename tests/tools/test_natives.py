@@ -7,19 +7,21 @@ from itertools import islice
 import pytest
 from aiohttp.test_utils import TestServer
 
-from spectre.gateway.endpoint import Endpoint
-from spectre.gateway.tools import bench, natives, stream
-from spectre.gateway.tools.mixed import load_figures
+from spectre.gateway.engines.endpoint import Endpoint
+from spectre.gateway.tools import stream
+from spectre.gateway.tools.bench import command as bench
+from spectre.gateway.tools.bench import native_load
+from spectre.gateway.tools.bench.mixed import load_figures
+from spectre.gateway.tools.bench.trials import Side
 from spectre.gateway.tools.stream import Answer, Arrival
-from spectre.gateway.tools.trials import Side
 from tests.tools.chat_server import ChatServer
 
 
 @pytest.mark.parametrize("load", [0.1, 0.25, 0.75, 1])
 def test_the_pauses_leave_the_tail_busy_for_the_share(load):
-    pauses = list(islice(natives.pauses(load, 2, "seed"), 2000))
+    pauses = list(islice(native_load.pauses(load, 2, "seed"), 2000))
     assert 2 / (2 + statistics.fmean(pauses)) == pytest.approx(load, rel=0.03)
-    assert pauses == list(islice(natives.pauses(load, 2, "seed"), 2000))
+    assert pauses == list(islice(native_load.pauses(load, 2, "seed"), 2000))
 
 
 def test_each_load_is_compared_with_the_baselines_same_load():
@@ -27,7 +29,7 @@ def test_each_load_is_compared_with_the_baselines_same_load():
         made = Side("side", Endpoint(""))
         for load, first, last in spells:
             answer = Answer((Arrival(first, 1, ""), Arrival(last, 11, "")), 0, stepwise=True)
-            made.spells.append(natives.Spell(load, 10, [answer]))
+            made.spells.append(native_load.Spell(load, 10, [answer]))
         return made
 
     ours = side((0.25, 1, 3), (0.25, 2, 5), (1, 1, 11))
@@ -38,17 +40,17 @@ def test_each_load_is_compared_with_the_baselines_same_load():
 
 
 async def test_the_answer_that_is_open_at_the_end_counts(monkeypatch):
-    monkeypatch.setattr(natives, "QUESTION", "together")
+    monkeypatch.setattr(native_load, "QUESTION", "together")
     double = ChatServer("tail", [])
     double.together = asyncio.Barrier(2)
     async with TestServer(double.app) as server, stream.client() as session:
-        user = natives.NativeUser("small", Endpoint(str(server.make_url(""))))
+        user = native_load.NativeUser("small", Endpoint(str(server.make_url(""))))
         async with user.at_work(session, user.server, 1, "seed") as spell:
             while not double.log:
                 await asyncio.sleep(0.01)
             release = asyncio.create_task(double.together.wait())
         await release
-    assert [answer.tokens for answer in spell.answers] == [natives.TOKENS]
+    assert [answer.tokens for answer in spell.answers] == [native_load.TOKENS]
 
 
 async def test_a_sweep_reports_both_sides_and_the_user_goes_through_the_gateway(tmp_path):

@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from spectre.gateway.tools.prompts import MT_BENCH, Prompt, choose, load
+from spectre.gateway.tools.bench.prompts import MT_BENCH, Prompt, choose, load
 from spectre.gateway.tools.terminal import ToolError
 
 USER = {"role": "user", "content": "Grüße"}

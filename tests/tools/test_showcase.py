@@ -1,6 +1,6 @@
 import pytest
 
-from spectre.gateway.tools.showcase import mark, split, summary
+from spectre.gateway.tools.demo.showcase import mark, split, summary
 from spectre.gateway.tools.stream import Answer, Arrival
 from spectre.gateway.tools.terminal import printable
 

@@ -1,7 +1,7 @@
 """Engines with a real tokenizer and no model, and text that is hard to tokenize."""
 
 from spectre.engine_patches.protocol import FINGERPRINT_TEXT, fingerprint
-from spectre.gateway.drafters.base import Completion, DraftRejected, EngineFacts, Guess, Usage
+from spectre.gateway.engines.base import Completion, DraftRejected, EngineFacts, Guess, Usage
 
 PARTS = (
     *(" the", " harbour", " photosynthesis", " isn't", " Größere", " привет", ",", ".", " (see"),

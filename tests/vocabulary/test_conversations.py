@@ -5,9 +5,9 @@ from itertools import pairwise
 
 import pytest
 
-from spectre.gateway.drafters.base import DraftRejected, Guess
 from spectre.gateway.drafters.by_text import ByText
 from spectre.gateway.drafters.translated import Translated
+from spectre.gateway.engines.base import DraftRejected, Guess
 from tests.vocabulary.doubles import Completions, Recorder, Script, text
 from tests.vocabulary.test_translation import guess
 

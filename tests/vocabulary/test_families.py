@@ -6,10 +6,10 @@ from itertools import permutations
 
 import pytest
 
-from spectre.gateway.drafters.base import Guess, Request
 from spectre.gateway.drafters.by_text import ByText
 from spectre.gateway.drafters.mapped import Mapped
 from spectre.gateway.drafters.translated import Translated
+from spectre.gateway.engines.base import Guess, Request
 from spectre.gateway.vocabulary.id_map import difference
 from tests.vocabulary.doubles import Completions, Recorder, text
 from tests.vocabulary.families import FAMILIES

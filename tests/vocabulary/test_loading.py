@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from spectre.gateway.drafters.base import DrafterError
+from spectre.gateway.engines.base import DrafterError
 from spectre.gateway.vocabulary.base import VocabularyError
 from spectre.gateway.vocabulary.load import load_vocabulary
 from tests.vocabulary.conftest import HUB

@@ -5,20 +5,21 @@ from types import SimpleNamespace
 
 import pytest
 
-from spectre.gateway import config, vocabulary_watch
-from spectre.gateway.drafters.base import Completion, DrafterError
+from spectre.gateway.config import schema
 from spectre.gateway.drafters.by_text import ByText
 from spectre.gateway.drafters.compressed import Compressor
-from spectre.gateway.drafters.http import ServerFault
 from spectre.gateway.drafters.translated import Translated
-from spectre.gateway.endpoint import Endpoint
-from spectre.gateway.loan import Loan, path_reason, sharing
+from spectre.gateway.engines.base import Completion, DrafterError
+from spectre.gateway.engines.endpoint import Endpoint
+from spectre.gateway.engines.http import ServerFault
+from spectre.gateway.runtime.pair import Loan, path_reason, sharing
+from spectre.gateway.runtime.tail_replica import Tail
 from spectre.gateway.speculation.messages import Settings
 from spectre.gateway.speculation.planner import Planner
-from spectre.gateway.tails import Tail
+from spectre.gateway.vocabulary import loader
 from spectre.gateway.vocabulary.id_map import difference
 from spectre.gateway.vocabulary.load import load_files, load_vocabulary
-from spectre.gateway.vocabulary_watch import VocabularyWatch
+from spectre.gateway.vocabulary.loader import VocabularyWatch
 from tests.vocabulary.doubles import Completions, Recorder, Routes, encode
 from tests.vocabulary.families import FAMILIES, write_family
 from tests.vocabulary.test_conversations import MESSAGES
@@ -44,7 +45,7 @@ async def test_ids_pass_until_the_vocabularies_show_a_difference(
         reading=SimpleNamespace(rate=None),
         turnstile=SimpleNamespace(lender=SimpleNamespace(room=lambda _: (1, 4096))),
     )
-    compressor = Compressor(config.Compression())
+    compressor = Compressor(schema.Compression())
     early = sharing(watch, engine, compressor, target)
     assert early.path == "ids" and "not compared" in path_reason(early)
     await loaded(theirs)
@@ -63,7 +64,7 @@ async def test_a_passing_fault_does_not_pass_for_the_lack_of_a_template(
     source, failing, families, family_files, monkeypatch
 ):
     """The engine was started with another template than its files have."""
-    monkeypatch.setattr(vocabulary_watch, "FIRST_RETRY", 0)
+    monkeypatch.setattr(loader, "FIRST_RETRY", 0)
     (folder, tokenizer), calls, problems = family_files["qwen3-instruct"], [], []
 
     async def render(messages, thinking):

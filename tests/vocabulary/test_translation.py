@@ -6,9 +6,9 @@ from dataclasses import replace
 
 import pytest
 
-from spectre.gateway.drafters.base import DrafterError, Guess, Request, Usage
 from spectre.gateway.drafters.by_text import ByText
 from spectre.gateway.drafters.translated import Translated
+from spectre.gateway.engines.base import DrafterError, Guess, Request, Usage
 from spectre.gateway.vocabulary.base import shared
 from tests.vocabulary.doubles import Completions, Recorder, Script, encode, text
 

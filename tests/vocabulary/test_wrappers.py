@@ -12,15 +12,16 @@ from array import array
 
 import pytest
 
-from spectre.gateway import config, drafters
-from spectre.gateway.drafters.base import Engine, Guess, Request, Usage
+from spectre.gateway import drafters
+from spectre.gateway.config import schema
 from spectre.gateway.drafters.by_text import ByText
+from spectre.gateway.drafters.chunked_prefill import Reading, Sliced
 from spectre.gateway.drafters.compressed import Compressed, Compressor, Pace
 from spectre.gateway.drafters.mapped import Mapped
-from spectre.gateway.drafters.sliced import Reading, Sliced
-from spectre.gateway.drafters.text_only import TextOnly
 from spectre.gateway.drafters.translated import Translated
 from spectre.gateway.drafters.windowed import Windowed
+from spectre.gateway.engines.base import Engine, Guess, Request, Usage
+from spectre.gateway.engines.text_only import TextOnly
 from spectre.gateway.vocabulary.bridge import SLICE
 from tests.vocabulary.doubles import Completions, Recorder, text
 from tests.vocabulary.test_translation import guess
@@ -29,7 +30,7 @@ from tests.vocabulary.test_translation import guess
 WRAPPERS = {
     Compressed: (
         "r1-distill",
-        lambda inner, *_: Compressed(inner, Compressor(config.Compression()), None, 4096, Pace),
+        lambda inner, *_: Compressed(inner, Compressor(schema.Compression()), None, 4096, Pace),
     ),
     Sliced: ("r1-distill", lambda inner, *_: Sliced(inner, Reading(None), lambda: 1)),
     Windowed: ("r1-distill", lambda inner, *_: Windowed(inner, 256)),

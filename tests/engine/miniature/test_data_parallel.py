@@ -4,8 +4,8 @@ import aiohttp
 import pytest
 
 from spectre.engine_patches.protocol import LINK_KEY_VARIABLE
-from spectre.gateway.endpoint import Endpoint
-from spectre.gateway.link import LinkError, probe_link
+from spectre.gateway.engines.endpoint import Endpoint
+from spectre.gateway.runtime.link import LinkError, probe_link
 from tests.engine.miniature.checks import HardCases, fault_turns_speculation_off
 from tests.engine.scripted import Scripted
 from tests.engine.servers import gpus, two_cores

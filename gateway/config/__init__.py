@@ -1,0 +1,1 @@
+"""The configuration: its schema, reading it from a file, and noticing that it changed."""

@@ -1,0 +1,193 @@
+"""One bounded HTTP call to an engine, in which every failure is a DrafterError."""
+
+import asyncio
+import contextlib
+import socket
+from collections.abc import AsyncIterator, Sequence
+from dataclasses import dataclass
+from typing import Annotated, TypeVar
+
+import aiohttp
+import msgspec
+
+from spectre.gateway.causes import describe
+from spectre.gateway.engines.base import DrafterError, DraftRejected
+from spectre.gateway.engines.endpoint import Endpoint
+
+PROBE_TIMEOUT = aiohttp.ClientTimeout(total=10)
+DRAFT_TIMEOUT = aiohttp.ClientTimeout(total=30, sock_connect=5)  # a first call holds the prefill
+LOAD_TIMEOUT = aiohttp.ClientTimeout(total=5)
+MAX_REPLY = 16 << 20
+ERROR_BYTES = 512  # that are read of an error's body
+WRITE_BYTES = 128 << 10  # of a long body, at a time
+WRITES_IN_A_ROW = 32  # before other tasks get a turn
+UNHEARD_SECONDS = 2.5  # in which the other host's kernel acknowledges nothing
+_TCP_OPTIONS = {
+    "TCP_USER_TIMEOUT": int(1000 * UNHEARD_SECONDS),  # for the handshake too
+    "TCP_KEEPIDLE": 1,  # so that there is something to acknowledge while a reply is awaited
+    "TCP_KEEPINTVL": 1,
+}
+
+T = TypeVar("T")
+Count = Annotated[int, msgspec.Meta(ge=0, lt=1 << 31)]
+
+
+class Tokens(msgspec.Struct):
+    tokens: list[Count]
+
+
+class NotOffered(DrafterError):
+    """The server is up, but has no such route for us, or means something else by it."""
+
+
+class ServerFault(DrafterError):
+    """A status 500. `start` is that of its body, which may quote a prompt: never show it."""
+
+    def __init__(self, text: str, start: bytes) -> None:
+        super().__init__(text)
+        self.start = start
+
+
+class BadRequest(DraftRejected):
+    """A status 400. `start` is that of its body, which may quote a prompt: never show it."""
+
+    def __init__(self, text: str, start: bytes) -> None:
+        super().__init__(text)
+        self.start = start
+
+
+@dataclass(frozen=True, slots=True)
+class Encoded:
+    """The value of one of a body's fields, as JSON in pieces that streams may share.
+
+    A long one is never joined: that would copy a prompt for each of its samples.
+    """
+
+    pieces: Sequence[bytes]
+
+
+def impatient_socket(address: aiohttp.AddrInfoType) -> socket.socket:
+    """For links and draft calls. TCP doubles its pause with each loss, so a connection that sits
+    out a partition stays silent for up to as long again; a new one is quicker. An engine that is
+    only slow keeps its connections, since its kernel answers for it."""
+    sock = socket.socket(*address[:3])
+    with contextlib.suppress(OSError):
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        for option, value in _TCP_OPTIONS.items():
+            if hasattr(socket, option):
+                sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, option), value)
+    return sock
+
+
+async def fetch(
+    session: aiohttp.ClientSession,
+    endpoint: Endpoint,
+    path: str,
+    body: object,
+    shape: type[T],
+    timeout: aiohttp.ClientTimeout = PROBE_TIMEOUT,
+    headers: dict[str, str] | None = None,
+) -> T:
+    """A GET where `body` is None, else a POST. The reply is JSON of that shape."""
+    reply = await read(session, endpoint, path, body, timeout, headers)
+    try:
+        try:
+            return msgspec.json.decode(reply, type=shape)
+        except UnicodeDecodeError:  # a guess may end inside a character
+            return msgspec.json.decode(reply.decode(errors="replace"), type=shape)
+    except (msgspec.DecodeError, RecursionError):
+        raise NotOffered(f"{path} did not answer as expected: not this route's JSON") from None
+
+
+async def read(
+    session: aiohttp.ClientSession,
+    endpoint: Endpoint,
+    path: str,
+    body: object,
+    timeout: aiohttp.ClientTimeout = PROBE_TIMEOUT,
+    headers: dict[str, str] | None = None,
+) -> bytearray:
+    try:
+        method, pieces = ("GET", []) if body is None else ("POST", _json(body))
+    except UnicodeEncodeError:
+        raise DraftRejected(f"{path} cannot be sent text that is not valid Unicode") from None
+    options = endpoint.options({"Content-Type": "application/json", **(headers or {})})
+    if (size := sum(map(len, pieces))) > WRITE_BYTES:
+        options["headers"]["Content-Length"] = str(size)
+
+    async def send() -> aiohttp.ClientResponse:
+        data = _chunks(pieces) if size > WRITE_BYTES else b"".join(pieces) or None
+        url = endpoint.url + path
+        return await session.request(method, url, data=data, timeout=timeout, **options)
+
+    try:
+        try:
+            response = await send()
+        except (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError) as error:
+            if isinstance(error, aiohttp.ClientConnectorError):
+                raise
+            # Engines close a kept connection after 5 s, and may do so just as we use it.
+            response = await send()
+        async with response:
+            if response.status in (400, 500):
+                kind = BadRequest if response.status == 400 else ServerFault
+                raise kind(f"{path} answered {response.status}", await _start_of(response))
+            if response.status != 200:
+                raise _refusal(path, response.status)
+            reply = bytearray()
+            async for chunk in response.content.iter_any():
+                reply += chunk
+                if len(reply) > MAX_REPLY:
+                    raise DrafterError(f"{path} answered with over {MAX_REPLY} bytes")
+            return reply
+    except TimeoutError:
+        raise DrafterError(f"{path} gave no answer in time") from None
+    except (aiohttp.ClientResponseError, aiohttp.ClientPayloadError):  # these quote the reply
+        raise DrafterError(f"{path} answered with broken HTTP") from None
+    except (aiohttp.ClientError, OSError) as error:
+        raise DrafterError(f"{path} cannot be reached: {describe(error)}") from None
+
+
+def positive(value: object) -> int | None:
+    """A size that a server states, where it can be one."""
+    return value if type(value) is int and 0 < value < 1 << 40 else None
+
+
+def _json(body: object) -> list[bytes]:
+    if isinstance(body, dict):
+        for name, value in body.items():
+            if isinstance(value, Encoded):
+                others = msgspec.json.encode({key: body[key] for key in body if key != name})
+                return [others[:-1], b',"%s":' % name.encode(), *value.pieces, b"}"]
+    return [msgspec.json.encode(body)]
+
+
+async def _chunks(pieces: Sequence[bytes]) -> AsyncIterator[bytes]:
+    chunk, writes = bytearray(), 0
+    for piece in pieces:
+        for start in range(0, len(piece), WRITE_BYTES):
+            if len(chunk) >= WRITE_BYTES:
+                yield bytes(chunk)
+                chunk.clear()
+                writes += 1
+                if writes % WRITES_IN_A_ROW == 0:
+                    await asyncio.sleep(0)
+            chunk += piece[start : start + WRITE_BYTES]
+    yield bytes(chunk)
+
+
+async def _start_of(response: aiohttp.ClientResponse) -> bytes:
+    try:
+        return await response.content.readexactly(ERROR_BYTES)
+    except asyncio.IncompleteReadError as short:
+        return short.partial
+
+
+def _refusal(path: str, status: int) -> DrafterError:
+    """The body is left unread: engines quote the prompt in it."""
+    text = f"{path} answered {status}"
+    if status in (413, 422):
+        return DraftRejected(text)
+    if status in (401, 403):
+        return NotOffered(f"{text}: set this model's key")
+    return NotOffered(text) if status in (404, 405, 501) or status < 400 else DrafterError(text)

@@ -1,0 +1,156 @@
+"""Any server with OpenAI's /v1/completions. It drafts by text."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Annotated, Any
+
+import aiohttp
+import msgspec
+
+from spectre.gateway.engines.base import (
+    Completion,
+    Drafter,
+    DrafterError,
+    DraftRejected,
+    EngineFacts,
+    Load,
+    Messages,
+    Usage,
+)
+from spectre.gateway.engines.common import completion, counted, salt
+from spectre.gateway.engines.endpoint import Endpoint
+from spectre.gateway.engines.http import DRAFT_TIMEOUT, NotOffered, fetch, positive
+
+DEFAULT_WINDOW = 2048  # where neither it nor the config says
+WINDOW_KEYS = ("max_model_len", "context_length", "max_context_length", "context_window")
+DRAFT_USER = "spectre-draft"
+# The groups of optional fields that are tried, in this order.
+_OPTIONAL = ("user", "logprobs", "extensions"), ("user", "logprobs"), ("user", "extensions")
+_OFFERS = [(*some, *rest) for rest in (("penalties",), ()) for some in (*_OPTIONAL, ("user",), ())]
+
+
+class _Logprobs(msgspec.Struct, frozen=True):
+    tokens: tuple[str, ...] | None = None
+    token_logprobs: tuple[float | None, ...] | None = None
+
+
+class _Choice(msgspec.Struct):
+    text: str
+    token_ids: list[int] | None = None  # vLLM's
+    logprobs: _Logprobs | None = None
+
+
+class _Details(msgspec.Struct):
+    cached_tokens: int | None = None
+
+
+class _Usage(msgspec.Struct):
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+    prompt_tokens_details: _Details | None = None
+
+
+class Reply(msgspec.Struct):
+    choices: Annotated[list[_Choice], msgspec.Meta(min_length=1)]
+    usage: _Usage | None = None
+
+    def logprobs(self) -> Sequence[float | None]:
+        return (self.choices[0].logprobs or _Logprobs()).token_logprobs or ()
+
+    def counts(self) -> Usage:
+        usage = self.usage or _Usage()
+        cached = (usage.prompt_tokens_details or _Details()).cached_tokens
+        return counted(usage.prompt_tokens, cached, usage.completion_tokens)
+
+    def completion(self, count: int) -> Completion:
+        choice = self.choices[0]
+        pieces = (choice.logprobs or _Logprobs()).tokens or ()
+        return completion(choice.text, count, pieces, self.logprobs(), self.counts())
+
+
+class _Cards(msgspec.Struct):
+    data: list[dict[str, Any]]
+
+
+class OpenAiEngine:
+    def __init__(
+        self, session: aiohttp.ClientSession, endpoint: Endpoint, facts: EngineFacts, name: str
+    ) -> None:
+        self.facts = facts
+        self._session, self._endpoint, self._name = session, endpoint, name
+        self._post = partial(fetch, session, endpoint, "/v1/completions")
+        self._extras: tuple[str, ...] | None = None  # the groups that it takes, once that is known
+
+    def drafter(self) -> Drafter:
+        raise DrafterError("it takes only text")
+
+    async def complete(self, text: str, count: int, cache_salt: str | None) -> Completion:
+        """Many servers refuse a field that they do not know, so the first call finds out."""
+        body = {"model": self.facts.model, "prompt": text, "max_tokens": count, "temperature": 0}
+        extras: dict[str, dict[str, object]] = {
+            "user": {"user": DRAFT_USER},
+            "logprobs": {"logprobs": 1},
+            "penalties": {"presence_penalty": 0, "frequency_penalty": 0},  # over its defaults
+            "extensions": {"cache_salt": salt(cache_salt), "repetition_penalty": 1},
+        }
+
+        async def post(groups: tuple[str, ...]) -> Reply:
+            fields = {name: value for group in groups for name, value in extras[group].items()}
+            return await self._post(body | fields, Reply, DRAFT_TIMEOUT)
+
+        # The first twice, since one refusal may be a passing fault.
+        *hopeful, last = [_OFFERS[0], *_OFFERS] if self._extras is None else [self._extras]
+        for keys in hopeful:
+            try:
+                reply = await post(keys)
+            except (DraftRejected, NotOffered):
+                continue
+            break
+        else:
+            keys = last
+            reply = await post(keys)
+        self._extras = keys
+        return reply.completion(count)
+
+    async def unchanged(self) -> bool:
+        return await _facts(self._session, self._endpoint, self._name) == self.facts
+
+    async def load(self) -> Load | None:
+        return None
+
+    async def tokenize(self, text: str) -> list[int]:
+        raise DrafterError("it has no route that tokenizes: give this model a `tokenizer`")
+
+    async def detokenize(self, runs: Sequence[Sequence[int]]) -> list[str]:
+        raise DrafterError("it has no route that detokenizes: give this model a `tokenizer`")
+
+    async def render(self, messages: Messages, thinking: bool | None = None) -> str | None:
+        return None
+
+
+async def probe(session: aiohttp.ClientSession, endpoint: Endpoint, name: str) -> OpenAiEngine:
+    return OpenAiEngine(session, endpoint, await _facts(session, endpoint, name), name)
+
+
+async def model_card(
+    session: aiohttp.ClientSession, endpoint: Endpoint, name: str
+) -> dict[str, Any]:
+    """That of the model with this name, or else of the only one that is no adapter."""
+    cards = (await fetch(session, endpoint, "/v1/models", None, _Cards)).data
+    cards = [card for card in cards if isinstance(card.get("id"), str)]
+    bases = {str(card.get("root") or card["id"]): card for card in cards if not card.get("parent")}
+    found = [card for card in cards if card["id"] == name] or list(bases.values())
+    if len(found) != 1:
+        raise DrafterError(
+            f"/v1/models lists {len(found)} models, and none is {name!r}: give this model the"
+            " name that its server knows it by"
+        )
+    return found[0]
+
+
+async def _facts(session: aiohttp.ClientSession, endpoint: Endpoint, name: str) -> EngineFacts:
+    card = await model_card(session, endpoint, name)
+    stated = next(filter(None, (positive(card.get(key)) for key in WINDOW_KEYS)), None)
+    settings = {"stated_window": stated}
+    window = stated or DEFAULT_WINDOW
+    return EngineFacts(None, 0, window, settings, "openai", card["id"], prefix_cache=False)

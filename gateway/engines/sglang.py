@@ -1,0 +1,301 @@
+"""A stock SGLang server, through /generate."""
+
+import asyncio
+import contextlib
+import re
+import secrets
+from collections.abc import Sequence
+from functools import lru_cache, partial
+from typing import Any
+
+import aiohttp
+import msgspec
+
+from spectre.engine_patches import protocol
+from spectre.gateway.engines import sglang_settings
+from spectre.gateway.engines.base import (
+    Completion,
+    Drafter,
+    DrafterError,
+    DraftRejected,
+    EngineFacts,
+    Guess,
+    Load,
+    Messages,
+    Request,
+    Usage,
+)
+from spectre.gateway.engines.common import (
+    believed,
+    chat_body,
+    completion,
+    counted,
+    guess,
+    known,
+    salt,
+)
+from spectre.gateway.engines.endpoint import Endpoint
+from spectre.gateway.engines.http import (
+    DRAFT_TIMEOUT,
+    LOAD_TIMEOUT,
+    Count,
+    Encoded,
+    NotOffered,
+    Tokens,
+    fetch,
+    positive,
+    read,
+)
+from spectre.gateway.engines.json_context import JsonContext
+from spectre.gateway.engines.ranks import Ranked, Ranks
+from spectre.gateway.engines.sglang_load import Showing
+from spectre.gateway.engines.sglang_plugin import StreamDrafter, detect
+from spectre.gateway.engines.vocab_size import IMPOSSIBLE_BIAS, find_valid_ids, number_in_refusal
+from spectre.gateway.tasks import spawn
+
+MAX_ABORTS = 64  # on their way at once; the others' requests end by themselves, a little later
+_LAST_ID = re.compile(rb"logit_bias [a-z ]+ \[0, (\d{1,9})\]")
+
+
+class _Meta(msgspec.Struct, frozen=True):
+    output_token_logprobs: tuple[tuple[float | None, int, str | None], ...] = ()
+    output_top_logprobs: tuple[tuple[tuple[float | None, int, str | None], ...] | None, ...] = ()
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+
+
+class _Generated(msgspec.Struct):
+    output_ids: tuple[int, ...]
+    text: str = ""
+    meta_info: _Meta = _Meta()
+
+    def logprobs(self) -> list[float | None]:
+        return [entry[0] for entry in self.meta_info.output_token_logprobs]
+
+    def runners_up(self) -> list[tuple[int, float | None]]:
+        tops = self.meta_info.output_top_logprobs
+        return [(token, logprob) for top in tops if top for logprob, token, _ in top[1:2]]
+
+    def usage(self) -> Usage:
+        meta = self.meta_info
+        return counted(meta.prompt_tokens, meta.cached_tokens, len(self.output_ids))
+
+
+class _Texts(msgspec.Struct):
+    text: list[str]
+
+
+class _Rank(msgspec.Struct):
+    num_running_reqs: Count
+    num_waiting_reqs: Count = 0
+
+
+class _Loads(msgspec.Struct):
+    loads: list[_Rank]
+
+
+class SglangEngine:
+    def __init__(
+        self, session: aiohttp.ClientSession, endpoint: Endpoint, facts: EngineFacts
+    ) -> None:
+        self.facts = facts
+        self._session, self._endpoint = session, endpoint
+        self._fetch = partial(fetch, session, endpoint)
+        self._aborts: set[asyncio.Task[None]] = set()
+        self._marks = sglang_settings.marks(facts.settings)
+        self._neutral = sglang_settings.neutral_sampling(facts.settings)
+        self.sampling = lru_cache(protocol.MAX_DRAFT_TOKENS)(partial(_sampling, self._neutral))
+        self._ranks = Ranks(facts.ranks)
+        self._showing = Showing(positive(facts.settings.get("load_snapshot_publish_interval")))
+
+    def drafter(self) -> Drafter:
+        if self.facts.plugin:
+            return StreamDrafter(self._session, self._endpoint, self.facts, self._ranks)
+        return Ranked(self._ranks, partial(_Drafter, self))
+
+    async def complete(self, text: str, count: int, cache_salt: str | None) -> Completion:
+        sampling = self._neutral | {"temperature": 0, "max_new_tokens": count}
+        body = {
+            "cache_salt": [salt(cache_salt)],
+            "sampling_params": [sampling | {"skip_special_tokens": False, "no_stop_trim": True}],
+            "return_logprob": True,
+            "return_text_in_logprobs": True,
+        }
+        if self.facts.unembedded_ids:  # the text may spell one
+            ids = (await self._fetch("/tokenize", {"prompt": text}, Tokens)).tokens
+            body["input_ids"] = [known(ids, self.facts.vocab_size) or [0]]
+        else:
+            body["text"] = [text]
+        (reply,) = await self.generate(body, self._ranks.for_text(text, cache_salt), [count])
+        pieces = [entry[2] or "" for entry in reply.meta_info.output_token_logprobs]
+        return completion(reply.text, count, pieces, reply.logprobs(), reply.usage())
+
+    async def generate(
+        self, body: dict[str, Any], rank: int, counts: list[int]
+    ) -> list[_Generated]:
+        """`body` has a prompt for each of `counts`."""
+        # All of one width, because an abort takes every request whose id starts with the given.
+        call, prompts = f"spectre-draft-{secrets.token_hex(12)}", len(counts)
+        ids = [f"{call}{number:04x}" for number in range(prompts)]
+        body = body | self._marks | {"rid": ids}
+        if self.facts.ranks > 1:
+            body["routed_dp_rank"] = rank
+        try:
+            with self._showing.call(prompts, max(counts)):
+                replies = await self._fetch("/generate", body, list[_Generated], DRAFT_TIMEOUT)
+        except asyncio.CancelledError:
+            # SGLang looks for a closed connection only every few seconds.
+            for rid in ids[: MAX_ABORTS - len(self._aborts)]:
+                task = spawn(self._abort(rid), "abort a draft call")
+                self._aborts.add(task)
+                task.add_done_callback(self._aborts.discard)
+            raise
+        if len(replies) != prompts:
+            raise DrafterError(f"/generate gave {len(replies)} answers to {prompts} prompts")
+        return replies
+
+    async def _abort(self, rid: str) -> None:
+        if not self._session.closed:
+            with contextlib.suppress(DrafterError):
+                await read(self._session, self._endpoint, "/abort_request", {"rid": rid})
+
+    async def unchanged(self) -> bool:
+        session, endpoint, facts = self._session, self._endpoint, self.facts
+        settings = await self._fetch("/server_info", None, dict[str, Any])
+        if sglang_settings.relied_on(settings) != sglang_settings.relied_on(facts.settings):
+            return False
+        if await probe_fingerprint(session, endpoint) != facts.fingerprint:
+            return False
+        return facts.plugin or not await detect(session, endpoint)  # its loss fails a draft call
+
+    async def load(self) -> Load | None:
+        try:
+            ranks = (await self._fetch("/v1/loads?include=core", None, _Loads, LOAD_TIMEOUT)).loads
+        except NotOffered:
+            return None
+        running = sum(rank.num_running_reqs for rank in ranks)
+        waiting = sum(rank.num_waiting_reqs for rank in ranks)
+        drafts = min(self._showing.look(), running + waiting)  # the plugin's streams never show
+        return Load(running, waiting, drafts) if ranks else None
+
+    async def tokenize(self, text: str) -> list[int]:
+        return await _tokenize(self._session, self._endpoint, text)
+
+    async def detokenize(self, runs: Sequence[Sequence[int]]) -> list[str]:
+        return await _detokenize(self._session, self._endpoint, runs)
+
+    async def render(self, messages: Messages, thinking: bool | None = None) -> str | None:
+        try:
+            ids = (await self._fetch("/tokenize", chat_body(messages, thinking), Tokens)).tokens
+        except (DraftRejected, NotOffered):
+            return None
+        return (await self.detokenize([ids]))[0]
+
+
+class _Drafter:
+    def __init__(self, engine: SglangEngine, rank: int) -> None:
+        self._engine, self._rank, self._vocab_size = engine, rank, engine.facts.vocab_size
+        self._streams: dict[int, JsonContext] = {}
+
+    def open(self, stream: int, prompt: Sequence[int], cache_salt: str | None) -> None:
+        self._streams[stream] = JsonContext(prompt, cache_salt, self._vocab_size)
+
+    def close(self, stream: int) -> None:
+        self._streams.pop(stream, None)
+
+    async def draft(self, requests: Sequence[Request]) -> list[Guess]:
+        streams, size = self._streams, self._vocab_size
+        asked = [request for request in requests if request.count > 0 and request.stream in streams]
+        if not asked:
+            return [Guess(()) for _ in requests]
+        pieces, brief = [b"["], all(request.brief for request in asked)
+        for request in asked:
+            pieces += (*streams[request.stream].pieces(request), b",")
+        pieces[-1] = b"]"
+        counts = [request.count for request in asked]
+        body = {
+            "input_ids": Encoded(pieces),
+            "cache_salt": [streams[request.stream].salt for request in asked],
+            "sampling_params": list(map(self._engine.sampling, counts)),
+            **({} if brief else {"return_logprob": True, "top_logprobs_num": 2}),
+        }
+        guesses = {}
+        replies = await self._engine.generate(body, self._rank, counts)
+        for request, reply in zip(asked, replies, strict=True):
+            tokens = believed(reply.output_ids, request.count, size)
+            guesses[request.stream] = (
+                Guess(tokens, (), False, reply.usage())
+                if brief
+                else guess(tokens, reply.logprobs(), reply.usage(), reply.runners_up())
+            )
+        return [guesses.get(request.stream) or Guess(()) for request in requests]
+
+
+def _sampling(neutral: dict[str, Any], count: int) -> msgspec.Raw:
+    # Here ignore_eos only goes on past the end of a turn; it does not bar that token.
+    params = neutral | {"temperature": 0, "max_new_tokens": count, "ignore_eos": True}
+    return msgspec.Raw(msgspec.json.encode(params))
+
+
+async def probe(session: aiohttp.ClientSession, endpoint: Endpoint, name: str) -> SglangEngine:
+    """Generates nothing, so it is safe on a target."""
+    settings = await fetch(session, endpoint, "/server_info", None, dict[str, Any])
+    if not (window := positive(settings.get("max_req_input_len"))):
+        error = DrafterError if "model_path" in settings else NotOffered
+        raise error("/server_info gives no max_req_input_len: is this an SGLang engine?")
+
+    async def has_text(ids: range) -> bool:
+        return any(await _detokenize(session, endpoint, [[i] for i in ids]))
+
+    pool, plugin = positive(settings.get("max_total_num_tokens")), await detect(session, endpoint)
+    if plugin and pool:  # its streams hold at most half of the pool, in whole pages
+        window = min(window, max(1, pool // 2 - (positive(settings.get("page_size")) or 1)))
+    ids = await find_valid_ids(has_text, await _embedding_size(session, endpoint, settings))
+    facts = EngineFacts(
+        await probe_fingerprint(session, endpoint),
+        ids.count,
+        window,
+        settings,
+        model=str(settings.get("tokenizer_path") or settings.get("model_path") or ""),
+        slots=sglang_settings.slots(settings),
+        cache_tokens=pool,
+        prefix_cache=not settings.get("disable_radix_cache"),
+        plugin=plugin,
+        hazards=(*sglang_settings.hazards(settings), *ids.hazards),
+        ranks=sglang_settings.ranks(settings),
+        cache_step=sglang_settings.cache_step(settings),
+        recurrent=sglang_settings.recurrent(settings),
+        unembedded_ids=ids.unembedded,
+    )
+    return SglangEngine(session, endpoint, facts)
+
+
+async def probe_fingerprint(session: aiohttp.ClientSession, endpoint: Endpoint) -> str:
+    return protocol.fingerprint(await _tokenize(session, endpoint, protocol.FINGERPRINT_TEXT))
+
+
+async def _embedding_size(
+    session: aiohttp.ClientSession, endpoint: Endpoint, settings: dict[str, Any]
+) -> int | None:
+    two_grammars = {"regex": "a", "ebnf": "a"}  # so it is refused even if the bias is not
+    sampling = sglang_settings.neutral_sampling(settings) | IMPOSSIBLE_BIAS | two_grammars
+    body = {"input_ids": [0], "sampling_params": sampling, "log_metrics": False}
+    last = await number_in_refusal(read(session, endpoint, "/generate", body), _LAST_ID)
+    return None if last is None else last + 1
+
+
+async def _tokenize(session: aiohttp.ClientSession, endpoint: Endpoint, text: str) -> list[int]:
+    body = {"prompt": text, "add_special_tokens": False}
+    return (await fetch(session, endpoint, "/tokenize", body, Tokens)).tokens
+
+
+async def _detokenize(
+    session: aiohttp.ClientSession, endpoint: Endpoint, runs: Sequence[Sequence[int]]
+) -> list[str]:
+    if not runs:
+        return []
+    body = {"tokens": [list(run) for run in runs], "skip_special_tokens": False}
+    texts = (await fetch(session, endpoint, "/detokenize", body, _Texts)).text
+    if len(texts) != len(runs):
+        raise DrafterError(f"/detokenize gave {len(texts)} texts for {len(runs)} runs")
+    return texts

@@ -1,0 +1,202 @@
+"""Drafts from an SGLang server with the drafter plugin, which keeps each stream between calls."""
+
+import asyncio
+import contextlib
+import secrets
+from array import array
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from zlib import crc32
+
+import aiohttp
+import numpy as np
+
+from spectre.engine_patches import draft_protocol as wire
+from spectre.engine_patches.protocol import MAX_DRAFT_TOKENS, link_key
+from spectre.gateway.engines.base import DrafterError, DraftRejected, EngineFacts, Guess, Request
+from spectre.gateway.engines.common import believed, counted, known, salt, shared
+from spectre.gateway.engines.endpoint import Endpoint
+from spectre.gateway.engines.http import DRAFT_TIMEOUT, PROBE_TIMEOUT, NotOffered, fetch
+from spectre.gateway.engines.ranks import Ranked, Ranks
+from spectre.gateway.tasks import spawn
+
+CLOSE_DELAY = 0.2  # seconds that a close waits for a draft call to carry it
+CALL_TOKENS = 1 << 17  # of new prompts; the streams after them go in a further call
+
+
+class _Route:
+    def __init__(self, session: aiohttp.ClientSession, endpoint: Endpoint) -> None:
+        self._session, self._endpoint = session, endpoint
+
+    async def call(self, call: wire.Call, timeout: aiohttp.ClientTimeout) -> list[wire.Drafted]:
+        endpoint = self._endpoint
+        try:
+            reply = await fetch(self._session, endpoint, wire.PATH, call, wire.Reply, timeout)
+        except NotOffered as error:
+            # The link key also opens the targets, so only a tail that asks for another key sees it.
+            if "answered 401" not in str(error):
+                raise
+            try:
+                key = link_key()
+            except ValueError as unusable:
+                raise DrafterError(str(unusable)) from None
+            if not key or key == endpoint.key:
+                raise
+            endpoint = replace(endpoint, key=key)
+            reply = await fetch(self._session, endpoint, wire.PATH, call, wire.Reply, timeout)
+            self._endpoint = endpoint
+        if len(reply.drafts) != len(call.updates):
+            counts = f"{len(reply.drafts)} drafts for {len(call.updates)} streams"
+            raise DrafterError(f"{wire.PATH} gave {counts}")
+        return reply.drafts
+
+
+async def detect(session: aiohttp.ClientSession, endpoint: Endpoint) -> bool:
+    """Whether the plugin is there, is on, speaks our version and takes our key.
+
+    A passing fault says nothing of that, so it is raised.
+    """
+    try:
+        await _Route(session, endpoint).call(wire.Call(wire.VERSION), PROBE_TIMEOUT)
+    except (NotOffered, DraftRejected):
+        return False
+    return True
+
+
+@dataclass(slots=True)
+class _Stream:
+    prompt: "array[int]"  # shared with other streams
+    salt: str
+    name: str = field(default_factory=lambda: secrets.token_urlsafe(16))
+    # The tail should hold this prompt, and then the answer's settled tokens.
+    held: "array[int]" = field(default_factory=lambda: array("I"))
+    fixed: int = 0  # the length of the two together
+    checksum: int = 0  # of them
+    settled: int | None = None  # None: the prompt is a new one
+    sent: bool = False
+    length: int = 0  # of the last context
+
+    def update(self, request: Request, vocab_size: int) -> wire.Update:
+        tokens, start = request.continuation, self.settled
+        keep, checksum, new = self.fixed, self.checksum, []
+        if start is None or request.settled < start:
+            keep, start = wire.common_length(self.held, self.prompt), 0
+            ids = np.frombuffer(self.prompt, np.uint32).astype(np.int64)
+            checksum, new = crc32(ids[:keep].data), self.prompt[keep:].tolist()
+            self.held, self.fixed, self.checksum = self.prompt, len(ids), crc32(ids.data)
+        more = known(tokens[start : request.settled], vocab_size)
+        self.fixed += len(more)
+        self.checksum = crc32(array("q", more), self.checksum)
+        self.settled, self.sent = request.settled, True
+        new += more
+        if request.settled < len(tokens):
+            new += known(tokens[request.settled :], vocab_size)
+        self.length, count = keep + len(new) or 1, min(request.count, MAX_DRAFT_TOKENS)
+        if keep:
+            return wire.Update(self.name, count, new, keep, checksum)
+        return wire.Update(self.name, count, new or [0], cache_salt=self.salt)
+
+    def lose(self) -> None:
+        self.held, self.settled = array("I"), None
+
+
+_Job = tuple[int, Request, _Stream]  # with its place among a call's requests
+
+
+class StreamDrafter(Ranked):
+    draft_steps: int = 10
+
+    def __init__(
+        self,
+        session: aiohttp.ClientSession,
+        endpoint: Endpoint,
+        facts: EngineFacts,
+        ranks: Ranks | None = None,
+    ) -> None:
+        route = _Route(session, endpoint)
+        super().__init__(
+            ranks or Ranks(facts.ranks),
+            lambda rank: _RankDrafter(route, rank, facts.vocab_size, lambda: self.draft_steps),
+        )
+
+
+class _RankDrafter:
+    def __init__(self, route: _Route, rank: int, vocab_size: int, steps: Callable[[], int]) -> None:
+        self._route, self._rank, self._vocab_size, self._steps = route, rank, vocab_size, steps
+        self._streams: dict[int, _Stream] = {}
+        # A close that is dropped or fails costs little: the tail lets idle streams expire.
+        self._closed: deque[str] = deque(maxlen=wire.MAX_STREAMS)
+        self._closer: asyncio.Task[None] | None = None
+
+    def open(self, stream: int, prompt: Sequence[int], cache_salt: str | None) -> None:
+        secret, ids = salt(cache_salt), shared(prompt, self._vocab_size)
+        if (state := self._streams.get(stream)) and state.salt == secret:
+            state.prompt, state.settled = ids, None
+        else:
+            self.close(stream)
+            self._streams[stream] = _Stream(ids, secret)
+
+    def close(self, stream: int) -> None:
+        if (state := self._streams.pop(stream, None)) and state.sent:
+            self._closed.append(state.name)
+            if self._closer is None or self._closer.done():
+                self._closer = spawn(self._send_closes(), "close draft streams")
+
+    async def draft(self, requests: Sequence[Request]) -> list[Guess]:
+        guesses = [Guess(())] * len(requests)
+        work = deque(
+            (index, request, stream)
+            for index, request in enumerate(requests)
+            if (stream := self._streams.get(request.stream)) and request.count > 0
+        )
+        brief, resent = all(request.brief for request in requests), set()
+        while jobs := self._next_jobs(work):
+            updates = [stream.update(request, self._vocab_size) for _, request, stream in jobs]
+            for job, draft in zip(jobs, await self._call(updates, brief), strict=True):
+                index, request, stream = job
+                if not draft.lost:
+                    guesses[index] = self._guess(draft, stream.length, request.count)
+                    continue
+                stream.lose()
+                if index not in resent:
+                    resent.add(index)
+                    work.append(job)
+        return guesses
+
+    def _next_jobs(self, work: deque[_Job]) -> list[_Job]:
+        """As many as one call should carry, without those whose streams have closed meanwhile."""
+        jobs: list[_Job] = []
+        tokens = 0
+        while work and len(jobs) < wire.MAX_STREAMS and tokens < CALL_TOKENS:
+            _, request, stream = job = work.popleft()
+            if self._streams.get(request.stream) is stream:
+                jobs.append(job)
+                tokens += len(stream.prompt) if stream.settled is None else 0
+        return jobs
+
+    def _guess(self, draft: wire.Drafted, context: int, count: int) -> Guess:
+        tokens = believed(draft.tokens, count, self._vocab_size)
+        usage = counted(context if tokens else 0, draft.cached, len(tokens))
+        if len(draft.probabilities) < len(tokens):
+            return Guess(tokens, (), False, usage)
+        chances = tuple(min(max(p, 0.0), 1.0) for p in draft.probabilities[: len(tokens)])
+        return Guess(tokens, chances, False, usage, tuple(draft.runners_up[: len(tokens)]))
+
+    async def _call(self, updates: list[wire.Update], brief: bool) -> list[wire.Drafted]:
+        steps = max(1, min(self._steps(), wire.MAX_STEPS))
+        call = wire.Call(wire.VERSION, updates, self._take_closed(), steps, brief, self._rank)
+        return await self._route.call(call, DRAFT_TIMEOUT)
+
+    async def _send_closes(self) -> None:
+        while self._closed:
+            await asyncio.sleep(CLOSE_DELAY)
+            if names := self._take_closed():
+                call = wire.Call(wire.VERSION, close=names, rank=self._rank)
+                with contextlib.suppress(DrafterError, RuntimeError):  # that: the session is closed
+                    await self._route.call(call, PROBE_TIMEOUT)
+
+    def _take_closed(self) -> list[str]:
+        names = list(self._closed)
+        self._closed.clear()
+        return names

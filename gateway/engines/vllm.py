@@ -1,0 +1,230 @@
+"""A stock vLLM server, through /v1/completions with token ids."""
+
+import contextlib
+import re
+import secrets
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import aiohttp
+import msgspec
+
+from spectre.engine_patches import protocol
+from spectre.gateway.engines.base import (
+    DRAFT_PRIORITY,
+    Completion,
+    Drafter,
+    DrafterError,
+    DraftRejected,
+    EngineFacts,
+    Guess,
+    Load,
+    Messages,
+)
+from spectre.gateway.engines.common import chat_body, known, salt, together
+from spectre.gateway.engines.endpoint import Endpoint
+from spectre.gateway.engines.http import (
+    DRAFT_TIMEOUT,
+    LOAD_TIMEOUT,
+    Encoded,
+    NotOffered,
+    Tokens,
+    fetch,
+    positive,
+    read,
+)
+from spectre.gateway.engines.id_drafter import Call, IdDrafter
+from spectre.gateway.engines.openai import Reply, model_card
+from spectre.gateway.engines.ranks import Ranked, Ranks
+from spectre.gateway.engines.vocab_size import IMPOSSIBLE_BIAS, find_valid_ids, number_in_refusal
+
+RUNS_AT_ONCE = 8  # /detokenize takes one a call
+# Its /metrics has hundreds of lines, and a full parse of them would hold up the event loop.
+_REQUESTS = re.compile(rb"\nvllm:num_requests_(running|waiting)(?:\{.*\})? (\d{1,9})\b")
+# Polls ask for two gauges only, where that works, so that it need not write out all the rest.
+_FILTER = "?name[]=vllm:num_requests_running&name[]=vllm:num_requests_waiting"
+_CACHE = re.compile(rb"\nvllm:cache_config_info\{(.*)\}")
+_ENGINES = re.compile(rb'\nvllm:num_requests_running\{.*?\bengine="(\d{1,3})"')
+_QUEUE_REFUSALS = re.compile(rb"\nvllm:admission_rejections_total\{.*\} [1-9]")
+_VOCAB_SIZE = re.compile(rb"Vocabulary size: (\d{1,9})\D")
+# A model's generation_config.json may set these. Its other settings do nothing at temperature 0.
+_NO_PENALTIES = {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
+QUEUE_LIMIT = (
+    "it has refused requests at a queue limit, which drafts count towards:"
+    " drop --max-num-queued-reqs and --max-num-queued-tokens"
+)
+
+
+class _Prompt(msgspec.Struct):
+    prompt: str
+
+
+class VllmEngine:
+    def __init__(
+        self, session: aiohttp.ClientSession, endpoint: Endpoint, facts: EngineFacts
+    ) -> None:
+        self.facts = facts
+        self._session, self._endpoint = session, endpoint
+        self._fetch = partial(fetch, session, endpoint)
+        self._takes_priority: bool | None = None  # older releases refuse one that they ignore
+        self._ranks = Ranks(facts.ranks)
+
+    def drafter(self) -> Drafter:
+        return Ranked(self._ranks, partial(_Drafter, self))
+
+    async def complete(self, text: str, count: int, cache_salt: str | None) -> Completion:
+        body = {"prompt": text, "skip_special_tokens": False, "include_stop_str_in_output": True}
+        if self.facts.unembedded_ids:  # the text may spell one
+            ids = (await self._fetch("/tokenize", {"prompt": text}, Tokens)).tokens
+            body["prompt"] = known(ids, self.facts.vocab_size) or [0]
+        rank = self._ranks.for_text(text, cache_salt)
+        return (await self.generate(body, rank, count, salt(cache_salt))).completion(count)
+
+    async def generate(self, body: dict[str, Any], rank: int, count: int, cache_salt: str) -> Reply:
+        body = body | {
+            "model": self.facts.settings["id"],
+            "max_tokens": count,
+            "temperature": 0,
+            **_NO_PENALTIES,
+            "logprobs": 0,
+            "cache_salt": cache_salt,
+            "request_id": f"spectre-draft-{secrets.token_hex(12)}",
+        }
+        # The last, since the smaller wins: short of KV, it preempts the request that ranks last.
+        ranked = body | {"priority": DRAFT_PRIORITY}
+        if self._takes_priority is not None:
+            return await self._post(ranked if self._takes_priority else body, rank)
+        for _ in range(2):  # one refusal may be a passing fault
+            with contextlib.suppress(DraftRejected):
+                reply = await self._post(ranked, rank)
+                self._takes_priority = True
+                return reply
+        reply = await self._post(body, rank)
+        self._takes_priority = bool(self._takes_priority)  # another call may have found out
+        return reply
+
+    async def _post(self, body: dict[str, Any], rank: int) -> Reply:
+        headers = {"X-data-parallel-rank": str(rank)} if self.facts.ranks > 1 else None
+        return await self._fetch("/v1/completions", body, Reply, DRAFT_TIMEOUT, headers)
+
+    async def unchanged(self) -> bool:
+        session, endpoint, facts = self._session, self._endpoint, self.facts
+        card = await model_card(session, endpoint, facts.settings["id"])
+        if not _identity(card).items() <= facts.settings.items():
+            return False
+        metrics = await _metrics(session, endpoint)
+        refuses = bool(_QUEUE_REFUSALS.search(metrics))
+        return _ranks(metrics) == facts.ranks and refuses == (QUEUE_LIMIT in facts.hazards)
+
+    async def load(self) -> Load | None:
+        counts: dict[bytes, int] = {}
+        for state, count in _REQUESTS.findall(
+            await _metrics(self._session, self._endpoint, self.facts.settings["filter"])
+        ):
+            counts[state] = counts.get(state, 0) + int(count)
+        return Load(counts.get(b"running", 0), counts.get(b"waiting", 0)) if counts else None
+
+    async def tokenize(self, text: str) -> list[int]:
+        return await _tokenize(self._session, self._endpoint, text)
+
+    async def detokenize(self, runs: Sequence[Sequence[int]]) -> list[str]:
+        return await _detokenize(self._session, self._endpoint, runs)
+
+    async def render(self, messages: Messages, thinking: bool | None = None) -> str | None:
+        try:
+            ids = (await self._fetch("/tokenize", chat_body(messages, thinking), Tokens)).tokens
+        except (DraftRejected, NotOffered):
+            return None
+        return (await self.detokenize([ids]))[0]
+
+
+class _Drafter(IdDrafter):
+    """A request of several prompts has one salt and one count for all, so each goes alone."""
+
+    def __init__(self, engine: VllmEngine, rank: int) -> None:
+        super().__init__(engine.facts.vocab_size)
+        self._engine, self._rank = engine, rank
+
+    async def _generate(self, call: Call) -> Guess:
+        # Here ignore_eos only goes on past the end of a turn; it does not bar that token.
+        body = {"prompt": Encoded(call.json), "return_token_ids": True, "ignore_eos": True}
+        reply = await self._engine.generate(body, self._rank, call.request.count, call.salt)
+        if (ids := reply.choices[0].token_ids) is None:
+            raise DrafterError("/v1/completions gave no token ids: set `engine: openai`")
+        return self._guess(call, ids, reply.logprobs(), reply.counts())
+
+
+async def probe(session: aiohttp.ClientSession, endpoint: Endpoint, name: str) -> VllmEngine:
+    card = await model_card(session, endpoint, name)
+    window = positive(card.get("max_model_len"))
+    if card.get("owned_by") != "vllm" or not window:
+        raise NotOffered("/v1/models gives no model of vLLM's own: is this a vLLM server?")
+
+    async def has_text(ids: range) -> bool:
+        return any(await _detokenize(session, endpoint, [ids]))
+
+    metrics = await _metrics(session, endpoint)
+    filters = _REQUESTS.search(await _metrics(session, endpoint, _FILTER))
+    labels = found[1].decode(errors="replace") if (found := _CACHE.search(metrics)) else ""
+    cache = dict(re.findall(r'(\w{1,64})="([^"]{0,18})"', labels[:16384]))
+    blocks, size = (cache.get(key, "") for key in ("num_gpu_blocks", "block_size"))
+    ids = await find_valid_ids(has_text, await _embedding_size(session, endpoint, card["id"]))
+    facts = EngineFacts(
+        protocol.fingerprint(await _tokenize(session, endpoint, protocol.FINGERPRINT_TEXT)),
+        ids.count,
+        window,
+        _identity(card) | {"cache": cache, "filter": _FILTER if filters else ""},
+        kind="vllm",
+        model=str(card.get("root") or card["id"]),
+        cache_tokens=int(blocks) * int(size) if blocks.isdecimal() and size.isdecimal() else None,
+        prefix_cache=cache.get("enable_prefix_caching") == "True",
+        hazards=(*ids.hazards, *([QUEUE_LIMIT] if _QUEUE_REFUSALS.search(metrics) else [])),
+        ranks=_ranks(metrics),
+        cache_step=max(1, int(size)) if size.isdecimal() else 1,
+        recurrent=cache.get("mamba_block_size", "").isdecimal(),
+        unembedded_ids=ids.unembedded,
+    )
+    return VllmEngine(session, endpoint, facts)
+
+
+async def _embedding_size(
+    session: aiohttp.ClientSession, endpoint: Endpoint, model: str
+) -> int | None:
+    # With no token allowed, it is refused even if the bias is not.
+    body = {"model": model, "prompt": [0], "max_tokens": 1, "allowed_token_ids": []}
+    request = read(session, endpoint, "/v1/completions", body | IMPOSSIBLE_BIAS)
+    return await number_in_refusal(request, _VOCAB_SIZE)
+
+
+def _ranks(metrics: bytes) -> int:
+    return max(1, len(set(_ENGINES.findall(metrics))))
+
+
+def _identity(card: dict[str, Any]) -> dict[str, Any]:
+    return {key: card.get(key) for key in ("id", "root", "max_model_len")}
+
+
+async def _metrics(session: aiohttp.ClientSession, endpoint: Endpoint, query: str = "") -> bytes:
+    try:
+        return b"\n" + await read(session, endpoint, f"/metrics{query}", None, LOAD_TIMEOUT)
+    except NotOffered:
+        return b""
+
+
+async def _tokenize(session: aiohttp.ClientSession, endpoint: Endpoint, text: str) -> list[int]:
+    body = {"prompt": text, "add_special_tokens": False}
+    return (await fetch(session, endpoint, "/tokenize", body, Tokens)).tokens
+
+
+async def _detokenize(
+    session: aiohttp.ClientSession, endpoint: Endpoint, runs: Sequence[Sequence[int]]
+) -> list[str]:
+    texts: list[str] = []
+    for start in range(0, len(runs), RUNS_AT_ONCE):
+        replies = await together(
+            fetch(session, endpoint, "/detokenize", {"tokens": list(run)}, _Prompt)
+            for run in runs[start : start + RUNS_AT_ONCE]
+        )
+        texts += (reply.prompt for reply in replies)
+    return texts

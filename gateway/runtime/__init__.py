@@ -1,0 +1,1 @@
+"""The I/O around speculation: links to targets, the tails' state, and draft calls."""

@@ -1,0 +1,142 @@
+"""Makes one link's draft calls, each when its tail's lender lets it go."""
+
+import asyncio
+import time
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+
+from spectre.gateway import causes, tasks
+from spectre.gateway.engines.base import DrafterError, DraftRejected, Guess, Request
+from spectre.gateway.runtime.metrics import DraftMetrics
+from spectre.gateway.runtime.pair import Loan
+from spectre.gateway.speculation.lending.scheduler import Ticket
+from spectre.gateway.speculation.messages import (
+    Call,
+    CallFailed,
+    Cancel,
+    Drafted,
+    Dropped,
+    Event,
+    Reply,
+)
+
+OPENED_AT_ONCE = 1 << 16  # tokens of new prompts, after which other tasks get a turn
+
+Prompts = Mapping[int, tuple[Sequence[int], str | None]]  # with its cache salt, by sequence
+
+
+@dataclass(slots=True)
+class _Running:
+    loan: Loan
+    ticket: Ticket
+    turn: asyncio.Future[None]
+    task: asyncio.Task[None] | None = None
+    started: float | None = None
+
+
+class Caller:
+    def __init__(
+        self,
+        borrower: Hashable,
+        prompts: Prompts,
+        metrics: DraftMetrics,
+        handle: Callable[[Event], None],
+    ) -> None:
+        self._borrower = borrower
+        self._prompts, self._metrics, self._handle = prompts, metrics, handle
+        self._calls: dict[int, _Running] = {}
+
+    def call(self, call: Call, loan: Loan) -> None:
+        ticket = call.ticket(self._borrower)
+        self._calls[call.call] = running = _Running(
+            loan, ticket, loan.watch.turnstile.submit(ticket)
+        )
+        running.task = tasks.spawn(self._run(call, running), "draft call")
+
+    def cancel(self, cancel: Cancel) -> None:
+        running = self._calls.get(cancel.call)
+        if running is None:
+            return
+        self._end(cancel.call, "cancelled" if running.started else "dropped")
+        if running.task:
+            running.task.cancel()
+        if cancel.late and running.started:
+            seconds = time.monotonic() - running.started
+            asyncio.get_running_loop().call_soon(running.loan.watch.gave_up, seconds)
+
+    def drop_queued(self) -> list[Dropped]:
+        """When a step ends: what they go on from is out of date."""
+        queued = [number for number, running in self._calls.items() if not running.turn.done()]
+        for number in queued:
+            self.cancel(Cancel(number))
+        return list(map(Dropped, queued))
+
+    def close(self) -> None:
+        for number in list(self._calls):
+            self.cancel(Cancel(number))
+
+    async def _run(self, call: Call, running: _Running) -> None:
+        await running.turn
+        loan, running.started = running.loan, time.monotonic()
+        try:
+            await self._open(call, loan)
+            asks = [ask for ask in call.asks if ask.sequence in self._prompts]
+            most, brief = running.ticket.steps, call.brief
+            guesses = await loan.draft(
+                [
+                    Request(
+                        ask.sequence, ask.continuation, min(ask.count, most), ask.settled, brief
+                    )
+                    for ask in asks
+                ]
+            )
+            replies = {
+                ask.sequence: Reply(
+                    guess.tokens, guess.confidences, guess.runners_up, guess.reading
+                )
+                for ask, guess in zip(asks, guesses, strict=True)
+            }
+        except DraftRejected:
+            self._end(call.call, "rejected")
+            return self._handle(CallFailed(call.call, rejected=True))
+        except Exception as error:
+            if not isinstance(error, DrafterError):
+                tasks.report("draft call", error)
+                error = DrafterError(causes.describe(error))
+            self._end(call.call, "failed")
+            if loan.watch.engine is loan.pairing.engine:
+                loan.watch.failed(error)
+            return self._handle(CallFailed(call.call))
+        seconds = time.monotonic() - running.started
+        self._end(call.call, "ok", self._account(call, loan, guesses, seconds))
+        self._handle(Drafted(call.call, replies, seconds))
+        loan.watch.succeeded()
+
+    async def _open(self, call: Call, loan: Loan) -> None:
+        opened = 0
+        for ask in call.asks:
+            if ask.sequence not in loan.streams and (found := self._prompts.get(ask.sequence)):
+                loan.open(ask.sequence, *found)
+                opened += len(found[0])
+                if opened > OPENED_AT_ONCE:
+                    opened = 0
+                    await asyncio.sleep(0)
+
+    def _account(self, call: Call, loan: Loan, guesses: Sequence[Guess], seconds: float) -> int:
+        """Returns the tokens that the call added to the tail's cache."""
+        source = loan.watch.tail.name
+        self._metrics.call_seconds.labels(source).inc(seconds)
+        prompt = sum([guess.usage.prompt for guess in guesses])
+        cached = sum([guess.usage.cached for guess in guesses])
+        generated = sum([guess.usage.generated for guess in guesses])
+        for kind, count in (("prompt", prompt), ("cached", cached), ("generated", generated)):
+            self._metrics.tail_tokens.labels(source, kind).inc(count)
+        if not call.warm:
+            loan.watch.reading.observe(prompt - cached, seconds)
+        # Not every engine says what it had cached, so a warm call's prompt is taken to be.
+        return generated + (0 if call.warm else prompt - cached)
+
+    def _end(self, number: int, outcome: str, written: int = 0) -> None:
+        running = self._calls.pop(number)
+        running.loan.watch.turnstile.release(running.ticket, written)
+        self._metrics.calls.labels(running.loan.watch.tail.name, outcome).inc()

@@ -1,0 +1,153 @@
+"""All that the proxy knows of speculation: tags for requests, turnstiles for tails, a status."""
+
+import asyncio
+import itertools
+import secrets
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import partial
+
+import aiohttp
+from prometheus_client import CollectorRegistry
+
+from spectre.gateway.config.schema import EngineKind
+from spectre.gateway.drafters.compressed import Compressor
+from spectre.gateway.engines.http import impatient_socket
+from spectre.gateway.runtime.metrics import DraftMetrics
+from spectre.gateway.runtime.prompt_store import PromptStore
+from spectre.gateway.runtime.request_hints import Note
+from spectre.gateway.runtime.tail_queue import Turnstile
+from spectre.gateway.runtime.tail_replica import Tail, TailWatch
+from spectre.gateway.runtime.target_replica import Feeder, Target
+from spectre.gateway.speculation.lending.scheduler import Terms
+from spectre.gateway.tasks import spawn
+
+__all__ = ["Accelerator", "Shadowed", "Tail", "Target"]
+
+KEEP_ALIVE_SECONDS = 3  # under SGLang's 5, so that the engine never closes a connection first
+MAX_PREDICTED = 16 << 20  # characters in all open requests' predictions; further ones are unused
+
+
+@dataclass(frozen=True)
+class Shadowed(Target):
+    """A replica in shadow mode. Its tails are watched and lent, but it gets no link and no tags."""
+
+    engine: EngineKind = "auto"
+
+
+class Accelerator:
+    def __init__(self, registry: CollectorRegistry | None) -> None:
+        self.turnstiles: dict[str, Turnstile] = {}  # by the tail's URL, whatever names it has
+        self.tail_changed: Callable[[str], None] = lambda url: None  # for other borrowers
+        self.metrics = DraftMetrics(registry)
+        # No limit on connections: the core has at most one call in flight for each sequence.
+        connector = aiohttp.TCPConnector(
+            limit=0, keepalive_timeout=KEEP_ALIVE_SECONDS, socket_factory=impatient_socket
+        )
+        self.session = aiohttp.ClientSession(
+            connector=connector, cookie_jar=aiohttp.DummyCookieJar()
+        )
+        self._feeders: dict[tuple[str, str], Feeder] = {}
+        self._watches: dict[object, TailWatch] = {}
+        self._compressors: dict[str, Compressor] = {}
+        self._prompts = PromptStore()
+        self._closing: set[asyncio.Task[None]] = set()
+        self._requests = itertools.count(1)
+        self._predicted = 0
+
+    def configure(self, targets: Iterable[Target]) -> None:
+        """Replicas that stay keep their links, and what was learned about them."""
+        wanted = {(target.model, target.endpoint.url): target for target in targets}
+        self._configure_tails([tail for target in wanted.values() for tail in target.tails])
+        compression = {target.model: target.compression for target in wanted.values()}
+        for model, compressor in list(self._compressors.items()):
+            if compression.get(model) != compressor.settings:
+                self._await_at_close(spawn(self._compressors.pop(model).close(), "compression"))
+        for model in compression.keys() - self._compressors.keys():
+            self._compressors[model] = Compressor(compression[model])
+        wanted = {key: each for key, each in wanted.items() if not isinstance(each, Shadowed)}
+        for key, feeder in list(self._feeders.items()):
+            if key not in wanted or wanted[key].endpoint != feeder.target.endpoint:
+                self._stop(self._feeders.pop(key).task)
+        for key, target in wanted.items():
+            compressor = self._compressors[target.model]
+            if key not in self._feeders:
+                # The id cannot be guessed, so nobody else can tag a request for this link.
+                gateway = secrets.token_urlsafe(12)
+                self._feeders[key] = Feeder(
+                    target, compressor, gateway, self.session, self.metrics, self._prompts
+                )
+            self._feeders[key].configure(target, self.watches(target), compressor)
+
+    def watches(self, target: Target) -> list[TailWatch]:
+        return [self._watches[tail.identity] for tail in target.tails]
+
+    def compressor(self, model: str) -> Compressor:
+        return self._compressors[model]
+
+    def tag(self, model: str, url: str) -> str | None:
+        """Also while the link is down: the engine announces tagged requests once it is back."""
+        feeder = self._feeders.get((model, url))
+        if feeder is None or feeder.target.paused:
+            return None
+        return f"{feeder.gateway}.{next(self._requests)}"
+
+    def attach(self, model: str, url: str, tag: str, note: Note | None) -> Callable[[], object]:
+        """To a tag just made. Returns what removes it again."""
+        notes = self._feeders[model, url].notes
+        if note is None:
+            notes.unannounced.add(tag)
+            return partial(notes.unannounced.discard, tag)
+        fits = self._predicted + len(note.prediction) <= MAX_PREDICTED
+        note = note if fits else Note(tenant=note.tenant)
+        notes.add(tag, note)
+        self._predicted += len(note.prediction)
+
+        def detach() -> None:
+            self._predicted -= len(notes.pop(tag).prediction)
+
+        return detach
+
+    def status(self, model: str, url: str) -> dict[str, object] | None:
+        feeder = self._feeders.get((model, url))
+        return feeder.status() if feeder else None
+
+    async def close(self) -> None:
+        self.configure(())
+        await asyncio.gather(*self._closing, return_exceptions=True)
+        await self.session.close()
+
+    def _configure_tails(self, tails: list[Tail]) -> None:
+        wanted = {tail.identity: tail for tail in tails}
+        for identity in self._watches.keys() - wanted.keys():
+            self._stop(self._watches.pop(identity).task)
+        for url in self.turnstiles.keys() - {tail.endpoint.url for tail in tails}:
+            self._stop(self.turnstiles.pop(url).task)
+        terms: dict[str, list[Terms]] = {}
+        for identity, tail in wanted.items():
+            url = tail.endpoint.url
+            changed = partial(self._tail_changed, url)
+            if url not in self.turnstiles:
+                self.turnstiles[url] = Turnstile(tail.name, self.metrics, changed)
+            if identity not in self._watches:
+                turnstile = self.turnstiles[url]
+                self._watches[identity] = TailWatch(tail, turnstile, self.session, changed)
+            self._watches[identity].tail = tail
+            terms.setdefault(url, []).append(tail.terms)
+        for url, each in terms.items():  # an engine under two names gets the stricter of each
+            strictest = min(t.max_slowdown for t in each), min(t.draft_steps for t in each)
+            self.turnstiles[url].set_terms(Terms(*strictest))
+
+    def _tail_changed(self, url: str) -> None:
+        for feeder in self._feeders.values():
+            if any(tail.endpoint.url == url for tail in feeder.target.tails):
+                feeder.refresh()
+        self.tail_changed(url)
+
+    def _stop(self, task: asyncio.Task[None]) -> None:
+        task.cancel()
+        self._await_at_close(task)
+
+    def _await_at_close(self, task: asyncio.Task[None]) -> None:
+        self._closing.add(task)
+        task.add_done_callback(self._closing.discard)

@@ -1,0 +1,41 @@
+"""The feeder of each target replica, and whether all of a model's are fed: `spectre_drafting`."""
+
+import math
+from collections.abc import Iterable
+
+from prometheus_client import Gauge
+
+from spectre.gateway.proxy.fleet import Service
+from spectre.gateway.runtime.target_replica import Feeder
+
+
+class Roster:
+    def __init__(self, gauge: Gauge) -> None:
+        self._gauge = gauge
+        self._replicas: dict[str, dict[str, Feeder | None]] = {}  # by model and URL
+        self._gauged: set[str] = set()
+
+    def expect(self, services: Iterable[Service]) -> None:
+        """Before the feeders are configured, each of which then reports."""
+        targets = [service for service in services if service.config.is_target]
+        self._replicas = {
+            target.name: dict.fromkeys(replica.endpoint.url for replica in target.replicas)
+            for target in targets
+        }
+        before, self._gauged = self._gauged, {t.name for t in targets if t.config.speculate}
+        for model in before - self._gauged:
+            self._gauge.labels(model).set(math.nan)  # workers cannot take a series back
+        for model in self._gauged:
+            if not self._replicas[model]:
+                self._gauge.labels(model).set(0)
+
+    def report(self, feeder: Feeder) -> None:
+        model, url = feeder.target.model, feeder.target.endpoint.url
+        replicas = self._replicas.get(model, {})
+        if url in replicas:
+            replicas[url] = replicas[url] or feeder  # one that was replaced reports as it ends
+            if model in self._gauged and all(replicas.values()):
+                self._gauge.labels(model).set(all(each.fed for each in self.feeders(model)))
+
+    def feeders(self, model: str) -> list[Feeder]:
+        return [feeder for feeder in self._replicas.get(model, {}).values() if feeder]

@@ -1,0 +1,135 @@
+"""Runs one tail replica's lender on the clock: its timers, its load polls, its own users."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Callable, Hashable
+
+from spectre.gateway.engines.base import DrafterError, Engine, Load
+from spectre.gateway.runtime.metrics import DraftMetrics
+from spectre.gateway.speculation.lending.direct_load import Bypass
+from spectre.gateway.speculation.lending.scheduler import Lender, Terms, Ticket
+from spectre.gateway.speculation.lending.slowdown_budget import IDLE_SECONDS, Native
+from spectre.gateway.tasks import keep_running
+
+# Between two looks at the engine's load, while a target has sequences.
+POLL_SECONDS, WARY_POLL_SECONDS = 0.25, 0.1
+# Each look takes time from the users that it sees, and drafts are on their budget already.
+BUSY_POLL_SECONDS = 0.5
+
+
+class Turnstile:
+    def __init__(self, name: str, metrics: DraftMetrics, changed: Callable[[], None]) -> None:
+        self.lender = Lender(Terms())
+        self.busy = self.shared = False
+        self._changed = changed
+        self._engine: Engine | None = None
+        self._bypass = Bypass()
+        self._turns: dict[Ticket, asyncio.Future[None]] = {}
+        self._timer: asyncio.TimerHandle | None = None
+        self._wanted = asyncio.Event()
+        self._counted = 0.0, 0.0
+        self._counters = metrics.native_seconds.labels(name), metrics.delay_seconds.labels(name)
+        self.task = keep_running(self._poll, "tail load")
+
+    def set_engine(self, engine: Engine) -> None:
+        self._engine = engine
+        self.lender.set_size(engine.facts.slots, engine.facts.cache_tokens)
+
+    def set_terms(self, terms: Terms) -> None:
+        self._advance().set_terms(terms)
+        self._settle()
+
+    def demand(self, borrower: Hashable, sequences: int) -> None:
+        others = self.lender.borrowers - {borrower}
+        self.lender.demand(borrower, sequences)
+        self._wanted.set() if others or sequences else self._wanted.clear()
+        if others:  # their room has changed
+            asyncio.get_running_loop().call_soon(self._changed)
+
+    def submit(self, ticket: Ticket) -> asyncio.Future[None]:
+        """Done when the call may go. Whatever happens, `release` has to follow."""
+        self._turns[ticket] = turn = asyncio.get_running_loop().create_future()
+        self._advance().submit(ticket)
+        self._settle()
+        return turn
+
+    def release(self, ticket: Ticket, written: int = 0) -> None:
+        self._turns.pop(ticket, None)
+        self._advance().release(ticket, written)
+        self._settle()
+
+    def native_arrives(self) -> Native:
+        native = self._advance().allowance.arrive()
+        self._settle()
+        return native
+
+    def native_answers(self, native: Native) -> None:
+        self._advance().native_event(native)
+        if self._turns:
+            self._settle()
+
+    def native_leaves(self, native: Native) -> None:
+        self._advance().allowance.leave(native)
+        self._settle()
+
+    def status(self) -> dict[str, object]:
+        lender = self._advance()
+        state = "saturated" if lender.saturated else "busy" if lender.allowance.present else "idle"
+        return {"load": state, "native_requests": lender.allowance.present}
+
+    def _advance(self) -> Lender:
+        self.lender.advance(time.monotonic())
+        return self.lender
+
+    def _settle(self) -> None:
+        lender, loop, now = self.lender, asyncio.get_running_loop(), time.monotonic()
+        for ticket in lender.grant():
+            if not (turn := self._turns.pop(ticket)).done():
+                turn.set_result(None)
+        self._bypass.ours(lender.in_flight, len(lender.allowance.natives))
+        if self._timer:
+            self._timer.cancel()
+        if lender.wake_at is not None:  # timers are only good to a millisecond
+            self._timer = loop.call_later(max(0.001, lender.wake_at - now), self._wake)
+        present = bool(lender.allowance.present)
+        state = lender.busy, present or now < lender.allowance.last_native + IDLE_SECONDS
+        if state != (self.busy, self.shared):
+            self.busy, self.shared = state
+            loop.call_soon(self._changed)
+        self._count()
+
+    def _wake(self) -> None:
+        self._advance()
+        self._settle()
+
+    def _count(self) -> None:
+        totals = self.lender.allowance.native_seconds, self.lender.allowance.delay_seconds
+        for counter, total, counted in zip(self._counters, totals, self._counted, strict=True):
+            if total > counted:
+                counter.inc(total - counted)
+        self._counted = totals
+
+    async def _poll(self) -> None:
+        pause = POLL_SECONDS
+        while True:
+            if not self._wanted.is_set():
+                self._saw(None, 0.0)
+                await self._wanted.wait()
+            began, load = time.monotonic(), None
+            if self._engine and self.lender.allowance.share < 1:
+                with contextlib.suppress(DrafterError):
+                    load = await self._engine.load()
+            self._saw(load, pause)
+            wary = began < self._bypass.last_seen + IDLE_SECONDS
+            pause = WARY_POLL_SECONDS if wary else POLL_SECONDS
+            if self.lender.allowance.bypassing or (self.lender.allowance.present and not wary):
+                pause = BUSY_POLL_SECONDS
+            await asyncio.sleep(pause)
+
+    def _saw(self, load: Load | None, seconds: float) -> None:
+        load = load or Load(0)
+        self._bypass.look(
+            self._advance(), time.monotonic(), seconds, load.running, load.waiting, load.drafts
+        )
+        self._settle()

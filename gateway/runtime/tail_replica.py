@@ -1,0 +1,166 @@
+"""Whether a tail can draft: probed at the start, after any failure, and now and then."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+
+import aiohttp
+
+from spectre.gateway import causes, tasks
+from spectre.gateway.config.schema import EngineKind, Lend, Model
+from spectre.gateway.drafters.chunked_prefill import Reading
+from spectre.gateway.engines.base import DrafterError, Engine
+from spectre.gateway.engines.endpoint import Endpoint
+from spectre.gateway.engines.probe import probe
+from spectre.gateway.engines.vocab_size import UNKNOWN_EMBEDDING
+from spectre.gateway.runtime.tail_queue import Turnstile
+from spectre.gateway.speculation.lending.breaker import Breaker
+from spectre.gateway.speculation.lending.scheduler import Terms
+from spectre.gateway.vocabulary.load import load_vocabulary
+from spectre.gateway.vocabulary.loader import VocabularyWatch
+
+logger = logging.getLogger(__name__)
+
+RECHECK_SECONDS = 5.0  # a tail can restart with another model between two draft calls
+# A passing 400 or 404 reads as a fact. So a whole probe is made again after 1, 2, 4, ... rechecks.
+MOST_RECHECKS = 128
+NOT_PROBED = "not probed yet"
+
+
+@dataclass(frozen=True)
+class Tail:
+    """One replica of a drafter."""
+
+    name: str
+    endpoint: Endpoint
+    engine: EngineKind = "auto"
+    tokenizer: str | None = None
+    window: int | None = None
+    lend: Lend = "on"
+    terms: Terms = Terms()  # noqa: RUF009 (it is frozen)
+
+    @classmethod
+    def of(cls, name: str, model: Model, endpoint: Endpoint) -> "Tail":
+        terms = Terms(model.max_slowdown, model.draft_steps)
+        return cls(name, endpoint, model.engine, model.tokenizer, model.window, model.lend, terms)
+
+    @property
+    def identity(self) -> tuple[object, ...]:
+        """A change in anything else needs no new probe."""
+        return self.name, self.endpoint, self.engine, self.tokenizer, self.window
+
+
+class TailWatch:
+    def __init__(
+        self,
+        tail: Tail,
+        turnstile: Turnstile,
+        session: aiohttp.ClientSession,
+        changed: Callable[[], None],
+    ) -> None:
+        self.tail, self.turnstile = tail, turnstile
+        self.engine: Engine | None = None  # None while it cannot draft
+        self.problem: str | None = NOT_PROBED
+        self.breaker, self.reading = Breaker(), Reading(None)
+        self._session, self._changed = session, changed
+        self._vocabulary: VocabularyWatch | None = None
+        self._failed = asyncio.Event()
+        self._warned = False
+        self._rechecks = 0  # since the engine was found
+        self.task = tasks.keep_running(self._watch, "tail probe")
+
+    def vocabulary(self, engine: Engine) -> VocabularyWatch:
+        """Loaded only once a target with another one asks."""
+        if self._vocabulary is None:
+            load = partial(load_vocabulary, self.tail.tokenizer, engine)
+            self._vocabulary = VocabularyWatch(load, self._changed)
+        return self._vocabulary
+
+    def failed(self, error: Exception) -> None:
+        """No draft call is made until a probe succeeds again."""
+        if not self._warned:
+            logger.warning("drafter %s at %s cannot draft: %s", *self._names(), error)
+        self._warned = True
+        self.breaker.failed(time.monotonic())
+        self._failed.set()
+        self._use(None, str(error))
+
+    def gave_up(self, seconds: float) -> None:
+        if self.engine and self.breaker.gave_up(seconds):
+            self.failed(DrafterError("it answers no draft call in time"))
+
+    def succeeded(self) -> None:
+        before = self.breaker.state
+        self.breaker.answered(time.monotonic())
+        if self._warned and self.breaker.state == "closed":
+            logger.info("drafter %s at %s is drafting again", *self._names())
+            self._warned = False
+        if self.breaker.state != before:
+            self._changed()
+
+    async def _watch(self) -> None:
+        try:
+            while True:
+                await self._check()
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(RECHECK_SECONDS):  # wait_for can lose a cancellation
+                        await self._failed.wait()
+                    await asyncio.sleep(self.breaker.pause)
+        except Exception as error:  # it starts over, and probes the tail anew
+            self.failed(DrafterError(causes.describe(error)))
+            raise
+        finally:
+            self._forget_vocabulary()
+
+    async def _check(self) -> None:
+        tail = self.tail
+        try:
+            if self.engine and await self.engine.unchanged() and await self._confirmed():
+                return
+            engine = await probe(self._session, tail.endpoint, tail.engine, tail.name)
+        except DrafterError as error:
+            return self.failed(error)
+        if tail.window:
+            engine.facts = replace(engine.facts, window=tail.window)
+        self._failed.clear()
+        self._rechecks = 0
+        self.breaker.probed(time.monotonic())
+        facts = engine.facts
+        self.reading = Reading(facts.cache_tokens, facts.cache_step, facts.ranks)
+        self.turnstile.set_engine(engine)
+        self._use(engine, None)
+
+    async def _confirmed(self) -> bool:
+        engine, tail = self.engine, self.tail
+        self._rechecks += 1
+        if not engine or (self._rechecks.bit_count() > 1 and self._rechecks % MOST_RECHECKS):
+            return True
+        try:
+            again = await probe(self._session, tail.endpoint, tail.engine, tail.name)
+        except DrafterError:
+            return True
+        return _deduced(again) == _deduced(engine)
+
+    def _use(self, engine: Engine | None, problem: str | None) -> None:
+        self.engine, self.problem = engine, problem
+        self._forget_vocabulary()
+        self._changed()
+
+    def _forget_vocabulary(self) -> None:
+        if self._vocabulary:
+            self._vocabulary.task.cancel()
+        self._vocabulary = None
+
+    def _names(self) -> tuple[str, str]:
+        return self.tail.name, self.tail.endpoint.url
+
+
+def _deduced(engine: Engine) -> tuple[object, ...]:
+    """The facts that a probe takes from refusals."""
+    facts = engine.facts
+    unknown = UNKNOWN_EMBEDDING in facts.hazards
+    return type(engine), facts.vocab_size, facts.unembedded_ids, facts.ranks, unknown

@@ -1,0 +1,253 @@
+"""Keeps one target replica supplied with drafts: holds its link open, and says what is wrong."""
+
+import asyncio
+import logging
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import aiohttp
+import msgspec
+
+from spectre.gateway import causes, tasks
+from spectre.gateway.config.schema import Compression
+from spectre.gateway.drafters.compressed import Compressor
+from spectre.gateway.engines.endpoint import Endpoint
+from spectre.gateway.engines.probe import probe
+from spectre.gateway.runtime.link import LinkError, connect
+from spectre.gateway.runtime.metrics import MODES, DraftMetrics
+from spectre.gateway.runtime.pair import Pairing, path_reason, sharing, translating
+from spectre.gateway.runtime.prompt_store import PromptStore
+from spectre.gateway.runtime.request_hints import Notes
+from spectre.gateway.runtime.session import Driver
+from spectre.gateway.runtime.step_counters import Ledger
+from spectre.gateway.runtime.tail_replica import Tail, TailWatch
+from spectre.gateway.speculation.messages import Settings
+from spectre.gateway.speculation.planner import Planner
+from spectre.gateway.speculation.reasons import Reason
+from spectre.gateway.vocabulary.base import Vocabulary
+from spectre.gateway.vocabulary.load import load_vocabulary
+from spectre.gateway.vocabulary.loader import LOADING, VocabularyWatch
+
+logger = logging.getLogger(__name__)
+
+FIRST_RETRY, LAST_RETRY = 0.1, 2.0  # seconds
+
+
+@dataclass(frozen=True)
+class Target:
+    """One replica of a model that gets drafts."""
+
+    model: str
+    endpoint: Endpoint
+    tails: tuple[Tail, ...]
+    settings: Settings
+    compression: Compression
+    tokenizer: str | None = None
+    paused: bool = False
+    report: Callable[["Feeder"], None] = lambda _: None  # once configured, and when `fed` changes
+
+
+class Feeder:
+    def __init__(
+        self,
+        target: Target,
+        compressor: Compressor,
+        gateway: str,
+        session: aiohttp.ClientSession,
+        metrics: DraftMetrics,
+        prompts: PromptStore,
+    ) -> None:
+        self.target, self.gateway = target, gateway
+        self.notes = Notes()
+        self.fed = False  # a tail can draft for it, or lookup where it has none
+        self._compressor, self._session, self._prompts = compressor, session, prompts
+        self._planner = Planner(target.settings)  # outlives links and reloads
+        self.ledger = Ledger(self._planner.step, self._mode)
+        self._metrics = metrics.with_ledger(self.ledger)
+        self._watches: list[TailWatch] = []
+        self._driver: Driver | None = None
+        self._fingerprint: str | None = None
+        self._vocabulary: VocabularyWatch | None = None
+        self._link_error: LinkError | None = None
+        self._untranslatable: set[TailWatch] = set()  # that have been warned of
+        for gauge in (metrics.links, metrics.sequences):
+            gauge.labels(target.model)
+        for mode in MODES:
+            metrics.mode.labels(target.model, mode)
+        self.task = tasks.keep_running(self._run, "link")
+
+    def configure(self, target: Target, watches: list[TailWatch], compressor: Compressor) -> None:
+        before, self.target = self.target, target
+        self._watches, self._compressor = watches, compressor
+        self._untranslatable &= set(watches)
+        self._planner.configure(target.settings, {tail.endpoint.url for tail in target.tails})
+        if self._driver and target.tokenizer != before.tokenizer:
+            self._watch_vocabulary()
+        self.refresh()
+        target.report(self)
+
+    def refresh(self) -> None:
+        """After any change in the config, the link or a tail."""
+        if self._driver is None:
+            return
+        pairings = []
+        for watch in self._watches:
+            pairing = self._pair(watch)
+            if isinstance(pairing, Pairing):
+                pairings.append(pairing)
+                self._untranslatable.discard(watch)
+            elif watch.engine and watch.tail.lend != "off" and not pairing.endswith(LOADING):
+                if watch not in self._untranslatable:
+                    self._warn(f"drafter {watch.tail.name}: {pairing}")
+                self._untranslatable.add(watch)
+        self._driver.use([] if self.target.paused else pairings)
+        self._set_fed(bool(pairings) or self._lookup_alone())
+
+    def _set_fed(self, fed: bool) -> None:
+        if fed != self.fed:
+            self.fed = fed
+            self.target.report(self)
+
+    def _mode(self) -> str:
+        return self._planner.plan.mode if self.fed and not self.target.paused else "off"
+
+    def _lookup_alone(self) -> bool:
+        settings = self.target.settings
+        return not self._watches and settings.lookup and settings.mode == "auto"
+
+    def status(self) -> dict[str, object]:
+        planner, problem = self._planner, self._problem()
+        return {
+            "linked": self._driver is not None,
+            "drafting": problem is None,
+            "problem": problem,
+            "mode": planner.plan.mode if problem is None else "off",
+            "sequences": self._driver.sequences if self._driver else 0,
+            "without_drafts": self._without_drafts(),
+            "drafters": [self._describe(watch) for watch in self._watches],
+            "estimates": {
+                "acceptance": round(planner.usual_acceptance, 3),
+                "draft_length": planner.plan.length,
+            },
+        }
+
+    def _without_drafts(self) -> dict[Reason, int]:
+        if self._driver is None:
+            return {}
+        waiting = Counter[Reason]({"not_announced": len(self.notes.unannounced)})
+        return dict(self._driver.without_drafts() + waiting)
+
+    def _describe(self, watch: TailWatch) -> dict[str, object]:
+        pairing, facts = self._pair(watch), watch.engine and watch.engine.facts
+        return {
+            "name": watch.tail.name,
+            "url": watch.tail.endpoint.url,
+            "problem": pairing if isinstance(pairing, str) else None,
+            "engine": facts and facts.kind,
+            "plugin": bool(facts and facts.plugin),
+            "path": pairing.path if isinstance(pairing, Pairing) else None,
+            "path_reason": path_reason(pairing) if isinstance(pairing, Pairing) else None,
+            "hazards": list(facts.hazards) if facts else [],
+            "lend": watch.tail.lend,
+            "max_slowdown": watch.tail.terms.max_slowdown,
+            **watch.turnstile.status(),
+            "profile": self._profile(watch),
+        }
+
+    def _profile(self, watch: TailWatch) -> object:
+        if (profile := self._planner.profile(watch.tail.endpoint.url)) is None:
+            return None
+        slots = watch.engine and watch.engine.facts.slots
+        seats = watch.turnstile.lender.room(self._driver)[0] if slots else None
+        names = {"target": self.target.model, "tail": watch.tail.name}
+        profile = msgspec.structs.replace(profile, seats=seats, **names)
+        return msgspec.to_builtins(profile, str_keys=True)
+
+    async def _run(self) -> None:
+        delay = FIRST_RETRY
+        while True:
+            started = asyncio.get_running_loop().time()
+            try:
+                await self._serve_link()
+            except LinkError as error:
+                self._metrics.link_failures.labels(self.target.model, error.code).inc()
+                if self._link_error is None or self._link_error.code != error.code:
+                    self._warn(str(error))
+                self._link_error = error
+            except Exception as error:
+                tasks.report("link", error)
+                self._link_error = LinkError("protocol", causes.describe(error))
+            lasted = asyncio.get_running_loop().time() - started
+            delay = FIRST_RETRY if lasted > LAST_RETRY else min(2 * delay, LAST_RETRY)
+            await asyncio.sleep(delay)
+
+    async def _serve_link(self) -> None:
+        model = self.target.model
+        async with connect(self._session, self.target.endpoint, self.gateway) as link:
+            logger.info("linked to %s at %s", model, self.target.endpoint.url)
+            self._fingerprint, self._link_error = link.hello.fingerprint, None
+            self._driver = Driver(
+                model,
+                link,
+                self._planner,
+                self._metrics,
+                self.notes,
+                self._prompts,
+                self._own_vocabulary,
+            )
+            self._metrics.links.labels(model).inc()
+            try:
+                self._watch_vocabulary()
+                self.refresh()
+                await self._driver.run()
+            finally:
+                self._metrics.links.labels(model).dec()
+                self._driver = None
+                self._set_fed(False)
+                if self._vocabulary:
+                    self._vocabulary.task.cancel()
+
+    def _watch_vocabulary(self) -> None:
+        """For each link anew: the engine may have come back with another model."""
+
+        async def load() -> Vocabulary:
+            engine = await probe(self._session, self.target.endpoint, "sglang", self.target.model)
+            return await load_vocabulary(self.target.tokenizer, engine)
+
+        if self._vocabulary:
+            self._vocabulary.task.cancel()
+        self._vocabulary = VocabularyWatch(load, self.refresh)
+
+    def _own_vocabulary(self) -> Vocabulary | None:
+        return self._vocabulary.vocabulary if self._vocabulary else None
+
+    def _pair(self, watch: TailWatch) -> Pairing | str:
+        """How this tail drafts for the target, or why it does not."""
+        engine, ours = watch.engine, self._vocabulary
+        if watch.tail.lend == "off":
+            return "lend is off"
+        if engine is None:
+            return watch.problem or ""
+        fingerprint = engine.facts.fingerprint
+        if ours is None or fingerprint == self._fingerprint:
+            return sharing(watch, engine, self._compressor, self._own_vocabulary())
+        if ours.vocabulary is None:
+            return f"translating for it needs the target's vocabulary: {ours.problem}"
+        return translating(watch, engine, self._compressor, ours.vocabulary)
+
+    def _problem(self) -> str | None:
+        if self.target.paused:
+            return "speculate is 0"
+        if self._driver is None:
+            return str(self._link_error or "the link is not open yet")
+        pairings = {watch: self._pair(watch) for watch in self._watches}
+        if any(isinstance(pairing, Pairing) for pairing in pairings.values()):
+            return None
+        if not pairings:
+            return None if self._lookup_alone() else "it has no drafter"
+        return "; ".join(f"drafter {watch.tail.name}: {why}" for watch, why in pairings.items())
+
+    def _warn(self, problem: str) -> None:
+        target = self.target
+        logger.warning("no drafts for %s at %s: %s", target.model, target.endpoint.url, problem)

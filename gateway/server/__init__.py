@@ -1,0 +1,1 @@
+"""`spectre serve`: its workers, signals and sockets, and the routes under /spectre/."""

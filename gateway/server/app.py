@@ -1,0 +1,179 @@
+"""One gateway process: its parts, and how it starts and stops."""
+
+import asyncio
+import contextlib
+import logging
+import socket
+import ssl
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import cast
+
+import aiohttp
+from aiohttp import web
+
+from spectre.gateway.config.schema import Config, Model
+from spectre.gateway.config.tls import server_context
+from spectre.gateway.proxy.acceptor import Acceptor
+from spectre.gateway.proxy.client import Client, Written
+from spectre.gateway.proxy.errors import GatewayError
+from spectre.gateway.proxy.fleet import Fleet, Service
+from spectre.gateway.proxy.handler import Proxy
+from spectre.gateway.proxy.headers import wants_websocket
+from spectre.gateway.proxy.metrics import Metrics
+from spectre.gateway.runtime.manager import Accelerator, Shadowed, Tail, Target
+from spectre.gateway.runtime.roster import Roster
+from spectre.gateway.server.admin import OWN_PREFIX, OwnRoutes
+from spectre.gateway.server.listeners import Listeners
+from spectre.gateway.server.peers import Peers
+from spectre.gateway.shadow.shadows import Shadows
+from spectre.gateway.speculation.messages import Settings
+
+logger = logging.getLogger("spectre.gateway")
+
+_DRAIN_POLL_SECONDS = 0.05
+
+Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
+
+
+def _settings(model: Model) -> Settings:
+    return Settings(model.mode, model.draft_length, lookup=model.lookup != "off")
+
+
+class Gateway:
+    def __init__(self, config: Config, peers: Peers | None = None) -> None:
+        self.config = config
+        self.config_error: str | None = None
+        self.generation = 0
+        self.metrics = Metrics()
+        self.roster = Roster(self.metrics.drafting)
+        self.own = OwnRoutes(self, peers)
+        self._session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0, force_close=True),
+            cookie_jar=aiohttp.DummyCookieJar(),
+        )
+        self.accelerator = Accelerator(self.metrics.registry)
+        self.shadows = Shadows(self.accelerator, self.metrics.registry)
+        self.fleet = Fleet(self._session, self.metrics, self._configure_drafting)
+        self.proxy = Proxy(
+            config, self.fleet, self._session, self.metrics, self.accelerator, self.shadows
+        )
+        self._tls: ssl.SSLContext | None = None
+        self._main = web.Server(self._handle, handler_cancellation=True)
+        self._status = web.Server(self._handle_status, handler_cancellation=True)
+        self._acceptors: list[Acceptor] = []  # the main one first
+
+    async def start(self, listeners: Listeners) -> None:
+        await self.apply(self.config)
+        front = None
+        if self.config.tls:
+            front = server_context(self.config.tls)
+            # Each handshake moves to the newest context, which is how certificates are renewed.
+            front.sni_callback = lambda connection, *_: setattr(connection, "context", self._tls)
+        self._listen(self._main, listeners.main, front)
+        if listeners.status:
+            self._listen(self._status, listeners.status, None)
+        await self.own.start()
+
+    async def apply(self, config: Config) -> None:
+        await self.fleet.prepare(config)
+        self._tls = server_context(config.tls) if config.tls else None
+        # Nothing is awaited from here on, so no request sees half of each config.
+        self.config = config
+        self.proxy.apply(config)
+        self.fleet.apply(config)
+        self.generation += 1
+        self.report(None)
+
+    def report(self, config_error: str | None) -> None:
+        self.config_error = config_error
+        self.metrics.config_valid.set(config_error is None)
+
+    async def drain(self) -> None:
+        """Turns readiness off, accepts for a moment longer, and waits for open requests."""
+        self.proxy.draining = True
+        await asyncio.sleep(self.config.shutdown.delay)
+        self._acceptors[0].close()
+        await asyncio.sleep(_DRAIN_POLL_SECONDS)  # for requests on connections just accepted
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(self.config.shutdown.drain):
+                while self.proxy.budget.requests or self._unsent():
+                    await asyncio.sleep(_DRAIN_POLL_SECONDS)
+
+    async def close(self) -> None:
+        self.own.close()
+        for acceptor in self._acceptors:
+            acceptor.close()
+        if self.proxy.budget.requests:
+            logger.warning("cutting %d open requests", self.proxy.budget.requests)
+        for connection in (*self._main.connections, *self._status.connections):
+            client = cast(Client, connection)
+            client.reset() if client.sender else client.force_close()
+        await asyncio.gather(self._main.shutdown(1), self._status.shutdown(1))
+        await self.fleet.close()
+        await self.shadows.close()
+        await self.accelerator.close()
+        await self._session.close()
+
+    def _unsent(self) -> bool:
+        transports = (connection.transport for connection in self._main.connections)
+        return any(transport and transport.get_write_buffer_size() for transport in transports)
+
+    def _listen(self, server: web.Server, sock: socket.socket, tls: ssl.SSLContext | None) -> None:
+        def make_client() -> Client:
+            return Client(server, self.config.limits.headers, self.proxy.connections)
+
+        self._acceptors.append(Acceptor(sock, tls, make_client, self.proxy.connections))
+
+    def _configure_drafting(self) -> None:
+        services = self.fleet.services.values()
+        self.roster.expect(service for service in services if not service.config.shadow)
+        targets = [
+            target
+            for service in services
+            if service.config.is_target
+            for target in self._targets(service)
+        ]
+        self.accelerator.configure(targets)
+        self.shadows.configure(target for target in targets if isinstance(target, Shadowed))
+
+    def _targets(self, service: Service) -> list[Target]:
+        model, services = service.config, self.fleet.services
+        tails = tuple(
+            Tail.of(name, services[name].config, tail.endpoint)
+            for name in model.drafters
+            for tail in services[name].replicas
+        )
+        kind: Callable[..., Target] = (
+            partial(Shadowed, engine=model.engine)
+            if model.shadow
+            else partial(Target, paused=model.speculate == 0, report=self.roster.report)
+        )
+        common = tails, _settings(model), model.compression, model.tokenizer
+        return [kind(service.name, replica.endpoint, *common) for replica in service.replicas]
+
+    def _handle(self, request: web.BaseRequest) -> Awaitable[web.StreamResponse]:
+        own = request.raw_path.startswith(OWN_PREFIX)
+        return self._respond(request, self.own.public if own else self.proxy.handle)
+
+    async def _handle_status(self, request: web.BaseRequest) -> web.StreamResponse:
+        return await self._respond(request, self.own.private)
+
+    async def _respond(self, request: web.BaseRequest, handler: Handler) -> web.StreamResponse:
+        try:
+            response = await handler(request)
+        except GatewayError as error:
+            response = error.response()
+        # After a declined upgrade, older versions of aiohttp read no further request.
+        unread = not request.content.is_eof()
+        unusable = unread or wants_websocket(request)
+        # A relayed answer has told its client already whether the connection stays.
+        crowded = self.proxy.connections.crowded and not isinstance(response, Written)
+        client = cast(Client, request.protocol)
+        if unusable or crowded or self.proxy.draining:
+            response.force_close()
+        else:
+            client.answered()
+        if unread:
+            client.refused_upload()
+        return response

@@ -1,0 +1,1 @@
+"""`spectre bench`: measures a running deployment with and without drafts."""

@@ -1,0 +1,58 @@
+"""The figures of a mixed load: the target's and the native user's, for each load."""
+
+from dataclasses import dataclass
+
+from spectre.gateway.tools.bench.figures import Figures, divide, figures, percentile
+from spectre.gateway.tools.bench.native_load import Spell
+from spectre.gateway.tools.bench.trials import Side
+
+
+@dataclass(frozen=True)
+class NativeFigures:
+    answers: int
+    failures: int
+    busy_share: float | None  # of the time, with a request open
+    decode_rate: float | None
+    decode_rate_kept: float | None  # over the baseline's
+    first_token_p50_seconds: float | None
+    first_token_p99_seconds: float | None
+
+
+@dataclass(frozen=True)
+class LoadFigures:
+    load: float
+    target: Figures
+    native: NativeFigures
+
+
+def load_figures(side: Side, baseline: Side | None) -> list[LoadFigures]:
+    found = []
+    for load in dict.fromkeys(spell.load for spell in side.spells):
+        trials = [trial for trial in side.trials if trial.native_load == load]
+        target = figures(trials, baseline.trials if baseline else None)
+        undisturbed = _spells(baseline, load) if baseline else []
+        found.append(LoadFigures(load, target, _native(_spells(side, load), undisturbed)))
+    return found
+
+
+def _spells(side: Side, load: float) -> list[Spell]:
+    return [spell for spell in side.spells if spell.load == load]
+
+
+def _native(spells: list[Spell], undisturbed: list[Spell]) -> NativeFigures:
+    answers = [answer for spell in spells for answer in spell.answers]
+    firsts = sorted(answer.first_token_seconds for answer in answers)
+    return NativeFigures(
+        answers=len(answers),
+        failures=sum(len(spell.errors) for spell in spells),
+        busy_share=divide(sum(a.seconds for a in answers), sum(s.seconds for s in spells)),
+        decode_rate=_decode_rate(spells),
+        decode_rate_kept=divide(_decode_rate(spells) or 0, _decode_rate(undisturbed) or 0),
+        first_token_p50_seconds=percentile(firsts, 0.5) if firsts else None,
+        first_token_p99_seconds=percentile(firsts, 0.99) if firsts else None,
+    )
+
+
+def _decode_rate(spells: list[Spell]) -> float | None:
+    answers = [answer for spell in spells for answer in spell.answers]
+    return divide(sum(a.decode_tokens for a in answers), sum(a.decode_seconds for a in answers))

@@ -1,0 +1,115 @@
+"""A benchmark's result. These classes are the JSON file's format."""
+
+import hashlib
+from dataclasses import dataclass
+from typing import Any
+
+from spectre.gateway.tools.bench import counters
+from spectre.gateway.tools.bench.figures import Figures, figures
+from spectre.gateway.tools.bench.mixed import LoadFigures, load_figures
+from spectre.gateway.tools.bench.trials import Side, Trial, Workload
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class SideReport:
+    name: str
+    url: str
+    overall: Figures
+    groups: dict[str, Figures]
+    profile: counters.Profile | None
+    counters: list[dict[str, Any]]
+    requests: list[dict[str, Any]]
+    failures: list[dict[str, Any]]
+    native_loads: list[LoadFigures]
+
+
+@dataclass(frozen=True)
+class Report:
+    format: int
+    settings: dict[str, Any]
+    interrupted: bool
+    warnings: list[str]
+    sides: list[SideReport]  # the baseline first
+
+
+def report(work: Workload, sides: list[Side], *, interrupted: bool) -> Report:
+    groups = list(dict.fromkeys(prompt.group for prompt in work.prompts))
+    reports = [_side(side, sides[0], groups) for side in sides]
+    settings = {
+        "prompts": len(work.prompts),
+        "concurrency": work.concurrency,
+        "repeats": work.repeats,
+        "warm": work.warm,
+        "body": work.body,
+        "native": work.native and work.native.model,
+    }
+    warnings = [warning for side in reports for warning in _too_fast(side)]
+    for side in sides:
+        if errors := [error for spell in side.spells for error in spell.errors]:
+            warnings.append(f"{side.name}: {len(errors)} native requests failed: {errors[0]}")
+    if not sides[0].drafts and not sides[0].is_gateway and sides[0].trials:
+        warnings.append("the URL has no /spectre/metrics: unless it is a gateway, nothing drafted")
+    if last := len(work.prompts) % work.concurrency:
+        warnings.append(f"the last wave has {last} of {work.concurrency} streams")
+    if interrupted:
+        warnings.append("the run was interrupted: these figures cover only a part of it")
+    return Report(FORMAT, settings, interrupted, warnings, reports)
+
+
+def _side(side: Side, baseline: Side, groups: list[str]) -> SideReport:
+    others = None if side is baseline else baseline.trials
+    return SideReport(
+        name=side.name,
+        url=side.server.url,
+        overall=figures(side.trials, others),
+        groups={
+            group: figures([trial for trial in side.trials if trial.prompt.group == group], others)
+            for group in groups
+        },
+        profile=counters.profile(side.growth),
+        counters=[
+            {"name": name, "labels": dict(labels), "delta": delta}
+            for (name, labels), delta in sorted(side.growth.items())
+        ],
+        requests=[_request(trial) for trial in side.trials],
+        failures=[
+            {"prompt": failure.prompt.place, "repeat": failure.repeat, "error": failure.error}
+            for failure in side.failures
+        ],
+        native_loads=load_figures(side, None if side is baseline else baseline),
+    )
+
+
+def _request(trial: Trial) -> dict[str, Any]:
+    answer = trial.answer
+    return {
+        "prompt": trial.prompt.place,
+        "group": trial.prompt.group,
+        "repeat": trial.repeat,
+        "native_load": trial.native_load,
+        "prompt_tokens": answer.prompt_tokens,
+        "answer_sha256": hashlib.sha256(answer.text.encode()).hexdigest(),
+        "arrivals": [(round(arrival.seconds, 6), arrival.tokens) for arrival in answer.arrivals],
+    }
+
+
+def _too_fast(side: SideReport) -> list[str]:
+    """A step that checks drafts is never faster than a plain one, so this bounds a speed-up."""
+    parts = [("overall", side.overall), *(side.groups.items() if len(side.groups) > 1 else ())]
+    found = []
+    for name, part in parts:
+        ratio = part.against_baseline and part.against_baseline.decode_rate
+        if not ratio or not part.tokens_per_step:
+            continue
+        # A group has few prompts, so noise alone would often put it over.
+        speed_up = ratio.interval[0] if ratio.interval and part is not side.overall else ratio.value
+        if speed_up > part.tokens_per_step + 0.01:
+            found.append(f"{name} {ratio.value:.2f}x at {part.tokens_per_step:.2f}")
+    if not found:
+        return []
+    return [
+        f"{side.name}: the speed-up exceeds the tokens per step ({', '.join(found)}). Drafts"
+        " cannot explain that: the baseline is handicapped, or the run is too noisy"
+    ]

@@ -1,0 +1,1 @@
+"""`spectre check`: probes a deployment's servers, and tests its answers."""

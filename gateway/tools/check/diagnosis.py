@@ -1,0 +1,231 @@
+"""What one server is, and what keeps it from its part in a config: plain, target or drafter."""
+
+import asyncio
+import contextlib
+import json
+import os
+from dataclasses import dataclass, field
+from typing import Any
+
+import aiohttp
+
+from spectre.engine_patches import protocol, sglang_support
+from spectre.gateway.causes import describe
+from spectre.gateway.config.schema import Config, Url
+from spectre.gateway.engines import sglang
+from spectre.gateway.engines.base import DrafterError, Engine
+from spectre.gateway.engines.endpoint import Endpoint
+from spectre.gateway.engines.probe import probe
+from spectre.gateway.proxy.replica import health, read_some
+from spectre.gateway.runtime.link import LinkError, probe_link
+from spectre.gateway.tools.check.model_size import ModelSize, size_of
+from spectre.gateway.tools.check.tail_advice import advice, describe_tail
+from spectre.gateway.vocabulary.base import VocabularyError
+from spectre.gateway.vocabulary.load import load_vocabulary
+
+TIMEOUT_SECONDS = 10.0
+_PLUGIN_FLAG = "--speculative-algorithm SPECTRE"
+_PLUGIN = f"{_PLUGIN_FLAG}, with spectre-gateway installed beside SGLang"
+_LOOKS = 4  # at /server_info, to see whether the same engine answers each time
+
+
+@dataclass
+class Report:
+    model: str
+    url: str
+    about: str = ""
+    faults: list[str] = field(default_factory=list)
+    hazards: list[str] = field(default_factory=list)  # how a draft could harm a tail's own users
+    advice: list[str] = field(default_factory=list)
+    endpoint: Endpoint | None = None
+    engine: Engine | None = None  # where it was probed as one
+    fingerprint: str | None = None
+    size: ModelSize = field(default_factory=ModelSize)
+    verifies: bool = False  # it takes a link
+
+
+class Examination:
+    def __init__(
+        self,
+        session: aiohttp.ClientSession,
+        config: Config,
+        name: str,
+        url: Url,
+        endpoint: Endpoint,
+    ) -> None:
+        self._session, self._config, self._url, self._endpoint = session, config, url, endpoint
+        self._model = config.models[name]
+        self._is_target = self._model.is_target
+        self._is_tail = any(name in model.drafters for model in config.models.values())
+        self._report = Report(name, endpoint.url, endpoint=endpoint)
+        self._fault, self._advise = self._report.faults.append, self._report.advice.append
+
+    async def run(self) -> Report:
+        try:
+            await self._examine()
+        except (aiohttp.ClientError, OSError) as error:
+            self._fault(f"it cannot be reached: {describe(error)}")
+        return self._report
+
+    async def _examine(self) -> None:
+        if problem := await health(self._session, self._endpoint, self._url.host_header):
+            return self._fault(f"it is not up: {problem}")
+        status, listing = await self._get("/v1/models")
+        if status in (401, 403):
+            return await self._check_locked(status)
+        settings = await self._settings()
+        if front := await self._front(settings):
+            self._report.about = front
+            if self._is_target or self._is_tail:
+                self._fault(
+                    f"this is {front}, not an engine: list the engines behind it, or run one"
+                    " gateway beside each target"
+                )
+            return
+        if settings:
+            self._report.about = f"SGLang {settings.get('version')}, {settings['model_path']}"
+        self._report.size = size_of(settings, listing)
+        self._check_names(status, listing)
+        if self._model.shadow:
+            await self._check_shadowed(settings)
+        elif self._is_target and not settings:
+            remedy = ": drop `drafters` and `lookup`" if self._model.named else ""
+            self._fault(f"only SGLang can verify drafts, and this is not it{remedy}")
+        elif self._is_target:
+            await self._check_target(settings)
+        if self._is_tail:
+            await self._check_tail(settings)
+
+    async def _check_locked(self, status: int) -> None:
+        link_needs_key = self._is_target and not os.environ.get(protocol.LINK_KEY_VARIABLE)
+        if self._model.key:
+            self._fault(f"it answers {status} to this model's key: set the engine's own API key")
+        elif link_needs_key or self._model.shadow or self._is_tail or self._config.client_keys:
+            self._fault("it wants an API key: give this model `key` or `key_file` in a config file")
+        else:
+            self._report.about = "it takes only clients that bring its key"
+            if self._is_target:
+                await self._check_target({})
+
+    async def _settings(self) -> dict[str, Any]:
+        """Empty unless an SGLang engine answers."""
+        _, found = await self._get("/server_info")
+        return found if "model_path" in found else {}
+
+    async def _front(self, settings: dict[str, Any]) -> str | None:
+        """What stands between us and the engines, if anything does."""
+        if "live" in (await self._get("/spectre/live"))[1]:
+            return "another spectre gateway"
+        if "workers" in (await self._get("/workers"))[1]:
+            return "a router (sglang-router)"
+        if (await self._get("/health/liveliness"))[0] == 200 and not settings:
+            return "a router (LiteLLM)"
+        for _ in range(_LOOKS if settings else 0):
+            again = await self._settings()
+            if any(again.get(key) != settings.get(key) for key in ("random_seed", "startup_time")):
+                return "a load balancer, with several engines answering in turn"
+        return None
+
+    def _check_names(self, status: int, listing: dict[str, Any]) -> None:
+        """Bodies pass unchanged. vLLM checks the name on every route, SGLang on /v1/responses."""
+        cards = listing.get("data")
+        if not isinstance(cards, list):
+            return self._advise(f"/v1/models lists nothing (status {status}): is this an engine?")
+        served = [card.get("id") for card in cards if isinstance(card, dict)]
+        # llama.cpp answers to any name.
+        lenient = any(isinstance(c, dict) and c.get("owned_by") == "llamacpp" for c in cards)
+        if self._model.named and self._report.model not in served and not lenient:
+            self._advise(
+                f"it serves {str(served)[:200]}, and may refuse the name {self._report.model!r}"
+                " (SGLang does on /v1/responses): match the config to its --served-model-name"
+            )
+
+    async def _check_target(self, settings: dict[str, Any]) -> None:
+        try:
+            hello = await probe_link(self._session, self._endpoint)
+        except LinkError as error:
+            if error.code == "no_plugin" and settings:
+                await self._explain_no_plugin(settings)
+            else:
+                self._fault(str(error))
+            # A stock engine has the vocabulary that it will have after the restart.
+            with contextlib.suppress(DrafterError):
+                fingerprint = await sglang.probe_fingerprint(self._session, self._endpoint)
+                self._report.fingerprint = fingerprint
+        else:
+            self._report.verifies = True
+            self._report.fingerprint = hello.fingerprint
+            self._report.about += f", verifies up to {max(hello.widths) - 1} drafted tokens a step"
+
+    async def _check_shadowed(self, settings: dict[str, Any]) -> None:
+        """It only has to tokenize. What real drafts would need is advice."""
+        model, report = self._model, self._report
+        try:
+            engine = await probe(self._session, self._endpoint, model.engine, report.model)
+            await load_vocabulary(model.tokenizer, engine)
+        except (DrafterError, VocabularyError) as error:
+            return self._fault(f"its answers cannot be replayed: {error}")
+        report.engine = engine
+        report.fingerprint = engine.facts.fingerprint
+        report.about = f"{report.about or engine.facts.model}, in shadow mode"
+        algorithm = str(settings.get("speculative_algorithm") or "").upper()
+        if not settings:
+            self._advise("real drafts will need SGLang here: no other engine can verify them")
+        elif algorithm != "SPECTRE":
+            drop = ", ".join(await self._obstacles(settings))
+            self._advise(f"real drafts will need {_PLUGIN}" + (drop and f", and no {drop}"))
+            if algorithm:
+                self._advise("it speculates already, so its measured step times are too short")
+
+    async def _explain_no_plugin(self, settings: dict[str, Any]) -> None:
+        algorithm = settings.get("speculative_algorithm")
+        if str(algorithm).upper() == "SPECTRE":
+            return self._fault(
+                f"it runs with {_PLUGIN_FLAG}, but {protocol.PATH} does not answer: see its log for"
+                " a plugin that failed to load, and look for a proxy in between"
+            )
+        self._fault(f"missing: {_PLUGIN}")
+        for obstacle in await self._obstacles(settings):
+            self._fault(f"in the way: {obstacle}")
+
+    async def _obstacles(self, settings: dict[str, Any]) -> list[str]:
+        """To the plugin, on an engine that does not have it."""
+        algorithm = settings.get("speculative_algorithm")
+        obstacles = [f"--speculative-algorithm {algorithm}"] if algorithm else []
+        if settings.get("frontend") == "rust":
+            obstacles.append("SGLANG_RUST_SERVER")
+        listed = (await self._get("/model_info"))[1].get("architectures")
+        architectures = list(map(str, listed)) if isinstance(listed, list) else []
+        return [*obstacles, *sglang_support.unsupported(settings, architectures)]
+
+    async def _check_tail(self, settings: dict[str, Any]) -> None:
+        for name in ("is_embedding", "skip_tokenizer_init"):
+            if settings.get(name):
+                return self._fault(f"in the way of drafting: --{name.replace('_', '-')}")
+        try:
+            engine = await probe(
+                self._session, self._endpoint, self._model.engine, self._report.model
+            )
+            load = await engine.load()
+        except DrafterError as error:
+            return self._fault(f"it cannot draft: {error}")
+        self._report.engine = engine
+        self._report.fingerprint = engine.facts.fingerprint or self._report.fingerprint
+        self._report.about = self._report.about or describe_tail(engine.facts)
+        if engine.facts.plugin:
+            self._report.about += ", with the drafter plugin"
+        self._report.hazards += engine.facts.hazards
+        self._report.advice += advice(engine.facts, load, self._model)
+
+    async def _get(self, path: str) -> tuple[int, dict[str, Any]]:
+        """The status, and the body if it is a JSON object sent with a 200."""
+        options = self._endpoint.options({"Host": self._url.host_header})
+        async with (
+            asyncio.timeout(TIMEOUT_SECONDS),
+            self._session.get(self._endpoint.url + path, **options) as response,
+        ):
+            body = await read_some(response)
+        with contextlib.suppress(ValueError, RecursionError):
+            if response.status == 200 and isinstance(found := json.loads(body), dict):
+                return response.status, found
+        return response.status, {}

@@ -1,0 +1,1 @@
+"""`spectre demo`: starts real engines and a gateway on this machine."""

@@ -1,0 +1,125 @@
+"""The demo's one request, with and without drafts."""
+
+import os
+import secrets
+import sys
+from collections.abc import Sequence
+from itertools import groupby
+from typing import Any
+
+import aiohttp
+
+from spectre.gateway.engines.endpoint import Endpoint
+from spectre.gateway.tools.stream import Answer, ask
+from spectre.gateway.tools.terminal import note, printable
+
+QUESTION = "How do I keep my houseplants alive while I am away for two weeks?"
+WARM_UP = "What should I pack for a day of hiking?"
+MAX_TOKENS = 96
+
+
+async def compare(session: aiohttp.ClientSession, gateway: Endpoint, *, exact: bool) -> None:
+    """`exact`: the engine computes in float32, where the answers have to be equal."""
+    note("Warming up")
+    await ask(session, gateway, _body(WARM_UP, 4), drafts=False)
+    await ask(session, gateway, _body(WARM_UP, 32))
+
+    print(f"\n> {QUESTION}")
+    print("\nWithout drafts:", flush=True)
+    plain = await ask(session, gateway, _body(QUESTION, MAX_TOKENS), drafts=False, show=_echo)
+    print("\n\nWith drafts:", flush=True)
+    fast = await ask(session, gateway, _body(QUESTION, MAX_TOKENS), show=_echo)
+
+    colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+    pieces = split(fast, await _drafted_ends(session, gateway, fast))
+    print(f"\n\nThe same again, with {mark([('accepted drafts', True)], colour)} marked:")
+    print(mark(pieces, colour), end="\n\n")
+    print(summary(plain, fast, exact=exact), flush=True)
+
+
+def _body(question: str, max_tokens: int) -> dict[str, Any]:
+    return {
+        "model": "target",
+        "messages": [{"role": "user", "content": question}],
+        "max_tokens": max_tokens,
+        "temperature": 0,
+        "cache_salt": secrets.token_hex(16),  # or the second answer would skip its prefill
+        "return_output_ids_in_sglext": True,
+    }
+
+
+def _echo(text: str) -> None:
+    print(printable(text, keep="\n\t"), end="", flush=True)
+
+
+async def _drafted_ends(
+    session: aiohttp.ClientSession, gateway: Endpoint, answer: Answer
+) -> list[int]:
+    """A step's last token is the target's own. This is where that token starts, for each step."""
+    prefixes = [answer.ids[: arrival.tokens - 1] for arrival in answer.arrivals[1:]]
+    if not prefixes:
+        return [0]
+    body = {"model": "target", "tokens": prefixes}
+    async with session.post(f"{gateway.url}/v1/detokenize", json=body) as response:
+        response.raise_for_status()
+        texts = (await response.json())["text"]
+    # A prefix that ends inside a character decodes to something else there.
+    return [0, *(_shared(text, answer.text) for text in texts)]
+
+
+def split(answer: Answer, drafted_ends: list[int]) -> list[tuple[str, bool]]:
+    """The answer in runs of text, each with whether it was drafted."""
+    flags: list[bool] = []
+    for arrival, end in zip(answer.arrivals, drafted_ends, strict=True):
+        flags += [at < end for at in range(len(flags), len(flags) + len(arrival.text))]
+    runs = groupby(zip(answer.text, flags, strict=True), key=lambda pair: pair[1])
+    return [("".join(char for char, _ in run), drafted) for drafted, run in runs]
+
+
+def mark(pieces: list[tuple[str, bool]], colour: bool) -> str:
+    start, end = ("\x1b[4;32m", "\x1b[0m") if colour else ("[", "]")
+    marked = []
+    for raw, drafted in pieces:
+        text = printable(raw, keep="\n\t")
+        word = text.lstrip(" ") or text  # a token's leading space reads better outside
+        marked.append(text.removesuffix(word) + start + word + end if drafted else text)
+    return "".join(marked)
+
+
+def summary(plain: Answer, fast: Answer, *, exact: bool) -> str:
+    lines = [f"Without drafts  {_speed(plain)}", f"With drafts     {_speed(fast)}"]
+    if plain.decode_tokens and (steps := fast.steps()):
+        drafted = fast.decode_tokens - len(steps)
+        lines.append(f"Speed-up        {_rate(fast) / _rate(plain):7.2f}x")
+        lines.append(
+            f"Drafted         {drafted} of {fast.tokens} tokens,"
+            f" {fast.decode_tokens / len(steps):.2f} tokens a step"
+        )
+    if plain.ids == fast.ids and plain.text == fast.text:
+        lines.append("The answers are equal, token for token.")
+    else:
+        cause = (
+            "In float32 they should not: please report this."
+            if exact
+            else "In 16 bits, rounding depends on how many tokens a step checks, and can tip a"
+            " near tie; --dtype float32 avoids that."
+        )
+        lines.append(f"The answers part after {_shared(plain.ids, fast.ids)} tokens. {cause}")
+    return "\n".join(lines)
+
+
+def _shared(one: Sequence[object], other: Sequence[object]) -> int:
+    """The length of the common prefix."""
+    pairs = enumerate(zip(one, other, strict=False))
+    return next((n for n, (a, b) in pairs if a != b), min(len(one), len(other)))
+
+
+def _rate(answer: Answer) -> float:
+    return answer.decode_tokens / answer.decode_seconds if answer.decode_tokens else 0.0
+
+
+def _speed(answer: Answer) -> str:
+    return (
+        f"{_rate(answer):7.2f} tokens/s; first token after {answer.first_token_seconds:.2f} s,"
+        f" all {answer.tokens} after {answer.seconds:.2f} s"
+    )

@@ -1,0 +1,1 @@
+"""`spectre plan`: predicts a fleet's speed-up by simulation."""

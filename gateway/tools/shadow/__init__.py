@@ -1,0 +1,1 @@
+"""`spectre shadow`: measures drafters on a log of answers."""

@@ -1,0 +1,215 @@
+"""`spectre shadow`: replays a log of answers against drafters, and predicts their gain."""
+
+import argparse
+import asyncio
+import math
+import random
+import re
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import msgspec
+
+from spectre.gateway.config import loader, values
+from spectre.gateway.config.schema import Config, ConfigError, Model
+from spectre.gateway.server.command import _typed
+from spectre.gateway.shadow.exchange import Skip
+from spectre.gateway.shadow.forecast import predict
+from spectre.gateway.speculation.profile import Profile
+from spectre.gateway.tools.bench.tables import _milliseconds, _percent, _table
+from spectre.gateway.tools.shadow import answer_log
+from spectre.gateway.tools.shadow.answer_log import Entry
+from spectre.gateway.tools.shadow.run import Result, replay
+from spectre.gateway.tools.signals import run_until_signalled
+from spectre.gateway.tools.terminal import ToolError, note, printable
+
+ANSWERS = 200
+MAX_SHOWN = 10  # bad lines
+
+
+def _step_times(text: str) -> dict[int, float]:
+    times = {}
+    for part in text.split(","):
+        rows, equals, value = (word.strip() for word in part.rpartition("="))
+        try:
+            milliseconds = float(value.removesuffix("ms"))
+        except ValueError:
+            milliseconds = math.nan
+        if not 0.001 <= milliseconds <= 3_600_000 or ("," in text and not equals):
+            raise ValueError(f"{text!r} is not a time such as 25, or times by rows: 1=25,64=40")
+        times[min(values.count(rows), 1 << 20) if equals else 1] = milliseconds
+    return dict(sorted(times.items()))
+
+
+def _arguments(argv: list[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="spectre shadow",
+        description="Replays logged answers against drafters, in their idle time, and reports how"
+        " much of them each would have guessed. The target generates nothing.",
+    )
+    url, add = _typed(values.url), parser.add_argument
+    add("log", type=Path, nargs="?", metavar="LOG.jsonl", help="prompts with their answers")
+    source = parser.add_mutually_exclusive_group(required=True)
+    source.add_argument("--config", type=Path, metavar="FILE", help="each model with `drafters`")
+    source.add_argument("--target", type=url, metavar="URL", help="asked only to tokenize")
+    add("--drafter", action="extend", nargs="+", default=[], metavar="URL", help="with --target")
+    add(
+        "--step-ms",
+        type=_typed(_step_times),
+        metavar="MS",
+        help="the target's time for a token, which a prediction needs. By requests in flight:"
+        " 1=25,64=40",
+    )
+    add(
+        "--answers",
+        type=_typed(values.count),
+        default=ANSWERS,
+        metavar="N",
+        help=f"drawn from a longer log, for each target; default {ANSWERS}",
+    )
+    add("--profile", type=Path, metavar="FOLDER", help="write profiles for `spectre plan`")
+    args = parser.parse_args(argv)
+    if args.log is None and len(args.drafter) > 1:  # --drafter took it
+        args.log = Path(args.drafter.pop())
+    if args.log is None:
+        parser.error("name the log, as the last argument")
+    if bool(args.target) != bool(args.drafter):
+        parser.error("--target and --drafter go together; a config has `drafters`")
+    if args.profile and not args.step_ms:
+        parser.error("a profile needs the target's step time: add --step-ms")
+    try:
+        args.drafter = [values.url(text) for text in args.drafter]
+    except ValueError as error:
+        parser.error(f"argument --drafter: {error}")
+    return args
+
+
+def _config(args: argparse.Namespace) -> Config:
+    if args.config:
+        config = loader.load(args.config)
+        if not any(model.drafters for model in config.models.values()):
+            raise ToolError(f"no model in {args.config} has `drafters`")
+        return config
+    numbers = [""] if len(args.drafter) == 1 else [f"-{n + 1}" for n in range(len(args.drafter))]
+    tails = {f"drafter{n}": Model((url,)) for n, url in zip(numbers, args.drafter, strict=True)}
+    return Config({"target": Model((args.target,), tuple(tails))} | tails)
+
+
+@dataclass
+class _Losses:
+    log: Path
+    counts: Counter[str] = field(default_factory=Counter)
+    shown: int = 0
+
+    def add(self, number: int, skip: Skip) -> None:
+        self.counts[skip.reason] += 1
+        if str(skip) != skip.reason and self.shown < MAX_SHOWN:
+            self.shown += 1
+            note(f"{self.log}:{number}: {skip}")
+
+
+def _draw(config: Config, most: int, losses: _Losses) -> dict[str, list[tuple[int, Entry]]]:
+    """An even sample for each target, the same in every run. Lines go where the gateway would."""
+    models = config.models
+    names = {alias: name for name in models for alias in (name, *models[name].aliases)}
+    targets = [name for name in models if models[name].drafters]
+    drawn: dict[str, list[tuple[int, Entry]]] = {}
+    seen, chance = Counter[str](), random.Random(0)
+    for number, entry in answer_log.read(losses.log):
+        if isinstance(entry, Skip):
+            losses.add(number, entry)
+            continue
+        name = names.get(entry.model, config.fallback) if entry.model else targets[0]
+        if name is None:
+            why = 'its "model" is not in the config: add it to `aliases`, or set `default`'
+            losses.add(number, Skip("unreadable", why))
+        elif name not in targets:
+            losses.counts["of a model with no drafters"] += 1
+        else:
+            seen[name] += 1
+            if seen[name] <= most:
+                drawn.setdefault(name, []).append((number, entry))
+            elif (place := chance.randrange(seen[name])) < most:
+                drawn[name][place] = number, entry
+    return drawn
+
+
+async def _speed_up(result: Result) -> str:
+    value = result.profile and await predict(result.profile, 1)
+    return f"{value:.2f}x" if value else "-"
+
+
+async def _print(results: list[Result]) -> None:
+    rows = [["target", "drafter", "answers", "tokens", "acceptance", "lookup", "call ms"]]
+    rows[0] += ["ms a token", "predicted"]
+    for result in results:
+        found = result.findings
+        call = next(iter(found.call_ms().values()), None)
+        rows.append(
+            [
+                *(printable(result.target), printable(result.tail)),
+                *(str(found.answers), str(found.tokens), _percent(found.acceptance)),
+                _percent(found.copied / found.tokens if found.tokens else None),
+                _milliseconds(call.overhead_ms / 1000 if call else None),
+                _milliseconds(call.token_ms / 1000 if call else None),
+                await _speed_up(result),
+            ]
+        )
+    print(*_table(rows, names=2), sep="\n")
+    assumed = dict.fromkeys(a for r in results if r.profile for a in r.profile.assumptions)
+    if assumed:
+        print("\nThe speed-up is simulated, for one stream. Assumed:", *assumed, sep="\n  ")
+
+
+def _write(profiles: list[Profile], folder: Path) -> None:
+    taken = Counter[str]()
+    for profile in profiles:
+        stem = re.sub(r"[^\w.-]", "_", f"{profile.target[:50]}--{profile.tail[:50]}").lstrip(".")
+        taken[stem.lower()] += 1
+        path = folder / (stem + "_" * (taken[stem.lower()] - 1) + ".json")
+        path.write_bytes(msgspec.json.format(msgspec.json.encode(profile)) + b"\n")
+        print(printable(f"Wrote {path}"))
+
+
+def _run(args: argparse.Namespace) -> int:
+    config, losses = _config(args), _Losses(args.log)
+    drawn = _draw(config, args.answers, losses)
+    if args.profile:
+        args.profile.mkdir(parents=True, exist_ok=True)
+    results: list[Result] = []
+
+    async def work() -> None:
+        for name, entries in drawn.items():
+            await replay(config, name, entries, args.step_ms, losses.add, results.append)
+
+    signal = run_until_signalled(work())
+    if results:
+        asyncio.run(_print(results))
+        if not args.step_ms:
+            print("\nFor a predicted speed-up, state the target's time for a token: --step-ms")
+    if losses.counts:
+        print("Skipped:", ", ".join(f"{n} {why}" for why, n in losses.counts.most_common()))
+    if args.profile:
+        _write([result.profile for result in results if result.profile], args.profile)
+    for result in results:
+        if result.problem:
+            note(f"spectre shadow: {result.target} with {result.tail}: {result.problem}")
+    if signal:
+        return 128 + signal
+    if not any(result.findings.tokens or result.problem for result in results):
+        raise ToolError(f"{args.log} has no answer that can be replayed")
+    return int(any(result.problem for result in results))
+
+
+def main(argv: list[str]) -> int:
+    args = _arguments(argv)
+    try:
+        return _run(args)
+    except (ConfigError, ToolError) as error:
+        note(f"spectre shadow: {error}")
+    except OSError as error:
+        note(f"spectre shadow: cannot write {error.filename}: {error.strerror}")
+    except KeyboardInterrupt:
+        return 130
+    return 1

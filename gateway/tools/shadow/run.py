@@ -1,0 +1,114 @@
+"""Feeds logged answers to the same shadow that a gateway runs on live ones."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from tqdm import tqdm
+
+from spectre.gateway.causes import describe
+from spectre.gateway.config.schema import Config
+from spectre.gateway.proxy.replica import endpoint_of
+from spectre.gateway.proxy.resolve import resolve
+from spectre.gateway.runtime.manager import Accelerator, Shadowed, Tail
+from spectre.gateway.runtime.tail_replica import NOT_PROBED
+from spectre.gateway.shadow.exchange import Skip
+from spectre.gateway.shadow.measures import Findings, TargetPace
+from spectre.gateway.shadow.metrics import ShadowMetrics
+from spectre.gateway.shadow.shadow import MAX_QUEUED, PATIENCE_SECONDS, Pair, Shadow
+from spectre.gateway.shadow.tokens import Source
+from spectre.gateway.speculation.messages import Settings
+from spectre.gateway.speculation.profile import Profile
+from spectre.gateway.tools.shadow.answer_log import Entry
+from spectre.gateway.tools.terminal import ToolError
+from spectre.gateway.vocabulary.loader import LOADING
+
+POLL_SECONDS = 0.02
+
+
+@dataclass(frozen=True)
+class Result:
+    target: str
+    tail: str
+    findings: Findings
+    profile: Profile | None
+    problem: str | None
+
+
+async def replay(
+    config: Config,
+    name: str,
+    entries: Sequence[tuple[int, Entry]],
+    step_ms: Mapping[int, float] | None,
+    skipped: Callable[[int, Skip], None],
+    report: Callable[[Result], None],
+) -> None:
+    """Reports on each drafter, also when it is cancelled."""
+    model = config.models[name]
+    endpoints = tuple(endpoint_of(model, url, url.address.host) for url in model.urls)
+    tails = tuple([await _tail(config, drafter) for drafter in model.drafters])
+    settings = Settings(lookup=model.lookup != "off")
+    target = Shadowed(name, endpoints[0], tails, settings, model.compression)
+    source = Source(name, () if model.tokenizer else endpoints, model.engine, model.tokenizer)
+    logging.getLogger("spectre").addHandler(logging.NullHandler())  # the results name each fault
+    accelerator = Accelerator(None)
+    accelerator.configure([target])
+    shadow = Shadow(target, source, accelerator, ShadowMetrics(None), TargetPace(step_ms))
+    accelerator.tail_changed = lambda _: shadow.refresh()
+    try:
+        await _feed(shadow, entries, skipped)
+    finally:
+        for pair in shadow.pairs.values():
+            findings, problem = pair.replay.findings, shadow.problem(pair)
+            if shadow.skipped["interrupted"] and not findings.answers:
+                problem = problem or "it failed or refused the draft calls"
+            report(Result(name, pair.watch.tail.name, findings, shadow.profile(pair), problem))
+        for reason in shadow.skipped.elements():
+            skipped(0, Skip(reason))
+        await asyncio.gather(*shadow.close(), return_exceptions=True)
+        await accelerator.close()
+
+
+async def _tail(config: Config, name: str) -> Tail:
+    """Its first replica: the others would guess the same."""
+    model = config.models[name]
+    url = model.urls[0]
+    try:
+        host = (await resolve(url.address.host))[0]
+    except OSError as error:
+        raise ToolError(f"cannot resolve {url.address.host}: {describe(error)}") from None
+    return Tail.of(name, model, endpoint_of(model, url, host))
+
+
+async def _feed(
+    shadow: Shadow, entries: Sequence[tuple[int, Entry]], skipped: Callable[[int, Skip], None]
+) -> None:
+    pairs = list(shadow.pairs.values())
+
+    def is_starting(pair: Pair) -> bool:
+        return (shadow.problem(pair) or "").endswith((LOADING, NOT_PROBED))
+
+    async def wait_while(condition: Callable[[], object]) -> None:
+        while condition():
+            bar.update(max(pair.replay.findings.answers for pair in pairs) - bar.n)
+            await asyncio.sleep(POLL_SECONDS)
+
+    async def has_drafter(patience: float) -> bool:
+        deadline = time.monotonic() + patience
+        await wait_while(lambda: all(map(shadow.problem, pairs)) and time.monotonic() < deadline)
+        shadow.refresh()
+        return bool(shadow.backlog)
+
+    with tqdm(total=len(entries), unit="answer", disable=None, leave=False) as bar:
+        await wait_while(lambda: any(map(is_starting, pairs)))
+        for done, (number, entry) in enumerate(entries):
+            await wait_while(lambda: max(shadow.backlog, default=0) >= MAX_QUEUED)
+            if not await has_drafter(PATIENCE_SECONDS if done else 0):
+                return
+            try:
+                await shadow.add(entry.question, entry.answer)
+            except Skip as skip:
+                skipped(number, skip)
+        await wait_while(lambda: shadow.pending)
