@@ -110,10 +110,11 @@ deploy-check: $(READY) $(VALIDATORS)/.ready
 	PATH="$(VALIDATORS)/bin:$$PATH" $(BIN)/pytest -rs tests/deploy/validators.py $(ARGS)
 
 lint: types
+	PYTHONPATH=build/typing $(BIN)/lint-imports --no-cache --no-logo
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 
-# mypy cannot follow setuptools' package-dir, so it is given the same mapping as links.
+# mypy and import-linter cannot follow setuptools' package-dir, so they get the same mapping as links.
 types: $(READY)
 	@mkdir -p build/typing/spectre
 	@ln -sfn -t build/typing/spectre $(addprefix ../../../,gateway compression engine_patches)

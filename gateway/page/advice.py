@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping
 
-from spectre.gateway.server.peers import Status
+from spectre.gateway.page.status import Status
 
 Advice = Mapping[str, tuple[str, str]]
 

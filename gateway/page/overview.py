@@ -16,8 +16,8 @@ from spectre.gateway.page.history import (
     tail_key,
     total,
 )
+from spectre.gateway.page.status import Status
 from spectre.gateway.runtime.step_counters import Counts, no_counts
-from spectre.gateway.server.peers import Status
 from spectre.gateway.speculation.sequence import LOOKUP
 
 MINUTE = 60 // SLOT_SECONDS + 1  # slots, the last of which has only begun

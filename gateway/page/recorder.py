@@ -3,24 +3,29 @@
 import asyncio
 import time
 from collections.abc import Hashable, Iterator
-from typing import TYPE_CHECKING
 
 from prometheus_client import Histogram
 
 from spectre.gateway.page import history
 from spectre.gateway.page.history import History, model_key, pair_key, slot_at, tail_key
-
-if TYPE_CHECKING:
-    from spectre.gateway.server.app import Gateway
+from spectre.gateway.proxy.fleet import Fleet
+from spectre.gateway.proxy.metrics import Metrics
+from spectre.gateway.runtime.manager import Accelerator
+from spectre.gateway.runtime.roster import Roster
 
 _Totals = dict[str, float]
 
 
 class Recorder:
-    def __init__(self, gateway: "Gateway") -> None:
+    def __init__(
+        self, fleet: Fleet, roster: Roster, metrics: Metrics, accelerator: Accelerator
+    ) -> None:
         self.history = History()
         self.slot = slot_at(time.monotonic())
-        self._gateway = gateway
+        self._fleet = fleet
+        self._roster = roster
+        self._metrics = metrics
+        self._accelerator = accelerator
         self._totals: dict[Hashable, _Totals] = {}
 
     async def run(self) -> None:
@@ -31,8 +36,8 @@ class Recorder:
     def record(self) -> None:
         """What has happened since the last call belongs to the slot in which that was made."""
         add, slot = self.history.add, self.slot
-        for model in self._gateway.fleet.services:
-            for feeder in self._gateway.roster.feeders(model):
+        for model in self._fleet.services:
+            for feeder in self._roster.feeders(model):
                 steps, sources = feeder.ledger.take()
                 add(model_key(model), slot, steps)
                 for source, counts in sources.items():
@@ -46,12 +51,12 @@ class Recorder:
         self.history.forget(self.slot)
 
     def _running_totals(self) -> Iterator[tuple[Hashable, str, _Totals]]:
-        for (model, arm), latencies in self._gateway.metrics.arms.items():
+        for (model, arm), latencies in self._metrics.arms.items():
             streams, seconds = _count_and_sum(latencies.per_token)
             totals = {f"{arm}_streams": streams, f"{arm}_token_seconds": seconds}
             totals[f"{arm}_answers"] = _count_and_sum(latencies.request)[0]
             yield (model, arm), model_key(model), totals
-        for url, turnstile in self._gateway.accelerator.turnstiles.items():
+        for url, turnstile in self._accelerator.turnstiles.items():
             turnstile.status()  # brings its account up to now
             account = turnstile.lender.allowance
             totals = {"native": account.native_seconds, "delay": account.delay_seconds}

@@ -1,11 +1,10 @@
 """The feeder of each target replica, and whether all of a model's are fed: `spectre_drafting`."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from prometheus_client import Gauge
 
-from spectre.gateway.proxy.fleet import Service
 from spectre.gateway.runtime.target_replica import Feeder
 
 
@@ -15,14 +14,10 @@ class Roster:
         self._replicas: dict[str, dict[str, Feeder | None]] = {}  # by model and URL
         self._gauged: set[str] = set()
 
-    def expect(self, services: Iterable[Service]) -> None:
+    def expect(self, urls: Mapping[str, Iterable[str]], speculating: set[str]) -> None:
         """Before the feeders are configured, each of which then reports."""
-        targets = [service for service in services if service.config.is_target]
-        self._replicas = {
-            target.name: dict.fromkeys(replica.endpoint.url for replica in target.replicas)
-            for target in targets
-        }
-        before, self._gauged = self._gauged, {t.name for t in targets if t.config.speculate}
+        self._replicas = {model: dict.fromkeys(each) for model, each in urls.items()}
+        before, self._gauged = self._gauged, speculating
         for model in before - self._gauged:
             self._gauge.labels(model).set(math.nan)  # workers cannot take a series back
         for model in self._gauged:

@@ -11,9 +11,10 @@ from spectre.gateway.page.document import page
 from spectre.gateway.page.history import History
 from spectre.gateway.page.overview import overview
 from spectre.gateway.page.recorder import Recorder
+from spectre.gateway.page.status import Status
 from spectre.gateway.proxy.errors import GatewayError
 from spectre.gateway.proxy.fleet import Service
-from spectre.gateway.server.peers import Peers, Status, View, add
+from spectre.gateway.server.peers import Peers, View, add
 
 if TYPE_CHECKING:
     from spectre.gateway.server.app import Gateway
@@ -27,7 +28,9 @@ class OwnRoutes:
     def __init__(self, gateway: "Gateway", peers: Peers | None) -> None:
         self._gateway, self._peers = gateway, peers
         self._server: asyncio.Server | None = None
-        self._recorder = Recorder(gateway)
+        self._recorder = Recorder(
+            gateway.fleet, gateway.roster, gateway.metrics, gateway.accelerator
+        )
         self._recording: asyncio.Task[None] | None = None
 
     async def start(self) -> None:

@@ -47,7 +47,6 @@ class Gateway:
         self.generation = 0
         self.metrics = Metrics()
         self.roster = Roster(self.metrics.drafting)
-        self.own = OwnRoutes(self, peers)
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, force_close=True),
             cookie_jar=aiohttp.DummyCookieJar(),
@@ -58,6 +57,7 @@ class Gateway:
         self.proxy = Proxy(
             config, self.fleet, self._session, self.metrics, self.accelerator, self.shadows
         )
+        self.own = OwnRoutes(self, peers)
         self._tls: ssl.SSLContext | None = None
         self._main = web.Server(self._handle, handler_cancellation=True)
         self._status = web.Server(self._handle_status, handler_cancellation=True)
@@ -127,7 +127,11 @@ class Gateway:
 
     def _configure_drafting(self) -> None:
         services = self.fleet.services.values()
-        self.roster.expect(service for service in services if not service.config.shadow)
+        linked = [each for each in services if each.config.is_target and not each.config.shadow]
+        self.roster.expect(
+            {each.name: [replica.endpoint.url for replica in each.replicas] for each in linked},
+            speculating={each.name for each in linked if each.config.speculate},
+        )
         targets = [
             target
             for service in services

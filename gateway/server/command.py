@@ -22,7 +22,7 @@ T = TypeVar("T")
 _MAX_WORKERS = 256
 
 
-def _typed(parse: Callable[[str], T]) -> Callable[[str], T]:
+def flag_type(parse: Callable[[str], T]) -> Callable[[str], T]:
     def convert(text: str) -> T:
         try:
             return parse(text)
@@ -32,7 +32,7 @@ def _typed(parse: Callable[[str], T]) -> Callable[[str], T]:
     return convert
 
 
-url_flag = _typed(values.url)
+url_flag = flag_type(values.url)
 
 
 def add_config_flags(parser: argparse.ArgumentParser) -> None:
@@ -54,7 +54,7 @@ def add_config_flags(parser: argparse.ArgumentParser) -> None:
         metavar="URL",
         help="with --target: replicas of the model `drafter`",
     )
-    add("--port", type=_typed(values.port), metavar="N", help="with --target; default 8000")
+    add("--port", type=flag_type(values.port), metavar="N", help="with --target; default 8000")
 
 
 def parse_flags(parser: argparse.ArgumentParser, argv: list[str]) -> argparse.Namespace:
@@ -68,7 +68,7 @@ def _arguments(argv: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="spectre serve", description="Runs the gateway.")
     add_config_flags(parser)
     add = parser.add_argument
-    add("--workers", type=_typed(values.count), default=1, metavar="N", help="default 1")
+    add("--workers", type=flag_type(values.count), default=1, metavar="N", help="default 1")
     add("--log-level", choices=("debug", "info", "warning", "error"), default="info")
     add("--log-format", choices=("json", "text"), help="default: text on a terminal, else json")
     add("--access-log", action="store_true", help="log a line for each request")

@@ -5,11 +5,10 @@ import contextlib
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import msgspec
 
-Status = dict[str, Any]
+from spectre.gateway.page.status import Status
 
 _PEER_SECONDS = 2.0
 _LOADS = ("idle", "busy", "saturated")

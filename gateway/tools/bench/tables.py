@@ -4,6 +4,7 @@ from collections import defaultdict
 
 from spectre.gateway.tools.bench.figures import Figures, Ratio
 from spectre.gateway.tools.bench.report import Report, SideReport
+from spectre.gateway.tools.formatting import format_milliseconds, format_percent, format_table
 from spectre.gateway.tools.terminal import printable
 
 MAX_ERRORS_SHOWN = 5  # for each side
@@ -36,15 +37,15 @@ def _speeds(sides: list[SideReport]) -> list[str]:
             str(part.answers),
             _number(part.decode_rate),
             _number(part.throughput),
-            _milliseconds(part.first_token_seconds),
-            _milliseconds(part.inter_token_p50_seconds),
-            _milliseconds(part.inter_token_p99_seconds),
+            format_milliseconds(part.first_token_seconds),
+            format_milliseconds(part.inter_token_p50_seconds),
+            format_milliseconds(part.inter_token_p99_seconds),
             _number(part.tokens_per_step),
         ]
         for group, side, part in _parts(sides)
         if part.answers
     ]
-    return _table(rows, names=2) if rows[2:] else ["No answer was measured."]
+    return format_table(rows, names=2) if rows[2:] else ["No answer was measured."]
 
 
 def _ratios(sides: list[SideReport], baseline: str) -> list[str]:
@@ -64,7 +65,7 @@ def _ratios(sides: list[SideReport], baseline: str) -> list[str]:
                     f"{against.identical}/{against.pairs}",
                 ]
             )
-    return [f"Ratios to {baseline}:", *_table(rows, names=2)] if rows[1:] else []
+    return [f"Ratios to {baseline}:", *format_table(rows, names=2)] if rows[1:] else []
 
 
 def _profiles(sides: list[SideReport]) -> list[str]:
@@ -74,17 +75,19 @@ def _profiles(sides: list[SideReport]) -> list[str]:
             side.name,
             str(profile.steps),
             _number(profile.tokens_per_step),
-            _milliseconds(profile.step_seconds),
-            _milliseconds(profile.wait_seconds),
+            format_milliseconds(profile.step_seconds),
+            format_milliseconds(profile.wait_seconds),
             _number(profile.draft_calls_per_step),
-            _milliseconds(profile.draft_call_seconds),
-            _percent(profile.accepted_share),
+            format_milliseconds(profile.draft_call_seconds),
+            format_percent(profile.accepted_share),
         ]
         for side in sides
         if (profile := side.profile)
     ]
     return (
-        ["The mean round, by the gateway's counters:", *_table(rows, names=1)] if rows[1:] else []
+        ["The mean round, by the gateway's counters:", *format_table(rows, names=1)]
+        if rows[1:]
+        else []
     )
 
 
@@ -110,19 +113,19 @@ def _native_loads(sides: list[SideReport]) -> list[str]:
         decode = against.decode_rate if against else None
         rows.append(
             [
-                _percent(part.load),
+                format_percent(part.load),
                 name,
                 _times(decode),
                 _range(decode.interval if decode else None),
                 str(native.answers),
-                _percent(native.busy_share),
+                format_percent(native.busy_share),
                 _number(native.decode_rate),
-                _percent(native.decode_rate_kept),
-                _milliseconds(native.first_token_p50_seconds),
-                _milliseconds(native.first_token_p99_seconds),
+                format_percent(native.decode_rate_kept),
+                format_milliseconds(native.first_token_p50_seconds),
+                format_milliseconds(native.first_token_p99_seconds),
             ]
         )
-    return ["With a native user on the tail:", *_table(rows, names=2)] if parts else []
+    return ["With a native user on the tail:", *format_table(rows, names=2)] if parts else []
 
 
 def _failures(side: SideReport) -> list[str]:
@@ -137,28 +140,8 @@ def _failures(side: SideReport) -> list[str]:
     ]
 
 
-def _table(rows: list[list[str]], names: int) -> list[str]:
-    """The first `names` columns are text, and the rest numbers."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return [
-        "  ".join(
-            cell.ljust(widths[column]) if column < names else cell.rjust(widths[column])
-            for column, cell in enumerate(row)
-        )
-        for row in rows
-    ]
-
-
 def _number(value: float | None) -> str:
     return "-" if value is None else f"{value:.2f}"
-
-
-def _percent(share: float | None) -> str:
-    return "-" if share is None else f"{share:.0%}"
-
-
-def _milliseconds(seconds: float | None) -> str:
-    return "-" if seconds is None else f"{seconds * 1000:.1f}"
 
 
 def _times(ratio: Ratio | None) -> str:

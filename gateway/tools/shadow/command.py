@@ -13,11 +13,11 @@ import msgspec
 
 from spectre.gateway.config import loader, values
 from spectre.gateway.config.schema import Config, ConfigError, Model
-from spectre.gateway.server.command import _typed
+from spectre.gateway.server.command import flag_type
 from spectre.gateway.shadow.exchange import Skip
 from spectre.gateway.shadow.forecast import predict
 from spectre.gateway.speculation.profile import Profile
-from spectre.gateway.tools.bench.tables import _milliseconds, _percent, _table
+from spectre.gateway.tools.formatting import format_milliseconds, format_percent, format_table
 from spectre.gateway.tools.shadow import answer_log
 from spectre.gateway.tools.shadow.answer_log import Entry
 from spectre.gateway.tools.shadow.run import Result, replay
@@ -48,7 +48,7 @@ def _arguments(argv: list[str]) -> argparse.Namespace:
         description="Replays logged answers against drafters, in their idle time, and reports how"
         " much of them each would have guessed. The target generates nothing.",
     )
-    url, add = _typed(values.url), parser.add_argument
+    url, add = flag_type(values.url), parser.add_argument
     add("log", type=Path, nargs="?", metavar="LOG.jsonl", help="prompts with their answers")
     source = parser.add_mutually_exclusive_group(required=True)
     source.add_argument("--config", type=Path, metavar="FILE", help="each model with `drafters`")
@@ -56,14 +56,14 @@ def _arguments(argv: list[str]) -> argparse.Namespace:
     add("--drafter", action="extend", nargs="+", default=[], metavar="URL", help="with --target")
     add(
         "--step-ms",
-        type=_typed(_step_times),
+        type=flag_type(_step_times),
         metavar="MS",
         help="the target's time for a token, which a prediction needs. By requests in flight:"
         " 1=25,64=40",
     )
     add(
         "--answers",
-        type=_typed(values.count),
+        type=flag_type(values.count),
         default=ANSWERS,
         metavar="N",
         help=f"drawn from a longer log, for each target; default {ANSWERS}",
@@ -149,14 +149,14 @@ async def _print(results: list[Result]) -> None:
         rows.append(
             [
                 *(printable(result.target), printable(result.tail)),
-                *(str(found.answers), str(found.tokens), _percent(found.acceptance)),
-                _percent(found.copied / found.tokens if found.tokens else None),
-                _milliseconds(call.overhead_ms / 1000 if call else None),
-                _milliseconds(call.token_ms / 1000 if call else None),
+                *(str(found.answers), str(found.tokens), format_percent(found.acceptance)),
+                format_percent(found.copied / found.tokens if found.tokens else None),
+                format_milliseconds(call.overhead_ms / 1000 if call else None),
+                format_milliseconds(call.token_ms / 1000 if call else None),
                 await _speed_up(result),
             ]
         )
-    print(*_table(rows, names=2), sep="\n")
+    print(*format_table(rows, names=2), sep="\n")
     assumed = dict.fromkeys(a for r in results if r.profile for a in r.profile.assumptions)
     if assumed:
         print("\nThe speed-up is simulated, for one stream. Assumed:", *assumed, sep="\n  ")
