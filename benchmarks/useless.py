@@ -7,18 +7,18 @@ import sys
 from dataclasses import replace
 
 from spectre.gateway import cli
-from spectre.gateway.runtime.pair import Loan
+from spectre.gateway.runtime.pair import DrafterPair
 
-draft = Loan.draft
+draft = DrafterPair.draft
 
 
-async def draft_wrongly(loan, requests):
+async def draft_wrongly(pair, requests):
     return [
         replace(guess, tokens=tuple(token ^ 0x1555 for token in guess.tokens), runners_up=())
-        for guess in await draft(loan, requests)
+        for guess in await draft(pair, requests)
     ]
 
 
 if __name__ == "__main__":
-    Loan.draft = draft_wrongly
+    DrafterPair.draft = draft_wrongly
     sys.exit(cli.main(sys.argv[1:]))

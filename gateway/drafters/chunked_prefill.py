@@ -1,7 +1,7 @@
 """Reads a long prompt into a tail's prefix cache in short calls.
 
 In one call its prefill would stop the tail's own users, and every other draft, for as long as it
-takes. Between slices the lender can give them a turn.
+takes. Between slices the draft scheduler can give them a turn.
 """
 
 from collections import OrderedDict
@@ -60,7 +60,7 @@ class _Stream:
     read: int = 0
 
 
-class Sliced:
+class ChunkedPrefill:
     def __init__(self, drafter: Drafter, reading: Reading, seconds: Callable[[], float]) -> None:
         """`seconds`: how long a slice may take now."""
         self._drafter, self._reading, self._seconds = drafter, reading, seconds

@@ -48,7 +48,7 @@ from spectre.gateway.engines.http import (
 )
 from spectre.gateway.engines.json_context import JsonContext
 from spectre.gateway.engines.ranks import Ranked, Ranks
-from spectre.gateway.engines.sglang_load import Showing
+from spectre.gateway.engines.sglang_load import VisibleDraftCalls
 from spectre.gateway.engines.sglang_plugin import StreamDrafter, detect
 from spectre.gateway.engines.vocab_size import IMPOSSIBLE_BIAS, find_valid_ids, number_in_refusal
 from spectre.gateway.tasks import spawn
@@ -106,7 +106,9 @@ class SglangEngine:
         self._neutral = sglang_settings.neutral_sampling(facts.settings)
         self.sampling = lru_cache(protocol.MAX_DRAFT_TOKENS)(partial(_sampling, self._neutral))
         self._ranks = Ranks(facts.ranks)
-        self._showing = Showing(positive(facts.settings.get("load_snapshot_publish_interval")))
+        self._showing = VisibleDraftCalls(
+            positive(facts.settings.get("load_snapshot_publish_interval"))
+        )
 
     def drafter(self) -> Drafter:
         if self.facts.plugin:

@@ -18,7 +18,7 @@ class _Call:
     shows: bool
 
 
-class Showing:
+class VisibleDraftCalls:
     def __init__(self, steps: int | None) -> None:
         self._steps = steps or COUNT_STEPS
         self._calls: set[_Call] = set()

@@ -10,7 +10,7 @@ from spectre.gateway.page import history
 from spectre.gateway.page.history import History, model_key, pair_key, slot_at, tail_key
 from spectre.gateway.proxy.fleet import Fleet
 from spectre.gateway.proxy.metrics import Metrics
-from spectre.gateway.runtime.manager import Accelerator
+from spectre.gateway.runtime.manager import SpeculationManager
 from spectre.gateway.runtime.roster import Roster
 
 _Totals = dict[str, float]
@@ -18,14 +18,14 @@ _Totals = dict[str, float]
 
 class Recorder:
     def __init__(
-        self, fleet: Fleet, roster: Roster, metrics: Metrics, accelerator: Accelerator
+        self, fleet: Fleet, roster: Roster, metrics: Metrics, manager: SpeculationManager
     ) -> None:
         self.history = History()
         self.slot = slot_at(time.monotonic())
         self._fleet = fleet
         self._roster = roster
         self._metrics = metrics
-        self._accelerator = accelerator
+        self._manager = manager
         self._totals: dict[Hashable, _Totals] = {}
 
     async def run(self) -> None:
@@ -37,12 +37,12 @@ class Recorder:
         """What has happened since the last call belongs to the slot in which that was made."""
         add, slot = self.history.add, self.slot
         for model in self._fleet.services:
-            for feeder in self._roster.feeders(model):
-                steps, sources = feeder.ledger.take()
+            for target_replica in self._roster.target_replicas(model):
+                steps, sources = target_replica.step_counters.take()
                 add(model_key(model), slot, steps)
                 for source, counts in sources.items():
                     add(model_key(model), slot, counts)
-                    add(pair_key(model, feeder.target.endpoint.url, source), slot, counts)
+                    add(pair_key(model, target_replica.target.endpoint.url, source), slot, counts)
         before, self._totals = self._totals, {}
         for owner, key, totals in self._running_totals():
             self._totals[owner], last = totals, before.get(owner, {})
@@ -56,11 +56,11 @@ class Recorder:
             totals = {f"{arm}_streams": streams, f"{arm}_token_seconds": seconds}
             totals[f"{arm}_answers"] = _count_and_sum(latencies.request)[0]
             yield (model, arm), model_key(model), totals
-        for url, turnstile in self._accelerator.turnstiles.items():
-            turnstile.status()  # brings its account up to now
-            account = turnstile.lender.allowance
+        for url, tail_queue in self._manager.tail_queues.items():
+            tail_queue.status()  # brings its account up to now
+            account = tail_queue.scheduler.allowance
             totals = {"native": account.native_seconds, "delay": account.delay_seconds}
-            yield turnstile, tail_key(url), totals
+            yield tail_queue, tail_key(url), totals
 
 
 def _count_and_sum(histogram: Histogram) -> tuple[float, float]:

@@ -10,8 +10,8 @@ from aiohttp import web
 
 from spectre.gateway.causes import describe
 from spectre.gateway.proxy.errors import GatewayError
-from spectre.gateway.proxy.inquiry import TIMEOUT_SECONDS, cors_headers
 from spectre.gateway.proxy.replica import Replica
+from spectre.gateway.proxy.subrequest import TIMEOUT_SECONDS, cors_headers
 from spectre.gateway.shortage import shortage
 
 _MAX_KEPT = 1 << 20  # of one replica's answer

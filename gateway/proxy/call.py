@@ -15,9 +15,9 @@ from spectre.gateway.proxy.replica import Replica
 from spectre.gateway.proxy.routes import Route
 from spectre.gateway.proxy.wire import Head
 from spectre.gateway.runtime.request_hints import Note
-from spectre.gateway.runtime.tail_queue import Turnstile
+from spectre.gateway.runtime.tail_queue import TailQueue
 from spectre.gateway.shadow.tap import Tap
-from spectre.gateway.speculation.lending.slowdown_budget import Native
+from spectre.gateway.speculation.lending.slowdown_budget import NativeRequest
 
 if TYPE_CHECKING:
     from spectre.gateway.proxy.handler import Proxy
@@ -52,7 +52,7 @@ class Call:
         self.tap: Tap | None = None  # if shadow mode has sampled it
         self.note: Note | None = None
         self.detach: Callable[[], object] | None = None  # the note, from the request's tag
-        self.native: tuple[Turnstile, Native] | None = None  # while it runs on a tail
+        self.native: tuple[TailQueue, NativeRequest] | None = None  # while it runs on a tail
 
     def left_engine(self) -> None:
         if self.native:

@@ -8,8 +8,8 @@ from aiohttp import web
 
 from spectre.gateway.proxy.errors import unknown_model
 from spectre.gateway.proxy.fleet import Service
-from spectre.gateway.proxy.inquiry import Inquiry, Reply
 from spectre.gateway.proxy.routes import Route
+from spectre.gateway.proxy.subrequest import Reply, Subrequest
 
 Card = dict[str, Any]
 
@@ -41,10 +41,10 @@ _OLLAMA = Listing(
 )
 
 
-async def answer(services: list[Service], inquiry: Inquiry, route: Route) -> web.Response:
+async def answer(services: list[Service], subrequest: Subrequest, route: Route) -> web.Response:
     """The engines are asked each time, so that they decide what this client may see."""
     listing = _OLLAMA if route.label == _OLLAMA.path else _OPENAI
-    replies = await asyncio.gather(*(_ask(service, inquiry, listing) for service in services))
+    replies = await asyncio.gather(*(_ask(service, subrequest, listing) for service in services))
     refusals = [reply for reply in replies if reply.status in (401, 403)]
     if refusals and not any(reply.status == 200 for reply in replies):
         status, body, cors = refusals[0]
@@ -70,15 +70,15 @@ async def answer(services: list[Service], inquiry: Inquiry, route: Route) -> web
     raise unknown_model(route.subject)
 
 
-async def _ask(service: Service, inquiry: Inquiry, listing: Listing) -> Reply:
+async def _ask(service: Service, subrequest: Subrequest, listing: Listing) -> Reply:
     healthy = (replica for replica in service.replicas if replica.healthy)
     replica = min(healthy, key=lambda replica: replica.in_flight, default=None)
     if replica is None:
         return Reply(0)
-    reply = await inquiry.get(replica, listing.path)
+    reply = await subrequest.get(replica, listing.path)
     if reply.status == 404 and listing is _OLLAMA:
         # An engine without Ollama's API gives no card, but still says whether the client may ask.
-        reply = await inquiry.get(replica, _OPENAI.path)
+        reply = await subrequest.get(replica, _OPENAI.path)
         return reply._replace(body=b"") if reply.status == 200 else reply
     return reply
 

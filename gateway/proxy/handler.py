@@ -21,14 +21,14 @@ from spectre.gateway.proxy.connections import Connections
 from spectre.gateway.proxy.envelope import Envelope, EnvelopeReader
 from spectre.gateway.proxy.errors import GatewayError
 from spectre.gateway.proxy.fleet import Fleet, Service
-from spectre.gateway.proxy.inquiry import Inquiry
 from spectre.gateway.proxy.metrics import Metrics
 from spectre.gateway.proxy.relay import Outcome, Relay
 from spectre.gateway.proxy.replica import Replica
 from spectre.gateway.proxy.responses import Responses
 from spectre.gateway.proxy.routes import Kind, classify
+from spectre.gateway.proxy.subrequest import Subrequest
 from spectre.gateway.proxy.upstream import Upstream
-from spectre.gateway.runtime.manager import Accelerator
+from spectre.gateway.runtime.manager import SpeculationManager
 from spectre.gateway.runtime.request_hints import Note
 from spectre.gateway.shadow.exchange import MAX_BYTES as MAX_TAPPED
 from spectre.gateway.shadow.shadows import Shadows
@@ -50,7 +50,7 @@ class Proxy:
         fleet: Fleet,
         session: aiohttp.ClientSession,
         metrics: Metrics,
-        accelerator: Accelerator,
+        manager: SpeculationManager,
         shadows: Shadows,
     ) -> None:
         self.metrics = metrics
@@ -62,7 +62,7 @@ class Proxy:
         self._envelopes = EnvelopeReader()
         self._fleet = fleet
         self._session = session
-        self._accelerator = accelerator
+        self._manager = manager
         self._shadows = shadows
 
     def apply(self, config: Config) -> None:
@@ -107,8 +107,8 @@ class Proxy:
         try:
             if route.kind is Kind.CATALOG:
                 services = list(self._fleet.services.values())
-                inquiry = Inquiry(self._session, access, request)
-                return await catalog.answer(services, inquiry, route)
+                subrequest = Subrequest(self._session, access, request)
+                return await catalog.answer(services, subrequest, route)
             await call.upload.read(request)
             service, replicas, prefix = await self._route(call, access)
             if route.every_replica and len(service.replicas) > 1:
@@ -135,8 +135,8 @@ class Proxy:
         if response := _response_id(call, envelope):
             services = {service.name: service} if name else self._fleet.services
             candidates = [replica for each in services.values() for replica in each.replicas]
-            inquiry = Inquiry(self._session, access, request)
-            if home := await self.responses.locate(response, candidates, inquiry):
+            subrequest = Subrequest(self._session, access, request)
+            if home := await self.responses.locate(response, candidates, subrequest):
                 service, replicas = services[home.model], [home]
         call.model = service.name
         call.note = _note(request, service, envelope)
@@ -169,7 +169,7 @@ class Proxy:
                 self.metrics.retries.labels(service.name).inc()
             replica = call.replica = service.balancer.choose(replicas, prefix)
             url = replica.endpoint.url
-            tag = self._accelerator.tag(service.name, url) if drafts else None
+            tag = self._manager.tag(service.name, url) if drafts else None
             if generates:
                 call.arm = "drafts" if tag else "plain"
             head = b"%b %b%b%b%b%b\r\n" % (
@@ -181,9 +181,9 @@ class Proxy:
                 f"{TAG_HEADER}: {tag}\r\n".encode() if tag else b"",
             )
             if tag:
-                call.detach = self._accelerator.attach(service.name, url, tag, call.note)
-            if generates and (turnstile := self._accelerator.turnstiles.get(url)):
-                call.native = turnstile, turnstile.native_arrives()
+                call.detach = self._manager.attach(service.name, url, tag, call.note)
+            if generates and (tail_queue := self._manager.tail_queues.get(url)):
+                call.native = tail_queue, tail_queue.native_arrives()
             if await self._send(call, replica, head):
                 return Written(call.keep_alive and call.outcome is Outcome.WHOLE)
             replicas = [other for other in replicas if other is not replica]

@@ -5,8 +5,8 @@ import re
 from collections import OrderedDict
 from collections.abc import Sequence
 
-from spectre.gateway.proxy.inquiry import Inquiry
 from spectre.gateway.proxy.replica import Replica
+from spectre.gateway.proxy.subrequest import Subrequest
 
 _MAX_REMEMBERED = 20_000
 _ID = r"[\w-]{1,200}"
@@ -24,7 +24,7 @@ class Responses:
         return found is not None
 
     async def locate(
-        self, response: str, replicas: Sequence[Replica], inquiry: Inquiry
+        self, response: str, replicas: Sequence[Replica], subrequest: Subrequest
     ) -> Replica | None:
         """Asks the replicas about an id that another worker or gateway saw, or that is old."""
         if (home := self._homes.get(response)) and home in replicas:
@@ -33,7 +33,7 @@ class Responses:
             return None
 
         async def holder(replica: Replica) -> Replica | None:
-            reply = await inquiry.get(replica, f"/v1/responses/{response}")
+            reply = await subrequest.get(replica, f"/v1/responses/{response}")
             return replica if reply.status == 200 else None
 
         questions = [asyncio.create_task(holder(r)) for r in replicas if r.healthy]

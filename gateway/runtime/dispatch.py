@@ -1,4 +1,4 @@
-"""Makes one link's draft calls, each when its tail's lender lets it go."""
+"""Makes one link's draft calls, each when its tail's draft scheduler lets it go."""
 
 import asyncio
 import time
@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from spectre.gateway import causes, tasks
 from spectre.gateway.engines.base import DrafterError, DraftRejected, Guess, Request
 from spectre.gateway.runtime.metrics import DraftMetrics
-from spectre.gateway.runtime.pair import Loan
+from spectre.gateway.runtime.pair import DrafterPair
 from spectre.gateway.speculation.lending.scheduler import Ticket
 from spectre.gateway.speculation.messages import (
     Call,
@@ -27,14 +27,14 @@ Prompts = Mapping[int, tuple[Sequence[int], str | None]]  # with its cache salt,
 
 @dataclass(slots=True)
 class _Running:
-    loan: Loan
+    pair: DrafterPair
     ticket: Ticket
     turn: asyncio.Future[None]
     task: asyncio.Task[None] | None = None
     started: float | None = None
 
 
-class Caller:
+class DraftDispatcher:
     def __init__(
         self,
         borrower: Hashable,
@@ -46,10 +46,10 @@ class Caller:
         self._prompts, self._metrics, self._handle = prompts, metrics, handle
         self._calls: dict[int, _Running] = {}
 
-    def call(self, call: Call, loan: Loan) -> None:
+    def call(self, call: Call, pair: DrafterPair) -> None:
         ticket = call.ticket(self._borrower)
         self._calls[call.call] = running = _Running(
-            loan, ticket, loan.watch.turnstile.submit(ticket)
+            pair, ticket, pair.watch.tail_queue.submit(ticket)
         )
         running.task = tasks.spawn(self._run(call, running), "draft call")
 
@@ -62,7 +62,7 @@ class Caller:
             running.task.cancel()
         if cancel.late and running.started:
             seconds = time.monotonic() - running.started
-            asyncio.get_running_loop().call_soon(running.loan.watch.gave_up, seconds)
+            asyncio.get_running_loop().call_soon(running.pair.watch.gave_up, seconds)
 
     def drop_queued(self) -> list[Dropped]:
         """When a step ends: what they go on from is out of date."""
@@ -77,12 +77,12 @@ class Caller:
 
     async def _run(self, call: Call, running: _Running) -> None:
         await running.turn
-        loan, running.started = running.loan, time.monotonic()
+        pair, running.started = running.pair, time.monotonic()
         try:
-            await self._open(call, loan)
+            await self._open(call, pair)
             asks = [ask for ask in call.asks if ask.sequence in self._prompts]
             most, brief = running.ticket.steps, call.brief
-            guesses = await loan.draft(
+            guesses = await pair.draft(
                 [
                     Request(
                         ask.sequence, ask.continuation, min(ask.count, most), ask.settled, brief
@@ -104,27 +104,29 @@ class Caller:
                 tasks.report("draft call", error)
                 error = DrafterError(causes.describe(error))
             self._end(call.call, "failed")
-            if loan.watch.engine is loan.pairing.engine:
-                loan.watch.failed(error)
+            if pair.watch.engine is pair.spec.engine:
+                pair.watch.failed(error)
             return self._handle(CallFailed(call.call))
         seconds = time.monotonic() - running.started
-        self._end(call.call, "ok", self._account(call, loan, guesses, seconds))
+        self._end(call.call, "ok", self._account(call, pair, guesses, seconds))
         self._handle(Drafted(call.call, replies, seconds))
-        loan.watch.succeeded()
+        pair.watch.succeeded()
 
-    async def _open(self, call: Call, loan: Loan) -> None:
+    async def _open(self, call: Call, pair: DrafterPair) -> None:
         opened = 0
         for ask in call.asks:
-            if ask.sequence not in loan.streams and (found := self._prompts.get(ask.sequence)):
-                loan.open(ask.sequence, *found)
+            if ask.sequence not in pair.streams and (found := self._prompts.get(ask.sequence)):
+                pair.open(ask.sequence, *found)
                 opened += len(found[0])
                 if opened > OPENED_AT_ONCE:
                     opened = 0
                     await asyncio.sleep(0)
 
-    def _account(self, call: Call, loan: Loan, guesses: Sequence[Guess], seconds: float) -> int:
+    def _account(
+        self, call: Call, pair: DrafterPair, guesses: Sequence[Guess], seconds: float
+    ) -> int:
         """Returns the tokens that the call added to the tail's cache."""
-        source = loan.watch.tail.name
+        source = pair.watch.tail.name
         self._metrics.call_seconds.labels(source).inc(seconds)
         prompt = sum([guess.usage.prompt for guess in guesses])
         cached = sum([guess.usage.cached for guess in guesses])
@@ -132,11 +134,11 @@ class Caller:
         for kind, count in (("prompt", prompt), ("cached", cached), ("generated", generated)):
             self._metrics.tail_tokens.labels(source, kind).inc(count)
         if not call.warm:
-            loan.watch.reading.observe(prompt - cached, seconds)
+            pair.watch.reading.observe(prompt - cached, seconds)
         # Not every engine says what it had cached, so a warm call's prompt is taken to be.
         return generated + (0 if call.warm else prompt - cached)
 
     def _end(self, number: int, outcome: str, written: int = 0) -> None:
         running = self._calls.pop(number)
-        running.loan.watch.turnstile.release(running.ticket, written)
-        self._metrics.calls.labels(running.loan.watch.tail.name, outcome).inc()
+        running.pair.watch.tail_queue.release(running.ticket, written)
+        self._metrics.calls.labels(running.pair.watch.tail.name, outcome).inc()

@@ -55,8 +55,8 @@ class LinkMeter:
         for counter, count in zip(self._counters, counts, strict=True):
             if count:
                 counter.labels(self._model, self._sources[tally.source]).inc(count)
-        if ledger := self._metrics.ledger:
-            ledger.tally(tally)
+        if step_counters := self._metrics.step_counters:
+            step_counters.tally(tally)
 
     def report(self, sequences: int, mode: str | None) -> None:
         """The gauges sum over a model's replicas, so each link adds only its change."""
@@ -77,8 +77,8 @@ class LinkMeter:
             metrics.tokens.labels(model).inc(tokens)
             metrics.step_seconds.labels(model).inc(count * step.seconds)
             metrics.wait_seconds.labels(model).inc(count * step.waited)
-            if metrics.ledger:
-                metrics.ledger.step(step, count, tokens)
+            if metrics.step_counters:
+                metrics.step_counters.step(step, count, tokens)
             return
         for commit in verdict.commits:
             if began := self._prefilling.pop(commit.sequence, None):

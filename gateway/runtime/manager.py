@@ -1,4 +1,4 @@
-"""All that the proxy knows of speculation: tags for requests, turnstiles for tails, a status."""
+"""All that the proxy knows of speculation: tags for requests, queues for tails, a status."""
 
 import asyncio
 import itertools
@@ -16,13 +16,13 @@ from spectre.gateway.engines.http import impatient_socket
 from spectre.gateway.runtime.metrics import DraftMetrics
 from spectre.gateway.runtime.prompt_store import PromptStore
 from spectre.gateway.runtime.request_hints import Note
-from spectre.gateway.runtime.tail_queue import Turnstile
-from spectre.gateway.runtime.tail_replica import Tail, TailWatch
-from spectre.gateway.runtime.target_replica import Feeder, Target
+from spectre.gateway.runtime.tail_queue import TailQueue
+from spectre.gateway.runtime.tail_replica import Tail, TailReplica
+from spectre.gateway.runtime.target_replica import Target, TargetReplica
 from spectre.gateway.speculation.lending.scheduler import Terms
 from spectre.gateway.tasks import spawn
 
-__all__ = ["Accelerator", "Shadowed", "Tail", "Target"]
+__all__ = ["Shadowed", "SpeculationManager", "Tail", "Target"]
 
 KEEP_ALIVE_SECONDS = 3  # under SGLang's 5, so that the engine never closes a connection first
 MAX_PREDICTED = 16 << 20  # characters in all open requests' predictions; further ones are unused
@@ -35,20 +35,20 @@ class Shadowed(Target):
     engine: EngineKind = "auto"
 
 
-class Accelerator:
+class SpeculationManager:
     def __init__(self, registry: CollectorRegistry | None) -> None:
-        self.turnstiles: dict[str, Turnstile] = {}  # by the tail's URL, whatever names it has
+        self.tail_queues: dict[str, TailQueue] = {}  # by the tail's URL, whatever names it has
         self.tail_changed: Callable[[str], None] = lambda url: None  # for other borrowers
         self.metrics = DraftMetrics(registry)
-        # No limit on connections: the core has at most one call in flight for each sequence.
+        # No limit on connections: the controller has at most one call in flight for each sequence.
         connector = aiohttp.TCPConnector(
             limit=0, keepalive_timeout=KEEP_ALIVE_SECONDS, socket_factory=impatient_socket
         )
         self.session = aiohttp.ClientSession(
             connector=connector, cookie_jar=aiohttp.DummyCookieJar()
         )
-        self._feeders: dict[tuple[str, str], Feeder] = {}
-        self._watches: dict[object, TailWatch] = {}
+        self._target_replicas: dict[tuple[str, str], TargetReplica] = {}
+        self._watches: dict[object, TailReplica] = {}
         self._compressors: dict[str, Compressor] = {}
         self._prompts = PromptStore()
         self._closing: set[asyncio.Task[None]] = set()
@@ -66,20 +66,20 @@ class Accelerator:
         for model in compression.keys() - self._compressors.keys():
             self._compressors[model] = Compressor(compression[model])
         wanted = {key: each for key, each in wanted.items() if not isinstance(each, Shadowed)}
-        for key, feeder in list(self._feeders.items()):
-            if key not in wanted or wanted[key].endpoint != feeder.target.endpoint:
-                self._stop(self._feeders.pop(key).task)
+        for key, target_replica in list(self._target_replicas.items()):
+            if key not in wanted or wanted[key].endpoint != target_replica.target.endpoint:
+                self._stop(self._target_replicas.pop(key).task)
         for key, target in wanted.items():
             compressor = self._compressors[target.model]
-            if key not in self._feeders:
+            if key not in self._target_replicas:
                 # The id cannot be guessed, so nobody else can tag a request for this link.
                 gateway = secrets.token_urlsafe(12)
-                self._feeders[key] = Feeder(
+                self._target_replicas[key] = TargetReplica(
                     target, compressor, gateway, self.session, self.metrics, self._prompts
                 )
-            self._feeders[key].configure(target, self.watches(target), compressor)
+            self._target_replicas[key].configure(target, self.watches(target), compressor)
 
-    def watches(self, target: Target) -> list[TailWatch]:
+    def watches(self, target: Target) -> list[TailReplica]:
         return [self._watches[tail.identity] for tail in target.tails]
 
     def compressor(self, model: str) -> Compressor:
@@ -87,14 +87,14 @@ class Accelerator:
 
     def tag(self, model: str, url: str) -> str | None:
         """Also while the link is down: the engine announces tagged requests once it is back."""
-        feeder = self._feeders.get((model, url))
-        if feeder is None or feeder.target.paused:
+        target_replica = self._target_replicas.get((model, url))
+        if target_replica is None or target_replica.target.paused:
             return None
-        return f"{feeder.gateway}.{next(self._requests)}"
+        return f"{target_replica.gateway}.{next(self._requests)}"
 
     def attach(self, model: str, url: str, tag: str, note: Note | None) -> Callable[[], object]:
         """To a tag just made. Returns what removes it again."""
-        notes = self._feeders[model, url].notes
+        notes = self._target_replicas[model, url].notes
         if note is None:
             notes.unannounced.add(tag)
             return partial(notes.unannounced.discard, tag)
@@ -109,8 +109,8 @@ class Accelerator:
         return detach
 
     def status(self, model: str, url: str) -> dict[str, object] | None:
-        feeder = self._feeders.get((model, url))
-        return feeder.status() if feeder else None
+        target_replica = self._target_replicas.get((model, url))
+        return target_replica.status() if target_replica else None
 
     async def close(self) -> None:
         self.configure(())
@@ -121,27 +121,27 @@ class Accelerator:
         wanted = {tail.identity: tail for tail in tails}
         for identity in self._watches.keys() - wanted.keys():
             self._stop(self._watches.pop(identity).task)
-        for url in self.turnstiles.keys() - {tail.endpoint.url for tail in tails}:
-            self._stop(self.turnstiles.pop(url).task)
+        for url in self.tail_queues.keys() - {tail.endpoint.url for tail in tails}:
+            self._stop(self.tail_queues.pop(url).task)
         terms: dict[str, list[Terms]] = {}
         for identity, tail in wanted.items():
             url = tail.endpoint.url
             changed = partial(self._tail_changed, url)
-            if url not in self.turnstiles:
-                self.turnstiles[url] = Turnstile(tail.name, self.metrics, changed)
+            if url not in self.tail_queues:
+                self.tail_queues[url] = TailQueue(tail.name, self.metrics, changed)
             if identity not in self._watches:
-                turnstile = self.turnstiles[url]
-                self._watches[identity] = TailWatch(tail, turnstile, self.session, changed)
+                tail_queue = self.tail_queues[url]
+                self._watches[identity] = TailReplica(tail, tail_queue, self.session, changed)
             self._watches[identity].tail = tail
             terms.setdefault(url, []).append(tail.terms)
         for url, each in terms.items():  # an engine under two names gets the stricter of each
             strictest = min(t.max_slowdown for t in each), min(t.draft_steps for t in each)
-            self.turnstiles[url].set_terms(Terms(*strictest))
+            self.tail_queues[url].set_terms(Terms(*strictest))
 
     def _tail_changed(self, url: str) -> None:
-        for feeder in self._feeders.values():
-            if any(tail.endpoint.url == url for tail in feeder.target.tails):
-                feeder.refresh()
+        for target_replica in self._target_replicas.values():
+            if any(tail.endpoint.url == url for tail in target_replica.target.tails):
+                target_replica.refresh()
         self.tail_changed(url)
 
     def _stop(self, task: asyncio.Task[None]) -> None:

@@ -5,7 +5,7 @@ from typing import Self
 
 from prometheus_client import CollectorRegistry, Counter, Gauge
 
-from spectre.gateway.runtime.step_counters import Ledger
+from spectre.gateway.runtime.step_counters import StepCounters
 
 MODES = ("ordinary", "parallel", "off")
 
@@ -40,10 +40,10 @@ class DraftMetrics:
         self.links = gauge("link_up", "Open links", "model")
         self.sequences = gauge("sequences", "Sequences that are followed", "model")
         self.mode = gauge("speculation_mode", "Open links by their last mode", "model", "mode")
-        self.ledger: Ledger | None = None
+        self.step_counters: StepCounters | None = None
 
-    def with_ledger(self, ledger: Ledger) -> Self:
-        """The same series, for one replica whose links also count into its own ledger."""
+    def with_step_counters(self, step_counters: StepCounters) -> Self:
+        """The same series, for one replica whose links also count into its own step counters."""
         own = copy(self)
-        own.ledger = ledger
+        own.step_counters = step_counters
         return own

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from spectre.gateway.drafters.by_text import ByText
-from spectre.gateway.drafters.chunked_prefill import Sliced
+from spectre.gateway.drafters.chunked_prefill import ChunkedPrefill
 from spectre.gateway.drafters.compressed import (
     SHOWN_TOKENS,
     SHOWN_TOKENS_KEPT_BY_TAIL,
@@ -18,7 +18,7 @@ from spectre.gateway.drafters.translated import Translated
 from spectre.gateway.drafters.windowed import Windowed
 from spectre.gateway.engines.base import Drafter, Engine, Guess, Request
 from spectre.gateway.engines.sglang_plugin import StreamDrafter
-from spectre.gateway.runtime.tail_replica import TailWatch
+from spectre.gateway.runtime.tail_replica import TailReplica
 from spectre.gateway.speculation.messages import Offer
 from spectre.gateway.speculation.planner import Planner
 from spectre.gateway.vocabulary.base import Vocabulary
@@ -32,10 +32,10 @@ Path = Literal["ids", "mapped", "translated", "text"]
 
 
 @dataclass(frozen=True)
-class Pairing:
+class PairSpec:
     """All that a drafter is built from. When any of it changes, so does the drafter."""
 
-    watch: TailWatch
+    watch: TailReplica
     engine: Engine
     compressor: Compressor
     target: Vocabulary | None  # None only where the two share their ids
@@ -44,69 +44,69 @@ class Pairing:
 
 
 def sharing(
-    watch: TailWatch, engine: Engine, compressor: Compressor, target: Vocabulary | None
-) -> Pairing:
+    watch: TailReplica, engine: Engine, compressor: Compressor, target: Vocabulary | None
+) -> PairSpec:
     """For a tail with the target's fingerprint. Ids pass as they are until a difference shows."""
     if target and (tail := watch.vocabulary(engine).vocabulary) and difference(target, tail):
-        return Pairing(watch, engine, compressor, target, tail, "mapped")
-    return Pairing(watch, engine, compressor, target)
+        return PairSpec(watch, engine, compressor, target, tail, "mapped")
+    return PairSpec(watch, engine, compressor, target)
 
 
-def path_reason(pairing: Pairing) -> str | None:
+def path_reason(spec: PairSpec) -> str | None:
     """Why a pair with one fingerprint is mapped, or has not been compared."""
-    if pairing.path not in ("ids", "mapped"):
+    if spec.path not in ("ids", "mapped"):
         return None
-    if pairing.target is None:
+    if spec.target is None:
         return "special tokens are not compared without the target's vocabulary"
-    theirs = pairing.watch.vocabulary(pairing.engine)
+    theirs = spec.watch.vocabulary(spec.engine)
     if theirs.vocabulary is None:
         return f"special tokens are not compared without its vocabulary: {theirs.problem}"
-    return difference(pairing.target, theirs.vocabulary)
+    return difference(spec.target, theirs.vocabulary)
 
 
 def translating(
-    watch: TailWatch, engine: Engine, compressor: Compressor, target: Vocabulary
-) -> Pairing | str:
+    watch: TailReplica, engine: Engine, compressor: Compressor, target: Vocabulary
+) -> PairSpec | str:
     """For a tail whose ids are not the target's, or why it cannot draft yet."""
     theirs = watch.vocabulary(engine) if engine.facts.fingerprint or watch.tail.tokenizer else None
     if theirs and theirs.vocabulary is None:
         return f"translating for it needs its vocabulary: {theirs.problem}"
     tail = theirs.vocabulary if theirs else None
     path: Path = "translated" if engine.facts.fingerprint else "text"
-    return Pairing(watch, engine, compressor, target, tail, path)
+    return PairSpec(watch, engine, compressor, target, tail, path)
 
 
-class Loan:
+class DrafterPair:
     def __init__(
         self,
-        pairing: Pairing,
+        spec: PairSpec,
         planner: Planner,
         borrower: Hashable,
         target_prefill: Callable[[], float | None],
     ) -> None:
-        self.pairing, self.watch = pairing, pairing.watch
+        self.spec, self.watch = spec, spec.watch
         self.streams: set[int] = set()
         self._planner, self._borrower, self._target_prefill = planner, borrower, target_prefill
-        self._window = pairing.engine.facts.window
+        self._window = spec.engine.facts.window
         self._plugin: StreamDrafter | None = None
-        share = 1 if pairing.path in ("ids", "mapped") else TRANSLATED_WINDOW
+        share = 1 if spec.path in ("ids", "mapped") else TRANSLATED_WINDOW
         window = int(self._window * share)
-        shown = SHOWN_TOKENS_KEPT_BY_TAIL if pairing.engine.facts.plugin else SHOWN_TOKENS
+        shown = SHOWN_TOKENS_KEPT_BY_TAIL if spec.engine.facts.plugin else SHOWN_TOKENS
         self._drafter = Compressed(
-            self._in_target_ids(), pairing.compressor, pairing.target, window, self._pace, shown
+            self._in_target_ids(), spec.compressor, spec.target, window, self._pace, shown
         )
 
     def offer(self) -> Offer:
-        watch, turnstile = self.watch, self.watch.turnstile
-        seats, tokens = turnstile.lender.room(self._borrower)
+        watch, tail_queue = self.watch, self.watch.tail_queue
+        seats, tokens = tail_queue.scheduler.room(self._borrower)
         on_trial = watch.breaker.state == "trial"
         return Offer(
             watch.tail.endpoint.url,
             1 if on_trial else seats,
             tokens,
             self._window,
-            busy=turnstile.busy or on_trial,
-            shared=turnstile.shared,
+            busy=tail_queue.busy or on_trial,
+            shared=tail_queue.shared,
             draining=watch.tail.lend == "drain",
         )
 
@@ -128,27 +128,27 @@ class Loan:
     def end(self) -> None:
         for sequence in list(self.streams):
             self.close(sequence)
-        self.watch.turnstile.demand(self._borrower, 0)
+        self.watch.tail_queue.demand(self._borrower, 0)
 
     def _in_target_ids(self) -> Drafter:
-        pairing, engine = self.pairing, self.pairing.engine
-        if pairing.target and engine.facts.fingerprint is None:
-            return ByText(engine, pairing.target, pairing.tail)
+        spec, engine = self.spec, self.spec.engine
+        if spec.target and engine.facts.fingerprint is None:
+            return ByText(engine, spec.target, spec.tail)
         drafter = engine.drafter()
         if isinstance(drafter, StreamDrafter):
             self._plugin = drafter
         if engine.facts.prefix_cache:  # without one, each slice would read all before it again
-            drafter = Sliced(drafter, self.watch.reading, self._slice_seconds)
+            drafter = ChunkedPrefill(drafter, self.watch.reading, self._slice_seconds)
         drafter = Windowed(drafter, self._window)
-        if not (pairing.target and pairing.tail):
+        if not (spec.target and spec.tail):
             return drafter
-        if pairing.path == "translated":
-            return Translated(drafter, pairing.target, pairing.tail)
+        if spec.path == "translated":
+            return Translated(drafter, spec.target, spec.tail)
         # A template's few texts are not worth building a tokenizer for.
-        return Mapped(drafter, pairing.target, replace(pairing.tail, tokenize=engine.tokenize))
+        return Mapped(drafter, spec.target, replace(spec.tail, tokenize=engine.tokenize))
 
     def _slice_seconds(self) -> float:
-        return SHARED_SLICE_SECONDS if self.watch.turnstile.shared else IDLE_SLICE_SECONDS
+        return SHARED_SLICE_SECONDS if self.watch.tail_queue.shared else IDLE_SLICE_SECONDS
 
     def _pace(self) -> Pace:
         time = self._planner.tail(self.watch.tail.endpoint.url).time
@@ -157,5 +157,5 @@ class Loan:
             target_prefill=self._target_prefill(),
             target_step=self._planner.usual_step or None,
             tail_token=time.predict(1, 4) / 4 or None,
-            cache_tokens=self.watch.turnstile.lender.room(self._borrower)[1],
+            cache_tokens=self.watch.tail_queue.scheduler.room(self._borrower)[1],
         )

@@ -1,21 +1,21 @@
-"""The feeder of each target replica, and whether all of a model's are fed: `spectre_drafting`."""
+"""Each model's target replicas, and whether all of them get drafts: `spectre_drafting`."""
 
 import math
 from collections.abc import Iterable, Mapping
 
 from prometheus_client import Gauge
 
-from spectre.gateway.runtime.target_replica import Feeder
+from spectre.gateway.runtime.target_replica import TargetReplica
 
 
 class Roster:
     def __init__(self, gauge: Gauge) -> None:
         self._gauge = gauge
-        self._replicas: dict[str, dict[str, Feeder | None]] = {}  # by model and URL
+        self._replicas: dict[str, dict[str, TargetReplica | None]] = {}  # by model and URL
         self._gauged: set[str] = set()
 
     def expect(self, urls: Mapping[str, Iterable[str]], speculating: set[str]) -> None:
-        """Before the feeders are configured, each of which then reports."""
+        """Before the replicas are configured, each of which then reports."""
         self._replicas = {model: dict.fromkeys(each) for model, each in urls.items()}
         before, self._gauged = self._gauged, speculating
         for model in before - self._gauged:
@@ -24,13 +24,19 @@ class Roster:
             if not self._replicas[model]:
                 self._gauge.labels(model).set(0)
 
-    def report(self, feeder: Feeder) -> None:
-        model, url = feeder.target.model, feeder.target.endpoint.url
+    def report(self, target_replica: TargetReplica) -> None:
+        model, url = target_replica.target.model, target_replica.target.endpoint.url
         replicas = self._replicas.get(model, {})
         if url in replicas:
-            replicas[url] = replicas[url] or feeder  # one that was replaced reports as it ends
+            replicas[url] = (
+                replicas[url] or target_replica
+            )  # one that was replaced reports as it ends
             if model in self._gauged and all(replicas.values()):
-                self._gauge.labels(model).set(all(each.fed for each in self.feeders(model)))
+                self._gauge.labels(model).set(all(each.fed for each in self.target_replicas(model)))
 
-    def feeders(self, model: str) -> list[Feeder]:
-        return [feeder for feeder in self._replicas.get(model, {}).values() if feeder]
+    def target_replicas(self, model: str) -> list[TargetReplica]:
+        return [
+            target_replica
+            for target_replica in self._replicas.get(model, {}).values()
+            if target_replica
+        ]

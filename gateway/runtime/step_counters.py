@@ -13,7 +13,7 @@ def no_counts() -> Counts:
     return defaultdict(float)
 
 
-class Ledger:
+class StepCounters:
     def __init__(self, step_time: Callable[[float], float], mode: Callable[[], str]) -> None:
         self._step_time, self._mode = step_time, mode
         self._fewest_rows = float("inf")

@@ -1,4 +1,4 @@
-"""Runs one tail replica's lender on the clock: its timers, its load polls, its own users."""
+"""Runs one tail replica's draft scheduler on the clock: timers, load polls and native requests."""
 
 import asyncio
 import contextlib
@@ -7,9 +7,9 @@ from collections.abc import Callable, Hashable
 
 from spectre.gateway.engines.base import DrafterError, Engine, Load
 from spectre.gateway.runtime.metrics import DraftMetrics
-from spectre.gateway.speculation.lending.direct_load import Bypass
-from spectre.gateway.speculation.lending.scheduler import Lender, Terms, Ticket
-from spectre.gateway.speculation.lending.slowdown_budget import IDLE_SECONDS, Native
+from spectre.gateway.speculation.lending.direct_load import DirectLoadEstimator
+from spectre.gateway.speculation.lending.scheduler import DraftScheduler, Terms, Ticket
+from spectre.gateway.speculation.lending.slowdown_budget import IDLE_SECONDS, NativeRequest
 from spectre.gateway.tasks import keep_running
 
 # Between two looks at the engine's load, while a target has sequences.
@@ -18,13 +18,13 @@ POLL_SECONDS, WARY_POLL_SECONDS = 0.25, 0.1
 BUSY_POLL_SECONDS = 0.5
 
 
-class Turnstile:
+class TailQueue:
     def __init__(self, name: str, metrics: DraftMetrics, changed: Callable[[], None]) -> None:
-        self.lender = Lender(Terms())
+        self.scheduler = DraftScheduler(Terms())
         self.busy = self.shared = False
         self._changed = changed
         self._engine: Engine | None = None
-        self._bypass = Bypass()
+        self._bypass = DirectLoadEstimator()
         self._turns: dict[Ticket, asyncio.Future[None]] = {}
         self._timer: asyncio.TimerHandle | None = None
         self._wanted = asyncio.Event()
@@ -34,15 +34,15 @@ class Turnstile:
 
     def set_engine(self, engine: Engine) -> None:
         self._engine = engine
-        self.lender.set_size(engine.facts.slots, engine.facts.cache_tokens)
+        self.scheduler.set_size(engine.facts.slots, engine.facts.cache_tokens)
 
     def set_terms(self, terms: Terms) -> None:
         self._advance().set_terms(terms)
         self._settle()
 
     def demand(self, borrower: Hashable, sequences: int) -> None:
-        others = self.lender.borrowers - {borrower}
-        self.lender.demand(borrower, sequences)
+        others = self.scheduler.borrowers - {borrower}
+        self.scheduler.demand(borrower, sequences)
         self._wanted.set() if others or sequences else self._wanted.clear()
         if others:  # their room has changed
             asyncio.get_running_loop().call_soon(self._changed)
@@ -59,41 +59,47 @@ class Turnstile:
         self._advance().release(ticket, written)
         self._settle()
 
-    def native_arrives(self) -> Native:
+    def native_arrives(self) -> NativeRequest:
         native = self._advance().allowance.arrive()
         self._settle()
         return native
 
-    def native_answers(self, native: Native) -> None:
+    def native_answers(self, native: NativeRequest) -> None:
         self._advance().native_event(native)
         if self._turns:
             self._settle()
 
-    def native_leaves(self, native: Native) -> None:
+    def native_leaves(self, native: NativeRequest) -> None:
         self._advance().allowance.leave(native)
         self._settle()
 
     def status(self) -> dict[str, object]:
-        lender = self._advance()
-        state = "saturated" if lender.saturated else "busy" if lender.allowance.present else "idle"
-        return {"load": state, "native_requests": lender.allowance.present}
+        scheduler = self._advance()
+        state = (
+            "saturated"
+            if scheduler.saturated
+            else "busy"
+            if scheduler.allowance.present
+            else "idle"
+        )
+        return {"load": state, "native_requests": scheduler.allowance.present}
 
-    def _advance(self) -> Lender:
-        self.lender.advance(time.monotonic())
-        return self.lender
+    def _advance(self) -> DraftScheduler:
+        self.scheduler.advance(time.monotonic())
+        return self.scheduler
 
     def _settle(self) -> None:
-        lender, loop, now = self.lender, asyncio.get_running_loop(), time.monotonic()
-        for ticket in lender.grant():
+        scheduler, loop, now = self.scheduler, asyncio.get_running_loop(), time.monotonic()
+        for ticket in scheduler.grant():
             if not (turn := self._turns.pop(ticket)).done():
                 turn.set_result(None)
-        self._bypass.ours(lender.in_flight, len(lender.allowance.natives))
+        self._bypass.ours(scheduler.in_flight, len(scheduler.allowance.natives))
         if self._timer:
             self._timer.cancel()
-        if lender.wake_at is not None:  # timers are only good to a millisecond
-            self._timer = loop.call_later(max(0.001, lender.wake_at - now), self._wake)
-        present = bool(lender.allowance.present)
-        state = lender.busy, present or now < lender.allowance.last_native + IDLE_SECONDS
+        if scheduler.wake_at is not None:  # timers are only good to a millisecond
+            self._timer = loop.call_later(max(0.001, scheduler.wake_at - now), self._wake)
+        present = bool(scheduler.allowance.present)
+        state = scheduler.busy, present or now < scheduler.allowance.last_native + IDLE_SECONDS
         if state != (self.busy, self.shared):
             self.busy, self.shared = state
             loop.call_soon(self._changed)
@@ -104,7 +110,7 @@ class Turnstile:
         self._settle()
 
     def _count(self) -> None:
-        totals = self.lender.allowance.native_seconds, self.lender.allowance.delay_seconds
+        totals = self.scheduler.allowance.native_seconds, self.scheduler.allowance.delay_seconds
         for counter, total, counted in zip(self._counters, totals, self._counted, strict=True):
             if total > counted:
                 counter.inc(total - counted)
@@ -117,13 +123,15 @@ class Turnstile:
                 self._saw(None, 0.0)
                 await self._wanted.wait()
             began, load = time.monotonic(), None
-            if self._engine and self.lender.allowance.share < 1:
+            if self._engine and self.scheduler.allowance.share < 1:
                 with contextlib.suppress(DrafterError):
                     load = await self._engine.load()
             self._saw(load, pause)
             wary = began < self._bypass.last_seen + IDLE_SECONDS
             pause = WARY_POLL_SECONDS if wary else POLL_SECONDS
-            if self.lender.allowance.bypassing or (self.lender.allowance.present and not wary):
+            if self.scheduler.allowance.bypassing or (
+                self.scheduler.allowance.present and not wary
+            ):
                 pause = BUSY_POLL_SECONDS
             await asyncio.sleep(pause)
 

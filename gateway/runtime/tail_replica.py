@@ -17,11 +17,11 @@ from spectre.gateway.engines.base import DrafterError, Engine
 from spectre.gateway.engines.endpoint import Endpoint
 from spectre.gateway.engines.probe import probe
 from spectre.gateway.engines.vocab_size import UNKNOWN_EMBEDDING
-from spectre.gateway.runtime.tail_queue import Turnstile
+from spectre.gateway.runtime.tail_queue import TailQueue
 from spectre.gateway.speculation.lending.breaker import Breaker
 from spectre.gateway.speculation.lending.scheduler import Terms
 from spectre.gateway.vocabulary.load import load_vocabulary
-from spectre.gateway.vocabulary.loader import VocabularyWatch
+from spectre.gateway.vocabulary.loader import VocabularyLoader
 
 logger = logging.getLogger(__name__)
 
@@ -54,30 +54,30 @@ class Tail:
         return self.name, self.endpoint, self.engine, self.tokenizer, self.window
 
 
-class TailWatch:
+class TailReplica:
     def __init__(
         self,
         tail: Tail,
-        turnstile: Turnstile,
+        tail_queue: TailQueue,
         session: aiohttp.ClientSession,
         changed: Callable[[], None],
     ) -> None:
-        self.tail, self.turnstile = tail, turnstile
+        self.tail, self.tail_queue = tail, tail_queue
         self.engine: Engine | None = None  # None while it cannot draft
         self.problem: str | None = NOT_PROBED
         self.breaker, self.reading = Breaker(), Reading(None)
         self._session, self._changed = session, changed
-        self._vocabulary: VocabularyWatch | None = None
+        self._vocabulary: VocabularyLoader | None = None
         self._failed = asyncio.Event()
         self._warned = False
         self._rechecks = 0  # since the engine was found
         self.task = tasks.keep_running(self._watch, "tail probe")
 
-    def vocabulary(self, engine: Engine) -> VocabularyWatch:
+    def vocabulary(self, engine: Engine) -> VocabularyLoader:
         """Loaded only once a target with another one asks."""
         if self._vocabulary is None:
             load = partial(load_vocabulary, self.tail.tokenizer, engine)
-            self._vocabulary = VocabularyWatch(load, self._changed)
+            self._vocabulary = VocabularyLoader(load, self._changed)
         return self._vocabulary
 
     def failed(self, error: Exception) -> None:
@@ -131,7 +131,7 @@ class TailWatch:
         self.breaker.probed(time.monotonic())
         facts = engine.facts
         self.reading = Reading(facts.cache_tokens, facts.cache_step, facts.ranks)
-        self.turnstile.set_engine(engine)
+        self.tail_queue.set_engine(engine)
         self._use(engine, None)
 
     async def _confirmed(self) -> bool:

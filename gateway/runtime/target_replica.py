@@ -16,18 +16,18 @@ from spectre.gateway.engines.endpoint import Endpoint
 from spectre.gateway.engines.probe import probe
 from spectre.gateway.runtime.link import LinkError, connect
 from spectre.gateway.runtime.metrics import MODES, DraftMetrics
-from spectre.gateway.runtime.pair import Pairing, path_reason, sharing, translating
+from spectre.gateway.runtime.pair import PairSpec, path_reason, sharing, translating
 from spectre.gateway.runtime.prompt_store import PromptStore
 from spectre.gateway.runtime.request_hints import Notes
-from spectre.gateway.runtime.session import Driver
-from spectre.gateway.runtime.step_counters import Ledger
-from spectre.gateway.runtime.tail_replica import Tail, TailWatch
+from spectre.gateway.runtime.session import LinkSession
+from spectre.gateway.runtime.step_counters import StepCounters
+from spectre.gateway.runtime.tail_replica import Tail, TailReplica
 from spectre.gateway.speculation.messages import Settings
 from spectre.gateway.speculation.planner import Planner
 from spectre.gateway.speculation.reasons import Reason
 from spectre.gateway.vocabulary.base import Vocabulary
 from spectre.gateway.vocabulary.load import load_vocabulary
-from spectre.gateway.vocabulary.loader import LOADING, VocabularyWatch
+from spectre.gateway.vocabulary.loader import LOADING, VocabularyLoader
 
 logger = logging.getLogger(__name__)
 
@@ -45,10 +45,12 @@ class Target:
     compression: Compression
     tokenizer: str | None = None
     paused: bool = False
-    report: Callable[["Feeder"], None] = lambda _: None  # once configured, and when `fed` changes
+    report: Callable[["TargetReplica"], None] = lambda _: (
+        None
+    )  # once configured, and when `fed` changes
 
 
-class Feeder:
+class TargetReplica:
     def __init__(
         self,
         target: Target,
@@ -63,46 +65,46 @@ class Feeder:
         self.fed = False  # a tail can draft for it, or lookup where it has none
         self._compressor, self._session, self._prompts = compressor, session, prompts
         self._planner = Planner(target.settings)  # outlives links and reloads
-        self.ledger = Ledger(self._planner.step, self._mode)
-        self._metrics = metrics.with_ledger(self.ledger)
-        self._watches: list[TailWatch] = []
-        self._driver: Driver | None = None
+        self.step_counters = StepCounters(self._planner.step, self._mode)
+        self._metrics = metrics.with_step_counters(self.step_counters)
+        self._watches: list[TailReplica] = []
+        self._link_session: LinkSession | None = None
         self._fingerprint: str | None = None
-        self._vocabulary: VocabularyWatch | None = None
+        self._vocabulary: VocabularyLoader | None = None
         self._link_error: LinkError | None = None
-        self._untranslatable: set[TailWatch] = set()  # that have been warned of
+        self._untranslatable: set[TailReplica] = set()  # that have been warned of
         for gauge in (metrics.links, metrics.sequences):
             gauge.labels(target.model)
         for mode in MODES:
             metrics.mode.labels(target.model, mode)
         self.task = tasks.keep_running(self._run, "link")
 
-    def configure(self, target: Target, watches: list[TailWatch], compressor: Compressor) -> None:
+    def configure(self, target: Target, watches: list[TailReplica], compressor: Compressor) -> None:
         before, self.target = self.target, target
         self._watches, self._compressor = watches, compressor
         self._untranslatable &= set(watches)
         self._planner.configure(target.settings, {tail.endpoint.url for tail in target.tails})
-        if self._driver and target.tokenizer != before.tokenizer:
+        if self._link_session and target.tokenizer != before.tokenizer:
             self._watch_vocabulary()
         self.refresh()
         target.report(self)
 
     def refresh(self) -> None:
         """After any change in the config, the link or a tail."""
-        if self._driver is None:
+        if self._link_session is None:
             return
-        pairings = []
+        specs = []
         for watch in self._watches:
-            pairing = self._pair(watch)
-            if isinstance(pairing, Pairing):
-                pairings.append(pairing)
+            spec = self._pair(watch)
+            if isinstance(spec, PairSpec):
+                specs.append(spec)
                 self._untranslatable.discard(watch)
-            elif watch.engine and watch.tail.lend != "off" and not pairing.endswith(LOADING):
+            elif watch.engine and watch.tail.lend != "off" and not spec.endswith(LOADING):
                 if watch not in self._untranslatable:
-                    self._warn(f"drafter {watch.tail.name}: {pairing}")
+                    self._warn(f"drafter {watch.tail.name}: {spec}")
                 self._untranslatable.add(watch)
-        self._driver.use([] if self.target.paused else pairings)
-        self._set_fed(bool(pairings) or self._lookup_alone())
+        self._link_session.use([] if self.target.paused else specs)
+        self._set_fed(bool(specs) or self._lookup_alone())
 
     def _set_fed(self, fed: bool) -> None:
         if fed != self.fed:
@@ -119,11 +121,11 @@ class Feeder:
     def status(self) -> dict[str, object]:
         planner, problem = self._planner, self._problem()
         return {
-            "linked": self._driver is not None,
+            "linked": self._link_session is not None,
             "drafting": problem is None,
             "problem": problem,
             "mode": planner.plan.mode if problem is None else "off",
-            "sequences": self._driver.sequences if self._driver else 0,
+            "sequences": self._link_session.sequences if self._link_session else 0,
             "without_drafts": self._without_drafts(),
             "drafters": [self._describe(watch) for watch in self._watches],
             "estimates": {
@@ -133,33 +135,33 @@ class Feeder:
         }
 
     def _without_drafts(self) -> dict[Reason, int]:
-        if self._driver is None:
+        if self._link_session is None:
             return {}
         waiting = Counter[Reason]({"not_announced": len(self.notes.unannounced)})
-        return dict(self._driver.without_drafts() + waiting)
+        return dict(self._link_session.without_drafts() + waiting)
 
-    def _describe(self, watch: TailWatch) -> dict[str, object]:
-        pairing, facts = self._pair(watch), watch.engine and watch.engine.facts
+    def _describe(self, watch: TailReplica) -> dict[str, object]:
+        spec, facts = self._pair(watch), watch.engine and watch.engine.facts
         return {
             "name": watch.tail.name,
             "url": watch.tail.endpoint.url,
-            "problem": pairing if isinstance(pairing, str) else None,
+            "problem": spec if isinstance(spec, str) else None,
             "engine": facts and facts.kind,
             "plugin": bool(facts and facts.plugin),
-            "path": pairing.path if isinstance(pairing, Pairing) else None,
-            "path_reason": path_reason(pairing) if isinstance(pairing, Pairing) else None,
+            "path": spec.path if isinstance(spec, PairSpec) else None,
+            "path_reason": path_reason(spec) if isinstance(spec, PairSpec) else None,
             "hazards": list(facts.hazards) if facts else [],
             "lend": watch.tail.lend,
             "max_slowdown": watch.tail.terms.max_slowdown,
-            **watch.turnstile.status(),
+            **watch.tail_queue.status(),
             "profile": self._profile(watch),
         }
 
-    def _profile(self, watch: TailWatch) -> object:
+    def _profile(self, watch: TailReplica) -> object:
         if (profile := self._planner.profile(watch.tail.endpoint.url)) is None:
             return None
         slots = watch.engine and watch.engine.facts.slots
-        seats = watch.turnstile.lender.room(self._driver)[0] if slots else None
+        seats = watch.tail_queue.scheduler.room(self._link_session)[0] if slots else None
         names = {"target": self.target.model, "tail": watch.tail.name}
         profile = msgspec.structs.replace(profile, seats=seats, **names)
         return msgspec.to_builtins(profile, str_keys=True)
@@ -187,7 +189,7 @@ class Feeder:
         async with connect(self._session, self.target.endpoint, self.gateway) as link:
             logger.info("linked to %s at %s", model, self.target.endpoint.url)
             self._fingerprint, self._link_error = link.hello.fingerprint, None
-            self._driver = Driver(
+            self._link_session = LinkSession(
                 model,
                 link,
                 self._planner,
@@ -200,10 +202,10 @@ class Feeder:
             try:
                 self._watch_vocabulary()
                 self.refresh()
-                await self._driver.run()
+                await self._link_session.run()
             finally:
                 self._metrics.links.labels(model).dec()
-                self._driver = None
+                self._link_session = None
                 self._set_fed(False)
                 if self._vocabulary:
                     self._vocabulary.task.cancel()
@@ -217,12 +219,12 @@ class Feeder:
 
         if self._vocabulary:
             self._vocabulary.task.cancel()
-        self._vocabulary = VocabularyWatch(load, self.refresh)
+        self._vocabulary = VocabularyLoader(load, self.refresh)
 
     def _own_vocabulary(self) -> Vocabulary | None:
         return self._vocabulary.vocabulary if self._vocabulary else None
 
-    def _pair(self, watch: TailWatch) -> Pairing | str:
+    def _pair(self, watch: TailReplica) -> PairSpec | str:
         """How this tail drafts for the target, or why it does not."""
         engine, ours = watch.engine, self._vocabulary
         if watch.tail.lend == "off":
@@ -239,14 +241,14 @@ class Feeder:
     def _problem(self) -> str | None:
         if self.target.paused:
             return "speculate is 0"
-        if self._driver is None:
+        if self._link_session is None:
             return str(self._link_error or "the link is not open yet")
-        pairings = {watch: self._pair(watch) for watch in self._watches}
-        if any(isinstance(pairing, Pairing) for pairing in pairings.values()):
+        specs = {watch: self._pair(watch) for watch in self._watches}
+        if any(isinstance(spec, PairSpec) for spec in specs.values()):
             return None
-        if not pairings:
+        if not specs:
             return None if self._lookup_alone() else "it has no drafter"
-        return "; ".join(f"drafter {watch.tail.name}: {why}" for watch, why in pairings.items())
+        return "; ".join(f"drafter {watch.tail.name}: {why}" for watch, why in specs.items())
 
     def _warn(self, problem: str) -> None:
         target = self.target

@@ -28,9 +28,7 @@ class OwnRoutes:
     def __init__(self, gateway: "Gateway", peers: Peers | None) -> None:
         self._gateway, self._peers = gateway, peers
         self._server: asyncio.Server | None = None
-        self._recorder = Recorder(
-            gateway.fleet, gateway.roster, gateway.metrics, gateway.accelerator
-        )
+        self._recorder = Recorder(gateway.fleet, gateway.roster, gateway.metrics, gateway.manager)
         self._recording: asyncio.Task[None] | None = None
 
     async def start(self) -> None:
@@ -124,7 +122,7 @@ class OwnRoutes:
         }
 
     def _describe(self, service: Service) -> Status:
-        accelerator = self._gateway.accelerator
+        manager = self._gateway.manager
         return {
             "aliases": service.config.aliases,
             "drafters": service.config.drafters,
@@ -138,7 +136,7 @@ class OwnRoutes:
                     "problem": replica.problem,
                     "in_flight": replica.in_flight,
                     "requests": replica.requests,
-                    "speculation": accelerator.status(service.name, replica.endpoint.url),
+                    "speculation": manager.status(service.name, replica.endpoint.url),
                 }
                 for replica in service.replicas
             ],

@@ -21,7 +21,7 @@ from spectre.gateway.proxy.fleet import Fleet, Service
 from spectre.gateway.proxy.handler import Proxy
 from spectre.gateway.proxy.headers import wants_websocket
 from spectre.gateway.proxy.metrics import Metrics
-from spectre.gateway.runtime.manager import Accelerator, Shadowed, Tail, Target
+from spectre.gateway.runtime.manager import Shadowed, SpeculationManager, Tail, Target
 from spectre.gateway.runtime.roster import Roster
 from spectre.gateway.server.admin import OWN_PREFIX, OwnRoutes
 from spectre.gateway.server.listeners import Listeners
@@ -51,11 +51,11 @@ class Gateway:
             connector=aiohttp.TCPConnector(limit=0, force_close=True),
             cookie_jar=aiohttp.DummyCookieJar(),
         )
-        self.accelerator = Accelerator(self.metrics.registry)
-        self.shadows = Shadows(self.accelerator, self.metrics.registry)
+        self.manager = SpeculationManager(self.metrics.registry)
+        self.shadows = Shadows(self.manager, self.metrics.registry)
         self.fleet = Fleet(self._session, self.metrics, self._configure_drafting)
         self.proxy = Proxy(
-            config, self.fleet, self._session, self.metrics, self.accelerator, self.shadows
+            config, self.fleet, self._session, self.metrics, self.manager, self.shadows
         )
         self.own = OwnRoutes(self, peers)
         self._tls: ssl.SSLContext | None = None
@@ -112,7 +112,7 @@ class Gateway:
         await asyncio.gather(self._main.shutdown(1), self._status.shutdown(1))
         await self.fleet.close()
         await self.shadows.close()
-        await self.accelerator.close()
+        await self.manager.close()
         await self._session.close()
 
     def _unsent(self) -> bool:
@@ -138,7 +138,7 @@ class Gateway:
             if service.config.is_target
             for target in self._targets(service)
         ]
-        self.accelerator.configure(targets)
+        self.manager.configure(targets)
         self.shadows.configure(target for target in targets if isinstance(target, Shadowed))
 
     def _targets(self, service: Service) -> list[Target]:

@@ -9,9 +9,9 @@ from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from spectre.gateway.runtime.dispatch import Caller
+from spectre.gateway.runtime.dispatch import DraftDispatcher
 from spectre.gateway.runtime.metrics import DraftMetrics
-from spectre.gateway.runtime.pair import Loan, Pairing
+from spectre.gateway.runtime.pair import DrafterPair, PairSpec
 from spectre.gateway.shadow.measures import Findings, TargetPace
 from spectre.gateway.shadow.tokens import Sample
 from spectre.gateway.speculation.messages import (
@@ -55,7 +55,7 @@ class Walk:
 
 
 class Replay:
-    """One call at a time, with the least worth that the tail's lender knows."""
+    """One call at a time, with the least worth that the tail's draft scheduler knows."""
 
     def __init__(
         self,
@@ -68,33 +68,33 @@ class Replay:
         self.findings = Findings()
         self.walks: deque[Walk] = deque()
         self._queue, self._pace, self._ended = queue, pace, ended
-        self._planner = Planner(Settings())  # by its estimates, a loan shortens long prompts
+        self._planner = Planner(Settings())  # by its estimates, a pair shortens long prompts
         self._prompts: dict[int, tuple[Sequence[int], str | None]] = {}
-        self._caller = Caller(self, self._prompts, metrics, self._handle)
-        self._loan: Loan | None = None
+        self._dispatcher = DraftDispatcher(self, self._prompts, metrics, self._handle)
+        self._pair: DrafterPair | None = None
         self._call: tuple[Call, list[Walk], bool] | None = None  # and whether its time counts
         self._numbers, self._turns = itertools.count(1), itertools.count()
         self._calls_by_size = Counter[int]()
 
-    def use(self, pairing: Pairing | None) -> None:
+    def use(self, spec: PairSpec | None) -> None:
         """After any change in the config, the tail or the queue."""
-        if self._loan and self._loan.pairing != pairing:
-            loan, self._loan, self._call = self._loan, None, None
-            self._caller.close()
-            loan.end()
+        if self._pair and self._pair.spec != spec:
+            pair, self._pair, self._call = self._pair, None, None
+            self._dispatcher.close()
+            pair.end()
             for walk in list(self.walks):
                 self._end(walk)
-        if pairing and not self._loan:
-            self._loan = Loan(pairing, self._planner, self, self._pace.prefill_rate)
+        if spec and not self._pair:
+            self._pair = DrafterPair(spec, self._planner, self, self._pace.prefill_rate)
         self._go_on()
 
     def _go_on(self) -> None:
-        if (loan := self._loan) is None or self._call:
+        if (pair := self._pair) is None or self._call:
             return
-        self._admit(loan)
+        self._admit(pair)
         if not self.walks:
             return
-        tail, turnstile = loan.watch.tail, loan.watch.turnstile
+        tail, tail_queue = pair.watch.tail, pair.watch.tail_queue
         walks = [walk for walk in self.walks if not walk.warm][:1] or self._batch()
         self._calls_by_size[len(walks)] += 1
         length = LENGTHS[self._calls_by_size[len(walks)] % len(LENGTHS)]
@@ -104,16 +104,16 @@ class Replay:
         seconds = self._planner.tail(url).time.predict(len(walks), length)
         call = Call(next(self._numbers), url, asks, warm, seconds, worth=0.0)
         # Beside a tail's own users a call is slower, so it counts only for want of any other.
-        self._call = call, walks, warm and not (turnstile.busy and self.findings.call_ms())
-        self._caller.call(call, loan)
+        self._call = call, walks, warm and not (tail_queue.busy and self.findings.call_ms())
+        self._dispatcher.call(call, pair)
 
-    def _admit(self, loan: Loan) -> None:
+    def _admit(self, pair: DrafterPair) -> None:
         if not self._queue:
             return
-        offer, turnstile, before = loan.offer(), loan.watch.turnstile, len(self.walks)
-        alone = not (offer.shared or turnstile.lender.borrowers - {self})
+        offer, tail_queue, before = pair.offer(), pair.watch.tail_queue, len(self.walks)
+        alone = not (offer.shared or tail_queue.scheduler.borrowers - {self})
         seats = 0 if offer.draining else min(offer.seats, MAX_BATCH) if alone else 1
-        if slots := loan.pairing.engine.facts.slots:
+        if slots := pair.spec.engine.facts.slots:
             self.findings.seats = max(self.findings.seats or 1, min(offer.seats, slots, 1 << 20))
         while self._queue and len(self.walks) < seats:
             samples = (*(walk.sample for walk in self.walks), self._queue[0])
@@ -126,7 +126,7 @@ class Replay:
             for rows, milliseconds in self._pace.step_ms().items():
                 self._planner.step_time.observe(rows, milliseconds / 1000)
         if len(self.walks) != before:
-            turnstile.demand(self, len(self.walks))
+            tail_queue.demand(self, len(self.walks))
 
     def _batch(self) -> list[Walk]:
         """Mostly the largest power of two. The smaller ones take turns, to be timed as well."""
@@ -166,9 +166,9 @@ class Replay:
         """Only whole answers count: their starts are harder to guess than their ends."""
         self.walks.remove(walk)
         del self._prompts[walk.sequence]
-        if loan := self._loan:
-            loan.close(walk.sequence)
-            loan.watch.turnstile.demand(self, len(self.walks))
+        if pair := self._pair:
+            pair.close(walk.sequence)
+            pair.watch.tail_queue.demand(self, len(self.walks))
         if not walk.left:
             findings = self.findings
             findings.answers += 1

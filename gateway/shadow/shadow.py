@@ -10,9 +10,9 @@ from typing import Any
 import msgspec
 
 from spectre.gateway import tasks
-from spectre.gateway.runtime.manager import Accelerator, Shadowed
-from spectre.gateway.runtime.pair import Pairing, sharing, translating
-from spectre.gateway.runtime.tail_replica import TailWatch
+from spectre.gateway.runtime.manager import Shadowed, SpeculationManager
+from spectre.gateway.runtime.pair import PairSpec, sharing, translating
+from spectre.gateway.runtime.tail_replica import TailReplica
 from spectre.gateway.shadow.answer import Answer
 from spectre.gateway.shadow.exchange import MAX_BYTES, Reason, Skip
 from spectre.gateway.shadow.forecast import Forecast
@@ -35,7 +35,7 @@ PATIENCE_SECONDS = 10.0  # for which answers wait for a drafter that has failed
 
 @dataclass
 class Pair:
-    watch: TailWatch
+    watch: TailReplica
     replay: Replay
     forecast: Forecast
     models: object = None  # what the two engines served while the findings were made
@@ -46,7 +46,7 @@ class Shadow:
         self,
         target: Shadowed,
         source: Source,
-        accelerator: Accelerator,
+        manager: SpeculationManager,
         metrics: ShadowMetrics,
         pace: TargetPace,
         simulating: asyncio.Lock | None = None,
@@ -56,8 +56,8 @@ class Shadow:
         self.pairs: dict[object, Pair] = {}  # by the tail's identity
         self.skipped = Counter[Reason]()
         self._helper = Helper()
-        self.tokens = TargetTokens(source, accelerator.session, self._helper, self.refresh)
-        self._accelerator, self._metrics, self._simulating = accelerator, metrics, simulating
+        self.tokens = TargetTokens(source, manager.session, self._helper, self.refresh)
+        self._manager, self._metrics, self._simulating = manager, metrics, simulating
         self._queues: dict[str, deque[Sample]] = {}  # by the drafter's name
         self._usable: set[str] = set()  # drafters with a replica that takes new answers
         self._giving_up: dict[str, asyncio.TimerHandle] = {}  # on those that have failed
@@ -73,7 +73,7 @@ class Shadow:
         self.tokens.configure(source)
         for tail in target.tails:
             self._queues.setdefault(tail.name, deque())
-        for watch in self._accelerator.watches(target):
+        for watch in self._manager.watches(target):
             key = watch.tail.identity, target.compression
             self.pairs[key] = before.pop(key) if key in before else self._new_pair(key, watch)
         for pair in before.values():
@@ -83,18 +83,18 @@ class Shadow:
 
     def refresh(self) -> None:
         """After any change in the config, the target's vocabulary or a tail."""
-        pairings = [(pair, self._pair(pair.watch)) for pair in self.pairs.values()]
+        specs = [(pair, self._pair(pair.watch)) for pair in self.pairs.values()]
         self._usable = {
             pair.watch.tail.name
-            for pair, pairing in pairings
-            if isinstance(pairing, Pairing) and pair.watch.tail.lend == "on"
+            for pair, spec in specs
+            if isinstance(spec, PairSpec) and pair.watch.tail.lend == "on"
         }
-        for pair, pairing in pairings:  # first, since their answers go back to the queues
-            if not isinstance(pairing, Pairing):
+        for pair, spec in specs:  # first, since their answers go back to the queues
+            if not isinstance(spec, PairSpec):
                 self._use(pair, None)
-        for pair, pairing in sorted(pairings, key=lambda each: each[0].replay.findings.answers):
-            if isinstance(pairing, Pairing):
-                self._use(pair, pairing)
+        for pair, spec in sorted(specs, key=lambda each: each[0].replay.findings.answers):
+            if isinstance(spec, PairSpec):
+                self._use(pair, spec)
         self._review_queues()
         problem = self.tokens.watch.problem
         if problem not in (None, LOADING, self._warned):
@@ -158,9 +158,9 @@ class Shadow:
         self._metrics.skipped.labels(self.target.model, reason).inc()
 
     def problem(self, pair: Pair) -> str | None:
-        pairing = self._pair(pair.watch)
-        if isinstance(pairing, str):
-            return pairing
+        spec = self._pair(pair.watch)
+        if isinstance(spec, str):
+            return spec
         return "lend is drain" if pair.watch.tail.lend == "drain" else None
 
     def profile(self, pair: Pair) -> Profile | None:
@@ -177,7 +177,7 @@ class Shadow:
             "url": pair.watch.tail.endpoint.url,
             "problem": self.problem(pair),
             "hazards": list(engine.facts.hazards) if engine else [],
-            **pair.watch.turnstile.status(),
+            **pair.watch.tail_queue.status(),
             "answers": findings.answers,
             "tokens": findings.tokens,
             "acceptance": findings.acceptance and round(findings.acceptance, 3),
@@ -186,23 +186,23 @@ class Shadow:
             "profile": msgspec.to_builtins(self.profile(pair), str_keys=True),
         }
 
-    def _new_pair(self, key: object, watch: TailWatch) -> Pair:
+    def _new_pair(self, key: object, watch: TailReplica) -> Pair:
         queue, ended = self._queues[watch.tail.name], partial(self._ended, key)
-        replay = Replay(queue, self.pace, self._accelerator.metrics, ended)
+        replay = Replay(queue, self.pace, self._manager.metrics, ended)
         return Pair(watch, replay, Forecast(self._simulating))
 
-    def _use(self, pair: Pair, pairing: Pairing | None) -> None:
-        if pairing:
+    def _use(self, pair: Pair, spec: PairSpec | None) -> None:
+        if spec:
             models = (
                 self.tokens.served,
-                pairing.engine.facts.fingerprint,
-                pairing.engine.facts.model,
+                spec.engine.facts.fingerprint,
+                spec.engine.facts.model,
             )
             if models != pair.models:
                 _stop(pair)
                 pair.models, pair.replay.findings = models, Findings()
                 pair.forecast = Forecast(self._simulating)
-        pair.replay.use(pairing)
+        pair.replay.use(spec)
 
     def _review_queues(self) -> None:
         """Answers wait a while for a tail that has failed, and not at all for any other."""
@@ -235,7 +235,7 @@ class Shadow:
         if pair.forecast.is_due(tokens) and (profile := self.profile(pair)):
             pair.forecast.renew(profile, self.pace.streams, tokens)
 
-    def _pair(self, watch: TailWatch) -> Pairing | str:
+    def _pair(self, watch: TailReplica) -> PairSpec | str:
         """How this tail would draft for the target, or why it would not."""
         engine, ours = watch.engine, self.tokens.watch
         if watch.tail.lend == "off":
@@ -244,7 +244,7 @@ class Shadow:
             return watch.problem or ""
         if ours.vocabulary is None:
             return f"replaying needs the target's vocabulary: {ours.problem}"
-        compressor = self._accelerator.compressor(self.target.model)
+        compressor = self._manager.compressor(self.target.model)
         fingerprint = engine.facts.fingerprint
         if fingerprint == self.tokens.fingerprint:
             return sharing(watch, engine, compressor, ours.vocabulary)

@@ -6,7 +6,7 @@ from typing import Any
 
 from prometheus_client import CollectorRegistry
 
-from spectre.gateway.runtime.manager import Accelerator, Shadowed
+from spectre.gateway.runtime.manager import Shadowed, SpeculationManager
 from spectre.gateway.shadow.exchange import Reason
 from spectre.gateway.shadow.measures import TargetPace
 from spectre.gateway.shadow.metrics import ShadowMetrics
@@ -16,15 +16,15 @@ from spectre.gateway.shadow.tokens import Source
 
 
 class Shadows:
-    def __init__(self, accelerator: Accelerator, registry: CollectorRegistry | None) -> None:
-        self._accelerator, self._metrics = accelerator, ShadowMetrics(registry)
+    def __init__(self, manager: SpeculationManager, registry: CollectorRegistry | None) -> None:
+        self._manager, self._metrics = manager, ShadowMetrics(registry)
         self._shadows: dict[str, Shadow] = {}
         self._simulating = asyncio.Lock()
         self._closing: set[asyncio.Task[None]] = set()
-        accelerator.tail_changed = self._tail_changed
+        manager.tail_changed = self._tail_changed
 
     def configure(self, replicas: Iterable[Shadowed]) -> None:
-        """Right after the accelerator has been given the same replicas."""
+        """Right after the speculation manager has been given the same replicas."""
         wanted: dict[str, list[Shadowed]] = {}
         for replica in replicas:
             wanted.setdefault(replica.model, []).append(replica)
@@ -37,7 +37,7 @@ class Shadows:
                 self._shadows[model].configure(target, source)
             else:
                 self._shadows[model] = Shadow(
-                    target, source, self._accelerator, self._metrics, TargetPace(), self._simulating
+                    target, source, self._manager, self._metrics, TargetPace(), self._simulating
                 )
         for shadow in before.values():
             for task in shadow.close():

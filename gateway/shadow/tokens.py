@@ -23,7 +23,7 @@ from spectre.gateway.shadow.template import Template
 from spectre.gateway.speculation.lookup import Lookup
 from spectre.gateway.vocabulary.base import Vocabulary, VocabularyError
 from spectre.gateway.vocabulary.load import load_files, load_vocabulary
-from spectre.gateway.vocabulary.loader import VocabularyWatch
+from spectre.gateway.vocabulary.loader import VocabularyLoader
 
 RECHECK_SECONDS = 30.0  # a target can restart with another model
 RETRY_SECONDS = (0.25, 1.0)  # after the first and the second failure to tokenize
@@ -63,7 +63,7 @@ class TargetTokens:
         self._engine: tuple[Engine, Endpoint] | None = None
         self._writers: tuple[Template, Speller] | None = None
         self._checked, self._tries = 0.0, 0
-        self.watch = VocabularyWatch(self._load, changed)
+        self.watch = VocabularyLoader(self._load, changed)
 
     @property
     def served(self) -> tuple[str | None, str]:
@@ -137,7 +137,7 @@ class TargetTokens:
     def _reload(self) -> None:
         self.watch.task.cancel()
         self._engine = self._writers = None
-        self.watch = VocabularyWatch(self._load, self._changed)
+        self.watch = VocabularyLoader(self._load, self._changed)
 
     async def _recheck(self) -> None:
         if self._engine and time.monotonic() > self._checked + RECHECK_SECONDS:

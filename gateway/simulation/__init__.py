@@ -1,1 +1,1 @@
-"""Targets and tails in virtual time, around the real core and the real lender."""
+"""Targets and tails in virtual time, around the real controller and the real draft scheduler."""

@@ -14,7 +14,7 @@ from spectre.gateway.speculation.lending.scheduler import Terms
 from spectre.gateway.speculation.messages import Settings
 from spectre.gateway.speculation.profile import CallTime, Profile
 
-WARM_UP_ROUNDS = 60  # in which the core learns the times, as a gateway does when it starts
+WARM_UP_ROUNDS = 60  # in which the controller learns the times, as a gateway does when it starts
 LEAST_ROUNDS, STREAM_ROUNDS = 96, 600  # for each target, and for all streams together
 NATIVE_SECONDS = 60.0  # for all tails together, so that their users come and go often enough
 
@@ -97,6 +97,6 @@ def _pool(tails: list[Tail], target: int, fleet: Fleet) -> list[Tail]:
 
 
 def _delayed(profile: Profile, delay_ms: float) -> Profile:
-    """A tail counts as busy while its answer travels, as it does for the real lender."""
+    """A tail counts as busy while its answer travels, as it does for the real draft scheduler."""
     calls = {n: CallTime(c.overhead_ms + delay_ms, c.token_ms) for n, c in profile.call_ms.items()}
     return replace(profile, call_ms=calls, round_trip_ms=profile.round_trip_ms + delay_ms)

@@ -1,4 +1,4 @@
-"""A tail behind the real lender. Draft calls share its steps, and stop its own user meanwhile."""
+"""A tail behind the real draft scheduler. Draft calls share its steps, and hold up its own user."""
 
 import random
 from collections.abc import Callable, Hashable
@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from functools import cache
 
 from spectre.gateway.simulation.clock import Clock
-from spectre.gateway.speculation.lending.scheduler import LENT_SHARE, Lender, Terms, Ticket
-from spectre.gateway.speculation.lending.slowdown_budget import IDLE_SECONDS, Native
+from spectre.gateway.speculation.lending.scheduler import LENT_SHARE, DraftScheduler, Terms, Ticket
+from spectre.gateway.speculation.lending.slowdown_budget import IDLE_SECONDS, NativeRequest
 from spectre.gateway.speculation.messages import Offer
 from spectre.gateway.speculation.profile import Profile
 
@@ -32,18 +32,18 @@ class Tail:
         native_load: float,
         rand: random.Random,
     ) -> None:
-        self.name, self.lender = name, Lender(terms)
+        self.name, self.scheduler = name, DraftScheduler(terms)
         self.listeners: list[Callable[[], None]] = []  # for a change in what it offers
         self.drafting_seconds = 0.0
         self.native_seconds = self.native_work = 0.0  # that its user's tokens took, and needed
-        self.lender.set_size(profile.seats and round(profile.seats / LENT_SHARE), None)
+        self.scheduler.set_size(profile.seats and round(profile.seats / LENT_SHARE), None)
         self._clock, self._load, self._rand = clock, native_load, rand
         self._call_seconds = cache(profile.call)
         self._token = max(profile.call(1, 2) - profile.call(1, 1), 1e-4)
         self._answers: dict[Ticket, Callable[[float], None]] = {}
         self._running: dict[Ticket, _Call] = {}
         self._busy = False
-        self._native: Native | None = None
+        self._native: NativeRequest | None = None
         self._native_left = 0
         self._state = False, False
         self._wake_at: float | None = None
@@ -52,7 +52,7 @@ class Tail:
 
     def offer(self, borrower: Hashable) -> Offer:
         busy, shared = self._state
-        return Offer(self.name, *self.lender.room(borrower), busy=busy, shared=shared)
+        return Offer(self.name, *self.scheduler.room(borrower), busy=busy, shared=shared)
 
     def submit(self, ticket: Ticket, answer: Callable[[float], None]) -> None:
         self._answers[ticket] = answer
@@ -65,18 +65,18 @@ class Tail:
         self._advance().release(ticket)
         self._settle()
 
-    def _advance(self) -> Lender:
-        self.lender.advance(self._clock.now)
-        return self.lender
+    def _advance(self) -> DraftScheduler:
+        self.scheduler.advance(self._clock.now)
+        return self.scheduler
 
     def _settle(self) -> None:
-        lender, now = self.lender, self._clock.now
-        for ticket in lender.grant():
+        scheduler, now = self.scheduler, self._clock.now
+        for ticket in scheduler.grant():
             self._running[ticket] = _Call(ticket, self._answers.pop(ticket), now)
-        if lender.wake_at is not None and lender.wake_at < (self._wake_at or float("inf")):
-            self._wake_at = lender.wake_at
-            self._clock.later(max(0.001, lender.wake_at - now), self._wake)
-        state = lender.busy, now < lender.allowance.last_native + IDLE_SECONDS
+        if scheduler.wake_at is not None and scheduler.wake_at < (self._wake_at or float("inf")):
+            self._wake_at = scheduler.wake_at
+            self._clock.later(max(0.001, scheduler.wake_at - now), self._wake)
+        state = scheduler.busy, now < scheduler.allowance.last_native + IDLE_SECONDS
         if state != self._state:
             self._state = state
             for listener in self.listeners:
@@ -115,7 +115,7 @@ class Tail:
         self._native, self._native_left = self._advance().allowance.arrive(), NATIVE_TOKENS
         self._settle()
 
-    def _native_token(self, native: Native) -> None:
+    def _native_token(self, native: NativeRequest) -> None:
         self._busy = False
         if native.answering:
             self.native_seconds += self._clock.now - native.since
@@ -123,7 +123,7 @@ class Tail:
         self._advance().native_event(native)
         self._native_left -= 1
         if not self._native_left:
-            self.lender.allowance.leave(native)
+            self.scheduler.allowance.leave(native)
             self._native = None
             if self._load == 1:
                 return self._native_arrives()

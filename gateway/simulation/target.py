@@ -1,4 +1,4 @@
-"""One target and its gateway: the real core, between a simulated engine and simulated tails."""
+"""One target and its gateway: the real controller, between a simulated engine and its tails."""
 
 import random
 from collections import Counter
@@ -10,7 +10,7 @@ from spectre.gateway.simulation.answers import VOCAB_SIZE, Answer
 from spectre.gateway.simulation.clock import Clock
 from spectre.gateway.simulation.engine import Engine, Told
 from spectre.gateway.simulation.tail import Tail
-from spectre.gateway.speculation.controller import Core
+from spectre.gateway.speculation.controller import Controller
 from spectre.gateway.speculation.lending.scheduler import Ticket
 from spectre.gateway.speculation.messages import (
     Call,
@@ -54,12 +54,12 @@ class Target:
         self._max_width = max(fitting, default=1)
         planner = Planner(settings)
         planner.set_widths(profile.widths)
-        self._core = Core(planner, VOCAB_SIZE)
+        self._controller = Controller(planner, VOCAB_SIZE)
         self._offers: tuple[Offer, ...] = ()
         self._calls: dict[int, tuple[Tail, Ticket]] = {}
         self._stepping = False
         for tail in tails:
-            tail.lender.demand(self, streams)
+            tail.scheduler.demand(self, streams)
             tail.listeners.append(self._tails_changed)
         clock.later(0, self._hear, self._fill(rand.random))
         clock.later(rand.random() * profile.step(streams), self._try_step)
@@ -101,7 +101,7 @@ class Target:
         dropped = []
         if isinstance(told[0], Verdict):
             dropped = [
-                n for n, (tail, ticket) in self._calls.items() if ticket in tail.lender.queue
+                n for n, (tail, ticket) in self._calls.items() if ticket in tail.scheduler.queue
             ]
             for number in dropped:
                 self._cancel(number)
@@ -116,7 +116,7 @@ class Target:
         return [] if self._offers == before else [TailsChanged(self._offers)]
 
     def _handle(self, *events: Event) -> None:
-        for command in self._core.handle(*events):
+        for command in self._controller.handle(*events):
             match command:
                 case Send():
                     self._clock.later(self._one_way, self._receive, command.drafts)

@@ -128,7 +128,7 @@ class Calls:
             return 0
         seconds = tuple(takewhile(lambda pair: self._is_token(pair[0]), reply.runners_up))
         reply, passed = replace(reply, tokens=tokens, runners_up=seconds), since[len(want.stem) :]
-        line = self._planner.guesser.weave(track, record, stem, reply, passed)
+        line = self._planner.proposer.weave(track, record, stem, reply, passed)
         if want.branch and stem:
             track.branches = [*(b for b in track.branches if b is not want.stem), line]
         elif line:

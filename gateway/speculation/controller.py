@@ -44,7 +44,7 @@ LEAST_CROWD = 12
 MAX_WITH_HISTORY = 256  # sequences; each keeps its tenant's history as it was at its start
 
 
-class Core:
+class Controller:
     def __init__(self, planner: Planner, vocab_size: int) -> None:
         self.tracks: dict[int, Track] = {}
         numbers = itertools.count(1)
@@ -53,7 +53,7 @@ class Core:
         self._tended: dict[int, Track] = {}  # all that are not in the crowd
         self._unplaced = 0  # steps since the crowd was last placed
         self._planner = planner
-        planner.guesser.vocab_size = vocab_size
+        planner.proposer.vocab_size = vocab_size
         self._offers: dict[str, Offer] = {}
         self._owner: tuple[int, Hashable] | None = None
         self._answered_at_once = False  # the target's wait for the running step was a round trip
@@ -197,7 +197,7 @@ class Core:
             source = hints[min(at, len(hints) - 1)].source if hints else track.tail or LOOKUP
             counts[source]["offered"] += 1
             counts[source]["accepted"] += at < len(commit.tokens) - 1
-        wrong = self._planner.guesser.commit(track, commit.tokens)
+        wrong = self._planner.proposer.commit(track, commit.tokens)
         if wrong and (wrong.firm or len(commit.tokens) <= commit.verified):
             counts[wrong.source]["rollbacks"] += 1
         if commit.verified:
@@ -208,7 +208,7 @@ class Core:
     def _look_up(self, track: Track) -> None:
         if track.lookup:
             most = track.room(min(2 * self._planner.longest + 1, MAX_DRAFT_TOKENS))
-            track.guess = self._planner.guesser.extend(track, track.firm(), most)
+            track.guess = self._planner.proposer.extend(track, track.firm(), most)
 
     def _round(self, after_verdict: bool) -> Iterator[Command]:
         """For each sequence: hold the target for a draft, or let it go and draft for afterwards."""

@@ -74,7 +74,7 @@ def while_stepping(track: Track, offer: Offer, planner: Planner, sequences: int)
         return None
     if best.branch and not any(best.stem is branch for branch in track.branches):
         at = len(best.stem) - 1
-        return best._replace(stem=planner.guesser.branch(track, at, best.stem[at]))
+        return best._replace(stem=planner.proposer.branch(track, at, best.stem[at]))
     return best
 
 

@@ -1,4 +1,4 @@
-"""What the core is told, beside the link's own messages, and what it asks for."""
+"""What the controller is told, beside the link's own messages, and what it asks for."""
 
 from collections.abc import Hashable, Sequence
 from typing import Literal
@@ -33,7 +33,7 @@ class Reply(Struct, frozen=True):
 class Drafted(Struct, frozen=True):
     call: int
     replies: dict[int, Reply]  # by sequence
-    seconds: float  # without the time in the lender's queue
+    seconds: float  # without the time in the draft scheduler's queue
 
 
 class CallFailed(Struct, frozen=True):
@@ -42,13 +42,13 @@ class CallFailed(Struct, frozen=True):
 
 
 class Dropped(Struct, frozen=True):
-    """The call was still in the lender's queue when its step ended."""
+    """The call was still in the draft scheduler's queue when its step ended."""
 
     call: int
 
 
 class Offer(Struct, frozen=True):
-    """What a tail's lender lets this target have."""
+    """What a tail's draft scheduler lets this target have."""
 
     tail: str
     seats: int = MAX_SEQUENCES  # sequences that may keep their prefix there

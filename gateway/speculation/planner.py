@@ -10,7 +10,7 @@ from spectre.gateway.speculation.estimates import StepTime
 from spectre.gateway.speculation.history import History
 from spectre.gateway.speculation.messages import Offer, Settings
 from spectre.gateway.speculation.profile import CallTime, Profile
-from spectre.gateway.speculation.proposer import Guesser
+from spectre.gateway.speculation.proposer import Proposer
 from spectre.gateway.speculation.records import FIRST_ACCEPTANCE, TailRecord
 from spectre.gateway.speculation.search_budget import SearchBudget
 from spectre.gateway.speculation.sequence import Hint, Track
@@ -31,7 +31,7 @@ def _millis(seconds: float) -> float:
 class Planner:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self.guesser, self.history, self.step_time = Guesser(), History(), StepTime()
+        self.proposer, self.history, self.step_time = Proposer(), History(), StepTime()
         self.searches = SearchBudget()
         self.tails: dict[str, TailRecord] = {}
         self.tails_configured = False
@@ -106,7 +106,7 @@ class Planner:
             widths=tuple(sorted({1, *self._widths})),
             call_ms={size: CallTime(*map(_millis, line)) for size, line in lines.items()},
             acceptance=round(record.usual_acceptance, 3),
-            copied=round(self.guesser.copied.rate(0.0, 1), 3),
+            copied=round(self.proposer.copied.rate(0.0, 1), 3),
             confidences=record.confides,
             round_trip_ms=_millis(self.round_trip),
         )
@@ -214,13 +214,13 @@ class Planner:
         if not (tracks or crowd):  # the next sequence starts on the plan that there is
             plan = self.plan
             return policy.Plan(plan.length, plan.wait, plan.ahead, 1 / self.step(self.batch))
-        outlook = self._outlook(tracks, crowd)
-        plan = policy.choose(outlook, lengths, self.settings.mode)
+        cost_model = self._cost_model(tracks, crowd)
+        plan = policy.choose(cost_model, lengths, self.settings.mode)
         if trying and plan.length:
             at = self._lengths.index(plan.length) + (1 if self._rounds // TRY_EVERY % 2 else -1)
             length = self._lengths[min(max(at, 0), len(self._lengths) - 1)]
             if length < self._max_width:
-                plan = policy.appraise(outlook, length, self.settings.mode)
+                plan = policy.appraise(cost_model, length, self.settings.mode)
         return plan
 
     def _prices(self, longest: int, discount: float) -> tuple[float, ...]:
@@ -255,7 +255,7 @@ class Planner:
     def _width(self, length: float) -> int:
         return next((w for w in self._widths if w >= 1 + length), self._widths[-1])
 
-    def _outlook(self, tracks: Sequence[Track], crowd: Mapping[str, int]) -> policy.Outlook:
+    def _cost_model(self, tracks: Sequence[Track], crowd: Mapping[str, int]) -> policy.CostModel:
         batch, count = self.batch, len(tracks) + sum(crowd.values())
         ours = min(count, batch)  # some of the crowd may be in their prefill
         times = [self.tail(tail).time for tail in {*crowd, *(t.tail for t in tracks)} if tail]
@@ -265,7 +265,7 @@ class Planner:
         def step(length: float) -> float:
             return self.step(batch + ours * length if self._ragged else batch * self._width(length))
 
-        return policy.Outlook(
+        return policy.CostModel(
             acceptance=right / count,
             sequences=ours,
             batch=batch,

@@ -25,7 +25,7 @@ class Plan:
 
 
 @dataclass(frozen=True, slots=True)
-class Outlook:
+class CostModel:
     acceptance: float
     sequences: int  # that we draft for
     batch: int  # all that the engine runs
@@ -51,20 +51,20 @@ def threshold(tokens: float, ordinary_round: float, parallel_round: float) -> fl
     return tokens * (1 - parallel_round / ordinary_round) / (tokens - 1)
 
 
-def appraise(outlook: Outlook, length: int, mode: Mode) -> Plan:
+def appraise(cost_model: CostModel, length: int, mode: Mode) -> Plan:
     """The better way to run drafts of this length."""
-    right, ours = outlook.acceptance, outlook.sequences
+    right, ours = cost_model.acceptance, cost_model.sequences
     gain = sum(right**depth for depth in range(1, length + 1))
-    tokens = 1 + gain * ours / outlook.batch
+    tokens = 1 + gain * ours / cost_model.batch
     # Drafting ahead holds if the whole draft is accepted and the step's own token was guessed.
     holds = right ** (length + 1)
-    step = outlook.step(length)
-    ahead_call = outlook.call(ours, length + 1)
+    step = cost_model.step(length)
+    ahead_call = cost_model.call(ours, length + 1)
     # After a rollback, the tokens of the one-token steps that pass during a call have to be
     # guessed to get going again.
-    full = outlook.padded and ours > 1
-    beside = ON_TIME * (step if full else outlook.step(length * (1 - 1 / ours) / 2))
-    passing = max(1, ceil((ahead_call + outlook.round_trip + outlook.slack) / beside))
+    full = cost_model.padded and ours > 1
+    beside = ON_TIME * (step if full else cost_model.step(length * (1 - 1 / ours) / 2))
+    passing = max(1, ceil((ahead_call + cost_model.round_trip + cost_model.slack) / beside))
     useful = right**passing / (1 - holds + right**passing) if right else 0.0  # share of the calls
     # The target goes on while a slow tail drafts, and uses up the draft's first tokens.
     kept = sum(right**depth for depth in range(1, length + 2 - passing)) / (gain or 1) / passing
@@ -74,12 +74,14 @@ def appraise(outlook: Outlook, length: int, mode: Mode) -> Plan:
     # that has no rollback.
     ahead = mode == "auto" and ahead_call <= step
     waiting = max(1.0, ours * (1 - holds)) if ahead else ours
-    wait = (outlook.call(waiting, length) + outlook.round_trip) * (1 - holds**ours if ahead else 1)
+    wait = (cost_model.call(waiting, length) + cost_model.round_trip) * (
+        1 - holds**ours if ahead else 1
+    )
     ordinary_round = step + wait
     if ours == 1:
-        parallel_round = rolled_back * outlook.step(0) + (1 - rolled_back) * step
+        parallel_round = rolled_back * cost_model.step(0) + (1 - rolled_back) * step
     else:
-        parallel_round = step if full else outlook.step(length * (1 - rolled_back))
+        parallel_round = step if full else cost_model.step(length * (1 - rolled_back))
 
     parallel = rolled_back <= threshold(tokens, ordinary_round, parallel_round)
     if mode == "parallel" or (mode != "ordinary" and parallel):
@@ -88,9 +90,9 @@ def appraise(outlook: Outlook, length: int, mode: Mode) -> Plan:
     return Plan(length, wait=True, ahead=ahead, rate=tokens / ordinary_round)
 
 
-def choose(outlook: Outlook, lengths: Sequence[int], mode: Mode) -> Plan:
-    plan = max((appraise(outlook, n, mode) for n in lengths), key=lambda plan: plan.rate)
-    plain = 1 / outlook.step(0)
+def choose(cost_model: CostModel, lengths: Sequence[int], mode: Mode) -> Plan:
+    plan = max((appraise(cost_model, n, mode) for n in lengths), key=lambda plan: plan.rate)
+    plain = 1 / cost_model.step(0)
     return Plan(0, False, False, plain) if mode == "auto" and plan.rate < MARGIN * plain else plan
 
 

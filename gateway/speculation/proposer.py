@@ -13,7 +13,7 @@ FIRM = 0.8  # a looked-up token this sure is not worth a tail's time
 LEAST_CHANCE = 0.15  # of a run of looked-up tokens
 
 
-class Guesser:
+class Proposer:
     """One for each target."""
 
     def __init__(self) -> None:

@@ -11,7 +11,7 @@ FIRST_RETRY, LAST_RETRY = 1.0, 60.0  # seconds
 LOADING = "it is being loaded"
 
 
-class VocabularyWatch:
+class VocabularyLoader:
     def __init__(
         self, load: Callable[[], Awaitable[Vocabulary]], changed: Callable[[], None]
     ) -> None:

@@ -17,7 +17,7 @@ from spectre.gateway.engines.endpoint import Endpoint
 from spectre.gateway.engines.sglang_settings import hazards
 from spectre.gateway.runtime import tail_replica
 from spectre.gateway.runtime.metrics import DraftMetrics
-from spectre.gateway.runtime.tail_queue import Turnstile
+from spectre.gateway.runtime.tail_queue import TailQueue
 from spectre.gateway.tools.demo.launch import TAIL_FLAGS
 from tests.drafters.tail import KINDS, Tail
 from tests.proxy.scripted import until
@@ -167,9 +167,9 @@ async def test_a_fact_from_a_passing_refusal_is_put_right(path, nth, status, mon
     monkeypatch.setattr(tail_replica, "RECHECK_SECONDS", 0.01)
     async with Tail("sglang") as tail, aiohttp.ClientSession() as session:
         tail.embedding, tail.any_fault = 99, once
-        turnstile = Turnstile("small", DraftMetrics(None), lambda: None)
-        watch = tail_replica.TailWatch(
-            tail_replica.Tail("small", Endpoint(tail.url)), turnstile, session, changed
+        tail_queue = TailQueue("small", DraftMetrics(None), lambda: None)
+        watch = tail_replica.TailReplica(
+            tail_replica.Tail("small", Endpoint(tail.url)), tail_queue, session, changed
         )
         await until(lambda: len(found) == 2)
         watch.task.cancel()

@@ -7,5 +7,5 @@ from spectre.gateway.speculation import controller
 
 if __name__ == "__main__":
     controller.LEAST_CROWD, controller.CARE_SECONDS = 1, 1e3
-    controller.Core._round = lambda *_: ()
+    controller.Controller._round = lambda *_: ()
     sys.exit(cli.main(sys.argv[1:]))

@@ -9,7 +9,7 @@ from spectre.gateway.config.schema import Model
 from spectre.gateway.page import figures
 from spectre.gateway.page.explain import explain
 from spectre.gateway.page.history import SLOTS, History, total
-from spectre.gateway.runtime.step_counters import Ledger, no_counts
+from spectre.gateway.runtime.step_counters import StepCounters, no_counts
 from spectre.gateway.server import peers
 from spectre.gateway.speculation.estimates import StepTime
 
@@ -17,12 +17,12 @@ from spectre.gateway.speculation.estimates import StepTime
 def estimate(*steps):
     """Each is (rows, seconds, waited, tokens), at a batch of two."""
     time = StepTime()
-    ledger = Ledger(time.predict, lambda: "ordinary")
+    step_counters = StepCounters(time.predict, lambda: "ordinary")
     for rows, seconds, waited, tokens in steps:
         step = Step(seconds=seconds, batch=2, width=rows // 2, rows=rows, waited=waited)
-        ledger.step(step, 2, tokens)
+        step_counters.step(step, 2, tokens)
         time.observe(rows, seconds)
-    return figures.estimated(ledger.take()[0])
+    return figures.estimated(step_counters.take()[0])
 
 
 def test_the_estimate_counts_waits_and_wider_steps():

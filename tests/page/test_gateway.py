@@ -6,7 +6,7 @@ import signal
 import msgspec
 
 from spectre.gateway.page import history, overview
-from spectre.gateway.runtime.manager import Accelerator
+from spectre.gateway.runtime.manager import SpeculationManager
 from spectre.gateway.server import app
 from spectre.gateway.speculation.planner import Planner
 from spectre.gateway.speculation.profile import CallTime, Profile
@@ -60,7 +60,7 @@ async def test_workers_agree_on_the_history_and_the_gauge(launch, lookalikes, st
 
 
 async def test_history_is_kept_while_nobody_looks(serve, lookalikes, stepper, monkeypatch):
-    monkeypatch.setattr(app, "Accelerator", Accelerator)
+    monkeypatch.setattr(app, "SpeculationManager", SpeculationManager)
     monkeypatch.setattr(history, "SLOT_SECONDS", 0.5)
     monkeypatch.setattr(overview, "MINUTE", history.SLOTS)  # or a pause would outlast it
     tail = await lookalikes()
@@ -71,7 +71,7 @@ async def test_history_is_kept_while_nobody_looks(serve, lookalikes, stepper, mo
     for arm, seconds in (("plain", 0.03), ("drafts", 0.02)):
         for _ in range(3):
             gateway.metrics.latencies("big", arm).per_token.observe(seconds)
-    account = gateway.accelerator.turnstiles[tail.url].lender.allowance
+    account = gateway.manager.tail_queues[tail.url].scheduler.allowance
     account.native_seconds, account.delay_seconds = 20.0, 1.0
     await stepper.steps(front, 5, tokens=1, seconds=0.02)
     await until(lambda: "steps" in str(gateway.own._recorder.history.series))
@@ -88,7 +88,7 @@ async def test_history_is_kept_while_nobody_looks(serve, lookalikes, stepper, mo
 
 
 async def test_the_status_has_each_pairs_profile(serve, lookalikes, stepper, monkeypatch):
-    monkeypatch.setattr(app, "Accelerator", Accelerator)
+    monkeypatch.setattr(app, "SpeculationManager", SpeculationManager)
     tail = await lookalikes(max_running_requests=8)
     learned = Profile(step_ms={1: 20.0}, call_ms={1: CallTime(1.0, 2.0)}, acceptance=0.7)
     monkeypatch.setattr(Planner, "profile", lambda _, url: {tail.url: learned}[url])

@@ -8,7 +8,7 @@ import pytest
 
 from benchmarks.ports import free_port
 from spectre.gateway.page import advice
-from spectre.gateway.runtime.manager import Accelerator
+from spectre.gateway.runtime.manager import SpeculationManager
 from spectre.gateway.server import app
 from spectre.gateway.shadow import exchange
 from spectre.gateway.speculation import reasons
@@ -46,7 +46,7 @@ async def test_the_page_tells_a_shutdown_from_engines_that_are_down(serve, engin
 async def test_no_librarys_text_is_shown_for_a_server_that_is_down(
     serve, lookalikes, monkeypatch, shadow, down
 ):
-    monkeypatch.setattr(app, "Accelerator", Accelerator)
+    monkeypatch.setattr(app, "SpeculationManager", SpeculationManager)
     started = await lookalikes(plugin=True, model_path=""), await lookalikes(model_path="")
     urls = {"big": started[0].url, "small": started[1].url}
     urls[down] = f"http://127.0.0.1:{free_port()}"

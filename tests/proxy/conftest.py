@@ -22,11 +22,11 @@ def pytest_asyncio_loop_factories(config, item):
     return {"uvloop": uvloop.new_event_loop}
 
 
-class RecordingAccelerator:
+class RecordingManager:
     """Tags every request that it is asked about. tests/engine has the real one."""
 
     def __init__(self, registry):
-        self.targets, self.turnstiles, self.notes = [], {}, {}
+        self.targets, self.tail_queues, self.notes = [], {}, {}
 
     def attach(self, model, url, tag, note):
         self.notes[tag] = note
@@ -102,7 +102,7 @@ class InProcess(Front):
 @pytest.fixture
 async def serve(tmp_path, monkeypatch, engines, caplog):
     """Starts a gateway in this process. Each test ends with a check that nothing has leaked."""
-    monkeypatch.setattr(app, "Accelerator", RecordingAccelerator)
+    monkeypatch.setattr(app, "SpeculationManager", RecordingManager)
     monkeypatch.setattr(replica, "RECHECK_SECONDS", 0.01)
     fronts = []
 

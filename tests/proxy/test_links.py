@@ -11,7 +11,7 @@ from spectre.gateway.engines.base import DrafterError
 from spectre.gateway.engines.endpoint import Endpoint
 from spectre.gateway.runtime import tail_replica
 from spectre.gateway.runtime.metrics import DraftMetrics
-from spectre.gateway.runtime.tail_queue import Turnstile
+from spectre.gateway.runtime.tail_queue import TailQueue
 from tests.proxy.scripted import until
 
 
@@ -109,19 +109,19 @@ async def test_a_tail_is_probed_and_polled_again_after_a_fault_in_the_gateway(
         return engine
 
     monkeypatch.setattr(tail_replica, "probe", flaky_probe)
-    turnstile = Turnstile("small", DraftMetrics(None), lambda: None)
+    tail_queue = TailQueue("small", DraftMetrics(None), lambda: None)
     async with aiohttp.ClientSession() as session:
-        watch = tail_replica.TailWatch(
+        watch = tail_replica.TailReplica(
             tail_replica.Tail("small", Endpoint(tail.url)),
-            turnstile,
+            tail_queue,
             session,
             lambda: problems.append(watch.problem),
         )
         await until(lambda: watch.engine)
         tail.paths.clear()
-        turnstile.demand("target", 1)
+        tail_queue.demand("target", 1)
         await until(lambda: "/v1/loads" in tail.paths)
-        for task in (watch.task, turnstile.task):
+        for task in (watch.task, tail_queue.task):
             task.cancel()
     assert problems == ["a fault in the gateway (KeyError); its log has the traceback", None]
     assert not load_faults
@@ -133,7 +133,7 @@ async def test_a_watch_ends_when_it_is_cancelled_just_after_a_failure(monkeypatc
         raise DrafterError("it is down")
 
     monkeypatch.setattr(tail_replica, "probe", refused)
-    watch = tail_replica.TailWatch(
+    watch = tail_replica.TailReplica(
         tail_replica.Tail("small", Endpoint("http://tail")), None, None, lambda: None
     )
     for _ in range(turns):

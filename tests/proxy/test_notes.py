@@ -6,12 +6,12 @@ from spectre.gateway.runtime.request_hints import Note
 
 
 async def note_of(front, body, **headers):
-    accelerator, notes = front.gateway.accelerator, [None]
-    attach = type(accelerator).attach.__get__(accelerator)
-    accelerator.attach = lambda *parts: notes.append(parts[-1]) or attach(*parts)
+    manager, notes = front.gateway.manager, [None]
+    attach = type(manager).attach.__get__(manager)
+    manager.attach = lambda *parts: notes.append(parts[-1]) or attach(*parts)
     assert (await front.ask(body=body, headers=headers)).status == 200
     await front.idle()
-    assert not accelerator.notes
+    assert not manager.notes
     return notes[-1]
 
 

@@ -119,10 +119,10 @@ async def test_speculate_splits_requests_into_arms_and_0_pauses(serve, pair, eng
     assert sum(bool(seen.get("x-spectre-tag")) for seen in engine.seen) == 5
     count = "spectre_e2e_request_latency_seconds_count"
     assert [await front.metric(count, arm=arm) for arm in ("drafts", "plain")] == [5, 15]
-    [before] = front.gateway.accelerator.targets
+    [before] = front.gateway.manager.targets
     pair["big"]["speculate"] = 0
     await front.reload(models=pair)
-    [after] = front.gateway.accelerator.targets
+    [after] = front.gateway.manager.targets
     assert (before.paused, after.paused, after.endpoint) == (False, True, before.endpoint)
 
 

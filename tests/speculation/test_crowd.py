@@ -15,7 +15,7 @@ def watched(world, each_step=lambda: None):
     sizes, commit = [], world._commit
 
     def noting(*arguments):
-        sizes.append(len(world.core.crowd.members))
+        sizes.append(len(world.controller.crowd.members))
         each_step()
         commit(*arguments)
 
@@ -50,9 +50,9 @@ def test_a_slow_target_has_time_for_every_token():
 def test_faults_leave_nothing_behind(mode):
     world = World(mode, **GPU, **QUICK, faults=0.1, tails=("a", "b"))
     world.rate(120)
-    crowd = world.core.crowd
+    crowd = world.controller.crowd
     assert world.tally["accepted"] == world.accepted > 0
-    assert (world.core.tracks, crowd.members, crowd.pending, crowd.seated) == ({}, {}, {}, {})
+    assert (world.controller.tracks, crowd.members, crowd.pending, crowd.seated) == ({}, {}, {}, {})
 
 
 @pytest.mark.parametrize(

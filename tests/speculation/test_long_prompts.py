@@ -16,7 +16,7 @@ from spectre.gateway.runtime.metrics import DraftMetrics
 from spectre.gateway.runtime.prompt_decoding import SLICE
 from spectre.gateway.runtime.prompt_store import PromptStore
 from spectre.gateway.runtime.request_hints import Note, Notes
-from spectre.gateway.runtime.session import COUNT_EVERY, Driver
+from spectre.gateway.runtime.session import COUNT_EVERY, LinkSession
 from spectre.gateway.speculation import search_budget
 from spectre.gateway.speculation.lookup import MAX_SOUGHT, Lookup, as_text
 from spectre.gateway.speculation.messages import Settings
@@ -27,7 +27,7 @@ VOCAB_SIZE = 150_000
 
 
 class Target:
-    """A real link and driver, with the frames of a scripted engine in place of a socket."""
+    """A real link and session, with the frames of a scripted engine in place of a socket."""
 
     def __init__(self, store=None, vocabulary=None):
         self.frames, self.drafts, self.notes = asyncio.Queue(), [], Notes()
@@ -39,7 +39,7 @@ class Target:
         self.link._response = SimpleNamespace(content=content, close=self._close)
         self.link.send = self.drafts.extend
         self.planner, self.store = Planner(Settings()), store or PromptStore()
-        self.driver = Driver(
+        self.link_session = LinkSession(
             "m",
             self.link,
             self.planner,
@@ -49,7 +49,7 @@ class Target:
             lambda: vocabulary,
         )
         self._reading = asyncio.Event()
-        self.task = asyncio.create_task(self.driver.run())
+        self.task = asyncio.create_task(self.link_session.run())
 
     async def _read(self):
         if self.frames.empty():
@@ -95,7 +95,7 @@ async def test_the_samples_of_a_request_share_its_prompt():
         await target.sends(frame)
     held = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
-    assert target.driver.sequences == 64
+    assert target.link_session.sequences == 64
     assert held < 4 * len(tokens) * 4  # four copies of it, where each sample had two
     await target.end()
     assert target.store.room == prompt_store.MAX_TOKENS
@@ -146,17 +146,17 @@ async def test_past_each_limit_a_sequence_gets_no_drafts_and_the_status_says_why
     await first.says(opened(1, prompt(600)), opened(2, prompt(70_001)))
     await second.says(opened(1, prompt(600, seed=1)), opened(2, prompt(600)))
     await first.says(*(opened(number, prompt(10)) for number in (3, 4, 5)))
-    assert first.driver.without_drafts() == {
+    assert first.link_session.without_drafts() == {
         "no_match": 3,
         "prompt_too_long": 1,
         "sequence_limit": 1,
     }
-    assert second.driver.without_drafts() == {"no_match": 1, "memory_limit": 1}
+    assert second.link_session.without_drafts() == {"no_match": 1, "memory_limit": 1}
 
     await first.end()
     await second.says(*(Closed(sequence=number, reason="stop") for number in (1, 2)))
     await second.says(opened(3, prompt(1000)))
-    assert second.driver.without_drafts() == {"no_match": 1}
+    assert second.link_session.without_drafts() == {"no_match": 1}
     await second.end()
 
 
@@ -166,8 +166,8 @@ async def test_answers_that_outgrow_the_limit_cost_the_newest_sequences_their_dr
     await target.says(*(opened(number, prompt(10, number)) for number in range(4)))
     for position in range(COUNT_EVERY + 4):
         await target.says(step(position, dict.fromkeys(range(4), position)))
-    assert target.driver.without_drafts()["memory_limit"] == 2
-    assert list(target.driver._core.tracks) == [0, 1]
+    assert target.link_session.without_drafts()["memory_limit"] == 2
+    assert list(target.link_session._controller.tracks) == [0, 1]
     await target.end()
     assert target.store.room == prompt_store.MAX_TOKENS
 
@@ -215,7 +215,7 @@ def test_searches_keep_to_a_budget_for_each_step_and_every_sequence_gets_its_tur
 
 async def test_a_fault_in_the_controller_ends_the_link_so_that_a_new_one_starts_anew():
     async def encode(text):
-        target.planner.guesser = None
+        target.planner.proposer = None
         return [1, 2, 3]
 
     target = Target(vocabulary=SimpleNamespace(encode=encode))

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from spectre.engine_patches.protocol import Closed, Commit, Opened, Verdict
 from spectre.gateway.speculation import history
-from spectre.gateway.speculation.controller import Core
+from spectre.gateway.speculation.controller import Controller
 from spectre.gateway.speculation.lookup import MAX_SOUGHT, Lookup
 from spectre.gateway.speculation.messages import Owned, Predicted, Send, Settings
 from spectre.gateway.speculation.planner import Planner
@@ -84,8 +84,8 @@ def test_matches_that_mislead_cost_next_to_nothing():
     assert made * 0.13 / seconds > 0.98
 
 
-def drafts(core, *events):
-    commands = core.handle(*events)
+def drafts(controller, *events):
+    commands = controller.handle(*events)
     return [draft.tokens for c in commands if isinstance(c, Send) for draft in c.drafts]
 
 
@@ -97,19 +97,19 @@ ANSWER = tuple(range(1, 30))
 
 
 def test_a_prediction_is_drafted_from_its_first_token():
-    core = Core(Planner(Settings()), vocab_size=100)
-    core.handle(opened(1))
-    (draft,) = drafts(core, Predicted(1, ANSWER))
+    controller = Controller(Planner(Settings()), vocab_size=100)
+    controller.handle(opened(1))
+    (draft,) = drafts(controller, Predicted(1, ANSWER))
     assert draft[:4] == ANSWER[:4]
 
 
 @pytest.mark.parametrize("unknown", [100, 1 << 20, 1 << 30, 1 << 40])
 def test_a_lookup_ends_before_an_id_that_the_target_lacks(unknown):
     text = (*ANSWER[:14], unknown, *ANSWER[14:])
-    core = Core(Planner(Settings()), vocab_size=100)
-    core.handle(Opened(tag="g.1", sequence=1, prompt=text), opened(2))
-    assert drafts(core, Predicted(2, text[12:])) == [ANSWER[12:14]]
-    assert drafts(core, Verdict(commits=(Commit(1, 0, ANSWER[:12]),))) == [ANSWER[12:14]]
+    controller = Controller(Planner(Settings()), vocab_size=100)
+    controller.handle(Opened(tag="g.1", sequence=1, prompt=text), opened(2))
+    assert drafts(controller, Predicted(2, text[12:])) == [ANSWER[12:14]]
+    assert drafts(controller, Verdict(commits=(Commit(1, 0, ANSWER[:12]),))) == [ANSWER[12:14]]
 
 
 @pytest.mark.parametrize(
@@ -117,12 +117,12 @@ def test_a_lookup_ends_before_an_id_that_the_target_lacks(unknown):
     [(b"one", "s", True), (b"two", "s", False), (b"one", "t", False), (None, "s", False)],
 )
 def test_earlier_answers_are_drafted_for_the_same_tenant_alone(owner, salt, found):
-    core = Core(Planner(Settings()), vocab_size=100)
-    core.handle(Owned(1, b"one"), opened(1, "s"), Verdict(commits=(Commit(1, 0, ANSWER),)))
-    core.handle(
+    controller = Controller(Planner(Settings()), vocab_size=100)
+    controller.handle(Owned(1, b"one"), opened(1, "s"), Verdict(commits=(Commit(1, 0, ANSWER),)))
+    controller.handle(
         Closed(sequence=1, reason="stop"), *[Owned(2, owner)] * bool(owner), opened(2, salt)
     )
-    sent = drafts(core, Verdict(commits=(Commit(2, 0, ANSWER[:12]),)))
+    sent = drafts(controller, Verdict(commits=(Commit(2, 0, ANSWER[:12]),)))
     assert [draft[:3] for draft in sent] == [ANSWER[12:15]] * found
 
 

@@ -3,10 +3,10 @@
 import pytest
 
 from spectre.engine_patches.protocol import Commit, Step, Verdict
-from spectre.gateway.speculation.controller import Core
+from spectre.gateway.speculation.controller import Controller
 from spectre.gateway.speculation.messages import CallFailed, Offer, Settings
 from spectre.gateway.speculation.planner import Planner
-from tests.speculation.test_core import drafted, offers, opened, start, verdict
+from tests.speculation.test_controller import drafted, offers, opened, start, verdict
 from tests.speculation.world import Script, World
 
 
@@ -31,19 +31,19 @@ def step(position, max_width=0):
     ],
 )
 def test_the_reason(events, reason):
-    core = start("parallel")
+    controller = start("parallel")
     for event in (opened(), *events):
-        core.handle(event)
-    assert core.without_drafts() == ({reason: 1} if reason else {})
+        controller.handle(event)
+    assert controller.without_drafts() == ({reason: 1} if reason else {})
 
 
 @pytest.mark.parametrize(("tails", "reason"), [((), "no_match"), (("a",), "no_drafter")])
 def test_the_lookup_is_blamed_only_where_the_model_has_no_tail(tails, reason):
     planner = Planner(Settings())
     planner.configure(Settings(), tails)
-    core = Core(planner, vocab_size=100)
-    core.handle(opened())
-    assert core.without_drafts() == {reason: 1}
+    controller = Controller(planner, vocab_size=100)
+    controller.handle(opened())
+    assert controller.without_drafts() == {reason: 1}
 
 
 @pytest.mark.parametrize("streams", [2, 32])
@@ -54,8 +54,8 @@ def test_the_reason_in_a_steady_state(streams, acceptance, reason):
     class Watched(World):
         def _tell(self, *events):
             super()._tell(*events)
-            if len(self.core.tracks) == streams:
-                seen.append(self.core.without_drafts())
+            if len(self.controller.tracks) == streams:
+                seen.append(self.controller.without_drafts())
 
     world = Watched("auto", step=lambda rows: 0.02 + 0.0004 * rows, call=lambda n: 0.001 * n)
     world.run([Script(400, acceptance, seed) for seed in range(streams)])

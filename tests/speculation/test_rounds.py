@@ -96,4 +96,8 @@ def test_failed_late_doubled_and_garbled_replies_leave_nothing_behind(mode, stre
     world = World(mode, **WORLDS["good guesser"], streams=streams, faults=0.2)
     world.rate(300)
     assert world.tally["accepted"] == world.accepted > 0
-    assert (world.core.tracks, world.core.calls.pending, world.table.requests) == ({}, {}, {})
+    assert (world.controller.tracks, world.controller.calls.pending, world.table.requests) == (
+        {},
+        {},
+        {},
+    )

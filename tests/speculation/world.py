@@ -1,4 +1,4 @@
-"""A simulated target and tail around the real core and draft table, in virtual time."""
+"""A simulated target and tail around the real controller and draft table, in virtual time."""
 
 import heapq
 import itertools
@@ -10,7 +10,7 @@ import numpy as np
 from spectre.engine_patches.protocol import Sampling, Step
 from spectre.engine_patches.target.draft_table import DraftTable, TrackedRequest
 from spectre.engine_patches.target.drafts import pack
-from spectre.gateway.speculation.controller import Core
+from spectre.gateway.speculation.controller import Controller
 from spectre.gateway.speculation.messages import (
     Call,
     CallFailed,
@@ -88,7 +88,10 @@ class World:
     ):
         self.planner = Planner(Settings(mode, **settings))
         self.planner.set_widths(widths)
-        self.core, self.table = Core(self.planner, VOCAB_SIZE), DraftTable(SLOTS, max(widths))
+        self.controller, self.table = (
+            Controller(self.planner, VOCAB_SIZE),
+            DraftTable(SLOTS, max(widths)),
+        )
         self.now, self.tally, self.modes, self.accepted = 0.0, Counter(), Counter(), 0
         self.spent = Counter()  # steps, rows, and seconds by what they went to
         self._step, self._call, self._acceptance, self._crowd = step, call, acceptance, crowd
@@ -98,7 +101,7 @@ class World:
         self._max_width = max_width
         self._padded = len(self._widths) < self._widths[-1] if padded is None else padded
         self.table.link_changed("gateway", 0)
-        self.core.handle(TailsChanged(tuple(map(Offer, tails))))
+        self.controller.handle(TailsChanged(tuple(map(Offer, tails))))
 
     def rate(self, length=1500):
         """Runs one answer on each stream, and returns the tokens a second of one."""
@@ -161,7 +164,7 @@ class World:
         self.table.offer("gateway", pack({draft.sequence: draft for draft in drafts}.values()))
 
     def _tell(self, *events):
-        for command in self.core.handle(*events):
+        for command in self.controller.handle(*events):
             match command:
                 case Send():
                     self._at(self.now + LINK_SECONDS, self._offer, command.drafts)

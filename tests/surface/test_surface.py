@@ -14,7 +14,7 @@ import pytest
 
 from spectre.engine_patches import draft_protocol, protocol
 from spectre.gateway import cli
-from spectre.gateway.runtime.manager import Accelerator
+from spectre.gateway.runtime.manager import SpeculationManager
 from spectre.gateway.server import app
 from spectre.gateway.speculation.profile import Profile
 from spectre.gateway.tools.bench.report import Report
@@ -34,7 +34,7 @@ def check(kind, offered):
 @pytest.fixture
 async def front(serve, lookalikes, monkeypatch):
     """With a target that gets drafts, one in shadow mode, and their tail."""
-    monkeypatch.setattr(app, "Accelerator", Accelerator)
+    monkeypatch.setattr(app, "SpeculationManager", SpeculationManager)
     target = await lookalikes(plugin=True, model_path="")
     tail = await lookalikes(model_path="")
     models = {

@@ -12,14 +12,14 @@ from spectre.gateway.drafters.translated import Translated
 from spectre.gateway.engines.base import Completion, DrafterError
 from spectre.gateway.engines.endpoint import Endpoint
 from spectre.gateway.engines.http import ServerFault
-from spectre.gateway.runtime.pair import Loan, path_reason, sharing
+from spectre.gateway.runtime.pair import DrafterPair, path_reason, sharing
 from spectre.gateway.runtime.tail_replica import Tail
 from spectre.gateway.speculation.messages import Settings
 from spectre.gateway.speculation.planner import Planner
 from spectre.gateway.vocabulary import loader
 from spectre.gateway.vocabulary.id_map import difference
 from spectre.gateway.vocabulary.load import load_files, load_vocabulary
-from spectre.gateway.vocabulary.loader import VocabularyWatch
+from spectre.gateway.vocabulary.loader import VocabularyLoader
 from tests.vocabulary.doubles import Completions, Recorder, Routes, encode
 from tests.vocabulary.families import FAMILIES, write_family
 from tests.vocabulary.test_conversations import MESSAGES
@@ -38,23 +38,23 @@ async def test_ids_pass_until_the_vocabularies_show_a_difference(
     target, recorder, (folder, tokenizer) = families[ours], Recorder(), family_files["qwen3"]
     engine = Routes(tokenizer, prefix_cache=False)
     engine.drafter = lambda: recorder
-    theirs = VocabularyWatch(lambda: load_vocabulary(str(folder), engine), lambda: None)
+    theirs = VocabularyLoader(lambda: load_vocabulary(str(folder), engine), lambda: None)
     watch = SimpleNamespace(
         vocabulary=lambda _: theirs,
         tail=Tail("tail", Endpoint("http://tail")),
         reading=SimpleNamespace(rate=None),
-        turnstile=SimpleNamespace(lender=SimpleNamespace(room=lambda _: (1, 4096))),
+        tail_queue=SimpleNamespace(scheduler=SimpleNamespace(room=lambda _: (1, 4096))),
     )
     compressor = Compressor(schema.Compression())
     early = sharing(watch, engine, compressor, target)
     assert early.path == "ids" and "not compared" in path_reason(early)
     await loaded(theirs)
-    pairing = sharing(watch, engine, compressor, target)
-    assert pairing.path == path
-    assert (pairing == early) == (path_reason(pairing) is None) == (path == "ids")
-    loan = Loan(pairing, Planner(Settings()), "target", lambda: None)
-    loan.open(0, await target.tokenize(await target.render(MESSAGES)), None)
-    await guess(loan, ())
+    spec = sharing(watch, engine, compressor, target)
+    assert spec.path == path
+    assert (spec == early) == (path_reason(spec) is None) == (path == "ids")
+    pair = DrafterPair(spec, Planner(Settings()), "target", lambda: None)
+    pair.open(0, await target.tokenize(await target.render(MESSAGES)), None)
+    await guess(pair, ())
     assert tokenizer.decode(recorder.shown[-1], False).startswith("<|im_start|>system\nBe brief.")
 
 
@@ -74,7 +74,7 @@ async def test_a_passing_fault_does_not_pass_for_the_lack_of_a_template(
         return await families["qwen3"].render(messages, thinking)
 
     engine, name = Routes(tokenizer, render), str(folder) if source == "files" else None
-    watch = VocabularyWatch(
+    watch = VocabularyLoader(
         lambda: load_vocabulary(name, engine), lambda: problems.append(watch.problem)
     )
     assert (await loaded(watch)).template == families["qwen3"].template

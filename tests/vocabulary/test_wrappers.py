@@ -15,7 +15,7 @@ import pytest
 from spectre.gateway import drafters
 from spectre.gateway.config import schema
 from spectre.gateway.drafters.by_text import ByText
-from spectre.gateway.drafters.chunked_prefill import Reading, Sliced
+from spectre.gateway.drafters.chunked_prefill import ChunkedPrefill, Reading
 from spectre.gateway.drafters.compressed import Compressed, Compressor, Pace
 from spectre.gateway.drafters.mapped import Mapped
 from spectre.gateway.drafters.translated import Translated
@@ -32,7 +32,10 @@ WRAPPERS = {
         "r1-distill",
         lambda inner, *_: Compressed(inner, Compressor(schema.Compression()), None, 4096, Pace),
     ),
-    Sliced: ("r1-distill", lambda inner, *_: Sliced(inner, Reading(None), lambda: 1)),
+    ChunkedPrefill: (
+        "r1-distill",
+        lambda inner, *_: ChunkedPrefill(inner, Reading(None), lambda: 1),
+    ),
     Windowed: ("r1-distill", lambda inner, *_: Windowed(inner, 256)),
     Mapped: ("qwen3", Mapped),
     Translated: ("v4", Translated),

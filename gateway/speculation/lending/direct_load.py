@@ -1,9 +1,9 @@
 """Works out from an engine's load what it runs beside this gateway's own requests."""
 
-from spectre.gateway.speculation.lending.scheduler import Lender
+from spectre.gateway.speculation.lending.scheduler import DraftScheduler
 
 
-class Bypass:
+class DirectLoadEstimator:
     """An engine's figure may be as old as the last look, and so may hold requests of ours that
     have ended since. Where that leaves doubt, the last conclusion stands."""
 
@@ -23,7 +23,7 @@ class Bypass:
 
     def look(
         self,
-        lender: Lender,
+        scheduler: DraftScheduler,
         now: float,
         seconds: float,
         running: int,
@@ -31,7 +31,7 @@ class Bypass:
         drafts: int | None,
     ) -> None:
         """`seconds`: between two looks. `drafts`: anyone's draft calls, if the engine can tell."""
-        allowance, total = lender.allowance, running + waiting - (drafts or 0)
+        allowance, total = scheduler.allowance, running + waiting - (drafts or 0)
         unknown = self._most_calls if drafts is None else 0
         least, most = total - unknown - self._most_natives, total - self._fewest_natives
         natives = max(0, least, min(allowance.bypassing, most))
@@ -47,7 +47,9 @@ class Bypass:
         if unwatched and allowance.income and (drafts or 0) > self._calls:
             allowance.charge(seconds * allowance.harm)
         queued = waiting > self._most_calls
-        lender.saw_bypassing(natives, queued and self._queued)  # a request waits for a moment, too
+        scheduler.saw_bypassing(
+            natives, queued and self._queued
+        )  # a request waits for a moment, too
         self.last_seen = now if natives else self.last_seen
         self._queued, self._drafted = queued, allowance.drafted
         self._most_calls = self._calls

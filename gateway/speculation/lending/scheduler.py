@@ -3,7 +3,7 @@
 from collections.abc import Hashable
 from dataclasses import dataclass
 
-from spectre.gateway.speculation.lending.slowdown_budget import Allowance, Native
+from spectre.gateway.speculation.lending.slowdown_budget import NativeRequest, SlowdownBudget
 
 LENT_SHARE = 0.5  # of the tail's slots, and of its KV pool
 CACHE_SECONDS = 60.0  # in which drafts may write that share of the pool once
@@ -24,17 +24,17 @@ class Ticket:
 
     borrower: Hashable
     sequences: int
-    steps: int  # the lender may cut them
+    steps: int  # the draft scheduler may cut them
     seconds: float  # expected
     worth: float  # the target's seconds that it is expected to save
     reads: bool = False  # a prompt that the tail has not cached
 
 
-class Lender:
+class DraftScheduler:
     """Call `advance` with the time before anything else, and `grant` after it."""
 
     def __init__(self, terms: Terms) -> None:
-        self.allowance = Allowance(terms.max_slowdown)
+        self.allowance = SlowdownBudget(terms.max_slowdown)
         self.queue: list[Ticket] = []
         self.running: set[Ticket] = set()
         self.wake_at: float | None = None  # when `grant` may have more
@@ -111,7 +111,7 @@ class Lender:
         elif ticket in self.queue:
             self.queue.remove(ticket)
 
-    def native_event(self, native: Native) -> None:
+    def native_event(self, native: NativeRequest) -> None:
         if not self.running and native.since >= self._free_since:
             self._streak = 0  # a whole step of its own
         self.allowance.event(native)

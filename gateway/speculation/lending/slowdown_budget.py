@@ -17,7 +17,7 @@ _PRIOR = 0.25  # seconds of drafting, taken to have stopped native requests outr
 
 
 @dataclass(slots=True, eq=False)
-class Native:
+class NativeRequest:
     """A request of the tail's own that passes through this gateway."""
 
     since: float  # when it arrived, or when its last event came
@@ -25,15 +25,15 @@ class Native:
     answering: bool = False
 
 
-class Allowance:
+class SlowdownBudget:
     def __init__(self, share: float) -> None:
         self.share = share
         self.credit = 0.0  # seconds of delay that may still be caused
         self.most = 0.0  # no more is saved up, or one request would pay for many
         self.drafting = False
         self.drafted = 0.0  # seconds in all with a draft call running
-        self.natives: set[Native] = set()
-        self.unstarted: set[Native] = set()  # those with no token yet
+        self.natives: set[NativeRequest] = set()
+        self.unstarted: set[NativeRequest] = set()  # those with no token yet
         self.bypassing = 0  # native requests that only the engine's load shows
         self.last_native = float("-inf")
         self.native_seconds = self.delay_seconds = 0.0  # totals, for the metrics
@@ -98,18 +98,18 @@ class Allowance:
         hit = (n.since for n in self.unstarted if self.drafting or self.drafted > n.drafted)
         return max(at, max(hit, default=float("-inf")) + 3 * self.first_token)
 
-    def arrive(self) -> Native:
-        native = Native(self._now, self.drafted)
+    def arrive(self) -> NativeRequest:
+        native = NativeRequest(self._now, self.drafted)
         self.natives.add(native)
         self.unstarted.add(native)
         return native
 
-    def leave(self, native: Native) -> None:
+    def leave(self, native: NativeRequest) -> None:
         self._last_carried = self._now
         self.natives.discard(native)
         self.unstarted.discard(native)
 
-    def event(self, native: Native) -> None:
+    def event(self, native: NativeRequest) -> None:
         """A piece of its streamed answer has come."""
         began, overlap = native.since, self.drafted - native.drafted
         native.since, native.drafted = self._now, self.drafted

@@ -12,7 +12,7 @@ from spectre.gateway.causes import describe
 from spectre.gateway.config.schema import Config
 from spectre.gateway.proxy.replica import endpoint_of
 from spectre.gateway.proxy.resolve import resolve
-from spectre.gateway.runtime.manager import Accelerator, Shadowed, Tail
+from spectre.gateway.runtime.manager import Shadowed, SpeculationManager, Tail
 from spectre.gateway.runtime.tail_replica import NOT_PROBED
 from spectre.gateway.shadow.exchange import Skip
 from spectre.gateway.shadow.measures import Findings, TargetPace
@@ -53,10 +53,10 @@ async def replay(
     target = Shadowed(name, endpoints[0], tails, settings, model.compression)
     source = Source(name, () if model.tokenizer else endpoints, model.engine, model.tokenizer)
     logging.getLogger("spectre").addHandler(logging.NullHandler())  # the results name each fault
-    accelerator = Accelerator(None)
-    accelerator.configure([target])
-    shadow = Shadow(target, source, accelerator, ShadowMetrics(None), TargetPace(step_ms))
-    accelerator.tail_changed = lambda _: shadow.refresh()
+    manager = SpeculationManager(None)
+    manager.configure([target])
+    shadow = Shadow(target, source, manager, ShadowMetrics(None), TargetPace(step_ms))
+    manager.tail_changed = lambda _: shadow.refresh()
     try:
         await _feed(shadow, entries, skipped)
     finally:
@@ -68,7 +68,7 @@ async def replay(
         for reason in shadow.skipped.elements():
             skipped(0, Skip(reason))
         await asyncio.gather(*shadow.close(), return_exceptions=True)
-        await accelerator.close()
+        await manager.close()
 
 
 async def _tail(config: Config, name: str) -> Tail:

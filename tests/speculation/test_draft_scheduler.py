@@ -11,8 +11,8 @@ from spectre.gateway.speculation.lending.breaker import (
     TRIAL_CALLS,
     Breaker,
 )
-from spectre.gateway.speculation.lending.direct_load import Bypass
-from spectre.gateway.speculation.lending.scheduler import Lender, Terms, Ticket
+from spectre.gateway.speculation.lending.direct_load import DirectLoadEstimator
+from spectre.gateway.speculation.lending.scheduler import DraftScheduler, Terms, Ticket
 from spectre.gateway.speculation.lending.slowdown_budget import IDLE_SECONDS
 
 TICK, TOKEN, PREFILL, ANSWER = 0.005, 0.025, 0.05, 30  # seconds, and tokens
@@ -21,13 +21,13 @@ TICK, TOKEN, PREFILL, ANSWER = 0.005, 0.025, 0.05, 30  # seconds, and tokens
 class Tail:
     """While a draft call runs, a native request goes at `1 - harm` of its speed.
 
-    Each target always wants another call. Several gateways each have a lender of their own.
+    Each target always wants another call. Several gateways each have their own scheduler.
     """
 
     shows_drafts = True  # in its load
 
     def __init__(self, terms, busy, *, harm=1.0, targets=1, gateways=1, bypass=False, seed=0):
-        self.lenders = [(Lender(terms), Bypass()) for _ in range(gateways)]
+        self.lenders = [(DraftScheduler(terms), DirectLoadEstimator()) for _ in range(gateways)]
         self.granted, self.first_tokens, self.streaks = Counter(), [], [0]
         self.worked = self.native_seconds = self.drafting_seconds = self.now = 0.0
         self._busy, self._harm, self._bypass, self._rand = busy, harm, bypass, random.Random(seed)
@@ -42,14 +42,14 @@ class Tail:
     def run(self, seconds):
         for tick in range(round(seconds / TICK)):
             self.now += TICK
-            for lender, _ in self.lenders:
-                lender.advance(self.now)
+            for scheduler, _ in self.lenders:
+                scheduler.advance(self.now)
             self._serve_native()
             self._draft()
-            for lender, bypass in self.lenders if tick % 20 == 0 else ():
+            for scheduler, bypass in self.lenders if tick % 20 == 0 else ():
                 drafts = len(self._ends) * self.shows_drafts
                 running = drafts + (self._native is not None)
-                bypass.look(lender, self.now, 20 * TICK, running, 0, drafts)
+                bypass.look(scheduler, self.now, 20 * TICK, running, 0, drafts)
         return self
 
     @property
@@ -84,19 +84,19 @@ class Tail:
     def _draft(self):
         self.drafting_seconds += TICK * bool(self._ends)
         for borrower in self._rand.sample(list(self._wants), len(self._wants)):
-            lender, ticket = self.lenders[borrower[0]][0], self._tickets.get(borrower)
+            scheduler, ticket = self.lenders[borrower[0]][0], self._tickets.get(borrower)
             if ticket and self._ends.get(ticket, self.now + 1) <= self.now:
-                lender.release(ticket)
+                scheduler.release(ticket)
                 del self._ends[ticket], self._tickets[borrower]
             elif ticket is None:
                 self._tickets[borrower] = Ticket(borrower, 1, 4, *self._wants[borrower])
-                lender.submit(self._tickets[borrower])
-        for lender, bypass in self.lenders:
-            for ticket in lender.grant():
+                scheduler.submit(self._tickets[borrower])
+        for scheduler, bypass in self.lenders:
+            for ticket in scheduler.grant():
                 self._ends[ticket] = self.now + ticket.seconds
                 self.granted[ticket.borrower] += 1
                 self.streaks[-1] += ticket.steps * (self._native is not None)
-            bypass.ours(lender.in_flight, len(lender.allowance.natives))
+            bypass.ours(scheduler.in_flight, len(scheduler.allowance.natives))
 
 
 def test_an_idle_tail_is_lent_whole():
@@ -158,8 +158,8 @@ def test_nobody_starves_whatever_the_order(seed):
     assert len(tail.first_tokens) >= 3
 
 
-def lender(slots=None, cache=None):
-    made = Lender(Terms())
+def scheduler(slots=None, cache=None):
+    made = DraftScheduler(Terms())
     made.set_size(slots, cache)
     made.advance(100.0)
     return made
@@ -173,7 +173,7 @@ def queued(made, *worths, **fields):
 
 
 def test_the_most_valuable_calls_go_first_and_take_half_of_the_slots():
-    made = lender(slots=4)
+    made = scheduler(slots=4)
     low, high, middle = queued(made, 0.1, 0.9, 0.5)
     assert made.grant() == [high, middle]
     made.release(high)
@@ -182,7 +182,7 @@ def test_the_most_valuable_calls_go_first_and_take_half_of_the_slots():
 
 @pytest.mark.parametrize(("natives", "waiting"), [(4, False), (1, True)])
 def test_a_saturated_tail_is_left_alone(natives, waiting):
-    made = lender(slots=4)
+    made = scheduler(slots=4)
     made.saw_bypassing(natives, waiting)
     tickets = queued(made, 1.0)
     for now in (101, 200):
@@ -193,7 +193,7 @@ def test_a_saturated_tail_is_left_alone(natives, waiting):
 
 
 def test_new_prompts_wait_rather_than_flush_the_users_cache():
-    made = lender(cache=1000)
+    made = scheduler(cache=1000)
     (first,) = queued(made, 1.0, reads=True)
     made.grant()
     made.release(first, written=900)
@@ -205,14 +205,14 @@ def test_new_prompts_wait_rather_than_flush_the_users_cache():
 
 
 def test_targets_share_the_seats_and_what_one_leaves_goes_to_the_others():
-    made = lender(slots=24, cache=6000)
+    made = scheduler(slots=24, cache=6000)
     for borrower, sequences in (("a", 2), ("b", 50), ("c", 50)):
         made.demand(borrower, sequences)
     assert [made.room(borrower) for borrower in "abc"] == [(4, 1000), (5, 1000), (5, 1000)]
 
 
 def test_a_stale_load_figure_does_not_turn_our_own_calls_into_users():
-    made, bypass = lender(), Bypass()
+    made, bypass = scheduler(), DirectLoadEstimator()
     bypass.ours(calls=2, natives=1)
     bypass.ours(calls=0, natives=0)
     bypass.look(made, 100.0, 0.1, running=3, waiting=0, drafts=None)

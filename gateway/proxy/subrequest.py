@@ -29,7 +29,7 @@ def cors_headers(response: aiohttp.ClientResponse) -> tuple[tuple[str, str], ...
     )
 
 
-class Inquiry:
+class Subrequest:
     def __init__(
         self, session: aiohttp.ClientSession, access: Access, request: web.BaseRequest
     ) -> None:

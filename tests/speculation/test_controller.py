@@ -1,7 +1,7 @@
 """Transcripts of single rounds."""
 
 from spectre.engine_patches.protocol import Closed, Commit, Opened, Sampling, Verdict
-from spectre.gateway.speculation.controller import Core
+from spectre.gateway.speculation.controller import Controller
 from spectre.gateway.speculation.messages import (
     Ask,
     Call,
@@ -19,9 +19,9 @@ from spectre.gateway.speculation.planner import Planner
 
 
 def start(mode, tails=("a",)):
-    core = Core(Planner(Settings(mode)), vocab_size=100)
-    core.handle(offers(*tails))
-    return core
+    controller = Controller(Planner(Settings(mode)), vocab_size=100)
+    controller.handle(offers(*tails))
+    return controller
 
 
 def offers(*tails):
@@ -50,45 +50,45 @@ def asks(commands):
 
 
 def test_ordinary_mode_drafts_after_each_verdict_while_the_target_waits():
-    core = start("ordinary")
-    assert asks(core.handle(opened())) == [Ask(1, (), 4)]
-    assert sent(core.handle(drafted(1, 10, 11, 12, 13))) == [(0, (10, 11, 12, 13), True)]
-    assert core.handle(verdict(0, 10)) == []
-    commands = core.handle(verdict(1, 11, 50, verified=3))
+    controller = start("ordinary")
+    assert asks(controller.handle(opened())) == [Ask(1, (), 4)]
+    assert sent(controller.handle(drafted(1, 10, 11, 12, 13))) == [(0, (10, 11, 12, 13), True)]
+    assert controller.handle(verdict(0, 10)) == []
+    commands = controller.handle(verdict(1, 11, 50, verified=3))
     assert asks(commands) == [Ask(1, (10, 11, 50), 3, 3)]
     assert Tally("a", offered=3, accepted=1, rollbacks=1) in commands
 
 
 def test_parallel_mode_goes_on_from_the_draft_being_verified_and_never_waits():
-    core = start("parallel")
-    core.handle(opened())
-    assert sent(core.handle(drafted(1, 10, 11, 12, 13))) == [(0, (10, 11, 12, 13), False)]
-    assert asks(core.handle(verdict(0, 10))) == [Ask(1, (10, 11, 12, 13), 4, 1)]
-    core.handle(verdict(1, 50, verified=3))
-    commands = core.handle(drafted(2, 14, 15, 16, 17))
+    controller = start("parallel")
+    controller.handle(opened())
+    assert sent(controller.handle(drafted(1, 10, 11, 12, 13))) == [(0, (10, 11, 12, 13), False)]
+    assert asks(controller.handle(verdict(0, 10))) == [Ask(1, (10, 11, 12, 13), 4, 1)]
+    controller.handle(verdict(1, 50, verified=3))
+    commands = controller.handle(drafted(2, 14, 15, 16, 17))
     assert (sent(commands), asks(commands)) == ([], [Ask(1, (10, 50), 4, 2)])
 
 
 def test_a_fresh_draft_is_sent_though_it_ends_like_the_one_rolled_back():
-    core = start("ordinary")
-    core.handle(opened())
-    core.handle(drafted(1, 10, 11, 12, 13), verdict(0, 50))
-    assert sent(core.handle(drafted(2, 11, 12, 13))) == [(1, (11, 12, 13), True)]
+    controller = start("ordinary")
+    controller.handle(opened())
+    controller.handle(drafted(1, 10, 11, 12, 13), verdict(0, 50))
+    assert sent(controller.handle(drafted(2, 11, 12, 13))) == [(1, (11, 12, 13), True)]
 
 
 def test_a_late_reply_is_used_from_where_it_still_agrees():
-    core = start("parallel")
-    core.handle(opened())
-    core.handle(verdict(0, 10), verdict(1, 11))
-    commands = core.handle(drafted(1, 10, 11, 12, 13))
+    controller = start("parallel")
+    controller.handle(opened())
+    controller.handle(verdict(0, 10), verdict(1, 11))
+    commands = controller.handle(drafted(1, 10, 11, 12, 13))
     assert sent(commands) == [(2, (12, 13), False)]
     assert Tally("a", late=2) in commands
 
 
 def test_a_draft_ends_before_an_id_that_the_target_lacks():
-    core = start("parallel")
-    core.handle(opened())
-    assert sent(core.handle(drafted(1, 10, 99, 100, 13))) == [(0, (10, 99), False)]
+    controller = start("parallel")
+    controller.handle(opened())
+    assert sent(controller.handle(drafted(1, 10, 99, 100, 13))) == [(0, (10, 99), False)]
 
 
 def test_sequences_share_one_call_for_each_tail():
@@ -98,10 +98,10 @@ def test_sequences_share_one_call_for_each_tail():
 
 
 def test_a_call_is_cancelled_when_its_last_sequence_closes():
-    core = start("auto")
-    core.handle(opened(1), opened(2))
-    assert core.handle(Closed(sequence=1, reason="abort")) == []
-    assert core.handle(Closed(sequence=2, reason="abort")) == [Cancel(1)]
+    controller = start("auto")
+    controller.handle(opened(1), opened(2))
+    assert controller.handle(Closed(sequence=1, reason="abort")) == []
+    assert controller.handle(Closed(sequence=2, reason="abort")) == [Cancel(1)]
 
 
 def test_nothing_is_drafted_past_the_answers_end():
@@ -109,17 +109,19 @@ def test_nothing_is_drafted_past_the_answers_end():
 
 
 def test_the_target_stops_waiting_when_the_tail_is_gone_and_drafts_return_with_it():
-    core = start("ordinary")
-    core.handle(opened())
-    core.handle(drafted(1, 10, 11, 12, 13))
-    core.handle(verdict(0, 50))
-    assert sent(core.handle(offers(), CallFailed(2))) == [(1, (), False)]
-    assert asks(core.handle(verdict(1, 51), offers("a"))) == [Ask(1, (50, 51), 4, 2)]
+    controller = start("ordinary")
+    controller.handle(opened())
+    controller.handle(drafted(1, 10, 11, 12, 13))
+    controller.handle(verdict(0, 50))
+    assert sent(controller.handle(offers(), CallFailed(2))) == [(1, (), False)]
+    assert asks(controller.handle(verdict(1, 51), offers("a"))) == [Ask(1, (50, 51), 4, 2)]
 
 
 def test_prompts_that_arrive_one_by_one_share_a_call_once_a_few_are_being_read():
-    core = start("auto")
-    first = [ask.sequence for number in range(1, 9) for ask in asks(core.handle(opened(number)))]
+    controller = start("auto")
+    first = [
+        ask.sequence for number in range(1, 9) for ask in asks(controller.handle(opened(number)))
+    ]
     assert first == [1, 2, 3, 4]
-    (call,) = [c for c in core.handle(drafted(1, 10)) if isinstance(c, Call) and not c.warm]
+    (call,) = [c for c in controller.handle(drafted(1, 10)) if isinstance(c, Call) and not c.warm]
     assert [ask.sequence for ask in call.asks] == [5, 6, 7, 8]
