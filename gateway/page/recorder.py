@@ -37,12 +37,12 @@ class Recorder:
         """What has happened since the last call belongs to the slot in which that was made."""
         add, slot = self.history.add, self.slot
         for model in self._fleet.services:
-            for target_replica in self._roster.target_replicas(model):
-                steps, sources = target_replica.step_counters.take()
+            for replica in self._roster.target_replicas(model):
+                steps, sources = replica.step_counters.take()
                 add(model_key(model), slot, steps)
                 for source, counts in sources.items():
                     add(model_key(model), slot, counts)
-                    add(pair_key(model, target_replica.target.endpoint.url, source), slot, counts)
+                    add(pair_key(model, replica.target.endpoint.url, source), slot, counts)
         before, self._totals = self._totals, {}
         for owner, key, totals in self._running_totals():
             self._totals[owner], last = totals, before.get(owner, {})

@@ -66,8 +66,8 @@ class SpeculationManager:
         for model in compression.keys() - self._compressors.keys():
             self._compressors[model] = Compressor(compression[model])
         wanted = {key: each for key, each in wanted.items() if not isinstance(each, Shadowed)}
-        for key, target_replica in list(self._target_replicas.items()):
-            if key not in wanted or wanted[key].endpoint != target_replica.target.endpoint:
+        for key, replica in list(self._target_replicas.items()):
+            if key not in wanted or wanted[key].endpoint != replica.target.endpoint:
                 self._stop(self._target_replicas.pop(key).task)
         for key, target in wanted.items():
             compressor = self._compressors[target.model]
@@ -87,10 +87,10 @@ class SpeculationManager:
 
     def tag(self, model: str, url: str) -> str | None:
         """Also while the link is down: the engine announces tagged requests once it is back."""
-        target_replica = self._target_replicas.get((model, url))
-        if target_replica is None or target_replica.target.paused:
+        replica = self._target_replicas.get((model, url))
+        if replica is None or replica.target.paused:
             return None
-        return f"{target_replica.gateway}.{next(self._requests)}"
+        return f"{replica.gateway}.{next(self._requests)}"
 
     def attach(self, model: str, url: str, tag: str, note: Note | None) -> Callable[[], object]:
         """To a tag just made. Returns what removes it again."""
@@ -109,8 +109,8 @@ class SpeculationManager:
         return detach
 
     def status(self, model: str, url: str) -> dict[str, object] | None:
-        target_replica = self._target_replicas.get((model, url))
-        return target_replica.status() if target_replica else None
+        replica = self._target_replicas.get((model, url))
+        return replica.status() if replica else None
 
     async def close(self) -> None:
         self.configure(())
@@ -139,9 +139,9 @@ class SpeculationManager:
             self.tail_queues[url].set_terms(Terms(*strictest))
 
     def _tail_changed(self, url: str) -> None:
-        for target_replica in self._target_replicas.values():
-            if any(tail.endpoint.url == url for tail in target_replica.target.tails):
-                target_replica.refresh()
+        for replica in self._target_replicas.values():
+            if any(tail.endpoint.url == url for tail in replica.target.tails):
+                replica.refresh()
         self.tail_changed(url)
 
     def _stop(self, task: asyncio.Task[None]) -> None:

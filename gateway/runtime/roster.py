@@ -24,19 +24,13 @@ class Roster:
             if not self._replicas[model]:
                 self._gauge.labels(model).set(0)
 
-    def report(self, target_replica: TargetReplica) -> None:
-        model, url = target_replica.target.model, target_replica.target.endpoint.url
+    def report(self, replica: TargetReplica) -> None:
+        model, url = replica.target.model, replica.target.endpoint.url
         replicas = self._replicas.get(model, {})
         if url in replicas:
-            replicas[url] = (
-                replicas[url] or target_replica
-            )  # one that was replaced reports as it ends
+            replicas[url] = replicas[url] or replica  # one that was replaced reports as it ends
             if model in self._gauged and all(replicas.values()):
                 self._gauge.labels(model).set(all(each.fed for each in self.target_replicas(model)))
 
     def target_replicas(self, model: str) -> list[TargetReplica]:
-        return [
-            target_replica
-            for target_replica in self._replicas.get(model, {}).values()
-            if target_replica
-        ]
+        return [replica for replica in self._replicas.get(model, {}).values() if replica]

@@ -45,9 +45,8 @@ class Target:
     compression: Compression
     tokenizer: str | None = None
     paused: bool = False
-    report: Callable[["TargetReplica"], None] = lambda _: (
-        None
-    )  # once configured, and when `fed` changes
+    # Called once it is configured, and when `fed` changes.
+    report: Callable[["TargetReplica"], None] = lambda _: None
 
 
 class TargetReplica:

@@ -47,9 +47,8 @@ class DirectLoadEstimator:
         if unwatched and allowance.income and (drafts or 0) > self._calls:
             allowance.charge(seconds * allowance.harm)
         queued = waiting > self._most_calls
-        scheduler.saw_bypassing(
-            natives, queued and self._queued
-        )  # a request waits for a moment, too
+        # A request waits for a moment, too.
+        scheduler.saw_bypassing(natives, queued and self._queued)
         self.last_seen = now if natives else self.last_seen
         self._queued, self._drafted = queued, allowance.drafted
         self._most_calls = self._calls
