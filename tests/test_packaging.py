@@ -160,3 +160,9 @@ def test_a_folder_imports_only_what_it_may(folder):
     assert [
         (p, name) for p, name in found if not RULES[folder](name) or under(name, *FOLDERS)
     ] == []
+
+
+def test_serving_never_imports_the_tools():
+    files = [p for p in shipped_files(ROOT) if p.suffix == ".py" and "tools" not in p.parts]
+    found = [(str(path), name) for path in files for name in imports(path)]
+    assert [(path, name) for path, name in found if under(name, "spectre.gateway.tools")] == []

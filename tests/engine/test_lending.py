@@ -105,6 +105,10 @@ def test_tails_are_drained_and_switched_off_in_mid_request(front, target, stock,
             with target.patience.holding():
                 lend("drain", "off")
         tokens = generated() - earlier
+        drained, off = calls(source="first"), calls(source="second")
+        answer(front)
+        assert calls(source="first") == drained
+        assert calls(source="second") <= off + 1  # that one was running already
         text += "".join(itertools.islice(pieces, tokens))  # each has a token or more
     assert text.startswith(answer(target, tokens=tokens - 2, **endless))
     front.settled()
