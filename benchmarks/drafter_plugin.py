@@ -8,7 +8,6 @@ docs/drafter-plugin.md has the method and the results.
 
 import argparse
 import asyncio
-import json
 import os
 import random
 import tempfile
@@ -26,6 +25,7 @@ from spectre.gateway.engines import sglang, sglang_plugin
 from spectre.gateway.engines.base import Drafter, Request
 from spectre.gateway.engines.endpoint import Endpoint
 from spectre.gateway.engines.http import DRAFT_TIMEOUT, fetch
+from spectre.gateway.tools.bench.prompts import load as load_prompts
 from tests.engine.miniature import models
 from tests.engine.servers import SMALL, Engine
 
@@ -108,8 +108,7 @@ async def measure(url: str, vocab_size: int | None = None) -> None:
         engine = await sglang.probe(session, Endpoint(url), "")
         engine.facts = replace(engine.facts, vocab_size=vocab_size or engine.facts.vocab_size)
         bench = Bench(session, url, engine)
-        lines = (ROOT / "gateway/tools/bench/prompts.jsonl").read_text().splitlines()
-        short = [await bench.prompt(json.loads(line)["prompt"]) for line in lines[::2]]
+        short = [await bench.prompt(p.messages[0]["content"]) for p in load_prompts(None)[::2]]
         words = " ".join((ROOT / "LICENSE").read_text().split())
         (text,) = await bench.engine.detokenize([(await bench.engine.tokenize(words))[: LONG - 40]])
         long = [await bench.prompt(f"{text}\n\n{question}") for question in LONG_QUESTIONS]

@@ -10,7 +10,6 @@ import asyncio
 import json
 from collections import Counter
 from dataclasses import replace
-from importlib.resources import files
 from pathlib import Path
 
 import aiohttp
@@ -22,6 +21,7 @@ from spectre.gateway.engines import openai
 from spectre.gateway.engines.base import Request
 from spectre.gateway.engines.endpoint import Endpoint
 from spectre.gateway.engines.probe import probe
+from spectre.gateway.tools.bench.prompts import load as load_prompts
 from spectre.gateway.vocabulary.base import shared
 from spectre.gateway.vocabulary.load import load_vocabulary
 
@@ -76,10 +76,7 @@ async def run(args):
         if args.answers and args.answers.exists():
             answers = json.loads(args.answers.read_text())
         else:
-            lines = (
-                (files("spectre.gateway.tools.bench") / "prompts.jsonl").read_text().splitlines()
-            )
-            prompts = [json.loads(line)["prompt"] for line in lines]
+            prompts = [each.messages[0]["content"] for each in load_prompts(None)]
             answers = await record(session, args.target, target, prompts, args.tokens)
             if args.answers:
                 args.answers.write_text(json.dumps(answers))

@@ -75,14 +75,9 @@ class TailQueue:
 
     def status(self) -> dict[str, object]:
         scheduler = self._advance()
-        state = (
-            "saturated"
-            if scheduler.saturated
-            else "busy"
-            if scheduler.allowance.present
-            else "idle"
-        )
-        return {"load": state, "native_requests": scheduler.allowance.present}
+        present = scheduler.allowance.present
+        state = "saturated" if scheduler.saturated else "busy" if present else "idle"
+        return {"load": state, "native_requests": present}
 
     def _advance(self) -> DraftScheduler:
         self.scheduler.advance(time.monotonic())

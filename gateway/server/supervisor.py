@@ -75,9 +75,8 @@ class _Supervisor:
                 self._workers[self._fork(index)] = index
 
     def _fork(self, index: int) -> int:
-        from spectre.gateway.server import (
-            worker,  # before the fork, so that workers share its memory
-        )
+        # Before the fork, so that workers share its memory.
+        from spectre.gateway.server import worker
         from spectre.gateway.server.peers import Peers
 
         supervisor = os.getpid()

@@ -74,9 +74,8 @@ def appraise(cost_model: CostModel, length: int, mode: Mode) -> Plan:
     # that has no rollback.
     ahead = mode == "auto" and ahead_call <= step
     waiting = max(1.0, ours * (1 - holds)) if ahead else ours
-    wait = (cost_model.call(waiting, length) + cost_model.round_trip) * (
-        1 - holds**ours if ahead else 1
-    )
+    waited_share = 1 - holds**ours if ahead else 1  # of the rounds
+    wait = (cost_model.call(waiting, length) + cost_model.round_trip) * waited_share
     ordinary_round = step + wait
     if ours == 1:
         parallel_round = rolled_back * cost_model.step(0) + (1 - rolled_back) * step

@@ -88,10 +88,8 @@ class World:
     ):
         self.planner = Planner(Settings(mode, **settings))
         self.planner.set_widths(widths)
-        self.controller, self.table = (
-            Controller(self.planner, VOCAB_SIZE),
-            DraftTable(SLOTS, max(widths)),
-        )
+        self.controller = Controller(self.planner, VOCAB_SIZE)
+        self.table = DraftTable(SLOTS, max(widths))
         self.now, self.tally, self.modes, self.accepted = 0.0, Counter(), Counter(), 0
         self.spent = Counter()  # steps, rows, and seconds by what they went to
         self._step, self._call, self._acceptance, self._crowd = step, call, acceptance, crowd

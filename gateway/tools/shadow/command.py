@@ -13,7 +13,7 @@ import msgspec
 
 from spectre.gateway.config import loader, values
 from spectre.gateway.config.schema import Config, ConfigError, Model
-from spectre.gateway.server.command import flag_type
+from spectre.gateway.server.command import flag_type, url_flag
 from spectre.gateway.shadow.exchange import Skip
 from spectre.gateway.shadow.forecast import predict
 from spectre.gateway.speculation.profile import Profile
@@ -48,11 +48,11 @@ def _arguments(argv: list[str]) -> argparse.Namespace:
         description="Replays logged answers against drafters, in their idle time, and reports how"
         " much of them each would have guessed. The target generates nothing.",
     )
-    url, add = flag_type(values.url), parser.add_argument
+    add = parser.add_argument
     add("log", type=Path, nargs="?", metavar="LOG.jsonl", help="prompts with their answers")
     source = parser.add_mutually_exclusive_group(required=True)
     source.add_argument("--config", type=Path, metavar="FILE", help="each model with `drafters`")
-    source.add_argument("--target", type=url, metavar="URL", help="asked only to tokenize")
+    source.add_argument("--target", type=url_flag, metavar="URL", help="asked only to tokenize")
     add("--drafter", action="extend", nargs="+", default=[], metavar="URL", help="with --target")
     add(
         "--step-ms",
