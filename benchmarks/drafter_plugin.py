@@ -22,9 +22,10 @@ import aiohttp
 
 from spectre.engine_patches.draft_protocol import common_length
 from spectre.gateway.engines import sglang, sglang_plugin
-from spectre.gateway.engines.base import Drafter, Request
+from spectre.gateway.engines.base import Drafter
 from spectre.gateway.engines.endpoint import Endpoint
 from spectre.gateway.engines.http import DRAFT_TIMEOUT, fetch
+from spectre.gateway.speculation.drafts import DraftRequest
 from spectre.gateway.tools.bench.prompts import load as load_prompts
 from tests.engine.miniature import models
 from tests.engine.servers import SMALL, Engine
@@ -68,10 +69,10 @@ class Bench:
         """As in ordinary mode: the answer grows by the accepted tokens and one more."""
         for side in self.sides:
             side.open(0, prompt, None)
-            await side.draft([Request(0, (), 1)])  # the prefill is not timed
+            await side.draft([DraftRequest(0, (), 1)])  # the prefill is not timed
         pairs, position = [], 1
         while position < len(answer):
-            request = Request(0, answer[:position], self.random.randint(3, 5))
+            request = DraftRequest(0, answer[:position], self.random.randint(3, 5))
             seconds, drafts = {}, {}
             for index in self.random.sample(range(2), 2):
                 started = time.perf_counter()

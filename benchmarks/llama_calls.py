@@ -10,9 +10,9 @@ import aiohttp
 import psutil
 
 from benchmarks.ports import free_port
-from spectre.gateway.engines.base import Request
 from spectre.gateway.engines.endpoint import Endpoint
 from spectre.gateway.engines.probe import probe
+from spectre.gateway.speculation.drafts import DraftRequest
 from spectre.gateway.tools.demo.gguf import convert
 from spectre.gateway.tools.demo.llama_cpp import find_server
 from tests.engine.servers import SMALL, Server, snapshot
@@ -36,12 +36,12 @@ async def measure(server: Llama, context: int) -> tuple[float, float]:
         start = server.cpu_seconds()
         for end in (*range(128, context, 128), context):
             drafter.open(0, ids[:end], None)
-            await drafter.draft([Request(0, (), 1)])
+            await drafter.draft([DraftRequest(0, (), 1)])
         reading, rounds = server.cpu_seconds() - start, []
         for first in range(context + 1, context + 1 + ROUNDS * CALLS, CALLS):
             start = server.cpu_seconds()
             for end in range(first, first + CALLS):
-                await drafter.draft([Request(0, ids[context:end], COUNT)])
+                await drafter.draft([DraftRequest(0, ids[context:end], COUNT)])
             rounds.append((server.cpu_seconds() - start) / CALLS)
     return reading, statistics.median(rounds)
 

@@ -16,8 +16,9 @@ from pathlib import Path
 import aiohttp
 
 from spectre.gateway.engines import sglang
-from spectre.gateway.engines.base import Drafter, Request
+from spectre.gateway.engines.base import Drafter
 from spectre.gateway.engines.endpoint import Endpoint
+from spectre.gateway.speculation.drafts import DraftRequest
 from tests.engine.miniature import families, models
 from tests.engine.servers import Engine
 
@@ -41,7 +42,7 @@ async def computed_tokens(drafter: Drafter, prompt_length: int) -> list[int]:
     answer: list[int] = []
     counts = []
     while len(answer) < ANSWER:
-        (guess,) = await drafter.draft([Request(0, tuple(answer), DRAFT)])
+        (guess,) = await drafter.draft([DraftRequest(0, tuple(answer), DRAFT)])
         assert len(guess.tokens) == DRAFT, "a draft was cut short"
         counts.append(guess.usage.prompt - guess.usage.cached)
         accepted = next((i for i in range(DRAFT) if rng.random() > ACCEPTANCE), DRAFT)

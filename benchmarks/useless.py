@@ -4,7 +4,8 @@ python -P benchmarks/useless.py serve --config ...
 """
 
 import sys
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from spectre.gateway import cli
 from spectre.gateway.runtime.pair import DrafterPair

@@ -18,9 +18,9 @@ from spectre.gateway.drafters.by_text import ByText
 from spectre.gateway.drafters.translated import Translated
 from spectre.gateway.drafters.windowed import Windowed
 from spectre.gateway.engines import openai
-from spectre.gateway.engines.base import Request
 from spectre.gateway.engines.endpoint import Endpoint
 from spectre.gateway.engines.probe import probe
+from spectre.gateway.speculation.drafts import DraftRequest
 from spectre.gateway.tools.bench.prompts import load as load_prompts
 from spectre.gateway.vocabulary.base import shared
 from spectre.gateway.vocabulary.load import load_vocabulary
@@ -60,11 +60,11 @@ async def replay(drafter, answers, length):
     for stream, (prompt, _) in enumerate(answers):
         drafter.open(stream, prompt, None)
     while places := {s: at for s, at in places.items() if at < len(answers[s][1])}:
-        requests = [Request(s, answers[s][1][:at], length) for s, at in places.items()]
+        requests = [DraftRequest(s, answers[s][1][:at], length) for s, at in places.items()]
         for request, guess in zip(requests, await drafter.draft(requests), strict=True):
-            rest = answers[request.stream][1][len(request.continuation) : -1]
+            rest = answers[request.sequence][1][len(request.continuation) : -1]
             right = shared(guess.tokens, rest)
-            places[request.stream] += right + 1
+            places[request.sequence] += right + 1
             totals.update(steps=1, accepted=right, empty=not guess.tokens)
             totals.update(read=guess.usage.prompt, cached=guess.usage.cached)
     return totals

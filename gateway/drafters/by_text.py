@@ -4,7 +4,8 @@ import asyncio
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from spectre.gateway.engines.base import Completion, DraftRejected, Engine, Guess, Request
+from spectre.gateway.engines.base import Completion, DraftRejected, Engine
+from spectre.gateway.speculation.drafts import DraftRequest, DraftResult
 from spectre.gateway.vocabulary.base import Vocabulary
 from spectre.gateway.vocabulary.bridge import Bridge, to_text, to_vocabulary, turn_end
 from spectre.gateway.vocabulary.excerpt import Excerpt
@@ -69,15 +70,15 @@ class ByText:
     def close(self, stream: int) -> None:
         self._streams.pop(stream, None)
 
-    async def draft(self, requests: Sequence[Request]) -> list[Guess]:
-        states = [self._streams.get(request.stream) for request in requests]
+    async def draft(self, requests: Sequence[DraftRequest]) -> list[DraftResult]:
+        states = [self._streams.get(request.sequence) for request in requests]
         if self._way is None and any(states):
             await together([self._learn()])
         return await together(map(self._draft, states, requests))
 
-    async def _draft(self, state: _Stream | None, request: Request) -> Guess:
+    async def _draft(self, state: _Stream | None, request: DraftRequest) -> DraftResult:
         if state is None or (way := self._way) is None:
-            return Guess(())
+            return DraftResult(())
         lead, undecided = await state.prompt.converted()
         if len(lead) > LONG:  # each call carries the whole text
             async with self._turn:
@@ -89,7 +90,7 @@ class ByText:
         excerpt = state.excerpt.of(lead + state.spelling.text)
         text, held = hold_back(excerpt, way.habits, as_text=True)
         if not text:
-            return Guess(())
+            return DraftResult(())
         count += spent_on(held)
         try:
             completion = await self._engine.complete(text, count, state.cache_salt)
@@ -100,11 +101,13 @@ class ByText:
             if not 0 < state.refusals - spared <= MAX_REFUSALS:
                 raise
             state.excerpt.shrink(lead + state.spelling.text)
-            return Guess((), reading=True)
+            return DraftResult((), prefilling=True)
         state.refusals, self._longest = 0, max(self._longest, len(excerpt))
         pieces, confidences = _pieces(completion, count, way.bridge)
         ids, confidences = await encode_draft(self._target, context, held, pieces, confidences)
-        return Guess(ids[: request.count], confidences[: request.count], usage=completion.usage)
+        return DraftResult(
+            ids[: request.count], confidences[: request.count], usage=completion.usage
+        )
 
     async def _convert(self, prompt: Sequence[int]) -> tuple[bytes, bool]:
         assert self._way

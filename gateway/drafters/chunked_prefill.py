@@ -8,7 +8,8 @@ from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from spectre.gateway.engines.base import Drafter, Guess, Request
+from spectre.gateway.engines.base import Drafter
+from spectre.gateway.speculation.drafts import DraftRequest, DraftResult
 from spectre.gateway.speculation.lookup import SharedTokens
 
 FIRST_SLICE, LEAST_SLICE = 64, 16  # tokens
@@ -77,14 +78,14 @@ class ChunkedPrefill:
         self._unread.pop(stream, None)
         self._drafter.close(stream)
 
-    async def draft(self, requests: Sequence[Request]) -> list[Guess]:
-        if self._unread.keys().isdisjoint([request.stream for request in requests]):
+    async def draft(self, requests: Sequence[DraftRequest]) -> list[DraftResult]:
+        if self._unread.keys().isdisjoint([request.sequence for request in requests]):
             return await self._drafter.draft(requests)
         rate = self._reading.rate
         room = FIRST_SLICE if rate is None else max(LEAST_SLICE, int(rate * self._seconds()))
         sent, slices, opened = [], [], 0
         for request in requests:
-            if (state := self._unread.get(request.stream)) is None:
+            if (state := self._unread.get(request.sequence)) is None:
                 sent.append(request)
             elif room > 0 and opened < OPENED_AT_ONCE:
                 # Another sample of the same prompt may have been read meanwhile.
@@ -94,16 +95,22 @@ class ChunkedPrefill:
                     end = min(self._reading.slice_end(state.read, room), end)
                 opened += end
                 room -= end - state.read
-                self._drafter.open(request.stream, state.prompt[:end], state.cache_salt)
-                sent.append(request if end == len(state.prompt) else Request(request.stream, (), 1))
-                slices.append((request.stream, state, end))
-        guesses = dict(zip((r.stream for r in sent), await self._drafter.draft(sent), strict=True))
+                self._drafter.open(request.sequence, state.prompt[:end], state.cache_salt)
+                sent.append(
+                    request if end == len(state.prompt) else DraftRequest(request.sequence, (), 1)
+                )
+                slices.append((request.sequence, state, end))
+        guesses = dict(
+            zip((r.sequence for r in sent), await self._drafter.draft(sent), strict=True)
+        )
         for stream, state, end in slices:
             if not (guesses[stream].tokens or guesses[stream].usage.prompt):
                 continue  # the tail had no room for it, and has read nothing
             state.read = end
             if end < len(state.prompt):
-                guesses[stream] = Guess((), reading=True, usage=guesses[stream].usage)
+                guesses[stream] = DraftResult((), prefilling=True, usage=guesses[stream].usage)
             elif self._unread.get(stream) is state:
                 self._reading.remember(self._unread.pop(stream).blocks)
-        return [guesses.get(request.stream, Guess((), reading=True)) for request in requests]
+        return [
+            guesses.get(request.sequence, DraftResult((), prefilling=True)) for request in requests
+        ]

@@ -9,14 +9,15 @@ from itertools import islice
 from spectre.compression.head_tail import head_and_tail
 from spectre.gateway.drafters.compressor import Compressor
 from spectre.gateway.drafters.prompt_budget import LADDER, SHORT, Pace, allowance
-from spectre.gateway.engines.base import Drafter, Guess, Request
+from spectre.gateway.engines.base import Drafter
+from spectre.gateway.speculation.drafts import DraftRequest, DraftResult
 from spectre.gateway.speculation.lookup import SharedTokens
 from spectre.gateway.tasks import spawn
 from spectre.gateway.vocabulary.base import Vocabulary
 
 __all__ = ["Compressed", "Compressor", "Pace"]
 
-NOT_YET = Guess((), reading=True)
+NOT_YET = DraftResult((), prefilling=True)
 MEMORY = 0.9  # of the mean context, for each request
 SAMPLED = 8  # of a call's requests count toward it
 # Tokens that all streams together are shown of their prompts. A drafter keeps copies of them, and
@@ -90,24 +91,26 @@ class Compressed:
         self._forget(stream)
         self._drafter.close(stream)
 
-    async def draft(self, requests: Sequence[Request]) -> list[Guess]:
+    async def draft(self, requests: Sequence[DraftRequest]) -> list[DraftResult]:
         """A stream whose prompt is still being shortened holds up no other."""
-        states = [self._streams.get(request.stream) for request in requests]
+        states = [self._streams.get(request.sequence) for request in requests]
         ready = {i: state for i, state in enumerate(states) if state and not state.shown}
         if not ready:
             # Waiting keeps the caller from asking again in a tight loop.
             if pending := [state.shown for state in states if state and state.shown]:
                 await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
-            return [NOT_YET if state else Guess(()) for state in states]
+            return [NOT_YET if state else DraftResult(()) for state in states]
         answers = await self._drafter.draft([requests[i] for i in ready])
         for (i, state), answer in zip(islice(ready.items(), SAMPLED), answers, strict=False):
-            if not answer.reading:
+            if not answer.prefilling:
                 context = state.length + len(requests[i].continuation)
                 self._context = MEMORY * (self._context or context) + (1 - MEMORY) * context
         if len(answers) == len(requests):
             return answers
         guesses = dict(zip(ready, answers, strict=True))
-        return [guesses.get(i, NOT_YET if state else Guess(())) for i, state in enumerate(states)]
+        return [
+            guesses.get(i, NOT_YET if state else DraftResult(())) for i, state in enumerate(states)
+        ]
 
     def _forget(self, stream: int) -> None:
         if state := self._streams.pop(stream, None):

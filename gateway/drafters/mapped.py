@@ -2,12 +2,13 @@
 
 import asyncio
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import chain
 
 from msgspec import structs
 
-from spectre.gateway.engines.base import Drafter, DrafterError, Guess, Request
+from spectre.gateway.engines.base import Drafter, DrafterError
+from spectre.gateway.speculation.drafts import DraftRequest, DraftResult
 from spectre.gateway.vocabulary.base import Vocabulary
 from spectre.gateway.vocabulary.id_map import IdMap, learn_id_map
 from spectre.gateway.vocabulary.prompts import Prompt, Prompts
@@ -23,7 +24,7 @@ class _Stream:
     settled: int = 0  # tokens of the answer
     ids: list[int] = field(default_factory=list)  # the tail's, for those
 
-    def ask(self, request: Request, id_map: IdMap) -> Request:
+    def ask(self, request: DraftRequest, id_map: IdMap) -> DraftRequest:
         answer, settled = request.continuation, request.settled
         if settled < self.settled:
             self.settled, self.ids = 0, []
@@ -54,23 +55,23 @@ class Mapped:
         self._streams.pop(stream, None)
         self._drafter.close(stream)
 
-    async def draft(self, requests: Sequence[Request]) -> list[Guess]:
-        states = [(r, state) for r in requests if (state := self._streams.get(r.stream))]
-        if new := [(request.stream, state) for request, state in states if not state.opened]:
+    async def draft(self, requests: Sequence[DraftRequest]) -> list[DraftResult]:
+        states = [(r, state) for r in requests if (state := self._streams.get(r.sequence))]
+        if new := [(request.sequence, state) for request, state in states if not state.opened]:
             await together(self._open(stream, state) for stream, state in new)
             # A stream may have been closed, or opened anew, meanwhile.
-            states = [(r, state) for r, state in states if self._streams.get(r.stream) is state]
+            states = [(r, state) for r, state in states if self._streams.get(r.sequence) is state]
         if not (states and (id_map := self._map)):
-            return [Guess(()) for _ in requests]
+            return [DraftResult(()) for _ in requests]
         asks = [state.ask(request, id_map) for request, state in states]
         guesses = await self._drafter.draft(asks)
         if len(guesses) != len(asks):
             raise DrafterError(f"it gave {len(guesses)} guesses for {len(asks)} requests")
         by_stream = {
-            ask.stream: _back(guess, id_map.backward)
+            ask.sequence: _back(guess, id_map.backward)
             for ask, guess in zip(asks, guesses, strict=True)
         }
-        return [by_stream.get(request.stream) or Guess(()) for request in requests]
+        return [by_stream.get(request.sequence) or DraftResult(()) for request in requests]
 
     async def _open(self, stream: int, state: _Stream) -> None:
         ids, state.undecided = await state.prompt.converted()
@@ -84,7 +85,7 @@ class Mapped:
         return await self._map.prompt(prompt)
 
 
-def _back(guess: Guess, backward: dict[int, int | None]) -> Guess:
+def _back(guess: DraftResult, backward: dict[int, int | None]) -> DraftResult:
     """A draft ends at a token that the target lacks. Such a second choice has no chance."""
     if backward.keys().isdisjoint(chain(guess.tokens, (token for token, _ in guess.runners_up))):
         return guess
@@ -98,6 +99,6 @@ def _back(guess: Guess, backward: dict[int, int | None]) -> Guess:
         ours = backward.get(token, token)
         runners_up.append((first, 0.0) if ours is None else (ours, chance))
     confidences = guess.confidences[: len(tokens)]
-    return replace(
+    return structs.replace(
         guess, tokens=tuple(tokens), confidences=confidences, runners_up=tuple(runners_up)
     )

@@ -3,11 +3,12 @@
 import asyncio
 from array import array
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from msgspec import structs
 
-from spectre.gateway.engines.base import Drafter, DrafterError, Guess, Request
+from spectre.gateway.engines.base import Drafter, DrafterError
+from spectre.gateway.speculation.drafts import DraftRequest, DraftResult
 from spectre.gateway.vocabulary.base import Vocabulary
 from spectre.gateway.vocabulary.bridge import Bridge, to_vocabulary
 from spectre.gateway.vocabulary.healing import (
@@ -45,7 +46,7 @@ class _Stream:
 class _Ask:
     state: _Stream
     bridge: Bridge
-    request: Request  # in the tail's tokens
+    request: DraftRequest  # in the tail's tokens
     held: bytes
     context: bytes
     count: int  # in the target's
@@ -68,26 +69,26 @@ class Translated:
         self._streams.pop(stream, None)
         self._drafter.close(stream)
 
-    async def draft(self, requests: Sequence[Request]) -> list[Guess]:
-        prepared = await together(self._ask(self._streams.get(r.stream), r) for r in requests)
+    async def draft(self, requests: Sequence[DraftRequest]) -> list[DraftResult]:
+        prepared = await together(self._ask(self._streams.get(r.sequence), r) for r in requests)
         # A stream may have been closed, or opened anew, meanwhile.
-        asks = [a for a in prepared if a and self._streams.get(a.request.stream) is a.state]
+        asks = [a for a in prepared if a and self._streams.get(a.request.sequence) is a.state]
         guesses = await self._drafter.draft([ask.request for ask in asks]) if asks else []
         if len(guesses) != len(asks):
             raise DrafterError(f"it gave {len(guesses)} guesses for {len(asks)} requests")
         guesses = await together(map(self._back, asks, guesses))
-        by_stream = {ask.request.stream: guess for ask, guess in zip(asks, guesses, strict=True)}
-        return [by_stream.get(request.stream, Guess(())) for request in requests]
+        by_stream = {ask.request.sequence: guess for ask, guess in zip(asks, guesses, strict=True)}
+        return [by_stream.get(request.sequence, DraftResult(())) for request in requests]
 
-    async def _ask(self, state: _Stream | None, request: Request) -> _Ask | None:
+    async def _ask(self, state: _Stream | None, request: DraftRequest) -> _Ask | None:
         if state is None:
             return None
         bridge, habits = self._learnt or await self._learn()
         if state.spelling is None:
             lead = await state.prompt.converted()
-            if self._streams.get(request.stream) is not state:
+            if self._streams.get(request.sequence) is not state:
                 return None
-            self._drafter.open(request.stream, lead.ids, state.cache_salt)
+            self._drafter.open(request.sequence, lead.ids, state.cache_salt)
             state.spelling = Spelling(bridge, state.prompt.ids, lead.loose, lead.undecided)
         spelling, encoding = state.spelling, state.encoding
         encoding.take_back(spelling.follow(request.continuation))
@@ -102,7 +103,7 @@ class Translated:
         )
         return _Ask(state, bridge, theirs, held, spelling.context(), request.count)
 
-    async def _back(self, ask: _Ask, guess: Guess) -> Guess:
+    async def _back(self, ask: _Ask, guess: DraftResult) -> DraftResult:
         tokens, seconds = guess.tokens[: ask.request.count], guess.runners_up[: ask.request.count]
         spelled = await self._tail.look_up([*tokens, *(token for token, _ in seconds)])
         pieces = ask.bridge.back(spelled[: len(tokens)])
@@ -115,7 +116,7 @@ class Translated:
             for piece, (_, chance) in zip(spelled[len(tokens) :], seconds, strict=True)
         ]
         runners_up = carry_runners_up(self._target, ids, ask.held, pieces, others)
-        return replace(guess, tokens=ids, confidences=confidences, runners_up=runners_up)
+        return structs.replace(guess, tokens=ids, confidences=confidences, runners_up=runners_up)
 
     async def _convert(self, prompt: Sequence[int]) -> _Lead:
         bridge, _ = await self._learn()

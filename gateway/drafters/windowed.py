@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from spectre.compression.head_tail import HEAD_SHARE
-from spectre.gateway.engines.base import Drafter, Guess, Request
+from spectre.gateway.engines.base import Drafter
 from spectre.gateway.engines.common import shared
+from spectre.gateway.speculation.drafts import DraftRequest, DraftResult
 
 # How much of the window a context fills after a cut. The rest is for the answer: each further
 # cut costs the tail a prefill.
@@ -38,7 +39,7 @@ class Windowed:
         self._streams.pop(stream, None)
         self._drafter.close(stream)
 
-    async def draft(self, requests: Sequence[Request]) -> list[Guess]:
+    async def draft(self, requests: Sequence[DraftRequest]) -> list[DraftResult]:
         fitted, cuts = [], self._cuts
         for request in requests:
             before = self._cuts
@@ -56,8 +57,8 @@ class Windowed:
         head = int(kept * HEAD_SHARE)
         return shared(ids[:head] + ids[len(ids) - (kept - head) :])
 
-    def _fit(self, request: Request) -> Request:
-        state, whole = self._streams.get(request.stream), request.continuation
+    def _fit(self, request: DraftRequest) -> DraftRequest:
+        state, whole = self._streams.get(request.sequence), request.continuation
         if state is None:
             return request
         if not state.folded and len(state.prompt) + len(whole) + 16 * request.count < self._window:
@@ -69,6 +70,6 @@ class Windowed:
             settled = whole[state.folded : len(whole) - loose]
             state.prompt = self._cut(state.prompt + array("I", settled))
             state.folded += len(settled)
-            self._drafter.open(request.stream, state.prompt, state.cache_salt)
+            self._drafter.open(request.sequence, state.prompt, state.cache_salt)
         fixed = max(0, request.settled - state.folded)
-        return Request(request.stream, whole[state.folded :], count, fixed, request.brief)
+        return DraftRequest(request.sequence, whole[state.folded :], count, fixed, request.brief)

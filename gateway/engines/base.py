@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
-from msgspec import Struct
+from spectre.gateway.speculation.drafts import DraftRequest, DraftResult, Usage
 
 DRAFT_PRIORITY = 1 << 30  # on SGLang the larger wins
 
@@ -49,39 +49,13 @@ class Load:
     drafts: int | None = None  # how many of all those are draft calls, where it can tell
 
 
-class Request(Struct, frozen=True, gc=False):
-    stream: int
-    continuation: Sequence[int]  # all that follows the prompt
-    count: int
-    settled: int = 0  # so many of its first tokens are the same in every later request
-    brief: bool = False  # confidences and second choices will not be read
-
-
-class Usage(Struct, frozen=True, gc=False):
-    """What the tail counted for one request, in its own tokens."""
-
-    prompt: int = 0
-    cached: int = 0  # of the prompt
-    generated: int = 0
-
-
-@dataclass(slots=True)  # a frozen one takes five times as long to make
-class Guess:
-    tokens: tuple[int, ...]
-    confidences: tuple[float, ...] = ()  # the drafter's probability for each, where it gives them
-    reading: bool = False  # it has more of the prompt to read first: ask again
-    usage: Usage = field(default=Usage(), compare=False)
-    # Its second choice at each position, with the probability, where it gives them.
-    runners_up: tuple[tuple[int, float], ...] = field(default=(), compare=False)
-
-
 class Drafter(Protocol):
-    """Greedy guesses. A wrapper passes on `reading` and `usage`, and a guess may be empty."""
+    """Greedy guesses. A wrapper passes on `prefilling` and `usage`, and a guess may be empty."""
 
     def open(self, stream: int, prompt: Sequence[int], cache_salt: str | None) -> None:
         """Also replaces an open stream's prompt. A call may be running meanwhile."""
 
-    async def draft(self, requests: Sequence[Request]) -> list[Guess]:
+    async def draft(self, requests: Sequence[DraftRequest]) -> list[DraftResult]:
         """One call for all requests. Cancelling the task cancels the work."""
 
     def close(self, stream: int) -> None:

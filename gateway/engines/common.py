@@ -12,7 +12,8 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from spectre.gateway.engines.base import Completion, Guess, Messages, Usage
+from spectre.gateway.engines.base import Completion, Messages
+from spectre.gateway.speculation.drafts import DraftResult, Usage
 
 MAX_TOKEN_LENGTH = 256  # characters
 MAX_COUNT = 1 << 24  # of tokens or requests; any more is garbage
@@ -64,10 +65,12 @@ def guess(
     logprobs: Sequence[float | None],
     usage: Usage,
     runners_up: Sequence[tuple[int, float | None]],
-) -> Guess:
+) -> DraftResult:
     chances = _probabilities([logprob for _, logprob in runners_up], len(tokens))
     seconds = tuple(zip((token for token, _ in runners_up), chances, strict=False))
-    return Guess(tokens, _probabilities(logprobs, len(tokens)), usage=usage, runners_up=seconds)
+    return DraftResult(
+        tokens, _probabilities(logprobs, len(tokens)), usage=usage, runners_up=seconds
+    )
 
 
 def completion(

@@ -6,16 +6,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import starmap
 
-from spectre.gateway.engines.base import Guess, Request, Usage
 from spectre.gateway.engines.common import believed, guess, shared, together
 from spectre.gateway.engines.json_context import JsonContext
+from spectre.gateway.speculation.drafts import DraftRequest, DraftResult, Usage
 
 TOKENS_A_TURN = 1 << 17  # of contexts, that are sent before other tasks get a turn
 
 
 @dataclass(frozen=True, slots=True)
 class Call:
-    request: Request
+    request: DraftRequest
     prompt: "array[int]"
     json: Sequence[bytes]  # the whole context, in pieces
     salt: str
@@ -33,26 +33,26 @@ class IdDrafter:
     def close(self, stream: int) -> None:
         self._streams.pop(stream, None)
 
-    async def draft(self, requests: Sequence[Request]) -> list[Guess]:
+    async def draft(self, requests: Sequence[DraftRequest]) -> list[DraftResult]:
         calls, tokens = [], 0
         for request in requests:
-            if request.count > 0 and request.stream in self._streams:
-                prompt, context = self._streams[request.stream]
+            if request.count > 0 and request.sequence in self._streams:
+                prompt, context = self._streams[request.sequence]
                 call = Call(request, prompt, context.pieces(request), context.salt)
                 calls.append((call, tokens // TOKENS_A_TURN))
                 tokens += len(prompt)
         guesses = await together(starmap(self._generate_after, calls)) if calls else []
-        by_stream = dict(zip((call.request.stream for call, _ in calls), guesses, strict=True))
-        return [by_stream.get(request.stream, Guess(())) for request in requests]
+        by_stream = dict(zip((call.request.sequence for call, _ in calls), guesses, strict=True))
+        return [by_stream.get(request.sequence, DraftResult(())) for request in requests]
 
-    async def _generate_after(self, call: Call, turns: int) -> Guess:
+    async def _generate_after(self, call: Call, turns: int) -> DraftResult:
         for _ in range(turns):
             await asyncio.sleep(0)
-        if call.request.stream not in self._streams:  # closed since, so it must not take a slot
-            return Guess(())
+        if call.request.sequence not in self._streams:  # closed since, so it must not take a slot
+            return DraftResult(())
         return await self._generate(call)
 
-    async def _generate(self, call: Call) -> Guess:
+    async def _generate(self, call: Call) -> DraftResult:
         raise NotImplementedError
 
     def _guess(
@@ -62,6 +62,6 @@ class IdDrafter:
         logprobs: Sequence[float | None],
         usage: Usage,
         runners_up: Sequence[tuple[int, float | None]] = (),  # ids, with log-probabilities
-    ) -> Guess:
+    ) -> DraftResult:
         tokens = believed(ids, call.request.count, self._vocab_size)
         return guess(tokens, logprobs, usage, runners_up)

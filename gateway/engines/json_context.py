@@ -10,8 +10,8 @@ from weakref import WeakValueDictionary
 
 from msgspec.json import encode
 
-from spectre.gateway.engines.base import Request
 from spectre.gateway.engines.common import known, salt, shared
+from spectre.gateway.speculation.drafts import DraftRequest
 
 
 @dataclass
@@ -38,7 +38,7 @@ class JsonContext:
         self._prompt = _encode_once(shared(prompt, vocab_size))
         self._answer, self._settled = b"", 0  # its first tokens, each after a comma
 
-    def pieces(self, request: Request) -> tuple[bytes, ...]:
+    def pieces(self, request: DraftRequest) -> tuple[bytes, ...]:
         """Of one list."""
         tokens, settled = request.continuation, request.settled
         if settled < self._settled:

@@ -17,10 +17,8 @@ from spectre.gateway.engines.base import (
     DrafterError,
     DraftRejected,
     EngineFacts,
-    Guess,
     Load,
     Messages,
-    Usage,
 )
 from spectre.gateway.engines.common import chat_body, completion, counted, salt
 from spectre.gateway.engines.endpoint import Endpoint
@@ -37,6 +35,7 @@ from spectre.gateway.engines.http import (
 )
 from spectre.gateway.engines.id_drafter import Call, IdDrafter
 from spectre.gateway.engines.llama_slots import Context, Lanes
+from spectre.gateway.speculation.drafts import DraftResult, Usage
 
 DRAFT_SEEDS = range(1 << 30, (1 << 30) + 4096)  # greedy calls need none, and /slots shows it
 MAX_SLOTS = 1024
@@ -245,8 +244,8 @@ class _Drafter(IdDrafter):
         super().close(stream)
         self._engine.lanes.release((self._name, stream))
 
-    async def _generate(self, call: Call) -> Guess:
-        stream, count = (self._name, call.request.stream), call.request.count
+    async def _generate(self, call: Call) -> DraftResult:
+        stream, count = (self._name, call.request.sequence), call.request.count
         prompt = Encoded(call.json)
         reply = await self._engine.generate(stream, call.prompt, prompt, count, call.salt)
         return self._guess(call, reply.tokens, reply.logprobs(), reply.usage(), reply.runners_up())

@@ -15,11 +15,11 @@ from spectre.gateway.engines.base import (
     EngineFacts,
     Load,
     Messages,
-    Usage,
 )
 from spectre.gateway.engines.common import completion, counted, salt
 from spectre.gateway.engines.endpoint import Endpoint
 from spectre.gateway.engines.http import DRAFT_TIMEOUT, NotOffered, fetch, positive
+from spectre.gateway.speculation.drafts import Usage
 
 DEFAULT_WINDOW = 2048  # where neither it nor the config says
 WINDOW_KEYS = ("max_model_len", "context_length", "max_context_length", "context_window")

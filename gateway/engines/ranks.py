@@ -4,8 +4,9 @@ import random
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 
-from spectre.gateway.engines.base import Drafter, Guess, Request
+from spectre.gateway.engines.base import Drafter
 from spectre.gateway.engines.common import together
+from spectre.gateway.speculation.drafts import DraftRequest, DraftResult
 
 MAX_PREFIXES = 1 << 14
 SAMPLED = 64  # tokens or characters, at a prefix's end, that stand for all of it
@@ -73,16 +74,16 @@ class Ranked:
             self._ranks.streams[rank] -= 1
             self._drafters[rank].close(stream)
 
-    async def draft(self, requests: Sequence[Request]) -> list[Guess]:
+    async def draft(self, requests: Sequence[DraftRequest]) -> list[DraftResult]:
         if len(self._drafters) == 1 or not requests:
             return await self._drafters[0].draft(requests)
-        by_rank: dict[int, list[Request]] = {}
+        by_rank: dict[int, list[DraftRequest]] = {}
         for request in requests:
-            by_rank.setdefault(self._placed.get(request.stream, 0), []).append(request)
+            by_rank.setdefault(self._placed.get(request.sequence, 0), []).append(request)
         replies = await together(self._drafters[rank].draft(some) for rank, some in by_rank.items())
         guesses = {
-            request.stream: guess
+            request.sequence: guess
             for some, reply in zip(by_rank.values(), replies, strict=True)
             for request, guess in zip(some, reply, strict=True)
         }
-        return [guesses[request.stream] for request in requests]
+        return [guesses[request.sequence] for request in requests]

@@ -19,11 +19,8 @@ from spectre.gateway.engines.base import (
     DrafterError,
     DraftRejected,
     EngineFacts,
-    Guess,
     Load,
     Messages,
-    Request,
-    Usage,
 )
 from spectre.gateway.engines.common import (
     believed,
@@ -51,6 +48,7 @@ from spectre.gateway.engines.ranks import Ranked, Ranks
 from spectre.gateway.engines.sglang_load import VisibleDraftCalls
 from spectre.gateway.engines.sglang_plugin import StreamDrafter, detect
 from spectre.gateway.engines.vocab_size import IMPOSSIBLE_BIAS, find_valid_ids, number_in_refusal
+from spectre.gateway.speculation.drafts import DraftRequest, DraftResult, Usage
 from spectre.gateway.tasks import spawn
 
 MAX_ABORTS = 64  # on their way at once; the others' requests end by themselves, a little later
@@ -205,19 +203,21 @@ class _Drafter:
     def close(self, stream: int) -> None:
         self._streams.pop(stream, None)
 
-    async def draft(self, requests: Sequence[Request]) -> list[Guess]:
+    async def draft(self, requests: Sequence[DraftRequest]) -> list[DraftResult]:
         streams, size = self._streams, self._vocab_size
-        asked = [request for request in requests if request.count > 0 and request.stream in streams]
+        asked = [
+            request for request in requests if request.count > 0 and request.sequence in streams
+        ]
         if not asked:
-            return [Guess(()) for _ in requests]
+            return [DraftResult(()) for _ in requests]
         pieces, brief = [b"["], all(request.brief for request in asked)
         for request in asked:
-            pieces += (*streams[request.stream].pieces(request), b",")
+            pieces += (*streams[request.sequence].pieces(request), b",")
         pieces[-1] = b"]"
         counts = [request.count for request in asked]
         body = {
             "input_ids": Encoded(pieces),
-            "cache_salt": [streams[request.stream].salt for request in asked],
+            "cache_salt": [streams[request.sequence].salt for request in asked],
             "sampling_params": list(map(self._engine.sampling, counts)),
             **({} if brief else {"return_logprob": True, "top_logprobs_num": 2}),
         }
@@ -225,12 +225,12 @@ class _Drafter:
         replies = await self._engine.generate(body, self._rank, counts)
         for request, reply in zip(asked, replies, strict=True):
             tokens = believed(reply.output_ids, request.count, size)
-            guesses[request.stream] = (
-                Guess(tokens, (), False, reply.usage())
+            guesses[request.sequence] = (
+                DraftResult(tokens, usage=reply.usage())
                 if brief
                 else guess(tokens, reply.logprobs(), reply.usage(), reply.runners_up())
             )
-        return [guesses.get(request.stream) or Guess(()) for request in requests]
+        return [guesses.get(request.sequence) or DraftResult(()) for request in requests]
 
 
 def _sampling(neutral: dict[str, Any], count: int) -> msgspec.Raw:

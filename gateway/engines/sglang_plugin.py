@@ -14,11 +14,12 @@ import numpy as np
 
 from spectre.engine_patches import draft_protocol as wire
 from spectre.engine_patches.protocol import MAX_DRAFT_TOKENS, link_key
-from spectre.gateway.engines.base import DrafterError, DraftRejected, EngineFacts, Guess, Request
+from spectre.gateway.engines.base import DrafterError, DraftRejected, EngineFacts
 from spectre.gateway.engines.common import believed, counted, known, salt, shared
 from spectre.gateway.engines.endpoint import Endpoint
 from spectre.gateway.engines.http import DRAFT_TIMEOUT, PROBE_TIMEOUT, NotOffered, fetch
 from spectre.gateway.engines.ranks import Ranked, Ranks
+from spectre.gateway.speculation.drafts import DraftRequest, DraftResult
 from spectre.gateway.tasks import spawn
 
 CLOSE_DELAY = 0.2  # seconds that a close waits for a draft call to carry it
@@ -77,7 +78,7 @@ class _Stream:
     sent: bool = False
     length: int = 0  # of the last context
 
-    def update(self, request: Request, vocab_size: int) -> wire.Update:
+    def update(self, request: DraftRequest, vocab_size: int) -> wire.Update:
         tokens, start = request.continuation, self.settled
         keep, checksum, new = self.fixed, self.checksum, []
         if start is None or request.settled < start:
@@ -101,7 +102,7 @@ class _Stream:
         self.held, self.settled = array("I"), None
 
 
-_Job = tuple[int, Request, _Stream]  # with its place among a call's requests
+_Job = tuple[int, DraftRequest, _Stream]  # with its place among a call's requests
 
 
 class StreamDrafter(Ranked):
@@ -143,12 +144,12 @@ class _RankDrafter:
             if self._closer is None or self._closer.done():
                 self._closer = spawn(self._send_closes(), "close draft streams")
 
-    async def draft(self, requests: Sequence[Request]) -> list[Guess]:
-        guesses = [Guess(())] * len(requests)
+    async def draft(self, requests: Sequence[DraftRequest]) -> list[DraftResult]:
+        guesses = [DraftResult(())] * len(requests)
         work = deque(
             (index, request, stream)
             for index, request in enumerate(requests)
-            if (stream := self._streams.get(request.stream)) and request.count > 0
+            if (stream := self._streams.get(request.sequence)) and request.count > 0
         )
         brief, resent = all(request.brief for request in requests), set()
         while jobs := self._next_jobs(work):
@@ -170,18 +171,18 @@ class _RankDrafter:
         tokens = 0
         while work and len(jobs) < wire.MAX_STREAMS and tokens < CALL_TOKENS:
             _, request, stream = job = work.popleft()
-            if self._streams.get(request.stream) is stream:
+            if self._streams.get(request.sequence) is stream:
                 jobs.append(job)
                 tokens += len(stream.prompt) if stream.settled is None else 0
         return jobs
 
-    def _guess(self, draft: wire.Drafted, context: int, count: int) -> Guess:
+    def _guess(self, draft: wire.Drafted, context: int, count: int) -> DraftResult:
         tokens = believed(draft.tokens, count, self._vocab_size)
         usage = counted(context if tokens else 0, draft.cached, len(tokens))
         if len(draft.probabilities) < len(tokens):
-            return Guess(tokens, (), False, usage)
+            return DraftResult(tokens, usage=usage)
         chances = tuple(min(max(p, 0.0), 1.0) for p in draft.probabilities[: len(tokens)])
-        return Guess(tokens, chances, False, usage, tuple(draft.runners_up[: len(tokens)]))
+        return DraftResult(tokens, chances, tuple(draft.runners_up[: len(tokens)]), usage=usage)
 
     async def _call(self, updates: list[wire.Update], brief: bool) -> list[wire.Drafted]:
         steps = max(1, min(self._steps(), wire.MAX_STEPS))

@@ -18,7 +18,6 @@ from spectre.gateway.engines.base import (
     DrafterError,
     DraftRejected,
     EngineFacts,
-    Guess,
     Load,
     Messages,
 )
@@ -38,6 +37,7 @@ from spectre.gateway.engines.id_drafter import Call, IdDrafter
 from spectre.gateway.engines.openai import Reply, model_card
 from spectre.gateway.engines.ranks import Ranked, Ranks
 from spectre.gateway.engines.vocab_size import IMPOSSIBLE_BIAS, find_valid_ids, number_in_refusal
+from spectre.gateway.speculation.drafts import DraftResult
 
 RUNS_AT_ONCE = 8  # /detokenize takes one a call
 # Its /metrics has hundreds of lines, and a full parse of them would hold up the event loop.
@@ -146,7 +146,7 @@ class _Drafter(IdDrafter):
         super().__init__(engine.facts.vocab_size)
         self._engine, self._rank = engine, rank
 
-    async def _generate(self, call: Call) -> Guess:
+    async def _generate(self, call: Call) -> DraftResult:
         # Here ignore_eos only goes on past the end of a turn; it does not bar that token.
         body = {"prompt": Encoded(call.json), "return_token_ids": True, "ignore_eos": True}
         reply = await self._engine.generate(body, self._rank, call.request.count, call.salt)

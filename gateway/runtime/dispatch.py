@@ -5,20 +5,15 @@ import time
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
+from msgspec import structs
+
 from spectre.gateway import causes, tasks
-from spectre.gateway.engines.base import DrafterError, DraftRejected, Guess, Request
+from spectre.gateway.engines.base import DrafterError, DraftRejected
 from spectre.gateway.runtime.metrics import DraftMetrics
 from spectre.gateway.runtime.pair import DrafterPair
-from spectre.gateway.speculation.lending.scheduler import Ticket
-from spectre.gateway.speculation.messages import (
-    Call,
-    CallFailed,
-    Cancel,
-    Drafted,
-    Dropped,
-    Event,
-    Reply,
-)
+from spectre.gateway.speculation.drafts import DraftResult
+from spectre.gateway.speculation.lending.scheduler import QueuedCall
+from spectre.gateway.speculation.messages import Call, CallFailed, Cancel, Drafted, Dropped, Event
 
 OPENED_AT_ONCE = 1 << 16  # tokens of new prompts, after which other tasks get a turn
 
@@ -28,7 +23,7 @@ Prompts = Mapping[int, tuple[Sequence[int], str | None]]  # with its cache salt,
 @dataclass(slots=True)
 class _Running:
     pair: DrafterPair
-    ticket: Ticket
+    ticket: QueuedCall
     turn: asyncio.Future[None]
     task: asyncio.Task[None] | None = None
     started: float | None = None
@@ -80,21 +75,15 @@ class DraftDispatcher:
         pair, running.started = running.pair, time.monotonic()
         try:
             await self._open(call, pair)
-            asks = [ask for ask in call.asks if ask.sequence in self._prompts]
-            most, brief = running.ticket.steps, call.brief
-            guesses = await pair.draft(
-                [
-                    Request(
-                        ask.sequence, ask.continuation, min(ask.count, most), ask.settled, brief
-                    )
-                    for ask in asks
-                ]
-            )
-            replies = {
-                ask.sequence: Reply(
-                    guess.tokens, guess.confidences, guess.runners_up, guess.reading
-                )
-                for ask, guess in zip(asks, guesses, strict=True)
+            steps = running.ticket.steps
+            requests = [
+                request if request.count <= steps else structs.replace(request, count=steps)
+                for request in call.requests
+                if request.sequence in self._prompts
+            ]
+            drafts = await pair.draft(requests)
+            results = {
+                request.sequence: draft for request, draft in zip(requests, drafts, strict=True)
             }
         except DraftRejected:
             self._end(call.call, "rejected")
@@ -108,29 +97,31 @@ class DraftDispatcher:
                 pair.watch.failed(error)
             return self._handle(CallFailed(call.call))
         seconds = time.monotonic() - running.started
-        self._end(call.call, "ok", self._account(call, pair, guesses, seconds))
-        self._handle(Drafted(call.call, replies, seconds))
+        self._end(call.call, "ok", self._account(call, pair, drafts, seconds))
+        self._handle(Drafted(call.call, results, seconds))
         pair.watch.succeeded()
 
     async def _open(self, call: Call, pair: DrafterPair) -> None:
         opened = 0
-        for ask in call.asks:
-            if ask.sequence not in pair.streams and (found := self._prompts.get(ask.sequence)):
-                pair.open(ask.sequence, *found)
+        for request in call.requests:
+            if request.sequence not in pair.streams and (
+                found := self._prompts.get(request.sequence)
+            ):
+                pair.open(request.sequence, *found)
                 opened += len(found[0])
                 if opened > OPENED_AT_ONCE:
                     opened = 0
                     await asyncio.sleep(0)
 
     def _account(
-        self, call: Call, pair: DrafterPair, guesses: Sequence[Guess], seconds: float
+        self, call: Call, pair: DrafterPair, drafts: Sequence[DraftResult], seconds: float
     ) -> int:
         """Returns the tokens that the call added to the tail's cache."""
         source = pair.watch.tail.name
         self._metrics.call_seconds.labels(source).inc(seconds)
-        prompt = sum([guess.usage.prompt for guess in guesses])
-        cached = sum([guess.usage.cached for guess in guesses])
-        generated = sum([guess.usage.generated for guess in guesses])
+        prompt = sum([draft.usage.prompt for draft in drafts])
+        cached = sum([draft.usage.cached for draft in drafts])
+        generated = sum([draft.usage.generated for draft in drafts])
         for kind, count in (("prompt", prompt), ("cached", cached), ("generated", generated)):
             self._metrics.tail_tokens.labels(source, kind).inc(count)
         if not call.warm:

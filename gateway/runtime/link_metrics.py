@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from spectre.engine_patches.protocol import Closed, Opened, Verdict
 from spectre.gateway.runtime.metrics import DraftMetrics
-from spectre.gateway.speculation.messages import MAX_SEQUENCES, Drafted, Event, Tally
+from spectre.gateway.speculation.messages import MAX_SEQUENCES, Drafted, DraftStats, Event
 from spectre.gateway.speculation.sequence import LOOKUP
 
 LEAST_PREFILL = 64  # tokens; a shorter prompt's time is mostly overhead
@@ -44,13 +44,13 @@ class LinkMeter:
     def drafted(self, events: Iterable[Event]) -> None:
         for event in events:
             if isinstance(event, Drafted) and self._undrafted:
-                for sequence, reply in event.replies.items():
+                for sequence, reply in event.results.items():
                     if reply.tokens and (since := self._undrafted.pop(sequence, None)):
                         self._metrics.first_drafts.labels(self._model).inc()
                         seconds = time.monotonic() - since
                         self._metrics.first_draft_seconds.labels(self._model).inc(seconds)
 
-    def tally(self, tally: Tally) -> None:
+    def tally(self, tally: DraftStats) -> None:
         counts = tally.offered, tally.accepted, tally.late, tally.rollbacks
         for counter, count in zip(self._counters, counts, strict=True):
             if count:

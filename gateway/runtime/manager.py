@@ -19,7 +19,7 @@ from spectre.gateway.runtime.request_hints import Note
 from spectre.gateway.runtime.tail_queue import TailQueue
 from spectre.gateway.runtime.tail_replica import Tail, TailReplica
 from spectre.gateway.runtime.target_replica import Target, TargetReplica
-from spectre.gateway.speculation.lending.scheduler import Terms
+from spectre.gateway.speculation.lending.scheduler import LendingLimits
 from spectre.gateway.tasks import spawn
 
 __all__ = ["Shadowed", "SpeculationManager", "Tail", "Target"]
@@ -123,7 +123,7 @@ class SpeculationManager:
             self._stop(self._watches.pop(identity).task)
         for url in self.tail_queues.keys() - {tail.endpoint.url for tail in tails}:
             self._stop(self.tail_queues.pop(url).task)
-        terms: dict[str, list[Terms]] = {}
+        terms: dict[str, list[LendingLimits]] = {}
         for identity, tail in wanted.items():
             url = tail.endpoint.url
             changed = partial(self._tail_changed, url)
@@ -136,7 +136,7 @@ class SpeculationManager:
             terms.setdefault(url, []).append(tail.terms)
         for url, each in terms.items():  # an engine under two names gets the stricter of each
             strictest = min(t.max_slowdown for t in each), min(t.draft_steps for t in each)
-            self.tail_queues[url].set_terms(Terms(*strictest))
+            self.tail_queues[url].set_terms(LendingLimits(*strictest))
 
     def _tail_changed(self, url: str) -> None:
         for replica in self._target_replicas.values():

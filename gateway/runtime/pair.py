@@ -16,10 +16,11 @@ from spectre.gateway.drafters.compressed import (
 from spectre.gateway.drafters.mapped import Mapped
 from spectre.gateway.drafters.translated import Translated
 from spectre.gateway.drafters.windowed import Windowed
-from spectre.gateway.engines.base import Drafter, Engine, Guess, Request
+from spectre.gateway.engines.base import Drafter, Engine
 from spectre.gateway.engines.sglang_plugin import StreamDrafter
 from spectre.gateway.runtime.tail_replica import TailReplica
-from spectre.gateway.speculation.messages import Offer
+from spectre.gateway.speculation.drafts import DraftRequest, DraftResult
+from spectre.gateway.speculation.messages import TailCapacity
 from spectre.gateway.speculation.planner import Planner
 from spectre.gateway.vocabulary.base import Vocabulary
 from spectre.gateway.vocabulary.id_map import difference
@@ -96,11 +97,11 @@ class DrafterPair:
             self._in_target_ids(), spec.compressor, spec.target, window, self._pace, shown
         )
 
-    def offer(self) -> Offer:
+    def offer(self) -> TailCapacity:
         watch, tail_queue = self.watch, self.watch.tail_queue
         seats, tokens = tail_queue.scheduler.room(self._borrower)
         on_trial = watch.breaker.state == "trial"
-        return Offer(
+        return TailCapacity(
             watch.tail.endpoint.url,
             1 if on_trial else seats,
             tokens,
@@ -115,7 +116,7 @@ class DrafterPair:
             self.streams.add(sequence)
             self._drafter.open(sequence, prompt, cache_salt)
 
-    async def draft(self, requests: Sequence[Request]) -> list[Guess]:
+    async def draft(self, requests: Sequence[DraftRequest]) -> list[DraftResult]:
         if self._plugin:
             self._plugin.draft_steps = self.watch.tail.terms.draft_steps
         return await self._drafter.draft(requests)

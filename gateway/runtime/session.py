@@ -21,12 +21,12 @@ from spectre.gateway.speculation.messages import (
     Call,
     Cancel,
     Command,
+    DraftStats,
     Event,
-    Offer,
     Owned,
     Send,
+    TailCapacity,
     TailsChanged,
-    Tally,
 )
 from spectre.gateway.speculation.planner import Planner
 from spectre.gateway.speculation.reasons import Reason
@@ -53,7 +53,7 @@ class LinkSession:
         self._sequences = Sequences(store)
         self._dispatcher = DraftDispatcher(self, self._sequences.prompts, metrics, self._post)
         self._pairs: dict[str, DrafterPair] = {}  # by the tail's URL
-        self._offers: tuple[Offer, ...] = ()
+        self._offers: tuple[TailCapacity, ...] = ()
         self._predictions = Predictions(self._post)
         self._posted: list[Event] = []
         self._verdicts = 0
@@ -193,7 +193,7 @@ class LinkSession:
                     self._start(command)
                 case Cancel():
                     self._dispatcher.cancel(command)
-                case Tally():
+                case DraftStats():
                     self._meter.tally(command)
 
     def _start(self, call: Call) -> None:

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable
 
 from spectre.engine_patches.protocol import Step
-from spectre.gateway.speculation.messages import Tally
+from spectre.gateway.speculation.messages import DraftStats
 
 Counts = defaultdict[str, float]
 
@@ -33,7 +33,7 @@ class StepCounters:
             counts["spent_seconds"] += sequences * (step.seconds + step.waited)
         self._fewest_rows = min(self._fewest_rows, step.rows)
 
-    def tally(self, tally: Tally) -> None:
+    def tally(self, tally: DraftStats) -> None:
         counts = self._sources[tally.source]
         counts["offered"] += tally.offered
         counts["accepted"] += tally.accepted

@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable
 from spectre.gateway.engines.base import DrafterError, Engine, Load
 from spectre.gateway.runtime.metrics import DraftMetrics
 from spectre.gateway.speculation.lending.direct_load import DirectLoadEstimator
-from spectre.gateway.speculation.lending.scheduler import DraftScheduler, Terms, Ticket
+from spectre.gateway.speculation.lending.scheduler import DraftScheduler, LendingLimits, QueuedCall
 from spectre.gateway.speculation.lending.slowdown_budget import IDLE_SECONDS, NativeRequest
 from spectre.gateway.tasks import keep_running
 
@@ -20,12 +20,12 @@ BUSY_POLL_SECONDS = 0.5
 
 class TailQueue:
     def __init__(self, name: str, metrics: DraftMetrics, changed: Callable[[], None]) -> None:
-        self.scheduler = DraftScheduler(Terms())
+        self.scheduler = DraftScheduler(LendingLimits())
         self.busy = self.shared = False
         self._changed = changed
         self._engine: Engine | None = None
         self._bypass = DirectLoadEstimator()
-        self._turns: dict[Ticket, asyncio.Future[None]] = {}
+        self._turns: dict[QueuedCall, asyncio.Future[None]] = {}
         self._timer: asyncio.TimerHandle | None = None
         self._wanted = asyncio.Event()
         self._counted = 0.0, 0.0
@@ -36,7 +36,7 @@ class TailQueue:
         self._engine = engine
         self.scheduler.set_size(engine.facts.slots, engine.facts.cache_tokens)
 
-    def set_terms(self, terms: Terms) -> None:
+    def set_terms(self, terms: LendingLimits) -> None:
         self._advance().set_terms(terms)
         self._settle()
 
@@ -47,14 +47,14 @@ class TailQueue:
         if others:  # their room has changed
             asyncio.get_running_loop().call_soon(self._changed)
 
-    def submit(self, ticket: Ticket) -> asyncio.Future[None]:
+    def submit(self, ticket: QueuedCall) -> asyncio.Future[None]:
         """Done when the call may go. Whatever happens, `release` has to follow."""
         self._turns[ticket] = turn = asyncio.get_running_loop().create_future()
         self._advance().submit(ticket)
         self._settle()
         return turn
 
-    def release(self, ticket: Ticket, written: int = 0) -> None:
+    def release(self, ticket: QueuedCall, written: int = 0) -> None:
         self._turns.pop(ticket, None)
         self._advance().release(ticket, written)
         self._settle()

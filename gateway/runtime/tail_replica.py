@@ -19,7 +19,7 @@ from spectre.gateway.engines.probe import probe
 from spectre.gateway.engines.vocab_size import UNKNOWN_EMBEDDING
 from spectre.gateway.runtime.tail_queue import TailQueue
 from spectre.gateway.speculation.lending.breaker import Breaker
-from spectre.gateway.speculation.lending.scheduler import Terms
+from spectre.gateway.speculation.lending.scheduler import LendingLimits
 from spectre.gateway.vocabulary.load import load_vocabulary
 from spectre.gateway.vocabulary.loader import VocabularyLoader
 
@@ -41,11 +41,11 @@ class Tail:
     tokenizer: str | None = None
     window: int | None = None
     lend: Lend = "on"
-    terms: Terms = Terms()  # noqa: RUF009 (it is frozen)
+    terms: LendingLimits = LendingLimits()  # noqa: RUF009 (it is frozen)
 
     @classmethod
     def of(cls, name: str, model: Model, endpoint: Endpoint) -> "Tail":
-        terms = Terms(model.max_slowdown, model.draft_steps)
+        terms = LendingLimits(model.max_slowdown, model.draft_steps)
         return cls(name, endpoint, model.engine, model.tokenizer, model.window, model.lend, terms)
 
     @property

@@ -14,15 +14,8 @@ from spectre.gateway.runtime.metrics import DraftMetrics
 from spectre.gateway.runtime.pair import DrafterPair, PairSpec
 from spectre.gateway.shadow.measures import Findings, TargetPace
 from spectre.gateway.shadow.tokens import Sample
-from spectre.gateway.speculation.messages import (
-    Ask,
-    Call,
-    CallFailed,
-    Drafted,
-    Event,
-    Reply,
-    Settings,
-)
+from spectre.gateway.speculation.drafts import DraftRequest, DraftResult
+from spectre.gateway.speculation.messages import Call, CallFailed, Drafted, Event, Settings
 from spectre.gateway.speculation.planner import Planner
 from spectre.gateway.vocabulary.base import shared
 
@@ -43,8 +36,10 @@ class Walk:
     def left(self) -> int:
         return len(self.sample.output) - self.position
 
-    def ask(self, count: int) -> Ask:
-        return Ask(self.sequence, tuple(self.sample.output[: self.position]), count, self.position)
+    def ask(self, count: int) -> DraftRequest:
+        return DraftRequest(
+            self.sequence, tuple(self.sample.output[: self.position]), count, self.position
+        )
 
     def judge(self, guess: Sequence[int]) -> None:
         """An empty guess is a wrong one, as in real drafting."""
@@ -112,9 +107,11 @@ class Replay:
             return
         offer, tail_queue, before = pair.offer(), pair.watch.tail_queue, len(self.walks)
         alone = not (offer.shared or tail_queue.scheduler.borrowers - {self})
-        seats = 0 if offer.draining else min(offer.seats, MAX_BATCH) if alone else 1
+        seats = 0 if offer.draining else min(offer.max_sequences, MAX_BATCH) if alone else 1
         if slots := pair.spec.engine.facts.slots:
-            self.findings.seats = max(self.findings.seats or 1, min(offer.seats, slots, 1 << 20))
+            self.findings.seats = max(
+                self.findings.seats or 1, min(offer.max_sequences, slots, 1 << 20)
+            )
         while self._queue and len(self.walks) < seats:
             samples = (*(walk.sample for walk in self.walks), self._queue[0])
             tokens = sum(min(len(s.prompt) + len(s.output), offer.window) for s in samples)
@@ -142,12 +139,12 @@ class Replay:
         if event.call != call.call:
             return
         if isinstance(event, Drafted):
-            if timed and all(reply.tokens for reply in event.replies.values()):
-                timing = len(walks), call.asks[0].count, event.seconds
+            if timed and all(reply.tokens for reply in event.results.values()):
+                timing = len(walks), call.requests[0].count, event.seconds
                 self.findings.timed(*timing)
                 self._planner.tail(call.tail).time.observe(*timing)
             for walk in walks:
-                self._take(walk, event.replies.get(walk.sequence, Reply(())))
+                self._take(walk, event.results.get(walk.sequence, DraftResult(())))
         for walk in walks:
             if isinstance(event, CallFailed) and event.rejected and len(walks) > 1:
                 walk.warm = False  # so its next call is its own, and shows whose fault it was
@@ -156,9 +153,9 @@ class Replay:
         self._call = None
         self._go_on()
 
-    def _take(self, walk: Walk, reply: Reply) -> None:
-        walk.warm = not reply.reading and (walk.warm or bool(reply.tokens))
-        if not reply.reading:
+    def _take(self, walk: Walk, reply: DraftResult) -> None:
+        walk.warm = not reply.prefilling and (walk.warm or bool(reply.tokens))
+        if not reply.prefilling:
             walk.judge(reply.tokens)
             self.findings.confidences |= bool(reply.confidences)
 

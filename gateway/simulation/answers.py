@@ -6,7 +6,7 @@ from functools import lru_cache
 from statistics import fmean
 from typing import NamedTuple
 
-from spectre.gateway.speculation.messages import Ask, Reply
+from spectre.gateway.speculation.drafts import DraftRequest, DraftResult
 
 VOCAB_SIZE = 50_000
 WRONG = VOCAB_SIZE - 1  # in no answer, and nor is the one before it
@@ -39,7 +39,7 @@ class Answer:
         )
         self._lost_seconds = tuple((WRONG - 1, chance) for _, chance in self._seconds)
 
-    def draft(self, ask: Ask, count: int, confides: bool) -> Reply:
+    def draft(self, ask: DraftRequest, count: int, confides: bool) -> DraftResult:
         """After a mistake a drafter is as sure as ever, and wrong."""
         start = len(ask.continuation)
         end = start + count
@@ -50,9 +50,9 @@ class Answer:
             kept = firsts.index(WRONG) + 1 if WRONG in firsts else len(firsts)
         tokens = firsts[:kept] + (WRONG,) * (len(firsts) - kept)
         if not confides:
-            return Reply(tokens)
+            return DraftResult(tokens)
         seconds = self._seconds[start : start + kept] + self._lost_seconds[start + kept : end]
-        return Reply(tokens, self._confidences[start:end], seconds)
+        return DraftResult(tokens, self._confidences[start:end], seconds)
 
 
 @lru_cache(maxsize=1)

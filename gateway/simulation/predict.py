@@ -10,7 +10,7 @@ from spectre.gateway.simulation.answers import answers
 from spectre.gateway.simulation.clock import Clock
 from spectre.gateway.simulation.tail import Tail
 from spectre.gateway.simulation.target import Target
-from spectre.gateway.speculation.lending.scheduler import Terms
+from spectre.gateway.speculation.lending.scheduler import LendingLimits
 from spectre.gateway.speculation.messages import Settings
 from spectre.gateway.speculation.profile import CallTime, Profile
 
@@ -26,7 +26,7 @@ class Fleet:
     streams: int = 1  # on each target
     native_load: float = 0.0  # the share of the time in which a tail has a user of its own
     delay_ms: float = 0.0  # added to every round trip: to a target, and to a tail
-    terms: Terms = Terms()  # noqa: RUF009 (it is frozen)
+    terms: LendingLimits = LendingLimits()  # noqa: RUF009 (it is frozen)
     settings: Settings = Settings()  # noqa: RUF009 (likewise)
 
 

@@ -6,9 +6,14 @@ from dataclasses import dataclass
 from functools import cache
 
 from spectre.gateway.simulation.clock import Clock
-from spectre.gateway.speculation.lending.scheduler import LENT_SHARE, DraftScheduler, Terms, Ticket
+from spectre.gateway.speculation.lending.scheduler import (
+    LENT_SHARE,
+    DraftScheduler,
+    LendingLimits,
+    QueuedCall,
+)
 from spectre.gateway.speculation.lending.slowdown_budget import IDLE_SECONDS, NativeRequest
-from spectre.gateway.speculation.messages import Offer
+from spectre.gateway.speculation.messages import TailCapacity
 from spectre.gateway.speculation.profile import Profile
 
 NATIVE_TOKENS = 64  # in each answer to its own user
@@ -16,7 +21,7 @@ NATIVE_TOKENS = 64  # in each answer to its own user
 
 @dataclass(slots=True)
 class _Call:
-    ticket: Ticket
+    ticket: QueuedCall
     answer: Callable[[float], None]
     since: float
     steps: int = 0  # that are done
@@ -28,7 +33,7 @@ class Tail:
         name: str,
         clock: Clock,
         profile: Profile,
-        terms: Terms,
+        terms: LendingLimits,
         native_load: float,
         rand: random.Random,
     ) -> None:
@@ -40,8 +45,8 @@ class Tail:
         self._clock, self._load, self._rand = clock, native_load, rand
         self._call_seconds = cache(profile.call)
         self._token = max(profile.call(1, 2) - profile.call(1, 1), 1e-4)
-        self._answers: dict[Ticket, Callable[[float], None]] = {}
-        self._running: dict[Ticket, _Call] = {}
+        self._answers: dict[QueuedCall, Callable[[float], None]] = {}
+        self._running: dict[QueuedCall, _Call] = {}
         self._busy = False
         self._native: NativeRequest | None = None
         self._native_left = 0
@@ -50,16 +55,16 @@ class Tail:
         if native_load:
             clock.later(self._pause(), self._native_arrives)
 
-    def offer(self, borrower: Hashable) -> Offer:
+    def offer(self, borrower: Hashable) -> TailCapacity:
         busy, shared = self._state
-        return Offer(self.name, *self.scheduler.room(borrower), busy=busy, shared=shared)
+        return TailCapacity(self.name, *self.scheduler.room(borrower), busy=busy, shared=shared)
 
-    def submit(self, ticket: Ticket, answer: Callable[[float], None]) -> None:
+    def submit(self, ticket: QueuedCall, answer: Callable[[float], None]) -> None:
         self._answers[ticket] = answer
         self._advance().submit(ticket)
         self._settle()
 
-    def release(self, ticket: Ticket) -> None:
+    def release(self, ticket: QueuedCall) -> None:
         self._answers.pop(ticket, None)
         self._running.pop(ticket, None)
         self._advance().release(ticket)

@@ -11,16 +11,16 @@ from spectre.gateway.simulation.clock import Clock
 from spectre.gateway.simulation.engine import Engine, Told
 from spectre.gateway.simulation.tail import Tail
 from spectre.gateway.speculation.controller import Controller
-from spectre.gateway.speculation.lending.scheduler import Ticket
+from spectre.gateway.speculation.lending.scheduler import QueuedCall
 from spectre.gateway.speculation.messages import (
     Call,
     Cancel,
     Drafted,
     Dropped,
     Event,
-    Offer,
     Send,
     Settings,
+    TailCapacity,
     TailsChanged,
 )
 from spectre.gateway.speculation.planner import Planner
@@ -55,8 +55,8 @@ class Target:
         planner = Planner(settings)
         planner.set_widths(profile.widths)
         self._controller = Controller(planner, VOCAB_SIZE)
-        self._offers: tuple[Offer, ...] = ()
-        self._calls: dict[int, tuple[Tail, Ticket]] = {}
+        self._offers: tuple[TailCapacity, ...] = ()
+        self._calls: dict[int, tuple[Tail, QueuedCall]] = {}
         self._stepping = False
         for tail in tails:
             tail.scheduler.demand(self, streams)
@@ -131,12 +131,14 @@ class Target:
         if running := self._calls.pop(number, None):
             running[0].release(running[1])
 
-    def _drafted(self, call: Call, ticket: Ticket, seconds: float) -> None:
+    def _drafted(self, call: Call, ticket: QueuedCall, seconds: float) -> None:
         del self._calls[call.call]
-        streams, confides = self._engine.streams, self._profile.confidences and not call.brief
+        streams, confides = self._engine.streams, self._profile.confidences
         replies = {
-            ask.sequence: stream.answer.draft(ask, min(ask.count, ticket.steps), confides)
-            for ask in call.asks
+            ask.sequence: stream.answer.draft(
+                ask, min(ask.count, ticket.steps), confides and not ask.brief
+            )
+            for ask in call.requests
             if (stream := streams.get(ask.sequence))
         }
         self._handle(Drafted(call.call, replies, seconds))

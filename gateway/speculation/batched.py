@@ -12,17 +12,17 @@ from dataclasses import dataclass
 
 from spectre.engine_patches.protocol import Commit, Draft, Step
 from spectre.gateway.speculation import rejections
+from spectre.gateway.speculation.drafts import DraftRequest
 from spectre.gateway.speculation.lookahead import PROBE_TOKENS
 from spectre.gateway.speculation.messages import (
     MAX_PREFILLS,
-    Ask,
     Call,
     Cancel,
     Command,
     Drafted,
-    Offer,
+    DraftStats,
     Send,
-    Tally,
+    TailCapacity,
 )
 from spectre.gateway.speculation.planner import Planner
 from spectre.gateway.speculation.records import PROBATION
@@ -80,7 +80,7 @@ class Crowd:
             track.lookup.skip(track.output[len(track.lookup.output) :])
         track.step_begins()
 
-    def commit(self, commits: Iterable[Commit], others: list[Commit]) -> list[Tally]:
+    def commit(self, commits: Iterable[Commit], others: list[Commit]) -> list[DraftStats]:
         """Those that are not about its members go to `others`."""
         members, due = self.members, self._due
         scores: defaultdict[str | None, _Score] = defaultdict(_Score)
@@ -114,7 +114,9 @@ class Crowd:
         for tail, score in scores.items():
             if tail:
                 self._planner.tail(tail).acceptance.observe_many(score.right, score.wrong)
-                tallies.append(Tally(tail, score.offered, score.accepted, rollbacks=score.wrong))
+                tallies.append(
+                    DraftStats(tail, score.offered, score.accepted, rollbacks=score.wrong)
+                )
         return tallies
 
     def step_ended(self, step: Step) -> Iterator[Cancel]:
@@ -129,30 +131,30 @@ class Crowd:
             if not call.warm:
                 continue
             if step.waited >= 0.8 * min(
-                planner.patience(call.tail, len(call.asks)), LEAST_WAIT_CAP
+                planner.patience(call.tail, len(call.requests)), LEAST_WAIT_CAP
             ):
                 record.probation = PROBATION
-            longest = max(ask.count for ask in call.asks)
+            longest = max(ask.count for ask in call.requests)
             if pending.steps > 2 + longest:  # the answers have passed all that it could bring
                 self._finish(number)
                 if pending.timed:
                     seconds = max(pending.steps * planner.usual_step, call.seconds)
-                    record.gave_up(len(call.asks), longest, seconds)
+                    record.gave_up(len(call.requests), longest, seconds)
                 yield Cancel(number, late=True)
 
-    def answered(self, drafted: Drafted, offers: Mapping[str, Offer]) -> list[Tally]:
+    def answered(self, drafted: Drafted, offers: Mapping[str, TailCapacity]) -> list[DraftStats]:
         pending, planner = self.pending.pop(drafted.call), self._planner
-        call, replies, drafts = pending.call, drafted.replies, self._drafts
+        call, replies, drafts = pending.call, drafted.results, self._drafts
         wait, limit = self._patience(call.tail, offers), planner.limit
         vocab_size, late, longest, reading = self._vocab_size, 0, 0, False
-        for track, ask in zip(pending.tracks, call.asks, strict=True):
+        for track, ask in zip(pending.tracks, call.requests, strict=True):
             if track.call != call.call:
                 continue
             track.call, track.group, track.pause = None, 0, 0
             reply = replies.get(ask.sequence)
             tokens = reply.tokens[: ask.count] if reply else ()
             if not tokens or min(tokens) < 0 or max(tokens) >= vocab_size:
-                track.reading = bool(reply and reply.reading)
+                track.reading = bool(reply and reply.prefilling)
                 track.warm &= not track.reading
                 track.stumped = track.empty_reply = not track.reading
                 reading |= track.reading
@@ -178,8 +180,8 @@ class Crowd:
         if pending.timed and longest and not reading:
             if not pending.steps:
                 self._awaited = max(self._awaited, drafted.seconds)
-            planner.tail(call.tail).answered(len(call.asks), longest, drafted.seconds)
-        return [Tally(call.tail, late=late)] if late else []
+            planner.tail(call.tail).answered(len(call.requests), longest, drafted.seconds)
+        return [DraftStats(call.tail, late=late)] if late else []
 
     def failed(self, call: int, rejected: bool) -> None:
         rejections.failed(self.pending[call].call, self._finish(call), rejected)
@@ -187,13 +189,15 @@ class Crowd:
     def dropped(self, call: int) -> None:
         self._finish(call)
 
-    def round(self, offers: Mapping[str, Offer], everyone: bool) -> list[Command]:
+    def round(self, offers: Mapping[str, TailCapacity], everyone: bool) -> list[Command]:
         """`everyone`: the offers have changed, and with them who may be waited for."""
         due, self._due = self._due, []
         drafts, self._drafts = self._drafts, []
         plan, members = self._planner.plan, self.members
         waits = {tail: self._patience(tail, offers) for tail in self.seated}
-        groups: defaultdict[tuple[str, bool, int], list[tuple[Track, Ask]]] = defaultdict(list)
+        groups: defaultdict[tuple[str, bool, int], list[tuple[Track, DraftRequest]]] = defaultdict(
+            list
+        )
         for track in members.values() if everyone else due:
             sequence, tail = track.sequence, track.tail
             if sequence not in members or tail is None:
@@ -219,7 +223,7 @@ class Crowd:
             if count > 0:
                 track.call = 0  # until its call has a number
                 continuation = output + array("q", ahead) if ahead else output[:]
-                ask = Ask(sequence, continuation, count, len(output))
+                ask = DraftRequest(sequence, continuation, count, len(output), brief=True)
                 groups[tail, track.warm, track.group].append((track, ask))
         commands: list[Command] = [Send(tuple(drafts))] if drafts else []
         for (tail, warm, _), group in sorted(groups.items(), key=lambda item: not item[0][1]):
@@ -234,7 +238,9 @@ class Crowd:
     def _prefills(self, tail: str) -> int:
         return sum(p.call.tail == tail and not p.call.warm for p in self.pending.values())
 
-    def _call(self, tail: str, warm: bool, group: list[tuple[Track, Ask]], busy: bool) -> Call:
+    def _call(
+        self, tail: str, warm: bool, group: list[tuple[Track, DraftRequest]], busy: bool
+    ) -> Call:
         number, record = next(self._numbers), self._planner.tail(tail)
         tracks, asks = zip(*group, strict=True)
         for track in tracks:
@@ -242,11 +248,11 @@ class Crowd:
         count = max([ask.count for ask in asks])
         gain = len(asks) * count * record.usual_acceptance ** (count / 2)
         seconds, worth = record.time.predict(len(asks), count), gain * self._planner.usual_step
-        call = Call(number, tail, asks, warm, seconds, worth, brief=True)
+        call = Call(number, tail, asks, warm, seconds, worth)
         self.pending[number] = _Pending(call, list(tracks), warm and not busy)
         return call
 
-    def _patience(self, tail: str, offers: Mapping[str, Offer]) -> float:
+    def _patience(self, tail: str, offers: Mapping[str, TailCapacity]) -> float:
         offer = offers.get(tail)
         return self._planner.wait_for(offer, self.seated[tail]) if offer else 0.0
 

@@ -7,8 +7,9 @@ from itertools import takewhile
 from msgspec.structs import replace
 
 from spectre.gateway.speculation import rejections
+from spectre.gateway.speculation.drafts import DraftRequest, DraftResult
 from spectre.gateway.speculation.lookahead import Want
-from spectre.gateway.speculation.messages import Ask, Call, Cancel, Drafted, Reply, Tally
+from spectre.gateway.speculation.messages import Call, Cancel, Drafted, DraftStats
 from spectre.gateway.speculation.planner import Planner
 from spectre.gateway.speculation.sequence import Track, rest_of
 
@@ -45,7 +46,7 @@ class Calls:
         for track, want in wants:
             track.call, track.reading, track.asked = number, not warm, warm
             continuation = (*track.output, *(hint.token for hint in want.stem))
-            asks.append(Ask(track.sequence, continuation, want.length, len(track.output)))
+            asks.append(DraftRequest(track.sequence, continuation, want.length, len(track.output)))
             gain += want.chance * want.length * record.acceptance_for(track) ** (want.length / 2)
         seconds = record.time.predict(len(asks), max(ask.count for ask in asks))
         worth = gain * self._planner.usual_step
@@ -57,24 +58,28 @@ class Calls:
     def prefills(self, tail: str) -> int:
         return sum(p.call.tail == tail and not p.call.warm for p in self.pending.values())
 
-    def answered(self, drafted: Drafted) -> Iterator[Tally]:
+    def answered(self, drafted: Drafted) -> Iterator[DraftStats]:
         if (pending := self.pending.get(drafted.call)) is None:
             return
-        tail, asks = pending.call.tail, pending.call.asks
-        replies = drafted.replies.values()
-        if pending.timed and any(r.tokens for r in replies) and not any(r.reading for r in replies):
+        tail, asks = pending.call.tail, pending.call.requests
+        replies = drafted.results.values()
+        if (
+            pending.timed
+            and any(r.tokens for r in replies)
+            and not any(r.prefilling for r in replies)
+        ):
             longest = max(ask.count for ask in asks)
             self._planner.tail(tail).answered(len(asks), longest, drafted.seconds)
         for part in self._finish(drafted.call):
-            track, reply = part.track, drafted.replies.get(part.track.sequence, Reply(()))
+            track, reply = part.track, drafted.results.get(part.track.sequence, DraftResult(()))
             track.group, track.pause, track.empty_reply = 0, 0, False
             if track.tail == tail:
-                track.warm = not reply.reading and (track.warm or bool(reply.tokens))
-                track.reading = reply.reading
-            if not reply.reading:
+                track.warm = not reply.prefilling and (track.warm or bool(reply.tokens))
+                track.reading = reply.prefilling
+            if not reply.prefilling:
                 track.spent += drafted.seconds if pending.call.warm else 0.0
                 if late := self._take(part, tail, reply):
-                    yield Tally(tail, late=late)
+                    yield DraftStats(tail, late=late)
 
     def failed(self, call: int, rejected: bool) -> None:
         if pending := self.pending.get(call):
@@ -90,7 +95,7 @@ class Calls:
             if pending.call.warm and pending.steps > 2 and self._is_useless(number):
                 self._finish(number)
                 if pending.timed:  # it would have taken longer still
-                    asks, seconds = pending.call.asks, 3 * self._planner.usual_step
+                    asks, seconds = pending.call.requests, 3 * self._planner.usual_step
                     longest = max(ask.count for ask in asks)
                     record = self._planner.tail(pending.call.tail)
                     record.gave_up(len(asks), longest, max(seconds, pending.call.seconds))
@@ -113,7 +118,7 @@ class Calls:
             part.track.call = None
         return parts
 
-    def _take(self, part: _Part, tail: str, reply: Reply) -> int:
+    def _take(self, part: _Part, tail: str, reply: DraftResult) -> int:
         """Returns how many of its tokens came after their step."""
         track, want, record = part.track, part.want, self._planner.tail(tail)
         since = track.output[part.position :]

@@ -18,14 +18,14 @@ from spectre.gateway.speculation.messages import (
     Cancel,
     Command,
     Drafted,
+    DraftStats,
     Dropped,
     Event,
-    Offer,
     Owned,
     Predicted,
     Send,
+    TailCapacity,
     TailsChanged,
-    Tally,
 )
 from spectre.gateway.speculation.placement import SETTLE_ROUNDS, place
 from spectre.gateway.speculation.planner import Planner
@@ -54,7 +54,7 @@ class Controller:
         self._unplaced = 0  # steps since the crowd was last placed
         self._planner = planner
         planner.proposer.vocab_size = vocab_size
-        self._offers: dict[str, Offer] = {}
+        self._offers: dict[str, TailCapacity] = {}
         self._owner: tuple[int, Hashable] | None = None
         self._answered_at_once = False  # the target's wait for the running step was a round trip
 
@@ -188,7 +188,7 @@ class Controller:
         elif stepped:  # a prefill: the next step's batch is larger
             running = [track for track in self._tended.values() if track.output]
             self._planner.replan(running, (), self.crowd.seated)
-        yield from (Tally(source, **count) for source, count in counts.items())
+        yield from (DraftStats(source, **count) for source, count in counts.items())
 
     def _commit(self, track: Track, commit: Commit, counts: dict[str, Counter[str]]) -> None:
         # A draft may have reached the engine a step sooner or later than we think.

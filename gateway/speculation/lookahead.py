@@ -5,7 +5,7 @@ from math import prod
 from typing import NamedTuple
 
 from spectre.engine_patches.protocol import MAX_DRAFT_TOKENS
-from spectre.gateway.speculation.messages import Offer
+from spectre.gateway.speculation.messages import TailCapacity
 from spectre.gateway.speculation.planner import Planner
 from spectre.gateway.speculation.policy import profits
 from spectre.gateway.speculation.sequence import Hint, Track
@@ -45,7 +45,9 @@ def while_waiting(track: Track, planner: Planner) -> Want | None:
     return Want(stem, min(1 + net.index(max(net)), piece))
 
 
-def while_stepping(track: Track, offer: Offer, planner: Planner, sequences: int) -> Want | None:
+def while_stepping(
+    track: Track, offer: TailCapacity, planner: Planner, sequences: int
+) -> Want | None:
     """Tokens for after the step that is running."""
     plan, stem, verified = planner.plan, track.firm(), len(track.verifying or ())
     if not plan.length:

@@ -6,7 +6,8 @@ from typing import Literal
 from msgspec import Struct
 
 from spectre.engine_patches.protocol import Closed, Draft, Opened, Verdict
-from spectre.gateway.speculation.lending.scheduler import Ticket
+from spectre.gateway.speculation.drafts import DraftRequest, DraftResult
+from spectre.gateway.speculation.lending.scheduler import QueuedCall
 
 Mode = Literal["auto", "hybrid", "ordinary", "parallel"]
 
@@ -21,18 +22,9 @@ class Settings(Struct, frozen=True):
     lookup: bool = True  # counts only in `auto`
 
 
-class Reply(Struct, frozen=True):
-    """A tail's answer for one sequence."""
-
-    tokens: tuple[int, ...]
-    confidences: tuple[float, ...] = ()  # the probability that it gave each
-    runners_up: tuple[tuple[int, float], ...] = ()  # its second choices, likewise
-    reading: bool = False  # it has more of the prompt to read first
-
-
 class Drafted(Struct, frozen=True):
     call: int
-    replies: dict[int, Reply]  # by sequence
+    results: dict[int, DraftResult]  # by sequence
     seconds: float  # without the time in the draft scheduler's queue
 
 
@@ -47,11 +39,11 @@ class Dropped(Struct, frozen=True):
     call: int
 
 
-class Offer(Struct, frozen=True):
+class TailCapacity(Struct, frozen=True):
     """What a tail's draft scheduler lets this target have."""
 
     tail: str
-    seats: int = MAX_SEQUENCES  # sequences that may keep their prefix there
+    max_sequences: int = MAX_SEQUENCES  # that may keep their prefix there
     tokens: int = 1 << 40  # in all of those
     window: int = 1 << 40  # the most that one of them takes
     busy: bool = False  # calls may be held back, so the target should not wait for one
@@ -62,7 +54,7 @@ class Offer(Struct, frozen=True):
 class TailsChanged(Struct, frozen=True):
     """The tails that can draft now."""
 
-    offers: tuple[Offer, ...]
+    offers: tuple[TailCapacity, ...]
 
 
 class Predicted(Struct, frozen=True):
@@ -79,26 +71,18 @@ class Owned(Struct, frozen=True):
     tenant: Hashable
 
 
-class Ask(Struct, frozen=True):
-    sequence: int
-    continuation: Sequence[int]  # the answer so far, then the guess so far
-    count: int
-    settled: int = 0  # so many of its first tokens will never change
-
-
 class Call(Struct, frozen=True):
     call: int
     tail: str
-    asks: tuple[Ask, ...]
+    requests: tuple[DraftRequest, ...]
     warm: bool = True  # False: the tail has yet to read these prompts
     seconds: float = 0.0  # expected
     worth: float = 0.0  # the target's seconds that it is expected to save
-    brief: bool = False  # confidences and second choices would not be read
 
-    def ticket(self, borrower: Hashable) -> Ticket:
-        steps = max([ask.count for ask in self.asks])
+    def ticket(self, borrower: Hashable) -> QueuedCall:
+        steps = max([request.count for request in self.requests])
         seconds = self.seconds if self.warm and self.seconds else READING_SECONDS
-        return Ticket(borrower, len(self.asks), steps, seconds, self.worth, not self.warm)
+        return QueuedCall(borrower, len(self.requests), steps, seconds, self.worth, not self.warm)
 
 
 class Cancel(Struct, frozen=True):
@@ -110,7 +94,7 @@ class Send(Struct, frozen=True):
     drafts: tuple[Draft, ...]
 
 
-class Tally(Struct, frozen=True):
+class DraftStats(Struct, frozen=True):
     """Counts for the metrics, about one source's guesses."""
 
     source: str
@@ -123,4 +107,4 @@ class Tally(Struct, frozen=True):
 Event = (
     Opened | Verdict | Closed | Drafted | CallFailed | Dropped | TailsChanged | Predicted | Owned
 )
-Command = Call | Cancel | Send | Tally
+Command = Call | Cancel | Send | DraftStats

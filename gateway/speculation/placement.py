@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterable
 from zlib import crc32
 
-from spectre.gateway.speculation.messages import Offer
+from spectre.gateway.speculation.messages import TailCapacity
 from spectre.gateway.speculation.planner import Planner
 from spectre.gateway.speculation.sequence import Track
 
@@ -18,24 +18,24 @@ ALIKE = 0.93  # tails this close to the best share its load
 BUSY_SHARE = 0.25  # of a tail's yield, while its own users have it
 
 
-def place(tracks: Iterable[Track], offers: dict[str, Offer], planner: Planner) -> None:
+def place(tracks: Iterable[Track], offers: dict[str, TailCapacity], planner: Planner) -> None:
     """Older sequences come first, and keep their seats."""
     seats, tokens = Counter[str](), Counter[str]()
     gains: dict[tuple[str, int, float], float] = {}  # most sequences of a large batch share theirs
 
-    def size(track: Track, offer: Offer) -> int:
+    def size(track: Track, offer: TailCapacity) -> int:
         return min(track.prompt_tokens + len(track.output), offer.window)
 
-    def fits(track: Track, offer: Offer) -> bool:
-        if track.is_barred(offer.tail) or seats[offer.tail] >= offer.seats:
+    def fits(track: Track, offer: TailCapacity) -> bool:
+        if track.is_barred(offer.tail) or seats[offer.tail] >= offer.max_sequences:
             return False
         return not seats[offer.tail] or tokens[offer.tail] + size(track, offer) <= offer.tokens
 
-    def seat(track: Track, offer: Offer, sign: int = 1) -> None:
+    def seat(track: Track, offer: TailCapacity, sign: int = 1) -> None:
         seats[offer.tail] += sign
         tokens[offer.tail] += sign * size(track, offer)
 
-    def promise(track: Track, offer: Offer) -> float:
+    def promise(track: Track, offer: TailCapacity) -> float:
         sequences = 1 + seats[offer.tail]
         key = offer.tail, sequences, planner.tail(offer.tail).acceptance_for(track)
         if key not in gains:
@@ -68,7 +68,7 @@ def place(tracks: Iterable[Track], offers: dict[str, Offer], planner: Planner) -
             seat(track, home)
 
 
-def _draw(track: Track, offer: Offer) -> int:
+def _draw(track: Track, offer: TailCapacity) -> int:
     """Brings a conversation's next turn to the replica that had the last."""
     return hash((crc32(offer.tail.encode()), track.affinity))
 

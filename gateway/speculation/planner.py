@@ -8,7 +8,7 @@ from spectre.engine_patches.protocol import MAX_DRAFT_TOKENS, Commit, Step
 from spectre.gateway.speculation import policy
 from spectre.gateway.speculation.estimates import StepTime
 from spectre.gateway.speculation.history import History
-from spectre.gateway.speculation.messages import Offer, Settings
+from spectre.gateway.speculation.messages import Settings, TailCapacity
 from spectre.gateway.speculation.profile import CallTime, Profile
 from spectre.gateway.speculation.proposer import Proposer
 from spectre.gateway.speculation.records import FIRST_ACCEPTANCE, TailRecord
@@ -175,7 +175,7 @@ class Planner:
             for at in range(len(chances))
         )
 
-    def wait_for(self, offer: Offer, sequences: int) -> float:
+    def wait_for(self, offer: TailCapacity, sequences: int) -> float:
         """How long the target should wait for this tail now."""
         if not self.plan.wait or offer.busy:
             return 0.0

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from spectre.gateway.speculation.calibration import Chances
+from spectre.gateway.speculation.drafts import DraftResult
 from spectre.gateway.speculation.estimates import LONG_MEMORY, Acceptance
 from spectre.gateway.speculation.lookup import Match
-from spectre.gateway.speculation.messages import Reply
 from spectre.gateway.speculation.records import TailRecord
 from spectre.gateway.speculation.sequence import LOOKUP, Hint, Track, judge, rest_of
 
@@ -54,7 +54,12 @@ class Proposer:
         return line
 
     def weave(
-        self, track: Track, tail: TailRecord, stem: list[Hint], reply: Reply, passed: Sequence[int]
+        self,
+        track: Track,
+        tail: TailRecord,
+        stem: list[Hint],
+        reply: DraftResult,
+        passed: Sequence[int],
     ) -> list[Hint]:
         """The stem and the reply after it, less the tokens that the target has `passed`."""
         choices = self._choices(track, tail, reply)
@@ -84,7 +89,7 @@ class Proposer:
             rival.match = lookup.after(match, [*(hint.token for hint in stem), rival.token])
         return [*stem, rival]
 
-    def _choices(self, track: Track, tail: TailRecord, reply: Reply) -> list[Hint]:
+    def _choices(self, track: Track, tail: TailRecord, reply: DraftResult) -> list[Hint]:
         chances, count = tail.chances[track.sampled], len(reply.tokens)
         overall = tail.acceptance, track.acceptance.setdefault(tail.name, Acceptance(memory=32))
         confidences = reply.confidences[:count]

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Literal
 
-from spectre.gateway.speculation.messages import Offer
+from spectre.gateway.speculation.messages import TailCapacity
 from spectre.gateway.speculation.planner import Planner
 from spectre.gateway.speculation.sequence import Track
 
@@ -27,7 +27,9 @@ Reason = Literal[
 RECENT_TOKENS = 16  # a sequence has drafts if one was verified within so many tokens
 
 
-def why_no_drafts(track: Track, offers: Mapping[str, Offer], planner: Planner) -> Reason | None:
+def why_no_drafts(
+    track: Track, offers: Mapping[str, TailCapacity], planner: Planner
+) -> Reason | None:
     """None if it has drafts, or if nothing keeps its first one from coming."""
     recent = len(track.output) - (track.verified_at or 0) <= RECENT_TOKENS
     if recent and track.verified_at is not None:

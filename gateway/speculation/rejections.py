@@ -14,7 +14,7 @@ FIRST_PAUSE, LAST_PAUSE = 8, 512  # tokens of its answer, doubling with each rej
 
 def failed(call: Call, tracks: Sequence[Track], rejected: bool) -> None:
     """`tracks`: those of the call's sequences that are still open."""
-    alone = len(call.asks) == 1
+    alone = len(call.requests) == 1
     for at, track in enumerate(tracks):
         track.stumped = alone or not rejected
         if rejected:

@@ -10,7 +10,7 @@ from spectre.gateway.config.schema import Compression
 from spectre.gateway.drafters import compressor as compressor_module
 from spectre.gateway.drafters.compressed import SHOWN_TOKENS, Compressed, Compressor, Pace
 from spectre.gateway.drafters.prompt_budget import allowance
-from spectre.gateway.engines.base import Guess, Request
+from spectre.gateway.speculation.drafts import DraftRequest, DraftResult
 from tests.compression.prompts import ANSWER, LEXICON, VOCABULARY, decode, haystack
 from tests.compression.test_lingua import cued
 
@@ -32,8 +32,8 @@ class Recorder:
         self.versions.pop(stream, None)
 
     async def draft(self, requests):
-        assert all(request.stream in self.versions for request in requests)
-        return [Guess((request.stream,)) for request in requests]
+        assert all(request.sequence in self.versions for request in requests)
+        return [DraftResult((request.sequence,)) for request in requests]
 
 
 @pytest.fixture
@@ -98,10 +98,10 @@ async def test_a_prompt_that_is_being_shortened_holds_up_no_other(stack):
     drafter, versions = stack(keep=0.1)
     drafter.open(1, haystack(), None)
     drafter.open(2, [5, 6], None)
-    both = [Request(1, (), 4), Request(2, (), 4)]
-    assert await drafter.draft(both) == [Guess((), reading=True), Guess((2,))]
+    both = [DraftRequest(1, (), 4), DraftRequest(2, (), 4)]
+    assert await drafter.draft(both) == [DraftResult((), prefilling=True), DraftResult((2,))]
     await drafter.draft(both[:1])
-    assert await drafter.draft(both) == [Guess((1,)), Guess((2,))]
+    assert await drafter.draft(both) == [DraftResult((1,)), DraftResult((2,))]
     assert ANSWER in decode(versions[1][0]) and len(versions[1][0]) <= len(haystack()) // 10
     assert versions[2] == [[5, 6]]
 
@@ -110,14 +110,14 @@ async def test_a_stream_may_be_closed_or_replaced_meanwhile(stack):
     drafter, versions = stack(keep=0.1)
     for stream in (1, 2):
         drafter.open(stream, haystack(), None)
-    waiting = asyncio.create_task(drafter.draft([Request(1, (), 4)]))
+    waiting = asyncio.create_task(drafter.draft([DraftRequest(1, (), 4)]))
     await asyncio.sleep(0)
     drafter.close(1)
     drafter.open(2, [5], None)
     assert (await waiting)[0].tokens == ()
     await settled()
     assert versions == {2: [[5]]}
-    assert await drafter.draft([Request(1, (), 4)]) == [Guess(())]
+    assert await drafter.draft([DraftRequest(1, (), 4)]) == [DraftResult(())]
 
 
 async def test_with_no_vocabulary_the_cut_is_by_position(stack):

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from spectre.gateway.drafters.chunked_prefill import OPENED_AT_ONCE, ChunkedPrefill, Reading
 from spectre.gateway.drafters.windowed import Windowed
-from spectre.gateway.engines.base import Guess, Request
+from spectre.gateway.speculation.drafts import DraftRequest, DraftResult
 
 
 class Recorder:
@@ -25,8 +25,8 @@ class Recorder:
         del self.prompts[stream]
 
     async def draft(self, requests):
-        self.calls += [([*self.prompts[r.stream], *r.continuation], r.count) for r in requests]
-        return [Guess((7,) * r.count) for r in requests]
+        self.calls += [([*self.prompts[r.sequence], *r.continuation], r.count) for r in requests]
+        return [DraftResult((7,) * r.count) for r in requests]
 
 
 @settings(derandomize=True, deadline=None, max_examples=40)
@@ -38,7 +38,7 @@ def test_a_growing_answer_always_fits_the_window_and_mostly_keeps_its_prefix(win
 
     async def answer():
         for end in range(length, length + 400):
-            await drafter.draft([Request(1, range(length, end), 4)])
+            await drafter.draft([DraftRequest(1, range(length, end), 4)])
 
     asyncio.run(answer())
     contexts = [context for context, _ in inner.calls]
@@ -60,7 +60,7 @@ async def read(drafter, inner, stream, prompt, salt=None):
     """The length of each context until the first draft."""
     inner.calls.clear()
     drafter.open(stream, prompt, salt)
-    while (guess := (await drafter.draft([Request(stream, [5], 3)]))[0]).reading:
+    while (guess := (await drafter.draft([DraftRequest(stream, [5], 3)]))[0]).prefilling:
         assert not guess.tokens
     assert (guess.tokens, inner.calls[-1][0]) == ((7, 7, 7), [*prompt, 5])
     return [len(context) for context, _ in inner.calls]
@@ -89,8 +89,8 @@ async def test_new_prompts_share_one_slice_and_hold_up_no_draft():
     for stream in (2, 3):
         drafter.open(stream, range(stream, 300), None)
     inner.calls.clear()
-    guesses = await drafter.draft([Request(stream, [], 2) for stream in (2, 3, 1)])
-    assert [guess.reading for guess in guesses] == [True, True, False]
+    guesses = await drafter.draft([DraftRequest(stream, [], 2) for stream in (2, 3, 1)])
+    assert [guess.prefilling for guess in guesses] == [True, True, False]
     assert [len(context) for context, _ in inner.calls] == [100, 10]
 
 
@@ -100,8 +100,8 @@ async def test_further_samples_of_a_prompt_are_not_read_again_nor_all_opened_at_
         drafter.open(stream, range(OPENED_AT_ONCE // 2), None)
     unread = []
     while unread[-1:] != [0]:
-        guesses = await drafter.draft([Request(stream, [], 2) for stream in range(4)])
-        unread.append(sum(guess.reading for guess in guesses))
+        guesses = await drafter.draft([DraftRequest(stream, [], 2) for stream in range(4)])
+        unread.append(sum(guess.prefilling for guess in guesses))
     assert unread[-4:] == [4, 3, 1, 0]
 
 

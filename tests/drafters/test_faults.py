@@ -6,7 +6,8 @@ import pytest
 from aiohttp import web
 
 from spectre.gateway.engines import http
-from spectre.gateway.engines.base import DrafterError, DraftRejected, Guess, Load, Request
+from spectre.gateway.engines.base import DrafterError, DraftRejected, Load
+from spectre.gateway.speculation.drafts import DraftRequest, DraftResult
 from tests.drafters.tail import BY_ID, KINDS, Tail
 
 SECRET = "a private prompt"
@@ -15,7 +16,7 @@ SECRET = "a private prompt"
 async def draft(engine, count=2):
     drafter = engine.drafter()
     drafter.open(1, [5, 100, 6], None)
-    return (await drafter.draft([Request(1, [1 << 30, 99], count)]))[0]
+    return (await drafter.draft([DraftRequest(1, [1 << 30, 99], count)]))[0]
 
 
 def sending(body, status=200):
@@ -111,11 +112,12 @@ async def test_a_guess_is_cut_at_its_count_and_at_an_id_that_is_none(kind):
         drafter = engine.drafter()
         drafter.open(1, [5], None)
         for tail.ids, kept in ([7] * 999, (7, 7, 7)), ([7, 100, 8], (7,)), ([-1, 7], ()), ([], ()):
-            assert await drafter.draft([Request(1, [], 3)]) == [Guess(kept)]
+            (result,) = await drafter.draft([DraftRequest(1, [], 3)])
+            assert (result.tokens, result.confidences, result.prefilling) == (kept, (), False)
         for tail.count in (-5, 1 << 60):
-            assert (await drafter.draft([Request(1, [], 3)]))[0].usage.prompt == 0
+            assert (await drafter.draft([DraftRequest(1, [], 3)]))[0].usage.prompt == 0
         drafter.close(1)
-        assert await drafter.draft([Request(1, [], 3)]) == [Guess(())]
+        assert await drafter.draft([DraftRequest(1, [], 3)]) == [DraftResult(())]
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -128,7 +130,7 @@ async def test_a_text_that_is_too_long_is_cut(kind):
 @pytest.mark.parametrize("kind", BY_ID)
 async def test_ids_past_the_tails_vocabulary_never_reach_it(kind):
     async with Tail(kind) as tail:
-        assert await draft(await tail.engine()) == Guess((7,))
+        assert (await draft(await tail.engine())).tokens == (7,)
         (body,) = tail.calls
         assert (body.get("prompt") or body["input_ids"][0]) == [5, 6, 99]
 
@@ -140,7 +142,7 @@ async def test_a_kept_connection_that_closes_costs_no_call():
 
     async with Tail("llama.cpp") as tail:
         tail.fault = once
-        assert await draft(await tail.engine()) == Guess((7,))
+        assert (await draft(await tail.engine())).tokens == (7,)
 
 
 async def test_one_failure_cancels_the_rest_of_the_call():
@@ -159,7 +161,7 @@ async def test_one_failure_cancels_the_rest_of_the_call():
         for stream in (1, 2):
             drafter.open(stream, [5], None)
         with pytest.raises(DrafterError, match="503"):
-            await drafter.draft([Request(1, [], 1), Request(2, [], 1)])
+            await drafter.draft([DraftRequest(1, [], 1), DraftRequest(2, [], 1)])
         await asyncio.wait_for(cancelled.wait(), 20)
 
 

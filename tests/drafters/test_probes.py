@@ -12,12 +12,13 @@ from aiohttp import web
 from spectre.engine_patches import draft_protocol as wire
 from spectre.engine_patches.protocol import LINK_KEY_VARIABLE
 from spectre.gateway.engines import vocab_size
-from spectre.gateway.engines.base import DrafterError, DraftRejected, Request
+from spectre.gateway.engines.base import DrafterError, DraftRejected
 from spectre.gateway.engines.endpoint import Endpoint
 from spectre.gateway.engines.sglang_settings import hazards
 from spectre.gateway.runtime import tail_replica
 from spectre.gateway.runtime.metrics import DraftMetrics
 from spectre.gateway.runtime.tail_queue import TailQueue
+from spectre.gateway.speculation.drafts import DraftRequest
 from spectre.gateway.tools.demo.launch import TAIL_FLAGS
 from tests.drafters.tail import KINDS, Tail
 from tests.proxy.scripted import until
@@ -276,7 +277,7 @@ async def test_only_ids_with_a_text_and_an_embedding_are_sent(kind, embedding, v
         assert (engine.facts.vocab_size, engine.facts.hazards) == (valid, ())
         drafter = engine.drafter()
         drafter.open(1, [valid, valid - 1], None)
-        await drafter.draft([Request(1, [valid, 3, valid], 2, settled=1)])
+        await drafter.draft([DraftRequest(1, [valid, 3, valid], 2, settled=1)])
         await engine.complete("text", 2, None)
     by_id, by_text = (
         body.get("prompt") or (body.get("input_ids") or body["text"])[0] for body in tail.calls

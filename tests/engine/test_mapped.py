@@ -8,9 +8,9 @@ import aiohttp
 import pytest
 
 from spectre.gateway.drafters.mapped import Mapped
-from spectre.gateway.engines.base import Request
 from spectre.gateway.engines.endpoint import Endpoint
 from spectre.gateway.engines.probe import probe
+from spectre.gateway.speculation.drafts import DraftRequest
 from spectre.gateway.vocabulary.load import load_vocabulary
 from tests.engine.servers import SMALL, Engine, Gateway, snapshot, until
 
@@ -70,7 +70,9 @@ async def test_it_drafts_the_whole_answer_only_when_its_ids_are_mapped(source, s
         drafts = []
         for drafter in (Mapped(theirs.drafter(), target, tail), theirs.drafter()):
             drafter.open(0, prompt, None)
-            (guess,) = await drafter.draft([Request(0, answer[:1], len(answer) - 1, settled=1)])
+            (guess,) = await drafter.draft(
+                [DraftRequest(0, answer[:1], len(answer) - 1, settled=1)]
+            )
             drafts.append(list(guess.tokens))
         assert drafts[0] == answer[1:] != drafts[1]
 

@@ -10,9 +10,10 @@ import pytest
 
 from benchmarks.ports import free_port
 from spectre.gateway.drafters.by_text import ByText
-from spectre.gateway.engines.base import DraftRejected, Request
+from spectre.gateway.engines.base import DraftRejected
 from spectre.gateway.engines.endpoint import Endpoint
 from spectre.gateway.engines.probe import probe
+from spectre.gateway.speculation.drafts import DraftRequest
 from spectre.gateway.tools.demo.gguf import convert
 from spectre.gateway.vocabulary.load import load_vocabulary
 from tests.engine.servers import SMALL, Server, need, snapshot
@@ -83,5 +84,5 @@ async def test_it_drafts_an_answer_to_its_end_in_the_targets_ids(engine):
     drafter = ByText(engine, target)
     drafter.open(1, await target.tokenize(prompt), None)
     answer = await target.tokenize("Hello! How can I help you")
-    (guess,) = await drafter.draft([Request(1, answer, 5)])
+    (guess,) = await drafter.draft([DraftRequest(1, answer, 5)])
     assert b"".join(target.spell(guess.tokens)) == b" today?<|im_end|>"

@@ -12,9 +12,9 @@ import transformers
 
 from spectre.engine_patches import draft_protocol as wire
 from spectre.gateway.engines import sglang
-from spectre.gateway.engines.base import Request
 from spectre.gateway.engines.endpoint import Endpoint
 from spectre.gateway.engines.probe import probe
+from spectre.gateway.speculation.drafts import DraftRequest
 from spectre.gateway.tools.demo.launch import TAIL_FLAGS
 from tests.engine.miniature import families, models
 from tests.engine.servers import Engine, gpus, two_cores
@@ -62,7 +62,7 @@ async def session():
 async def guess(engine, prompt, continuation=(), count=8, settled=0):
     drafter = engine.drafter()
     drafter.open(1, prompt, None)
-    (found,) = await drafter.draft([Request(1, continuation, count, settled)])
+    (found,) = await drafter.draft([DraftRequest(1, continuation, count, settled)])
     drafter.close(1)
     return found
 
@@ -145,7 +145,7 @@ async def test_each_stream_stays_with_the_rank_that_has_read_it(model, new_log, 
             for stream, prompt in enumerate(prompts):
                 drafter.open(stream, prompt, str(changes))
             rounds = [
-                await drafter.draft([Request(stream, [9] * length, 3) for stream in range(3)])
+                await drafter.draft([DraftRequest(stream, [9] * length, 3) for stream in range(3)])
                 for length in range(4)
             ]
             for stream in range(3):

@@ -13,10 +13,11 @@ import pytest
 
 from benchmarks.ports import free_port
 from spectre.gateway.engines import openai
-from spectre.gateway.engines.base import DraftRejected, Load, Request
+from spectre.gateway.engines.base import DraftRejected, Load
 from spectre.gateway.engines.endpoint import Endpoint
 from spectre.gateway.engines.probe import probe
 from spectre.gateway.engines.sglang import SglangEngine
+from spectre.gateway.speculation.drafts import DraftRequest
 from spectre.gateway.tools.demo.gguf import convert
 from tests.engine import vllm_on_cpu
 from tests.engine.servers import SMALL, Server, need, snapshot
@@ -85,7 +86,7 @@ async def engine(tail, session):
 
 
 async def guess(drafter, stream, count, continuation=()):
-    return (await drafter.draft([Request(stream, continuation, count)]))[0]
+    return (await drafter.draft([DraftRequest(stream, continuation, count)]))[0]
 
 
 async def load_until(engine, condition, pause=0.05):
@@ -226,7 +227,7 @@ async def test_drafts_leave_llamas_users_their_slots_and_make_way(llama, session
     llama.post("/completion", own)
     for stream in range(4):
         drafter.open(stream, ids, None)
-    guesses = await drafter.draft([Request(stream, [], 2) for stream in range(4)])
+    guesses = await drafter.draft([DraftRequest(stream, [], 2) for stream in range(4)])
     assert [len(each.tokens) for each in guesses] == [2, 2, 0, 0]
     assert llama.post("/completion", own)["timings"]["cache_n"] > 0
 

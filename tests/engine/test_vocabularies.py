@@ -7,9 +7,9 @@ import pytest
 
 from spectre.gateway.drafters.by_text import ByText
 from spectre.gateway.engines import openai
-from spectre.gateway.engines.base import Request
 from spectre.gateway.engines.endpoint import Endpoint
 from spectre.gateway.engines.probe import probe
+from spectre.gateway.speculation.drafts import DraftRequest
 from spectre.gateway.vocabulary.load import load_vocabulary
 from tests.engine.servers import Engine, Gateway, snapshot
 
@@ -77,7 +77,7 @@ async def test_by_text_a_model_drafts_its_own_answer(stock, session):
     drafter, places = ByText(generic, await load_vocabulary(None, engine)), range(0, len(answer), 3)
     for place in places:
         drafter.open(place, prompt, None)
-    guesses = await drafter.draft([Request(place, answer[:place], 4) for place in places])
+    guesses = await drafter.draft([DraftRequest(place, answer[:place], 4) for place in places])
     for place, guess in zip(places, guesses, strict=True):
         expected = answer[place : place + 4]
         assert list(guess.tokens[: len(expected)]) == expected

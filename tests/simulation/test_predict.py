@@ -5,8 +5,9 @@ from spectre.gateway.simulation import predict, sweeps
 from spectre.gateway.simulation.answers import answers
 from spectre.gateway.simulation.predict import Fleet, simulate
 from spectre.gateway.simulation.sweeps import NO_GAIN, Sweeps
+from spectre.gateway.speculation.drafts import DraftRequest
 from spectre.gateway.speculation.lookup import Lookup
-from spectre.gateway.speculation.messages import Ask, Settings
+from spectre.gateway.speculation.messages import Settings
 from spectre.gateway.speculation.profile import CallTime, Profile
 from tests.speculation.world import World
 
@@ -14,7 +15,7 @@ FLAT = Profile(step_ms={1: 100}, call_ms={1: CallTime(4, 8)}, acceptance=0.75)
 
 
 def first_choice(answer, at):
-    return answer.draft(Ask(1, answer.tokens[:at], 1, at), 1, False).tokens[0]
+    return answer.draft(DraftRequest(1, answer.tokens[:at], 1, at), 1, False).tokens[0]
 
 
 def test_times_are_interpolated_and_go_on_at_the_last_slope():

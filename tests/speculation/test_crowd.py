@@ -3,7 +3,7 @@
 import pytest
 
 from spectre.gateway.speculation import controller
-from spectre.gateway.speculation.messages import Offer, Predicted, TailsChanged
+from spectre.gateway.speculation.messages import Predicted, TailCapacity, TailsChanged
 from tests.speculation.world import Script, World
 
 GPU = {"step": lambda rows: 0.025 + 1e-5 * rows, "widths": (1, 3, 5, 8), "streams": 32}
@@ -70,7 +70,7 @@ def test_the_target_does_not_wait_for_a_tail_that_is_gone():
         if len(waits) == 20:
             world._tell(TailsChanged(()))
         if len(waits) == 40:
-            world._tell(TailsChanged((Offer("tail"),)))
+            world._tell(TailsChanged((TailCapacity("tail"),)))
 
     sizes = watched(world, each_step)
     world.rate(200)

@@ -12,7 +12,7 @@ from spectre.gateway.speculation.lending.breaker import (
     Breaker,
 )
 from spectre.gateway.speculation.lending.direct_load import DirectLoadEstimator
-from spectre.gateway.speculation.lending.scheduler import DraftScheduler, Terms, Ticket
+from spectre.gateway.speculation.lending.scheduler import DraftScheduler, LendingLimits, QueuedCall
 from spectre.gateway.speculation.lending.slowdown_budget import IDLE_SECONDS
 
 TICK, TOKEN, PREFILL, ANSWER = 0.005, 0.025, 0.05, 30  # seconds, and tokens
@@ -89,7 +89,7 @@ class Tail:
                 scheduler.release(ticket)
                 del self._ends[ticket], self._tickets[borrower]
             elif ticket is None:
-                self._tickets[borrower] = Ticket(borrower, 1, 4, *self._wants[borrower])
+                self._tickets[borrower] = QueuedCall(borrower, 1, 4, *self._wants[borrower])
                 scheduler.submit(self._tickets[borrower])
         for scheduler, bypass in self.lenders:
             for ticket in scheduler.grant():
@@ -100,13 +100,13 @@ class Tail:
 
 
 def test_an_idle_tail_is_lent_whole():
-    assert Tail(Terms(), busy=0).run(10).drafting_seconds > 9
+    assert Tail(LendingLimits(), busy=0).run(10).drafting_seconds > 9
 
 
 @pytest.mark.parametrize("budget", [0.05, 0.1, 0.3])
 @pytest.mark.parametrize("busy", [0.25, 1.0])
 def test_the_budget_holds_and_is_used(budget, busy):
-    assert 1 - budget <= Tail(Terms(budget), busy).run(60).kept < 1 - budget / 2
+    assert 1 - budget <= Tail(LendingLimits(budget), busy).run(60).kept < 1 - budget / 2
 
 
 @pytest.mark.parametrize(
@@ -114,42 +114,42 @@ def test_the_budget_holds_and_is_used(budget, busy):
 )
 @pytest.mark.parametrize("busy", [0.25, 1.0])
 def test_it_holds_for_users_and_gateways_that_only_the_engine_sees(setting, busy):
-    tail = Tail(Terms(), busy, **setting).run(90)
+    tail = Tail(LendingLimits(), busy, **setting).run(90)
     assert tail.kept >= 0.9
     assert tail.drafting_seconds > 2
 
 
 @pytest.mark.parametrize(("gateways", "harm"), [(2, 1.0), (3, 0.3)])
 def test_gateways_that_cannot_see_each_others_calls_spend_it_once(gateways, harm):
-    tail = Tail(Terms(), 1.0, harm=harm, gateways=gateways)
+    tail = Tail(LendingLimits(), 1.0, harm=harm, gateways=gateways)
     tail.shows_drafts = False  # as on SGLang
     assert 0.9 <= tail.run(60).kept < 0.98
 
 
 def test_without_a_budget_the_same_users_suffer():
-    assert Tail(Terms(1.0), busy=0.5).run(30).kept < 0.5
+    assert Tail(LendingLimits(1.0), busy=0.5).run(30).kept < 0.5
 
 
 def test_drafts_that_prove_harmless_get_more_time():
-    harmful, mild = (Tail(Terms(), 1.0, harm=harm).run(90) for harm in (1.0, 0.15))
+    harmful, mild = (Tail(LendingLimits(), 1.0, harm=harm).run(90) for harm in (1.0, 0.15))
     assert mild.drafting_seconds > 3 * harmful.drafting_seconds
     assert mild.kept >= 0.9
 
 
 def test_a_budget_of_nothing_lends_only_idle_time():
-    tail = Tail(Terms(0.0), busy=0.05).run(60)
+    tail = Tail(LendingLimits(0.0), busy=0.05).run(60)
     assert sum(tail.streaks) == 0 < tail.drafting_seconds
 
 
 def test_a_first_token_waits_for_one_call_at_most():
-    tail = Tail(Terms(0.5), busy=0.5).run(60)
+    tail = Tail(LendingLimits(0.5), busy=0.5).run(60)
     assert PREFILL + 0.02 < max(tail.first_tokens) <= PREFILL + tail._wants[0, 0][0] + 2 * TICK
 
 
 @pytest.mark.parametrize("seed", range(12))
 def test_nobody_starves_whatever_the_order(seed):
     rand = random.Random(seed)
-    terms = Terms(rand.choice([0.1, 0.5, 1.0]), draft_steps=rand.choice([2, 10]))
+    terms = LendingLimits(rand.choice([0.1, 0.5, 1.0]), draft_steps=rand.choice([2, 10]))
     tail = Tail(terms, rand.choice([0.6, 1.0]), targets=4, seed=seed)
     tail.lenders[0][0].set_size(rand.choice([2, 4, None]), None)
     tail.run(60)
@@ -159,14 +159,14 @@ def test_nobody_starves_whatever_the_order(seed):
 
 
 def scheduler(slots=None, cache=None):
-    made = DraftScheduler(Terms())
+    made = DraftScheduler(LendingLimits())
     made.set_size(slots, cache)
     made.advance(100.0)
     return made
 
 
 def queued(made, *worths, **fields):
-    tickets = [Ticket(at, 1, 4, 0.05, worth, **fields) for at, worth in enumerate(worths)]
+    tickets = [QueuedCall(at, 1, 4, 0.05, worth, **fields) for at, worth in enumerate(worths)]
     for ticket in tickets:
         made.submit(ticket)
     return tickets

@@ -4,7 +4,7 @@ import pytest
 
 from spectre.engine_patches.protocol import Commit, Step, Verdict
 from spectre.gateway.speculation.controller import Controller
-from spectre.gateway.speculation.messages import CallFailed, Offer, Settings
+from spectre.gateway.speculation.messages import CallFailed, Settings, TailCapacity
 from spectre.gateway.speculation.planner import Planner
 from tests.speculation.test_controller import drafted, offers, opened, start, verdict
 from tests.speculation.world import Script, World
@@ -23,8 +23,8 @@ def step(position, max_width=0):
         ([drafted(1, 100)], "no_guess"),
         ([CallFailed(1, rejected=True)], "rejected"),
         ([offers()], "no_drafter"),
-        ([offers(Offer("a", seats=0))], "no_seat"),
-        ([offers(Offer("a", busy=True))], "tail_busy"),
+        ([offers(TailCapacity("a", max_sequences=0))], "no_seat"),
+        ([offers(TailCapacity("a", busy=True))], "tail_busy"),
         ([step(0, max_width=1)], "batch_too_large"),
         ([drafted(1, 10), verdict(0, *range(20))], "late"),
         ([drafted(1, 10), verdict(0, *range(20)), verdict(20, 5, verified=1)], None),

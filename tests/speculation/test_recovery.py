@@ -25,7 +25,7 @@ class Picky(World):
 
     def _draft(self, call):
         self.calls += 1
-        if not self.rejects(self, [ask.sequence for ask in call.asks]):
+        if not self.rejects(self, [ask.sequence for ask in call.requests]):
             return super()._draft(call)
         self.rejected += 1
         return self._at(self.now + 0.002, self._tell, CallFailed(call.call, rejected=True))

@@ -11,17 +11,17 @@ from spectre.engine_patches.protocol import Sampling, Step
 from spectre.engine_patches.target.draft_table import DraftTable, TrackedRequest
 from spectre.engine_patches.target.drafts import pack
 from spectre.gateway.speculation.controller import Controller
+from spectre.gateway.speculation.drafts import DraftResult
 from spectre.gateway.speculation.messages import (
     Call,
     CallFailed,
     Cancel,
     Drafted,
-    Offer,
-    Reply,
+    DraftStats,
     Send,
     Settings,
+    TailCapacity,
     TailsChanged,
-    Tally,
 )
 from spectre.gateway.speculation.planner import Planner
 
@@ -99,7 +99,7 @@ class World:
         self._max_width = max_width
         self._padded = len(self._widths) < self._widths[-1] if padded is None else padded
         self.table.link_changed("gateway", 0)
-        self.controller.handle(TailsChanged(tuple(map(Offer, tails))))
+        self.controller.handle(TailsChanged(tuple(map(TailCapacity, tails))))
 
     def rate(self, length=1500):
         """Runs one answer on each stream, and returns the tokens a second of one."""
@@ -170,23 +170,25 @@ class World:
                     self._draft(command)
                 case Cancel():
                     self._tail_free = self.now
-                case Tally():
+                case DraftStats():
                     self.tally.update(accepted=command.accepted, late=command.late)
                     self.tally[command.source] += command.accepted
 
     def _draft(self, call):
-        longest = max(ask.count for ask in call.asks)
-        seconds = self._call(longest) * (1 + self._crowd * (len(call.asks) - 1))
+        longest = max(ask.count for ask in call.requests)
+        seconds = self._call(longest) * (1 + self._crowd * (len(call.requests) - 1))
         self._tail_free = max(self._tail_free, self.now) + seconds
         self.spent.update(tail=seconds, calls=1)
-        replies = {ask.sequence: self._reply(ask) for ask in call.asks}
+        replies = {ask.sequence: self._reply(ask) for ask in call.requests}
         reply = Drafted(call.call, replies, self._tail_free - self.now)
         rand = self._random
         if rand.random() >= self._faults:
             return self._at(self._tail_free, self._tell, reply)
         junk = [NONSENSE, NONSENSE - 3, -1, VOCAB_SIZE]
         garbage = {
-            n: Reply((NONSENSE, *rand.choices(junk, [9, 9, 1, 1], k=300)), (2.0,), ((-1, 0.5),))
+            n: DraftResult(
+                (NONSENSE, *rand.choices(junk, [9, 9, 1, 1], k=300)), (2.0,), ((-1, 0.5),)
+            )
             for n in replies
         }
         garbage = Drafted(call.call, garbage, 0.0)
@@ -205,8 +207,8 @@ class World:
             seconds.append(second)
         tokens, confidences = zip(*firsts, strict=True)
         if not self.confides:
-            return Reply(tokens)
-        return Reply(tokens, confidences, tuple(seconds) if self.names_runners_up else ())
+            return DraftResult(tokens)
+        return DraftResult(tokens, confidences, tuple(seconds) if self.names_runners_up else ())
 
     def _at(self, time, action, *arguments):
         heapq.heappush(self._events, (time, next(self._order), action, arguments))

@@ -1,7 +1,8 @@
 """Engines with a real tokenizer and no model, and text that is hard to tokenize."""
 
 from spectre.engine_patches.protocol import FINGERPRINT_TEXT, fingerprint
-from spectre.gateway.engines.base import Completion, DraftRejected, EngineFacts, Guess, Usage
+from spectre.gateway.engines.base import Completion, DraftRejected, EngineFacts
+from spectre.gateway.speculation.drafts import DraftResult, Usage
 
 PARTS = (
     *(" the", " harbour", " photosynthesis", " isn't", " Größere", " привет", ",", ".", " (see"),
@@ -51,7 +52,7 @@ class Routes:
 class Recorder:
     """A drafter that keeps what it is shown, and answers with `reply(ids, count)`."""
 
-    def __init__(self, reply=lambda ids, count: Guess(())):
+    def __init__(self, reply=lambda ids, count: DraftResult(())):
         self.reply, self.prompts, self.shown, self.requests = reply, {}, [], []
 
     def open(self, stream, prompt, cache_salt):
@@ -61,7 +62,7 @@ class Recorder:
         self.prompts.pop(stream, None)
 
     async def draft(self, requests):
-        contexts = [[*self.prompts[r.stream], *r.continuation] for r in requests]
+        contexts = [[*self.prompts[r.sequence], *r.continuation] for r in requests]
         self.shown += contexts
         self.requests += requests
         return [self.reply(ids, r.count) for ids, r in zip(contexts, requests, strict=True)]
@@ -76,13 +77,13 @@ class Script:
     def __call__(self, ids, count):
         known = ids == self.ids[: len(ids)]
         tokens = tuple(self.ids[len(ids) : len(ids) + count] if known else ())
-        return Guess(tokens, (0.5,) * len(tokens))
+        return DraftResult(tokens, (0.5,) * len(tokens))
 
 
 class Completions(Routes):
     """A server that takes only text, and refuses more than `limit` tokens. It adds BOS."""
 
-    def __init__(self, tokenizer, reply=lambda ids, count: Guess(()), limit=None, **facts):
+    def __init__(self, tokenizer, reply=lambda ids, count: DraftResult(()), limit=None, **facts):
         super().__init__(tokenizer, **facts)
         self.reply, self.limit, self.shown = reply, limit or self.facts.window, []
 

@@ -7,7 +7,8 @@ import pytest
 
 from spectre.gateway.drafters.by_text import ByText
 from spectre.gateway.drafters.translated import Translated
-from spectre.gateway.engines.base import DraftRejected, Guess
+from spectre.gateway.engines.base import DraftRejected
+from spectre.gateway.speculation.drafts import DraftResult
 from tests.vocabulary.doubles import Completions, Recorder, Script, text
 from tests.vocabulary.test_translation import guess
 
@@ -64,7 +65,7 @@ async def test_a_draft_ends_the_targets_turn_and_stops_at_unknown_special_tokens
     drafter = Translated(recorder, target, tail)
     drafter.open(0, await target.encode("That is all"), None)
     for theirs, ours in {".</s>": ".<|im_end|>", ".<s>.": "."}.items():
-        reply = Guess(tuple(await tail.encode(theirs)))
+        reply = DraftResult(tuple(await tail.encode(theirs)))
         recorder.reply = lambda *_, reply=reply: reply
         assert list((await guess(drafter, ())).tokens) == await target.encode(ours)
 
@@ -88,7 +89,7 @@ async def test_text_stays_inside_the_window_and_is_seldom_cut(name, vocabularies
     ids, drafter = await target.encode(sample), ByText(engine, target)
     drafter.open(0, ids[:2000], None)
     places = range(2000, 2600, 4)
-    assert not any([(await guess(drafter, ids[2000:at])).reading for at in places])
+    assert not any([(await guess(drafter, ids[2000:at])).prefilling for at in places])
     texts = engine.shown[-len(places) :]
     assert all(seen.startswith(sample[:20]) and len(seen) > 150 for seen in texts)
     assert 0 < sum(not b.startswith(a[:-8]) for a, b in pairwise(texts)) <= len(texts) / 8
@@ -98,7 +99,7 @@ async def test_a_refusal_shrinks_the_text_but_not_for_ever(vocabularies, tokeniz
     target, engine = vocabularies["smol"], Completions(tokenizers["gpt2"], window=2048, limit=300)
     drafter = ByText(engine, target)
     drafter.open(0, await target.encode("Many words follow here. " * 1000), None)
-    reading = [(await guess(drafter, ())).reading for _ in range(5)]
+    reading = [(await guess(drafter, ())).prefilling for _ in range(5)]
     assert reading[0] and not reading[-1] and engine.shown[-1].endswith("follow here.")
     engine.limit = 1
     with pytest.raises(DraftRejected):

@@ -9,7 +9,7 @@ import pytest
 from spectre.gateway.drafters.by_text import ByText
 from spectre.gateway.drafters.mapped import Mapped
 from spectre.gateway.drafters.translated import Translated
-from spectre.gateway.engines.base import Guess, Request
+from spectre.gateway.speculation.drafts import DraftRequest, DraftResult
 from spectre.gateway.vocabulary.id_map import difference
 from tests.vocabulary.doubles import Completions, Recorder, text
 from tests.vocabulary.families import FAMILIES
@@ -36,7 +36,7 @@ async def shown(families, ours, theirs, messages=MESSAGES, thinking=None, answer
     drafter.open(0, await target.tokenize(await target.render(messages, thinking)), None)
     ids = await target.encode(answer)
     for at in range(len(ids) + 1):  # a token at a time, since markers may have several
-        await drafter.draft([Request(0, ids[:at], 4, settled=max(0, at - 2))])
+        await drafter.draft([DraftRequest(0, ids[:at], 4, settled=max(0, at - 2))])
     return b"".join(await families[theirs].look_up(recorder.shown[-1])).decode()
 
 
@@ -147,7 +147,7 @@ async def test_special_tokens_are_mapped_both_ways_and_text_keeps_its_ids(way, f
     for theirs, ours in cases.items():
         tokens = tuple(await tail.encode(theirs))
         seconds = [(token, 0.25) for token in await tail.encode("<|im_start|><|im_end|>")]
-        reply = Guess(tokens, (0.5,) * len(tokens), runners_up=tuple(seconds))
+        reply = DraftResult(tokens, (0.5,) * len(tokens), runners_up=tuple(seconds))
         recorder.reply = lambda *_, reply=reply: reply
         given = await guess(drafter, [*letters, *await target.encode("</think></s>")], 16)
         assert list(given.tokens) == await target.encode(ours)
@@ -167,7 +167,7 @@ async def test_what_a_tail_is_told_is_settled_never_changes(ours, families):
     answer, fixed = [], []
     for _ in range(200):
         guessed = rng.choices(pool, k=rng.randrange(6))
-        await drafter.draft([Request(0, answer + guessed, 4, settled=len(answer))])
+        await drafter.draft([DraftRequest(0, answer + guessed, 4, settled=len(answer))])
         request = recorder.requests[-1]
         assert list(request.continuation[: len(fixed)]) == fixed
         assert len(fixed) <= request.settled <= len(request.continuation)

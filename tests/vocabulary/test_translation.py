@@ -8,7 +8,8 @@ import pytest
 
 from spectre.gateway.drafters.by_text import ByText
 from spectre.gateway.drafters.translated import Translated
-from spectre.gateway.engines.base import DrafterError, Guess, Request, Usage
+from spectre.gateway.engines.base import DrafterError
+from spectre.gateway.speculation.drafts import DraftRequest, DraftResult, Usage
 from spectre.gateway.vocabulary.base import shared
 from tests.vocabulary.doubles import Completions, Recorder, Script, encode, text
 
@@ -19,7 +20,7 @@ PAIRS = [
 
 
 async def guess(drafter, continuation, count=4, stream=0):
-    return (await drafter.draft([Request(stream, tuple(continuation), count)]))[0]
+    return (await drafter.draft([DraftRequest(stream, tuple(continuation), count)]))[0]
 
 
 async def share_right(drafter, ids):
@@ -66,11 +67,11 @@ async def test_what_a_tail_drafts_comes_back_as_that_text(ours, theirs, vocabula
     drafter, drafted = Translated(recorder, target, tail), 0
     drafter.open(0, ids[:3], None)
     for at in range(3, len(ids)):
-        recorder.reply = lambda *_: Guess(())
+        recorder.reply = lambda *_: DraftResult(())
         await guess(drafter, ids[3:at])
         rest = sample[len(b"".join(await tail.look_up(recorder.shown[-1]))) :]
         tokens = tuple(await tail.encode(rest.decode()))
-        recorder.reply = lambda *_, tokens=tokens: Guess(tokens)
+        recorder.reply = lambda *_, tokens=tokens: DraftResult(tokens)
         given = (await guess(drafter, ids[3:at], 48)).tokens
         assert sample.startswith(b"".join(target.spell([*ids[:at], *given])))
         drafted += shared(given, ids[at:]) > 0
@@ -99,13 +100,13 @@ async def test_confidences_usage_and_reading_are_carried_over(vocabularies):
     target, tail = vocabularies["smol"], vocabularies["gpt2"]
     tokens, usage = await tail.encode(" 25\n    x"), Usage(9, 8, 7)
     assert tail.spell(tokens) == [b" 25", b"\n", b" ", b" ", b" ", b" x"]
-    reply = Guess(tuple(tokens), (0.25, 0.5, 0.5, 1, 1, 0.75), True, usage)
+    reply = DraftResult(tuple(tokens), (0.25, 0.5, 0.5, 1, 1, 0.75), prefilling=True, usage=usage)
     drafter = Translated(Recorder(lambda *_: reply), target, tail)
     drafter.open(0, await target.encode("We have"), None)
     given = await guess(drafter, (), 6)
     assert target.spell(given.tokens) == [b" ", b"2", b"5", b"\n   ", b" x"]
     assert given.confidences == (0.25, 1, 1, 0.25, 0.75)
-    assert (given.reading, given.usage) == (True, usage)
+    assert (given.prefilling, given.usage) == (True, usage)
 
 
 @pytest.mark.parametrize("unit", [" one two", "鬱", " "])
@@ -133,7 +134,7 @@ async def test_garbage_from_a_tail_is_at_worst_a_wrong_draft(vocabularies):
 
     def garbage(ids, count):
         pool = [-1, 10**9, 50256, *range(94, 256)]
-        return Guess(tuple(rng.choices(pool, k=rng.choice([0, 3, 5000]))), (0.5,))
+        return DraftResult(tuple(rng.choices(pool, k=rng.choice([0, 3, 5000]))), (0.5,))
 
     drafter = Translated(Recorder(garbage), target, tail)
     drafter.open(0, [], None)
@@ -147,12 +148,12 @@ async def test_a_stream_may_be_closed_or_opened_anew_during_a_call(vocabularies)
     drafter, old = Translated(recorder, target, tail), await target.encode("old " * 5000)
     for stream in (0, 1):
         drafter.open(stream, old, None)
-    call = asyncio.create_task(drafter.draft([Request(0, (), 4), Request(1, (), 4)]))
+    call = asyncio.create_task(drafter.draft([DraftRequest(0, (), 4), DraftRequest(1, (), 4)]))
     for _ in range(2):
         await asyncio.sleep(0)
     drafter.close(0)
     drafter.open(1, await target.encode("a new prompt"), None)
-    assert await call == [Guess(()), Guess(())] and recorder.prompts == {}
+    assert await call == [DraftResult(()), DraftResult(())] and recorder.prompts == {}
     await guess(drafter, (), stream=1)
     assert [b"".join(tail.spell(ids)) for ids in recorder.shown] == [b"a new prompt"]
 
@@ -166,8 +167,8 @@ async def test_the_targets_failing_route_is_not_held_against_the_tail(vocabulari
         return await vocabularies["smol"].tokenize(text)
 
     target = replace(vocabularies["smol"], tokenize=tokenize)
-    drafter = Translated(Recorder(lambda *_: Guess((262,))), target, vocabularies["gpt2"])
+    drafter = Translated(Recorder(lambda *_: DraftResult((262,))), target, vocabularies["gpt2"])
     drafter.open(0, await target.encode("This is"), None)
     assert target.spell((await guess(drafter, ())).tokens) == [b" the"]
     down = True
-    assert await guess(drafter, ()) == Guess(())
+    assert await guess(drafter, ()) == DraftResult(())

@@ -1,7 +1,6 @@
 """What every wrapper of a drafter owes: all fields passed on, one copy of a prompt, and turns."""
 
 import asyncio
-import dataclasses
 import gc
 import importlib
 import inspect
@@ -20,8 +19,9 @@ from spectre.gateway.drafters.compressed import Compressed, Compressor, Pace
 from spectre.gateway.drafters.mapped import Mapped
 from spectre.gateway.drafters.translated import Translated
 from spectre.gateway.drafters.windowed import Windowed
-from spectre.gateway.engines.base import Engine, Guess, Request, Usage
+from spectre.gateway.engines.base import Engine
 from spectre.gateway.engines.text_only import TextOnly
+from spectre.gateway.speculation.drafts import DraftRequest, DraftResult, Usage
 from spectre.gateway.vocabulary.bridge import SLICE
 from tests.vocabulary.doubles import Completions, Recorder, text
 from tests.vocabulary.test_translation import guess
@@ -51,7 +51,7 @@ def test_every_wrapper_is_listed_here():
 
 @pytest.mark.parametrize("wrapper", WRAPPERS, ids=lambda wrapper: wrapper.__name__)
 async def test_a_wrapper_passes_on_every_field_in_the_right_vocabulary(wrapper, families):
-    """A field that is added to Request or Guess fails here until it has a value below."""
+    """A field that is added to the request or the result fails here until it has a value below."""
     theirs, build = WRAPPERS[wrapper]
     target, tail = families["r1-distill"], families[theirs]
 
@@ -61,24 +61,30 @@ async def test_a_wrapper_passes_on_every_field_in_the_right_vocabulary(wrapper, 
         return {
             "tokens": tokens,
             "confidences": (0.5, 0.75),
-            "reading": True,
+            "prefilling": True,
             "usage": Usage(3, 2, 1),
             "runners_up": runners_up,
         }
 
-    reply, expected = Guess(**await reply_of(tail)), await reply_of(target)
-    assert set(expected) == {field.name for field in dataclasses.fields(Guess)}
+    reply, expected = DraftResult(**await reply_of(tail)), await reply_of(target)
+    assert set(expected) == set(DraftResult.__struct_fields__)
     answer = await target.encode(" the harbour isn't" * 100)
-    asked = {"stream": 7, "continuation": answer, "count": 4, "settled": len(answer), "brief": True}
-    assert set(asked) == set(Request.__struct_fields__)
+    asked = {
+        "sequence": 7,
+        "continuation": answer,
+        "count": 4,
+        "settled": len(answer),
+        "brief": True,
+    }
+    assert set(asked) == set(DraftRequest.__struct_fields__)
 
     recorder = Recorder(lambda *_: reply)
     drafter = build(recorder, target, tail)
     drafter.open(7, array("I", await target.encode("So")), None)
-    (given,) = await drafter.draft([Request(**asked)])
+    (given,) = await drafter.draft([DraftRequest(**asked)])
     assert {name: getattr(given, name) for name in expected} == expected
     (passed,) = recorder.requests
-    assert (passed.stream, passed.brief) == (7, True) and passed.count >= 4
+    assert (passed.sequence, passed.brief) == (7, True) and passed.count >= 4
     assert b"".join(tail.spell(recorder.shown[-1])).endswith(b" the harbour isn't" * 3)
     assert len(passed.continuation) - 16 <= passed.settled <= len(passed.continuation)
 
@@ -92,7 +98,7 @@ def test_an_engine_that_is_made_to_draft_by_text_keeps_every_method():
 async def test_second_choices_count_only_where_the_target_has_a_token_for_them(vocabularies):
     target, tail = vocabularies["smol"], vocabularies["gpt2"]
     tokens, seconds = await tail.encode(" 25 old cats"), await tail.encode(" many 1999 dogs")
-    reply = Guess(tuple(tokens), runners_up=tuple(zip(seconds, (0.1, 0.2, 0.3), strict=True)))
+    reply = DraftResult(tuple(tokens), runners_up=tuple(zip(seconds, (0.1, 0.2, 0.3), strict=True)))
     drafter = Translated(Recorder(lambda *_: reply), target, tail)
     drafter.open(0, await target.encode("We have"), None)
     given = await guess(drafter, (), 8)
@@ -101,7 +107,7 @@ async def test_second_choices_count_only_where_the_target_has_a_token_for_them(v
     assert others == {0: (b" many", 0.1), 4: (b" dogs", 0.3)}
     # The tail has to write the space before a number again.
     seconds = [*await tail.encode(" 7"), *seconds[:1]]
-    reply = Guess(tuple(tokens), runners_up=tuple((token, 0.5) for token in seconds))
+    reply = DraftResult(tuple(tokens), runners_up=tuple((token, 0.5) for token in seconds))
     given = await guess(drafter, await target.encode(" "), 8)
     assert target.spell(token for token, _ in given.runners_up)[:3] == [b"7", b"5", b" many"]
 
@@ -143,7 +149,7 @@ async def test_long_prompts_are_read_a_slice_at_a_time_and_samples_share_one(
     for stream in range(12):  # three requests with four samples
         drafter.open(stream, prompt, f"tenant {stream % 3}")
     Watched.read, most = 0, 0
-    call = asyncio.create_task(drafter.draft([Request(stream, (), 4) for stream in range(12)]))
+    call = asyncio.create_task(drafter.draft([DraftRequest(stream, (), 4) for stream in range(12)]))
     while not call.done():
         before = Watched.read
         await asyncio.sleep(0)
@@ -166,7 +172,7 @@ async def test_a_prompt_is_shared_only_with_its_equals_and_ends_with_them(
     prompts = [array("I", [ids[0], token, *ids]) for token in await target.encode("ab")]
     for stream, prompt in enumerate(prompts):
         drafter.open(stream, prompt, None)
-    await drafter.draft([Request(0, (), 4), Request(1, (), 4)])
+    await drafter.draft([DraftRequest(0, (), 4), DraftRequest(1, (), 4)])
     one, other = drafter._engine.shown[-2:] if way == "text" else recorder.shown
     assert one != other
     references = list(map(weakref.ref, prompts))

@@ -13,13 +13,13 @@ _TURN_SECONDS = 0.05  # a native step, until one has been seen
 
 
 @dataclass(frozen=True, slots=True)
-class Terms:
+class LendingLimits:
     max_slowdown: float = 0.1  # 1: no budget
     draft_steps: int = 10
 
 
 @dataclass(slots=True, eq=False)
-class Ticket:
+class QueuedCall:
     """A draft call that wants to go."""
 
     borrower: Hashable
@@ -33,10 +33,10 @@ class Ticket:
 class DraftScheduler:
     """Call `advance` with the time before anything else, and `grant` after it."""
 
-    def __init__(self, terms: Terms) -> None:
+    def __init__(self, terms: LendingLimits) -> None:
         self.allowance = SlowdownBudget(terms.max_slowdown)
-        self.queue: list[Ticket] = []
-        self.running: set[Ticket] = set()
+        self.queue: list[QueuedCall] = []
+        self.running: set[QueuedCall] = set()
         self.wake_at: float | None = None  # when `grant` may have more
         self._terms = terms
         self._slots = self._cache = UNLIMITED
@@ -47,7 +47,7 @@ class DraftScheduler:
         self._demand: dict[Hashable, int] = {}
         self._passed_over: dict[Hashable, int] = {}  # grants to others since its own last
 
-    def set_terms(self, terms: Terms) -> None:
+    def set_terms(self, terms: LendingLimits) -> None:
         self._terms, self.allowance.share = terms, terms.max_slowdown
 
     def set_size(self, slots: int | None, cache_tokens: int | None) -> None:
@@ -99,10 +99,10 @@ class DraftScheduler:
             seats, sharing = seats - want, sharing - 1
         return max(1, seats // sharing), tokens
 
-    def submit(self, ticket: Ticket) -> None:
+    def submit(self, ticket: QueuedCall) -> None:
         self.queue.append(ticket)
 
-    def release(self, ticket: Ticket, written: int = 0) -> None:
+    def release(self, ticket: QueuedCall, written: int = 0) -> None:
         """It has ended, or is no longer wanted. `written`: tokens that it added to the cache."""
         if ticket in self.running:
             self.running.remove(ticket)
@@ -120,9 +120,9 @@ class DraftScheduler:
         """From the engine's load. `queued`: native requests are waiting for a slot."""
         self.allowance.bypassing, self._queued_natives = natives, queued
 
-    def grant(self) -> list[Ticket]:
+    def grant(self) -> list[QueuedCall]:
         """The most valuable first. Nothing overtakes it, or a long call might never go."""
-        granted: list[Ticket] = []
+        granted: list[QueuedCall] = []
         self.wake_at = None
         while ticket := self._next():
             if not self.allowance.present:
@@ -139,7 +139,7 @@ class DraftScheduler:
             granted.append(ticket)
         return granted
 
-    def _next(self) -> Ticket | None:
+    def _next(self) -> QueuedCall | None:
         candidates, lent = self.queue, self._lent(self._cache)
         cared_until = self.allowance.last_native + CACHE_CARE_SECONDS
         if self._cache_debt > lent and self._now < cared_until and self._terms.max_slowdown < 1:
@@ -148,12 +148,12 @@ class DraftScheduler:
                 self._wake(self._now + 0.01 + (self._cache_debt / lent - 1) * CACHE_SECONDS)
         return max(candidates, key=self._rank, default=None)
 
-    def _rank(self, ticket: Ticket) -> float:
+    def _rank(self, ticket: QueuedCall) -> float:
         """Doubles each time that its target is passed over, so that every target gets a turn."""
         value = min(max(ticket.worth / max(ticket.seconds, 1e-3), 0.1), 100.0)
         return value * 2.0 ** min(self._passed_over.get(ticket.borrower, 0), 100)
 
-    def _has_slots(self, ticket: Ticket) -> bool:
+    def _has_slots(self, ticket: QueuedCall) -> bool:
         if self.saturated:
             return False
         if self.running and self.allowance.present and self.busy:
@@ -161,7 +161,7 @@ class DraftScheduler:
         free = min(self._lent(self._slots), self._slots - self.allowance.present)
         return not self.running or self.in_flight + ticket.sequences <= free
 
-    def _turn_ends(self, ticket: Ticket) -> float:
+    def _turn_ends(self, ticket: QueuedCall) -> float:
         """The K-step rule. Where no native answer can be watched, a turn is a length of time."""
         if not self.allowance.present or self._streak + ticket.steps <= self._terms.draft_steps:
             return self._now
@@ -172,7 +172,7 @@ class DraftScheduler:
             self._streak = 0
         return ends
 
-    def _start(self, ticket: Ticket) -> None:
+    def _start(self, ticket: QueuedCall) -> None:
         self.queue.remove(ticket)
         self.running.add(ticket)
         self.allowance.drafting = True

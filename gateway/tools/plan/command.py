@@ -12,7 +12,7 @@ from tqdm import tqdm
 
 from spectre.gateway.simulation.predict import Fleet, Outcome
 from spectre.gateway.simulation.sweeps import NO_GAIN, Sweep, Sweeps
-from spectre.gateway.speculation.lending.scheduler import Terms
+from spectre.gateway.speculation.lending.scheduler import LendingLimits
 from spectre.gateway.speculation.profile import Profile
 from spectre.gateway.tools import profiles
 from spectre.gateway.tools.plan import plot
@@ -57,7 +57,7 @@ def _plan(args: argparse.Namespace) -> None:
         tails=args.targets if args.tails is None else args.tails,
         native_load=args.native_load,
         delay_ms=args.delay_ms,
-        terms=Terms(args.max_slowdown),
+        terms=LendingLimits(args.max_slowdown),
     )
     _show(_heading(profile, fleet), "", "  ".join(COLUMNS))
     rows = []
