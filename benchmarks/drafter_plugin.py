@@ -50,7 +50,7 @@ class Bench:
         stock = replace(engine.facts, plugin=False)
         self.sides: list[Drafter] = [
             sglang.SglangEngine(session, self.endpoint, stock).drafter(),
-            sglang_plugin.StreamDrafter(session, self.endpoint, engine.facts),
+            engine.drafter(),
         ]
         self.random = random.Random(0)
 

@@ -1,8 +1,8 @@
-"""Background tasks whose failures are logged and counted."""
+"""Background tasks whose failures are logged and counted, and tasks that fail together."""
 
 import asyncio
 import logging
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from typing import Any, TypeVar
 
 from prometheus_client import Counter
@@ -44,6 +44,19 @@ def keep_running(make: Callable[[], Coroutine[Any, Any, None]], name: str) -> as
             pause = min(2 * pause, LAST_PAUSE)
 
     return spawn(restart(), name)
+
+
+async def gather_or_cancel(calls: Iterable[Awaitable[T]]) -> list[T]:
+    """Like `asyncio.gather`, but the first failure cancels the others."""
+    calls = list(calls)
+    if len(calls) == 1:  # the usual case, which needs no task
+        return [await calls[0]]
+    tasks = [asyncio.ensure_future(call) for call in calls]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
 
 
 def report(name: str, error: BaseException) -> None:

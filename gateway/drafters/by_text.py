@@ -4,9 +4,16 @@ import asyncio
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from spectre.gateway.engines.base import Completion, DraftRejected, Engine
+from spectre.gateway.engines.base import (
+    NO_DRAFT,
+    STILL_PREFILLING,
+    Completion,
+    DraftRejected,
+    Engine,
+)
 from spectre.gateway.speculation.drafts import DraftRequest, DraftResult
-from spectre.gateway.vocabulary.base import Vocabulary
+from spectre.gateway.tasks import gather_or_cancel
+from spectre.gateway.vocabulary.base import Vocabulary, as_drafter_error
 from spectre.gateway.vocabulary.bridge import Bridge, to_text, to_vocabulary, turn_end
 from spectre.gateway.vocabulary.excerpt import Excerpt
 from spectre.gateway.vocabulary.healing import (
@@ -20,7 +27,6 @@ from spectre.gateway.vocabulary.incremental import Spelling
 from spectre.gateway.vocabulary.probes import learn_template
 from spectre.gateway.vocabulary.prompts import Prompt, Prompts
 from spectre.gateway.vocabulary.template import BOS
-from spectre.gateway.vocabulary.together import together
 
 MAX_REFUSALS = 4  # in a row; after these, the length is not what the tail minds
 LONGEST_TOKEN = 128  # characters
@@ -48,15 +54,9 @@ class _Stream:
 class ByText:
     """`tail` is the tail's vocabulary, where the config names one: it may bring a template."""
 
-    def __init__(
-        self,
-        engine: Engine,
-        target: Vocabulary,
-        tail: Vocabulary | None = None,
-        window: int | None = None,
-    ) -> None:
+    def __init__(self, engine: Engine, target: Vocabulary, tail: Vocabulary | None = None) -> None:
         self._engine, self._target, self._tail = engine, target, tail
-        self._window = window or engine.facts.window
+        self._window = engine.facts.window
         self._streams: dict[int, _Stream] = {}
         self._prompts = Prompts(self._convert)
         self._way: _Way | None = None
@@ -72,13 +72,15 @@ class ByText:
 
     async def draft(self, requests: Sequence[DraftRequest]) -> list[DraftResult]:
         states = [self._streams.get(request.sequence) for request in requests]
-        if self._way is None and any(states):
-            await together([self._learn()])
-        return await together(map(self._draft, states, requests))
+        with as_drafter_error():
+            if self._way is None and any(states):
+                async with self._learning:
+                    self._way = self._way or await _learn(self._engine, self._target, self._tail)
+            return await gather_or_cancel(map(self._draft, states, requests))
 
     async def _draft(self, state: _Stream | None, request: DraftRequest) -> DraftResult:
         if state is None or (way := self._way) is None:
-            return DraftResult(())
+            return NO_DRAFT
         lead, undecided = await state.prompt.converted()
         if len(lead) > LONG:  # each call carries the whole text
             async with self._turn:
@@ -90,7 +92,7 @@ class ByText:
         excerpt = state.excerpt.of(lead + state.spelling.text)
         text, held = hold_back(excerpt, way.habits, as_text=True)
         if not text:
-            return DraftResult(())
+            return NO_DRAFT
         count += spent_on(held)
         try:
             completion = await self._engine.complete(text, count, state.cache_salt)
@@ -101,7 +103,7 @@ class ByText:
             if not 0 < state.refusals - spared <= MAX_REFUSALS:
                 raise
             state.excerpt.shrink(lead + state.spelling.text)
-            return DraftResult((), prefilling=True)
+            return STILL_PREFILLING
         state.refusals, self._longest = 0, max(self._longest, len(excerpt))
         pieces, confidences = _pieces(completion, count, way.bridge)
         ids, confidences = await encode_draft(self._target, context, held, pieces, confidences)
@@ -115,10 +117,6 @@ class ByText:
         for bos in self._way.unwritten:
             text = text.removeprefix(bos)
         return text, undecided
-
-    async def _learn(self) -> None:
-        async with self._learning:
-            self._way = self._way or await _learn(self._engine, self._target, self._tail)
 
 
 async def _learn(engine: Engine, target: Vocabulary, tail: Vocabulary | None) -> _Way | None:

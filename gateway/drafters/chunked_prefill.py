@@ -8,7 +8,8 @@ from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from spectre.gateway.engines.base import Drafter
+from spectre.gateway.engines.base import STILL_PREFILLING, Drafter
+from spectre.gateway.engines.common import draft_by_sequence
 from spectre.gateway.speculation.drafts import DraftRequest, DraftResult
 from spectre.gateway.speculation.lookup import SharedTokens
 
@@ -100,9 +101,7 @@ class ChunkedPrefill:
                     request if end == len(state.prompt) else DraftRequest(request.sequence, (), 1)
                 )
                 slices.append((request.sequence, state, end))
-        guesses = dict(
-            zip((r.sequence for r in sent), await self._drafter.draft(sent), strict=True)
-        )
+        guesses = await draft_by_sequence(self._drafter, sent)
         for stream, state, end in slices:
             if not (guesses[stream].tokens or guesses[stream].usage.prompt):
                 continue  # the tail had no room for it, and has read nothing
@@ -111,6 +110,4 @@ class ChunkedPrefill:
                 guesses[stream] = DraftResult((), prefilling=True, usage=guesses[stream].usage)
             elif self._unread.get(stream) is state:
                 self._reading.remember(self._unread.pop(stream).blocks)
-        return [
-            guesses.get(request.sequence, DraftResult((), prefilling=True)) for request in requests
-        ]
+        return [guesses.get(request.sequence, STILL_PREFILLING) for request in requests]

@@ -9,7 +9,7 @@ from itertools import islice
 from spectre.compression.head_tail import head_and_tail
 from spectre.gateway.drafters.compressor import Compressor
 from spectre.gateway.drafters.prompt_budget import LADDER, SHORT, Pace, allowance
-from spectre.gateway.engines.base import Drafter
+from spectre.gateway.engines.base import NO_DRAFT, STILL_PREFILLING, Drafter
 from spectre.gateway.speculation.drafts import DraftRequest, DraftResult
 from spectre.gateway.speculation.lookup import SharedTokens
 from spectre.gateway.tasks import spawn
@@ -17,7 +17,6 @@ from spectre.gateway.vocabulary.base import Vocabulary
 
 __all__ = ["Compressed", "Compressor", "Pace"]
 
-NOT_YET = DraftResult((), prefilling=True)
 MEMORY = 0.9  # of the mean context, for each request
 SAMPLED = 8  # of a call's requests count toward it
 # Tokens that all streams together are shown of their prompts. A drafter keeps copies of them, and
@@ -99,7 +98,7 @@ class Compressed:
             # Waiting keeps the caller from asking again in a tight loop.
             if pending := [state.shown for state in states if state and state.shown]:
                 await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
-            return [NOT_YET if state else DraftResult(()) for state in states]
+            return [STILL_PREFILLING if state else NO_DRAFT for state in states]
         answers = await self._drafter.draft([requests[i] for i in ready])
         for (i, state), answer in zip(islice(ready.items(), SAMPLED), answers, strict=False):
             if not answer.prefilling:
@@ -109,7 +108,8 @@ class Compressed:
             return answers
         guesses = dict(zip(ready, answers, strict=True))
         return [
-            guesses.get(i, NOT_YET if state else DraftResult(())) for i, state in enumerate(states)
+            guesses.get(i, STILL_PREFILLING if state else NO_DRAFT)
+            for i, state in enumerate(states)
         ]
 
     def _forget(self, stream: int) -> None:

@@ -7,12 +7,13 @@ from itertools import chain
 
 from msgspec import structs
 
-from spectre.gateway.engines.base import Drafter, DrafterError
+from spectre.gateway.engines.base import NO_DRAFT, Drafter
+from spectre.gateway.engines.common import draft_by_sequence
 from spectre.gateway.speculation.drafts import DraftRequest, DraftResult
-from spectre.gateway.vocabulary.base import Vocabulary
+from spectre.gateway.tasks import gather_or_cancel
+from spectre.gateway.vocabulary.base import Vocabulary, as_drafter_error
 from spectre.gateway.vocabulary.id_map import IdMap, learn_id_map
 from spectre.gateway.vocabulary.prompts import Prompt, Prompts
-from spectre.gateway.vocabulary.together import together
 
 
 @dataclass(slots=True)
@@ -58,20 +59,15 @@ class Mapped:
     async def draft(self, requests: Sequence[DraftRequest]) -> list[DraftResult]:
         states = [(r, state) for r in requests if (state := self._streams.get(r.sequence))]
         if new := [(request.sequence, state) for request, state in states if not state.opened]:
-            await together(self._open(stream, state) for stream, state in new)
+            with as_drafter_error():
+                await gather_or_cancel(self._open(stream, state) for stream, state in new)
             # A stream may have been closed, or opened anew, meanwhile.
             states = [(r, state) for r, state in states if self._streams.get(r.sequence) is state]
         if not (states and (id_map := self._map)):
-            return [DraftResult(()) for _ in requests]
-        asks = [state.ask(request, id_map) for request, state in states]
-        guesses = await self._drafter.draft(asks)
-        if len(guesses) != len(asks):
-            raise DrafterError(f"it gave {len(guesses)} guesses for {len(asks)} requests")
-        by_stream = {
-            ask.sequence: _back(guess, id_map.backward)
-            for ask, guess in zip(asks, guesses, strict=True)
-        }
-        return [by_stream.get(request.sequence) or DraftResult(()) for request in requests]
+            return [NO_DRAFT for _ in requests]
+        mapped = [state.ask(request, id_map) for request, state in states]
+        results = await draft_by_sequence(self._drafter, mapped)
+        return [_back(results.get(r.sequence, NO_DRAFT), id_map.backward) for r in requests]
 
     async def _open(self, stream: int, state: _Stream) -> None:
         ids, state.undecided = await state.prompt.converted()

@@ -7,9 +7,11 @@ from dataclasses import dataclass, field
 
 from msgspec import structs
 
-from spectre.gateway.engines.base import Drafter, DrafterError
+from spectre.gateway.engines.base import NO_DRAFT, Drafter
+from spectre.gateway.engines.common import draft_by_sequence
 from spectre.gateway.speculation.drafts import DraftRequest, DraftResult
-from spectre.gateway.vocabulary.base import Vocabulary
+from spectre.gateway.tasks import gather_or_cancel
+from spectre.gateway.vocabulary.base import Vocabulary, as_drafter_error
 from spectre.gateway.vocabulary.bridge import Bridge, to_vocabulary
 from spectre.gateway.vocabulary.healing import (
     Habits,
@@ -20,7 +22,6 @@ from spectre.gateway.vocabulary.healing import (
 )
 from spectre.gateway.vocabulary.incremental import Encoding, Spelling, encode_settled
 from spectre.gateway.vocabulary.prompts import Prompt, Prompts
-from spectre.gateway.vocabulary.together import together
 
 MAX_STRETCH = 3  # tokens of the tail's that are drafted for one of the target's
 
@@ -70,15 +71,21 @@ class Translated:
         self._drafter.close(stream)
 
     async def draft(self, requests: Sequence[DraftRequest]) -> list[DraftResult]:
-        prepared = await together(self._ask(self._streams.get(r.sequence), r) for r in requests)
-        # A stream may have been closed, or opened anew, meanwhile.
-        asks = [a for a in prepared if a and self._streams.get(a.request.sequence) is a.state]
-        guesses = await self._drafter.draft([ask.request for ask in asks]) if asks else []
-        if len(guesses) != len(asks):
-            raise DrafterError(f"it gave {len(guesses)} guesses for {len(asks)} requests")
-        guesses = await together(map(self._back, asks, guesses))
-        by_stream = {ask.request.sequence: guess for ask, guess in zip(asks, guesses, strict=True)}
-        return [by_stream.get(request.sequence, DraftResult(())) for request in requests]
+        with as_drafter_error():
+            prepared = await gather_or_cancel(
+                self._ask(self._streams.get(request.sequence), request) for request in requests
+            )
+            # A stream may have been closed, or opened anew, meanwhile.
+            asks = {
+                ask.request.sequence: ask
+                for ask in prepared
+                if ask and self._streams.get(ask.request.sequence) is ask.state
+            }
+            sent = [ask.request for ask in asks.values()]
+            theirs = await draft_by_sequence(self._drafter, sent) if sent else {}
+            ours = await gather_or_cancel(map(self._back, asks.values(), theirs.values()))
+        results = dict(zip(asks, ours, strict=True))
+        return [results.get(request.sequence, NO_DRAFT) for request in requests]
 
     async def _ask(self, state: _Stream | None, request: DraftRequest) -> _Ask | None:
         if state is None:

@@ -1,14 +1,17 @@
 """The interfaces of a drafter, and of the engine behind it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
 from spectre.gateway.speculation.drafts import DraftRequest, DraftResult, Usage
 
 DRAFT_PRIORITY = 1 << 30  # on SGLang the larger wins
+NO_DRAFT = DraftResult(())
+STILL_PREFILLING = DraftResult((), prefilling=True)
 
 Messages = Sequence[Mapping[str, Any]]
+DraftSteps = Callable[[], int]  # reads the `draft_steps` setting, which a reload may change
 Kind = Literal["sglang", "vllm", "llama.cpp", "ollama", "openai"]
 
 
@@ -75,8 +78,11 @@ class Engine(Protocol):
 
     facts: EngineFacts
 
-    def drafter(self) -> Drafter:
-        """In its own token ids, and only where it has a fingerprint. One for each target."""
+    def drafter(self, draft_steps: DraftSteps | None = None) -> Drafter:
+        """Makes a drafter in its own token ids, for one target. It needs a fingerprint.
+
+        Only an engine with the drafter plugin uses `draft_steps`.
+        """
 
     async def complete(self, text: str, count: int, cache_salt: str | None) -> Completion:
         """A greedy continuation of at most `count` tokens, marked as a draft call."""

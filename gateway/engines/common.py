@@ -1,27 +1,23 @@
 """What draft calls have in common on every engine: the context sent, and the reply believed."""
 
-import asyncio
 import hmac
 import secrets
 from array import array
-from collections.abc import Awaitable, Iterable, Sequence
+from collections.abc import Sequence
 from itertools import takewhile
 from math import exp
-from typing import TypeVar
 from weakref import WeakValueDictionary
 
 import numpy as np
 
-from spectre.gateway.engines.base import Completion, Messages
-from spectre.gateway.speculation.drafts import DraftResult, Usage
+from spectre.gateway.engines.base import Completion, Drafter, DrafterError, Messages
+from spectre.gateway.speculation.drafts import DraftRequest, DraftResult, Usage
 
 MAX_TOKEN_LENGTH = 256  # characters
 MAX_COUNT = 1 << 24  # of tokens or requests; any more is garbage
 _SECRET = secrets.token_bytes(16)
 _SAMPLED_IDS = 256  # of a prompt, by which an equal one is looked up
 _prompts: "WeakValueDictionary[tuple[int, bytes], array[int]]" = WeakValueDictionary()
-
-T = TypeVar("T")
 
 
 def salt(tenant: str | None) -> str:
@@ -60,17 +56,16 @@ def believed(ids: Sequence[int], count: int, vocab_size: int) -> tuple[int, ...]
     return tuple(takewhile(lambda token: 0 <= token < vocab_size, tokens))
 
 
-def guess(
+def draft_result(
     tokens: tuple[int, ...],
     logprobs: Sequence[float | None],
     usage: Usage,
-    runners_up: Sequence[tuple[int, float | None]],
+    runners_up: Sequence[tuple[int, float | None]] = (),
 ) -> DraftResult:
-    chances = _probabilities([logprob for _, logprob in runners_up], len(tokens))
-    seconds = tuple(zip((token for token, _ in runners_up), chances, strict=False))
-    return DraftResult(
-        tokens, _probabilities(logprobs, len(tokens)), usage=usage, runners_up=seconds
-    )
+    """Converts an engine's log-probabilities, of its tokens and of its second choices."""
+    probabilities = _probabilities([logprob for _, logprob in runners_up], len(tokens))
+    seconds = tuple(zip((token for token, _ in runners_up), probabilities, strict=False))
+    return DraftResult(tokens, _probabilities(logprobs, len(tokens)), seconds, usage=usage)
 
 
 def completion(
@@ -103,17 +98,14 @@ def counted(prompt: int | None, cached: int | None, generated: int | None) -> Us
     return Usage(prompt, cached if cached < prompt else prompt, generated)
 
 
-async def together(calls: Iterable[Awaitable[T]]) -> list[T]:
-    """Like `asyncio.gather`, but the first failure cancels the others."""
-    first, *others = calls
-    if not others:
-        return [await first]
-    tasks = [asyncio.ensure_future(call) for call in (first, *others)]
-    try:
-        return await asyncio.gather(*tasks)
-    finally:
-        for task in tasks:
-            task.cancel()
+async def draft_by_sequence(
+    drafter: Drafter, requests: Sequence[DraftRequest]
+) -> dict[int, DraftResult]:
+    """Makes one call to a wrapped drafter, and keys its results by sequence."""
+    results = await drafter.draft(requests)
+    if len(results) != len(requests):
+        raise DrafterError(f"it gave {len(results)} drafts for {len(requests)} requests")
+    return {request.sequence: result for request, result in zip(requests, results, strict=True)}
 
 
 def _probabilities(logprobs: Sequence[float | None], count: int) -> tuple[float, ...]:

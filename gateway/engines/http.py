@@ -40,20 +40,20 @@ class NotOffered(DrafterError):
     """The server is up, but has no such route for us, or means something else by it."""
 
 
-class ServerFault(DrafterError):
-    """A status 500. `start` is that of its body, which may quote a prompt: never show it."""
+class _ErrorWithBody(DrafterError):
+    """`start` is that of the reply's body, which may quote a prompt: never show it."""
 
     def __init__(self, text: str, start: bytes) -> None:
         super().__init__(text)
         self.start = start
 
 
-class BadRequest(DraftRejected):
-    """A status 400. `start` is that of its body, which may quote a prompt: never show it."""
+class ServerFault(_ErrorWithBody):
+    """A status 500."""
 
-    def __init__(self, text: str, start: bytes) -> None:
-        super().__init__(text)
-        self.start = start
+
+class BadRequest(_ErrorWithBody, DraftRejected):
+    """A status 400."""
 
 
 @dataclass(frozen=True, slots=True)

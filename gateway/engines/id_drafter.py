@@ -6,9 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import starmap
 
-from spectre.gateway.engines.common import believed, guess, shared, together
+from spectre.gateway.engines.base import NO_DRAFT
+from spectre.gateway.engines.common import shared
 from spectre.gateway.engines.json_context import JsonContext
-from spectre.gateway.speculation.drafts import DraftRequest, DraftResult, Usage
+from spectre.gateway.speculation.drafts import DraftRequest, DraftResult
+from spectre.gateway.tasks import gather_or_cancel
 
 TOKENS_A_TURN = 1 << 17  # of contexts, that are sent before other tasks get a turn
 
@@ -41,27 +43,16 @@ class IdDrafter:
                 call = Call(request, prompt, context.pieces(request), context.salt)
                 calls.append((call, tokens // TOKENS_A_TURN))
                 tokens += len(prompt)
-        guesses = await together(starmap(self._generate_after, calls)) if calls else []
+        guesses = await gather_or_cancel(starmap(self._generate_after, calls))
         by_stream = dict(zip((call.request.sequence for call, _ in calls), guesses, strict=True))
-        return [by_stream.get(request.sequence, DraftResult(())) for request in requests]
+        return [by_stream.get(request.sequence, NO_DRAFT) for request in requests]
 
     async def _generate_after(self, call: Call, turns: int) -> DraftResult:
         for _ in range(turns):
             await asyncio.sleep(0)
         if call.request.sequence not in self._streams:  # closed since, so it must not take a slot
-            return DraftResult(())
+            return NO_DRAFT
         return await self._generate(call)
 
     async def _generate(self, call: Call) -> DraftResult:
         raise NotImplementedError
-
-    def _guess(
-        self,
-        call: Call,
-        ids: Sequence[int],
-        logprobs: Sequence[float | None],
-        usage: Usage,
-        runners_up: Sequence[tuple[int, float | None]] = (),  # ids, with log-probabilities
-    ) -> DraftResult:
-        tokens = believed(ids, call.request.count, self._vocab_size)
-        return guess(tokens, logprobs, usage, runners_up)

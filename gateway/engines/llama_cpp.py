@@ -4,7 +4,6 @@ import secrets
 import time
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import aiohttp
@@ -16,11 +15,20 @@ from spectre.gateway.engines.base import (
     Drafter,
     DrafterError,
     DraftRejected,
+    DraftSteps,
     EngineFacts,
     Load,
     Messages,
 )
-from spectre.gateway.engines.common import chat_body, completion, counted, salt
+from spectre.gateway.engines.client import HttpEngine
+from spectre.gateway.engines.common import (
+    believed,
+    chat_body,
+    completion,
+    counted,
+    draft_result,
+    salt,
+)
 from spectre.gateway.engines.endpoint import Endpoint
 from spectre.gateway.engines.http import (
     DRAFT_TIMEOUT,
@@ -123,20 +131,18 @@ class _Cards(msgspec.Struct):
     data: tuple[_Card]
 
 
-class LlamaEngine:
+class LlamaEngine(HttpEngine):
     def __init__(
         self, session: aiohttp.ClientSession, endpoint: Endpoint, facts: EngineFacts
     ) -> None:
-        self.facts = facts
+        super().__init__(session, endpoint, facts)
         self.lanes = Lanes(facts.slots or 1)
         # By default it moves each idle slot's cache to memory when any request starts, and
         # brings it back only for a request that names no slot.
         self.empties_idle_slots = False
         self._losses, self._seed = 0, secrets.choice(DRAFT_SEEDS)
-        self._session, self._endpoint = session, endpoint
-        self._fetch = partial(fetch, session, endpoint)
 
-    def drafter(self) -> Drafter:
+    def drafter(self, draft_steps: DraftSteps | None = None) -> Drafter:
         return _Drafter(self)
 
     async def complete(self, text: str, count: int, cache_salt: str | None) -> Completion:
@@ -248,7 +254,8 @@ class _Drafter(IdDrafter):
         stream, count = (self._name, call.request.sequence), call.request.count
         prompt = Encoded(call.json)
         reply = await self._engine.generate(stream, call.prompt, prompt, count, call.salt)
-        return self._guess(call, reply.tokens, reply.logprobs(), reply.usage(), reply.runners_up())
+        tokens = believed(reply.tokens, count, self._vocab_size)
+        return draft_result(tokens, reply.logprobs(), reply.usage(), reply.runners_up())
 
 
 async def probe(session: aiohttp.ClientSession, endpoint: Endpoint, name: str) -> LlamaEngine:

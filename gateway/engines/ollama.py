@@ -5,8 +5,6 @@ where it should continue it.
 """
 
 import re
-from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import aiohttp
@@ -14,13 +12,12 @@ import msgspec
 
 from spectre.gateway.engines.base import (
     Completion,
-    Drafter,
     DrafterError,
     DraftRejected,
     EngineFacts,
-    Load,
     Messages,
 )
+from spectre.gateway.engines.client import TextEngine
 from spectre.gateway.engines.common import completion, counted
 from spectre.gateway.engines.endpoint import Endpoint
 from spectre.gateway.engines.http import DRAFT_TIMEOUT, NotOffered, fetch, positive
@@ -80,17 +77,7 @@ class _Rendered(msgspec.Struct):
     debug: _Debug = msgspec.field(default=_Debug(), name="_debug_info")
 
 
-class OllamaEngine:
-    def __init__(
-        self, session: aiohttp.ClientSession, endpoint: Endpoint, facts: EngineFacts, name: str
-    ) -> None:
-        self.facts = facts
-        self._session, self._endpoint, self._name = session, endpoint, name
-        self._fetch = partial(fetch, session, endpoint)
-
-    def drafter(self) -> Drafter:
-        raise DrafterError("it takes only text")
-
+class OllamaEngine(TextEngine):
     async def complete(self, text: str, count: int, cache_salt: str | None) -> Completion:
         body = self._body(count) | {"prompt": text, "raw": True, "logprobs": True}
         body["truncate"] = False  # a context that it cut anew in each call would never be cached
@@ -103,15 +90,6 @@ class OllamaEngine:
     async def unchanged(self) -> bool:
         tag = await _find_model(self._session, self._endpoint, self._name)
         return (tag.name, tag.digest) == (self.facts.model, self.facts.settings["digest"])
-
-    async def load(self) -> Load | None:
-        return None
-
-    async def tokenize(self, text: str) -> list[int]:
-        raise DrafterError("it has no route that tokenizes: give this model a `tokenizer`")
-
-    async def detokenize(self, runs: Sequence[Sequence[int]]) -> list[str]:
-        raise DrafterError("it has no route that detokenizes: give this model a `tokenizer`")
 
     async def render(self, messages: Messages, thinking: bool | None = None) -> str | None:
         """A release without this field writes one token, and gives no prompt."""

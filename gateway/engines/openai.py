@@ -1,7 +1,6 @@
 """Any server with OpenAI's /v1/completions. It drafts by text."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Annotated, Any
 
 import aiohttp
@@ -9,13 +8,12 @@ import msgspec
 
 from spectre.gateway.engines.base import (
     Completion,
-    Drafter,
     DrafterError,
     DraftRejected,
     EngineFacts,
-    Load,
     Messages,
 )
+from spectre.gateway.engines.client import TextEngine
 from spectre.gateway.engines.common import completion, counted, salt
 from spectre.gateway.engines.endpoint import Endpoint
 from spectre.gateway.engines.http import DRAFT_TIMEOUT, NotOffered, fetch, positive
@@ -72,17 +70,8 @@ class _Cards(msgspec.Struct):
     data: list[dict[str, Any]]
 
 
-class OpenAiEngine:
-    def __init__(
-        self, session: aiohttp.ClientSession, endpoint: Endpoint, facts: EngineFacts, name: str
-    ) -> None:
-        self.facts = facts
-        self._session, self._endpoint, self._name = session, endpoint, name
-        self._post = partial(fetch, session, endpoint, "/v1/completions")
-        self._extras: tuple[str, ...] | None = None  # the groups that it takes, once that is known
-
-    def drafter(self) -> Drafter:
-        raise DrafterError("it takes only text")
+class OpenAiEngine(TextEngine):
+    _extras: tuple[str, ...] | None = None  # the groups that it takes, once that is known
 
     async def complete(self, text: str, count: int, cache_salt: str | None) -> Completion:
         """Many servers refuse a field that they do not know, so the first call finds out."""
@@ -96,7 +85,7 @@ class OpenAiEngine:
 
         async def post(groups: tuple[str, ...]) -> Reply:
             fields = {name: value for group in groups for name, value in extras[group].items()}
-            return await self._post(body | fields, Reply, DRAFT_TIMEOUT)
+            return await self._fetch("/v1/completions", body | fields, Reply, DRAFT_TIMEOUT)
 
         # The first twice, since one refusal may be a passing fault.
         *hopeful, last = [_OFFERS[0], *_OFFERS] if self._extras is None else [self._extras]
@@ -114,15 +103,6 @@ class OpenAiEngine:
 
     async def unchanged(self) -> bool:
         return await _facts(self._session, self._endpoint, self._name) == self.facts
-
-    async def load(self) -> Load | None:
-        return None
-
-    async def tokenize(self, text: str) -> list[int]:
-        raise DrafterError("it has no route that tokenizes: give this model a `tokenizer`")
-
-    async def detokenize(self, runs: Sequence[Sequence[int]]) -> list[str]:
-        raise DrafterError("it has no route that detokenizes: give this model a `tokenizer`")
 
     async def render(self, messages: Messages, thinking: bool | None = None) -> str | None:
         return None

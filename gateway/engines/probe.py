@@ -1,19 +1,26 @@
 """Finds out which engine a server runs. No probe generates a token.
 
 A passing fault, such as a 429, a 503 or a time-out, never decides a fact for good: it fails the
-probe, which is then made again. A refusal cannot be told from a fact, so `tails` repeats probes.
+probe, which is then made again. A refusal cannot be told from a fact, so probes are repeated.
 """
 
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 
 import aiohttp
 
 from spectre.gateway.config.schema import EngineKind
 from spectre.gateway.engines import llama_cpp, ollama, openai, sglang, vllm
-from spectre.gateway.engines.base import DrafterError, DraftRejected, Engine
+from spectre.gateway.engines.base import (
+    Drafter,
+    DrafterError,
+    DraftRejected,
+    DraftSteps,
+    Engine,
+    Load,
+)
 from spectre.gateway.engines.endpoint import Endpoint
 from spectre.gateway.engines.http import NotOffered
-from spectre.gateway.engines.text_only import TextOnly
 
 _KNOWN: dict[str, Callable[[aiohttp.ClientSession, Endpoint, str], Awaitable[Engine]]] = {
     "sglang": sglang.probe,
@@ -50,6 +57,33 @@ async def _probe_known(
         except (NotOffered, DraftRejected):
             continue
     return None
+
+
+class TextOnly:
+    """A known engine that `engine: openai` makes draft by text.
+
+    Its calls keep their salts, priorities and slots, which a plain OpenAI call would lose.
+    """
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self.facts = replace(
+            engine.facts, fingerprint=None, vocab_size=0, kind="openai", plugin=False
+        )
+        self.complete = engine.complete
+        self.unchanged = engine.unchanged
+        self.tokenize = engine.tokenize
+        self.detokenize = engine.detokenize
+        self.render = engine.render
+
+    def drafter(self, draft_steps: DraftSteps | None = None) -> Drafter:
+        raise DrafterError("with `engine: openai` it takes only text")
+
+    async def load(self) -> Load | None:
+        load = await self._engine.load()
+        if self._engine.facts.hazards != self.facts.hazards:  # llama.cpp's shows in its load
+            self.facts = replace(self.facts, hazards=self._engine.facts.hazards)
+        return load
 
 
 class _Provisional(openai.OpenAiEngine):

@@ -1,12 +1,13 @@
 """Keeps each sequence on one rank of a data-parallel tail, since each has its own KV cache."""
 
 import random
-from collections import OrderedDict
+from collections import ChainMap, OrderedDict
 from collections.abc import Callable, Sequence
 
 from spectre.gateway.engines.base import Drafter
-from spectre.gateway.engines.common import together
+from spectre.gateway.engines.common import draft_by_sequence
 from spectre.gateway.speculation.drafts import DraftRequest, DraftResult
+from spectre.gateway.tasks import gather_or_cancel
 
 MAX_PREFIXES = 1 << 14
 SAMPLED = 64  # tokens or characters, at a prefix's end, that stand for all of it
@@ -80,10 +81,8 @@ class Ranked:
         by_rank: dict[int, list[DraftRequest]] = {}
         for request in requests:
             by_rank.setdefault(self._placed.get(request.sequence, 0), []).append(request)
-        replies = await together(self._drafters[rank].draft(some) for rank, some in by_rank.items())
-        guesses = {
-            request.sequence: guess
-            for some, reply in zip(by_rank.values(), replies, strict=True)
-            for request, guess in zip(some, reply, strict=True)
-        }
+        replies = await gather_or_cancel(
+            draft_by_sequence(self._drafters[rank], some) for rank, some in by_rank.items()
+        )
+        guesses = ChainMap(*replies)
         return [guesses[request.sequence] for request in requests]

@@ -14,23 +14,16 @@ import msgspec
 from spectre.engine_patches import protocol
 from spectre.gateway.engines import sglang_settings
 from spectre.gateway.engines.base import (
+    NO_DRAFT,
     Completion,
     Drafter,
     DrafterError,
-    DraftRejected,
+    DraftSteps,
     EngineFacts,
     Load,
-    Messages,
 )
-from spectre.gateway.engines.common import (
-    believed,
-    chat_body,
-    completion,
-    counted,
-    guess,
-    known,
-    salt,
-)
+from spectre.gateway.engines.client import TokenizingEngine, probe_fingerprint
+from spectre.gateway.engines.common import believed, completion, counted, draft_result, salt
 from spectre.gateway.engines.endpoint import Endpoint
 from spectre.gateway.engines.http import (
     DRAFT_TIMEOUT,
@@ -38,7 +31,6 @@ from spectre.gateway.engines.http import (
     Count,
     Encoded,
     NotOffered,
-    Tokens,
     fetch,
     positive,
     read,
@@ -46,7 +38,7 @@ from spectre.gateway.engines.http import (
 from spectre.gateway.engines.json_context import JsonContext
 from spectre.gateway.engines.ranks import Ranked, Ranks
 from spectre.gateway.engines.sglang_load import VisibleDraftCalls
-from spectre.gateway.engines.sglang_plugin import StreamDrafter, detect
+from spectre.gateway.engines.sglang_plugin import PluginDrafter, Route, detect
 from spectre.gateway.engines.vocab_size import IMPOSSIBLE_BIAS, find_valid_ids, number_in_refusal
 from spectre.gateway.speculation.drafts import DraftRequest, DraftResult, Usage
 from spectre.gateway.tasks import spawn
@@ -92,13 +84,11 @@ class _Loads(msgspec.Struct):
     loads: list[_Rank]
 
 
-class SglangEngine:
+class SglangEngine(TokenizingEngine):
     def __init__(
         self, session: aiohttp.ClientSession, endpoint: Endpoint, facts: EngineFacts
     ) -> None:
-        self.facts = facts
-        self._session, self._endpoint = session, endpoint
-        self._fetch = partial(fetch, session, endpoint)
+        super().__init__(session, endpoint, facts)
         self._aborts: set[asyncio.Task[None]] = set()
         self._marks = sglang_settings.marks(facts.settings)
         self._neutral = sglang_settings.neutral_sampling(facts.settings)
@@ -108,9 +98,10 @@ class SglangEngine:
             positive(facts.settings.get("load_snapshot_publish_interval"))
         )
 
-    def drafter(self) -> Drafter:
+    def drafter(self, draft_steps: DraftSteps | None = None) -> Drafter:
         if self.facts.plugin:
-            return StreamDrafter(self._session, self._endpoint, self.facts, self._ranks)
+            route, size = Route(self._session, self._endpoint), self.facts.vocab_size
+            return Ranked(self._ranks, partial(PluginDrafter, route, size, draft_steps))
         return Ranked(self._ranks, partial(_Drafter, self))
 
     async def complete(self, text: str, count: int, cache_salt: str | None) -> Completion:
@@ -122,8 +113,7 @@ class SglangEngine:
             "return_text_in_logprobs": True,
         }
         if self.facts.unembedded_ids:  # the text may spell one
-            ids = (await self._fetch("/tokenize", {"prompt": text}, Tokens)).tokens
-            body["input_ids"] = [known(ids, self.facts.vocab_size) or [0]]
+            body["input_ids"] = [await self._embeddable_ids(text)]
         else:
             body["text"] = [text]
         (reply,) = await self.generate(body, self._ranks.for_text(text, cache_salt), [count])
@@ -178,18 +168,8 @@ class SglangEngine:
         drafts = min(self._showing.look(), running + waiting)  # the plugin's streams never show
         return Load(running, waiting, drafts) if ranks else None
 
-    async def tokenize(self, text: str) -> list[int]:
-        return await _tokenize(self._session, self._endpoint, text)
-
     async def detokenize(self, runs: Sequence[Sequence[int]]) -> list[str]:
         return await _detokenize(self._session, self._endpoint, runs)
-
-    async def render(self, messages: Messages, thinking: bool | None = None) -> str | None:
-        try:
-            ids = (await self._fetch("/tokenize", chat_body(messages, thinking), Tokens)).tokens
-        except (DraftRejected, NotOffered):
-            return None
-        return (await self.detokenize([ids]))[0]
 
 
 class _Drafter:
@@ -209,7 +189,7 @@ class _Drafter:
             request for request in requests if request.count > 0 and request.sequence in streams
         ]
         if not asked:
-            return [DraftResult(()) for _ in requests]
+            return [NO_DRAFT for _ in requests]
         pieces, brief = [b"["], all(request.brief for request in asked)
         for request in asked:
             pieces += (*streams[request.sequence].pieces(request), b",")
@@ -228,9 +208,9 @@ class _Drafter:
             guesses[request.sequence] = (
                 DraftResult(tokens, usage=reply.usage())
                 if brief
-                else guess(tokens, reply.logprobs(), reply.usage(), reply.runners_up())
+                else draft_result(tokens, reply.logprobs(), reply.usage(), reply.runners_up())
             )
-        return [guesses.get(request.sequence) or DraftResult(()) for request in requests]
+        return [guesses.get(request.sequence, NO_DRAFT) for request in requests]
 
 
 def _sampling(neutral: dict[str, Any], count: int) -> msgspec.Raw:
@@ -272,10 +252,6 @@ async def probe(session: aiohttp.ClientSession, endpoint: Endpoint, name: str) -
     return SglangEngine(session, endpoint, facts)
 
 
-async def probe_fingerprint(session: aiohttp.ClientSession, endpoint: Endpoint) -> str:
-    return protocol.fingerprint(await _tokenize(session, endpoint, protocol.FINGERPRINT_TEXT))
-
-
 async def _embedding_size(
     session: aiohttp.ClientSession, endpoint: Endpoint, settings: dict[str, Any]
 ) -> int | None:
@@ -284,11 +260,6 @@ async def _embedding_size(
     body = {"input_ids": [0], "sampling_params": sampling, "log_metrics": False}
     last = await number_in_refusal(read(session, endpoint, "/generate", body), _LAST_ID)
     return None if last is None else last + 1
-
-
-async def _tokenize(session: aiohttp.ClientSession, endpoint: Endpoint, text: str) -> list[int]:
-    body = {"prompt": text, "add_special_tokens": False}
-    return (await fetch(session, endpoint, "/tokenize", body, Tokens)).tokens
 
 
 async def _detokenize(

@@ -5,7 +5,7 @@ import contextlib
 import secrets
 from array import array
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from zlib import crc32
 
@@ -14,19 +14,21 @@ import numpy as np
 
 from spectre.engine_patches import draft_protocol as wire
 from spectre.engine_patches.protocol import MAX_DRAFT_TOKENS, link_key
-from spectre.gateway.engines.base import DrafterError, DraftRejected, EngineFacts
+from spectre.gateway.engines.base import NO_DRAFT, DrafterError, DraftRejected, DraftSteps
 from spectre.gateway.engines.common import believed, counted, known, salt, shared
 from spectre.gateway.engines.endpoint import Endpoint
 from spectre.gateway.engines.http import DRAFT_TIMEOUT, PROBE_TIMEOUT, NotOffered, fetch
-from spectre.gateway.engines.ranks import Ranked, Ranks
 from spectre.gateway.speculation.drafts import DraftRequest, DraftResult
 from spectre.gateway.tasks import spawn
 
 CLOSE_DELAY = 0.2  # seconds that a close waits for a draft call to carry it
+DEFAULT_DRAFT_STEPS = 10
 CALL_TOKENS = 1 << 17  # of new prompts; the streams after them go in a further call
 
 
-class _Route:
+class Route:
+    """The plugin's HTTP route, and the key that opens it."""
+
     def __init__(self, session: aiohttp.ClientSession, endpoint: Endpoint) -> None:
         self._session, self._endpoint = session, endpoint
 
@@ -59,7 +61,7 @@ async def detect(session: aiohttp.ClientSession, endpoint: Endpoint) -> bool:
     A passing fault says nothing of that, so it is raised.
     """
     try:
-        await _Route(session, endpoint).call(wire.Call(wire.VERSION), PROBE_TIMEOUT)
+        await Route(session, endpoint).call(wire.Call(wire.VERSION), PROBE_TIMEOUT)
     except (NotOffered, DraftRejected):
         return False
     return True
@@ -105,26 +107,12 @@ class _Stream:
 _Job = tuple[int, DraftRequest, _Stream]  # with its place among a call's requests
 
 
-class StreamDrafter(Ranked):
-    draft_steps: int = 10
+class PluginDrafter:
+    """Drafts on one data-parallel rank, and sends only what the tail does not hold yet."""
 
-    def __init__(
-        self,
-        session: aiohttp.ClientSession,
-        endpoint: Endpoint,
-        facts: EngineFacts,
-        ranks: Ranks | None = None,
-    ) -> None:
-        route = _Route(session, endpoint)
-        super().__init__(
-            ranks or Ranks(facts.ranks),
-            lambda rank: _RankDrafter(route, rank, facts.vocab_size, lambda: self.draft_steps),
-        )
-
-
-class _RankDrafter:
-    def __init__(self, route: _Route, rank: int, vocab_size: int, steps: Callable[[], int]) -> None:
-        self._route, self._rank, self._vocab_size, self._steps = route, rank, vocab_size, steps
+    def __init__(self, route: Route, vocab_size: int, steps: DraftSteps | None, rank: int) -> None:
+        self._route, self._vocab_size, self._rank = route, vocab_size, rank
+        self._steps = steps or (lambda: DEFAULT_DRAFT_STEPS)
         self._streams: dict[int, _Stream] = {}
         # A close that is dropped or fails costs little: the tail lets idle streams expire.
         self._closed: deque[str] = deque(maxlen=wire.MAX_STREAMS)
@@ -145,7 +133,7 @@ class _RankDrafter:
                 self._closer = spawn(self._send_closes(), "close draft streams")
 
     async def draft(self, requests: Sequence[DraftRequest]) -> list[DraftResult]:
-        guesses = [DraftResult(())] * len(requests)
+        guesses = [NO_DRAFT] * len(requests)
         work = deque(
             (index, request, stream)
             for index, request in enumerate(requests)

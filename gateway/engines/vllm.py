@@ -10,25 +10,24 @@ from typing import Any
 import aiohttp
 import msgspec
 
-from spectre.engine_patches import protocol
 from spectre.gateway.engines.base import (
     DRAFT_PRIORITY,
     Completion,
     Drafter,
     DrafterError,
     DraftRejected,
+    DraftSteps,
     EngineFacts,
     Load,
-    Messages,
 )
-from spectre.gateway.engines.common import chat_body, known, salt, together
+from spectre.gateway.engines.client import TokenizingEngine, probe_fingerprint
+from spectre.gateway.engines.common import believed, draft_result, salt
 from spectre.gateway.engines.endpoint import Endpoint
 from spectre.gateway.engines.http import (
     DRAFT_TIMEOUT,
     LOAD_TIMEOUT,
     Encoded,
     NotOffered,
-    Tokens,
     fetch,
     positive,
     read,
@@ -38,6 +37,7 @@ from spectre.gateway.engines.openai import Reply, model_card
 from spectre.gateway.engines.ranks import Ranked, Ranks
 from spectre.gateway.engines.vocab_size import IMPOSSIBLE_BIAS, find_valid_ids, number_in_refusal
 from spectre.gateway.speculation.drafts import DraftResult
+from spectre.gateway.tasks import gather_or_cancel
 
 RUNS_AT_ONCE = 8  # /detokenize takes one a call
 # Its /metrics has hundreds of lines, and a full parse of them would hold up the event loop.
@@ -60,24 +60,21 @@ class _Prompt(msgspec.Struct):
     prompt: str
 
 
-class VllmEngine:
+class VllmEngine(TokenizingEngine):
     def __init__(
         self, session: aiohttp.ClientSession, endpoint: Endpoint, facts: EngineFacts
     ) -> None:
-        self.facts = facts
-        self._session, self._endpoint = session, endpoint
-        self._fetch = partial(fetch, session, endpoint)
+        super().__init__(session, endpoint, facts)
         self._takes_priority: bool | None = None  # older releases refuse one that they ignore
         self._ranks = Ranks(facts.ranks)
 
-    def drafter(self) -> Drafter:
+    def drafter(self, draft_steps: DraftSteps | None = None) -> Drafter:
         return Ranked(self._ranks, partial(_Drafter, self))
 
     async def complete(self, text: str, count: int, cache_salt: str | None) -> Completion:
         body = {"prompt": text, "skip_special_tokens": False, "include_stop_str_in_output": True}
         if self.facts.unembedded_ids:  # the text may spell one
-            ids = (await self._fetch("/tokenize", {"prompt": text}, Tokens)).tokens
-            body["prompt"] = known(ids, self.facts.vocab_size) or [0]
+            body["prompt"] = await self._embeddable_ids(text)
         rank = self._ranks.for_text(text, cache_salt)
         return (await self.generate(body, rank, count, salt(cache_salt))).completion(count)
 
@@ -125,18 +122,8 @@ class VllmEngine:
             counts[state] = counts.get(state, 0) + int(count)
         return Load(counts.get(b"running", 0), counts.get(b"waiting", 0)) if counts else None
 
-    async def tokenize(self, text: str) -> list[int]:
-        return await _tokenize(self._session, self._endpoint, text)
-
     async def detokenize(self, runs: Sequence[Sequence[int]]) -> list[str]:
         return await _detokenize(self._session, self._endpoint, runs)
-
-    async def render(self, messages: Messages, thinking: bool | None = None) -> str | None:
-        try:
-            ids = (await self._fetch("/tokenize", chat_body(messages, thinking), Tokens)).tokens
-        except (DraftRejected, NotOffered):
-            return None
-        return (await self.detokenize([ids]))[0]
 
 
 class _Drafter(IdDrafter):
@@ -152,7 +139,8 @@ class _Drafter(IdDrafter):
         reply = await self._engine.generate(body, self._rank, call.request.count, call.salt)
         if (ids := reply.choices[0].token_ids) is None:
             raise DrafterError("/v1/completions gave no token ids: set `engine: openai`")
-        return self._guess(call, ids, reply.logprobs(), reply.counts())
+        tokens = believed(ids, call.request.count, self._vocab_size)
+        return draft_result(tokens, reply.logprobs(), reply.counts())
 
 
 async def probe(session: aiohttp.ClientSession, endpoint: Endpoint, name: str) -> VllmEngine:
@@ -171,7 +159,7 @@ async def probe(session: aiohttp.ClientSession, endpoint: Endpoint, name: str) -
     blocks, size = (cache.get(key, "") for key in ("num_gpu_blocks", "block_size"))
     ids = await find_valid_ids(has_text, await _embedding_size(session, endpoint, card["id"]))
     facts = EngineFacts(
-        protocol.fingerprint(await _tokenize(session, endpoint, protocol.FINGERPRINT_TEXT)),
+        await probe_fingerprint(session, endpoint),
         ids.count,
         window,
         _identity(card) | {"cache": cache, "filter": _FILTER if filters else ""},
@@ -212,17 +200,12 @@ async def _metrics(session: aiohttp.ClientSession, endpoint: Endpoint, query: st
         return b""
 
 
-async def _tokenize(session: aiohttp.ClientSession, endpoint: Endpoint, text: str) -> list[int]:
-    body = {"prompt": text, "add_special_tokens": False}
-    return (await fetch(session, endpoint, "/tokenize", body, Tokens)).tokens
-
-
 async def _detokenize(
     session: aiohttp.ClientSession, endpoint: Endpoint, runs: Sequence[Sequence[int]]
 ) -> list[str]:
     texts: list[str] = []
     for start in range(0, len(runs), RUNS_AT_ONCE):
-        replies = await together(
+        replies = await gather_or_cancel(
             fetch(session, endpoint, "/detokenize", {"tokens": list(run)}, _Prompt)
             for run in runs[start : start + RUNS_AT_ONCE]
         )

@@ -1,23 +1,12 @@
 """One tail as one target uses it: the drafter between them, and the sequences open on it."""
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, replace
-from typing import Literal
+from dataclasses import dataclass
 
-from spectre.gateway.drafters.by_text import ByText
-from spectre.gateway.drafters.chunked_prefill import ChunkedPrefill
-from spectre.gateway.drafters.compressed import (
-    SHOWN_TOKENS,
-    SHOWN_TOKENS_KEPT_BY_TAIL,
-    Compressed,
-    Compressor,
-    Pace,
-)
-from spectre.gateway.drafters.mapped import Mapped
-from spectre.gateway.drafters.translated import Translated
-from spectre.gateway.drafters.windowed import Windowed
-from spectre.gateway.engines.base import Drafter, Engine
-from spectre.gateway.engines.sglang_plugin import StreamDrafter
+from spectre.gateway.drafters.build import Path, build_drafter
+from spectre.gateway.drafters.compressor import Compressor
+from spectre.gateway.drafters.prompt_budget import Pace
+from spectre.gateway.engines.base import Engine
 from spectre.gateway.runtime.tail_replica import TailReplica
 from spectre.gateway.speculation.drafts import DraftRequest, DraftResult
 from spectre.gateway.speculation.messages import TailCapacity
@@ -27,9 +16,6 @@ from spectre.gateway.vocabulary.id_map import difference
 
 # How long one call may read a prompt: while the tail has users of its own, and otherwise.
 SHARED_SLICE_SECONDS, IDLE_SLICE_SECONDS = 0.1, 0.25
-TRANSLATED_WINDOW = 0.85  # of the tail's: its tokens may be shorter than the target's
-
-Path = Literal["ids", "mapped", "translated", "text"]
 
 
 @dataclass(frozen=True)
@@ -88,13 +74,16 @@ class DrafterPair:
         self.spec, self.watch = spec, spec.watch
         self.streams: set[int] = set()
         self._planner, self._borrower, self._target_prefill = planner, borrower, target_prefill
-        self._window = spec.engine.facts.window
-        self._plugin: StreamDrafter | None = None
-        share = 1 if spec.path in ("ids", "mapped") else TRANSLATED_WINDOW
-        window = int(self._window * share)
-        shown = SHOWN_TOKENS_KEPT_BY_TAIL if spec.engine.facts.plugin else SHOWN_TOKENS
-        self._drafter = Compressed(
-            self._in_target_ids(), spec.compressor, spec.target, window, self._pace, shown
+        self._drafter = build_drafter(
+            spec.engine,
+            spec.path,
+            spec.target,
+            spec.tail,
+            compressor=spec.compressor,
+            prefill=self.watch.reading,
+            chunk_seconds=self._slice_seconds,
+            draft_steps=lambda: self.watch.tail.terms.draft_steps,
+            throughputs=self._pace,
         )
 
     def offer(self) -> TailCapacity:
@@ -105,7 +94,7 @@ class DrafterPair:
             watch.tail.endpoint.url,
             1 if on_trial else seats,
             tokens,
-            self._window,
+            self.spec.engine.facts.window,
             busy=tail_queue.busy or on_trial,
             shared=tail_queue.shared,
             draining=watch.tail.lend == "drain",
@@ -117,8 +106,6 @@ class DrafterPair:
             self._drafter.open(sequence, prompt, cache_salt)
 
     async def draft(self, requests: Sequence[DraftRequest]) -> list[DraftResult]:
-        if self._plugin:
-            self._plugin.draft_steps = self.watch.tail.terms.draft_steps
         return await self._drafter.draft(requests)
 
     def close(self, sequence: int) -> None:
@@ -130,23 +117,6 @@ class DrafterPair:
         for sequence in list(self.streams):
             self.close(sequence)
         self.watch.tail_queue.demand(self._borrower, 0)
-
-    def _in_target_ids(self) -> Drafter:
-        spec, engine = self.spec, self.spec.engine
-        if spec.target and engine.facts.fingerprint is None:
-            return ByText(engine, spec.target, spec.tail)
-        drafter = engine.drafter()
-        if isinstance(drafter, StreamDrafter):
-            self._plugin = drafter
-        if engine.facts.prefix_cache:  # without one, each slice would read all before it again
-            drafter = ChunkedPrefill(drafter, self.watch.reading, self._slice_seconds)
-        drafter = Windowed(drafter, self._window)
-        if not (spec.target and spec.tail):
-            return drafter
-        if spec.path == "translated":
-            return Translated(drafter, spec.target, spec.tail)
-        # A template's few texts are not worth building a tokenizer for.
-        return Mapped(drafter, spec.target, replace(spec.tail, tokenize=engine.tokenize))
 
     def _slice_seconds(self) -> float:
         return SHARED_SLICE_SECONDS if self.watch.tail_queue.shared else IDLE_SLICE_SECONDS

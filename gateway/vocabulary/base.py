@@ -1,12 +1,14 @@
 """A model's tokens as bytes, and its way of turning text and messages into them."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+import contextlib
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
 from operator import eq
 from typing import Any, Protocol
 
+from spectre.gateway.engines.base import DrafterError
 from spectre.gateway.vocabulary.template import Template
 
 Message = Mapping[str, Any]
@@ -25,6 +27,15 @@ class Render(Protocol):
 
 class VocabularyError(Exception):
     """The text names the cause, and holds nothing of any prompt."""
+
+
+@contextlib.contextmanager
+def as_drafter_error() -> Iterator[None]:
+    """Turns a VocabularyError into the one kind of error that a drafter may raise."""
+    try:
+        yield
+    except VocabularyError as error:
+        raise DrafterError(str(error)) from None
 
 
 @dataclass(frozen=True, eq=False, repr=False)

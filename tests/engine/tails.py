@@ -7,7 +7,6 @@ from dataclasses import replace
 from spectre.engine_patches import draft_protocol as wire
 from spectre.gateway.engines import sglang
 from spectre.gateway.engines.endpoint import Endpoint
-from spectre.gateway.engines.sglang_plugin import StreamDrafter
 from tests.engine.miniature.models import VOCAB_SIZE
 
 API_KEY = "key-of-the-engine"
@@ -23,8 +22,9 @@ class Tail:
         self.stock = sglang.SglangEngine(session, self.endpoint, stock).drafter()
         self.plugin = self.drafter()
 
-    def drafter(self):
-        return StreamDrafter(self.session, self.endpoint, self.facts)
+    def drafter(self, draft_steps=None):
+        facts = replace(self.facts, plugin=True)
+        return sglang.SglangEngine(self.session, self.endpoint, facts).drafter(draft_steps)
 
     async def ask(self, path, body=None, *, key=API_KEY, method=None, **options):
         method = method or ("GET" if body is None and not options else "POST")

@@ -206,7 +206,7 @@ async def test_natives_get_their_turn_and_the_same_answer(tail, steps):
     rng = random.Random(3)
     prompt = ids(rng, 20)
     alone = await tail.generate(prompt, 40)
-    tail.plugin.draft_steps = steps
+    tail.plugin = tail.drafter(lambda: steps)
     tail.plugin.open(0, ids(rng, 5 * CHUNK), None)
     between = []
     for _ in range(ATTEMPTS):

@@ -37,7 +37,7 @@ async def test_ids_pass_until_the_vocabularies_show_a_difference(
 ):
     target, recorder, (folder, tokenizer) = families[ours], Recorder(), family_files["qwen3"]
     engine = Routes(tokenizer, prefix_cache=False)
-    engine.drafter = lambda: recorder
+    engine.drafter = lambda draft_steps: recorder
     theirs = VocabularyLoader(lambda: load_vocabulary(str(folder), engine), lambda: None)
     watch = SimpleNamespace(
         vocabulary=lambda _: theirs,

@@ -19,8 +19,10 @@ from spectre.gateway.drafters.compressed import Compressed, Compressor, Pace
 from spectre.gateway.drafters.mapped import Mapped
 from spectre.gateway.drafters.translated import Translated
 from spectre.gateway.drafters.windowed import Windowed
-from spectre.gateway.engines.base import Engine
-from spectre.gateway.engines.text_only import TextOnly
+from spectre.gateway.engines.base import Engine, EngineFacts
+from spectre.gateway.engines.endpoint import Endpoint
+from spectre.gateway.engines.probe import TextOnly
+from spectre.gateway.engines.vllm import VllmEngine
 from spectre.gateway.speculation.drafts import DraftRequest, DraftResult, Usage
 from spectre.gateway.vocabulary.bridge import SLICE
 from tests.vocabulary.doubles import Completions, Recorder, text
@@ -90,9 +92,12 @@ async def test_a_wrapper_passes_on_every_field_in_the_right_vocabulary(wrapper, 
 
 
 def test_an_engine_that_is_made_to_draft_by_text_keeps_every_method():
+    engine = VllmEngine(None, Endpoint("http://tail"), EngineFacts("abc", 8, 64, {}))
+    wrapper = TextOnly(engine)
     for name, method in inspect.getmembers(Engine, inspect.isfunction):
         if not name.startswith("_"):
-            assert inspect.signature(getattr(TextOnly, name)) == inspect.signature(method)
+            bound = method.__get__(wrapper)
+            assert inspect.signature(getattr(wrapper, name)) == inspect.signature(bound)
 
 
 async def test_second_choices_count_only_where_the_target_has_a_token_for_them(vocabularies):
