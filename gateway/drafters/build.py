@@ -5,11 +5,11 @@ from dataclasses import replace
 from typing import Literal
 
 from spectre.gateway.drafters.by_text import ByText
-from spectre.gateway.drafters.chunked_prefill import ChunkedPrefill, Reading
+from spectre.gateway.drafters.chunked_prefill import ChunkedPrefill, PrefillStats
 from spectre.gateway.drafters.compressed import SHOWN_TOKENS, SHOWN_TOKENS_KEPT_BY_TAIL, Compressed
 from spectre.gateway.drafters.compressor import Compressor
 from spectre.gateway.drafters.mapped import Mapped
-from spectre.gateway.drafters.prompt_budget import Pace
+from spectre.gateway.drafters.prompt_budget import Throughputs
 from spectre.gateway.drafters.translated import Translated
 from spectre.gateway.drafters.windowed import Windowed
 from spectre.gateway.engines.base import Drafter, DraftSteps, Engine
@@ -27,10 +27,10 @@ def build_drafter(
     tail: Vocabulary | None,
     *,
     compressor: Compressor,
-    prefill: Reading,
+    prefill: PrefillStats,
     chunk_seconds: Callable[[], float],
     draft_steps: DraftSteps,
-    throughputs: Callable[[], Pace],
+    throughputs: Callable[[], Throughputs],
 ) -> Drafter:
     """Returns a drafter in the target's ids. A request passes the wrappers from last to first."""
     facts = engine.facts

@@ -8,27 +8,27 @@ from itertools import islice
 
 from spectre.compression.head_tail import head_and_tail
 from spectre.gateway.drafters.compressor import Compressor
-from spectre.gateway.drafters.prompt_budget import LADDER, SHORT, Pace, allowance
+from spectre.gateway.drafters.prompt_budget import LADDER, SHORT, Throughputs, prompt_budget
 from spectre.gateway.engines.base import NO_DRAFT, STILL_PREFILLING, Drafter
 from spectre.gateway.speculation.drafts import DraftRequest, DraftResult
 from spectre.gateway.speculation.lookup import SharedTokens
 from spectre.gateway.tasks import spawn
 from spectre.gateway.vocabulary.base import Vocabulary
 
-__all__ = ["Compressed", "Compressor", "Pace"]
+__all__ = ["Compressed", "Compressor"]
 
-MEMORY = 0.9  # of the mean context, for each request
+DECAY = 0.9  # of the mean context, for each request
 SAMPLED = 8  # of a call's requests count toward it
-# Tokens that all streams together are shown of their prompts. A drafter keeps copies of them, and
+# Tokens that all sequences together are shown of their prompts. A drafter keeps copies of them, and
 # one that is sent whole contexts has to encode them for every call.
 SHOWN_TOKENS, SHOWN_TOKENS_KEPT_BY_TAIL = 1 << 20, 1 << 22
-STREAM_SHARE = 8  # a new stream gets at most this part of what is left, so later ones get some
+SEQUENCE_SHARE = 8  # a new sequence gets at most this part of what is left, so later ones get some
 
 
 @dataclass(slots=True)
-class _Stream:
+class _State:
     prompt: Sequence[int]
-    shown: asyncio.Future[None] | None = None  # set while the drafter has no version yet
+    pending: asyncio.Future[None] | None = None  # set while the drafter has no version yet
     length: int = 0  # of the version that it has
     budget: int = 0
     task: asyncio.Task[None] | None = None
@@ -41,38 +41,39 @@ class Compressed:
         compressor: Compressor,
         vocabulary: Vocabulary | None,
         window: int,
-        pace: Callable[[], Pace],
+        throughputs: Callable[[], Throughputs],
         shown_tokens: int = SHOWN_TOKENS,
     ) -> None:
         self._drafter, self._compressor, self._vocabulary = drafter, compressor, vocabulary
-        self._window, self._pace = window, pace
-        self._streams: dict[int, _Stream] = {}
-        self._left = shown_tokens
+        self._window, self._throughputs = window, throughputs
+        self._sequences: dict[int, _State] = {}
+        self._tokens_left = shown_tokens
         self._for_one_prompt = shown_tokens // 2  # so that many samples leave others a share
         self._taken = Counter[int]()  # by the id of a prompt, which its samples share
-        self._context = 0.0  # the mean of recent calls: the length at which the pace was measured
-        self._last = 0  # the budget of the last prompt that was cut
+        self._context = 0.0  # the mean of recent calls: the length at which throughput was measured
+        self._last_budget = 0  # the budget of the last prompt that was cut
 
-    def open(self, stream: int, prompt: Sequence[int], cache_salt: str | None) -> None:
-        self._forget(stream)
-        self._streams[stream] = state = _Stream(prompt)
+    def open(self, sequence: int, prompt: Sequence[int], cache_salt: str | None) -> None:
+        self._forget(sequence)
+        self._sequences[sequence] = state = _State(prompt)
         settings = self._compressor.settings
-        budget = allowance(
-            len(prompt), settings, self._window, self._pace(), self._context, self._last
+        throughputs = self._throughputs()
+        budget = prompt_budget(
+            len(prompt), settings, self._window, throughputs, self._context, self._last_budget
         )
-        self._last = budget if budget < len(prompt) else self._last
+        self._last_budget = budget if budget < len(prompt) else self._last_budget
         taken = self._taken[id(prompt)]
-        room = min(self._left, self._for_one_prompt - taken) if taken else self._left
-        if budget > (share := room // STREAM_SHARE):
+        room = min(self._tokens_left, self._for_one_prompt - taken) if taken else self._tokens_left
+        if budget > (share := room // SEQUENCE_SHARE):
             budget = min(budget, max((step for step in LADDER if step <= share), default=SHORT))
         state.budget = budget
-        self._left -= budget
+        self._tokens_left -= budget
         self._taken[id(prompt)] += budget
 
         def show(version: Sequence[int]) -> None:
             state.length = len(version)
             _release(state)
-            self._drafter.open(stream, version, cache_salt)
+            self._drafter.open(sequence, version, cache_salt)
 
         async def shorten(vocabulary: Vocabulary) -> None:
             async for version in self._compressor.versions(prompt, budget, vocabulary, cache_salt):
@@ -83,38 +84,38 @@ class Compressed:
         elif self._vocabulary is None:
             show(SharedTokens.of(head_and_tail(prompt, budget)))
         else:
-            state.shown = asyncio.get_running_loop().create_future()
+            state.pending = asyncio.get_running_loop().create_future()
             state.task = spawn(shorten(self._vocabulary), "compression")
 
-    def close(self, stream: int) -> None:
-        self._forget(stream)
-        self._drafter.close(stream)
+    def close(self, sequence: int) -> None:
+        self._forget(sequence)
+        self._drafter.close(sequence)
 
     async def draft(self, requests: Sequence[DraftRequest]) -> list[DraftResult]:
-        """A stream whose prompt is still being shortened holds up no other."""
-        states = [self._streams.get(request.sequence) for request in requests]
-        ready = {i: state for i, state in enumerate(states) if state and not state.shown}
+        """A sequence whose prompt is still being shortened holds up no other."""
+        states = [self._sequences.get(request.sequence) for request in requests]
+        ready = {i: state for i, state in enumerate(states) if state and not state.pending}
         if not ready:
             # Waiting keeps the caller from asking again in a tight loop.
-            if pending := [state.shown for state in states if state and state.shown]:
-                await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
+            if futures := [state.pending for state in states if state and state.pending]:
+                await asyncio.wait(futures, return_when=asyncio.FIRST_COMPLETED)
             return [STILL_PREFILLING if state else NO_DRAFT for state in states]
-        answers = await self._drafter.draft([requests[i] for i in ready])
-        for (i, state), answer in zip(islice(ready.items(), SAMPLED), answers, strict=False):
-            if not answer.prefilling:
+        results = await self._drafter.draft([requests[i] for i in ready])
+        for (i, state), result in zip(islice(ready.items(), SAMPLED), results, strict=False):
+            if not result.prefilling:
                 context = state.length + len(requests[i].continuation)
-                self._context = MEMORY * (self._context or context) + (1 - MEMORY) * context
-        if len(answers) == len(requests):
-            return answers
-        guesses = dict(zip(ready, answers, strict=True))
+                self._context = DECAY * (self._context or context) + (1 - DECAY) * context
+        if len(results) == len(requests):
+            return results
+        by_index = dict(zip(ready, results, strict=True))
         return [
-            guesses.get(i, STILL_PREFILLING if state else NO_DRAFT)
+            by_index.get(i, STILL_PREFILLING if state else NO_DRAFT)
             for i, state in enumerate(states)
         ]
 
-    def _forget(self, stream: int) -> None:
-        if state := self._streams.pop(stream, None):
-            self._left += state.budget
+    def _forget(self, sequence: int) -> None:
+        if state := self._sequences.pop(sequence, None):
+            self._tokens_left += state.budget
             self._taken[key := id(state.prompt)] -= state.budget
             if not self._taken[key]:
                 del self._taken[key]
@@ -123,7 +124,7 @@ class Compressed:
                 state.task.cancel()
 
 
-def _release(state: _Stream) -> None:
-    if state.shown:
-        state.shown.set_result(None)
-        state.shown = None
+def _release(state: _State) -> None:
+    if state.pending:
+        state.pending.set_result(None)
+        state.pending = None

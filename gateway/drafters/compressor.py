@@ -19,20 +19,21 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-MOST_WAITING = 8  # prompts for LLMLingua; further ones stay on head and tail
+MAX_WAITING = 8  # prompts for LLMLingua; further ones stay on head and tail
 CACHED_RESULTS, CACHED_TOKENS = 64, 1 << 20
 
 Key = tuple[bytes, int, str | None]  # the prompt's hash, the budget and the cache salt
 
 
 class Compressor:
-    """One for each target model."""
+    """Shortens prompts for one target model."""
 
     def __init__(self, settings: schema.Compression) -> None:
         self.settings = settings
-        self._quick = ThreadPoolExecutor(1, "compression")
+        self._fast = ThreadPoolExecutor(1, "compression")
         self._slow = ThreadPoolExecutor(1, "llmlingua")
-        self._turn, self._waiting = asyncio.Lock(), 0
+        self._lingua_lock = asyncio.Lock()
+        self._waiting = 0
         self._lexicon: Lexicon | None = None
         self._lingua: Lingua | None = None
         self._results: dict[Key, Sequence[int]] = {}  # LLMLingua's, the least recent first
@@ -47,7 +48,7 @@ class Compressor:
         self._closed = True
         if self._lingua:
             await asyncio.to_thread(self._lingua.close)
-        for threads in (self._quick, self._slow):
+        for threads in (self._fast, self._slow):
             threads.shutdown(wait=False)
 
     async def versions(
@@ -58,48 +59,51 @@ class Compressor:
             yield head_and_tail(prompt, budget)
             return
         run = asyncio.get_running_loop().run_in_executor
-        first, key = await run(self._quick, self._first, prompt, budget, vocabulary, cache_salt)
+        first, key = await run(self._fast, self._first_cut, prompt, budget, vocabulary, cache_salt)
         yield first
-        if key is None or self._waiting >= MOST_WAITING:
+        if key is None or self._waiting >= MAX_WAITING:
             return
         # Prompts wait here, where one that is cancelled leaves nothing behind.
         self._waiting += 1
         try:
-            await self._turn.acquire()
+            await self._lingua_lock.acquire()
         finally:
             self._waiting -= 1
         if self._closed:
-            self._turn.release()
+            self._lingua_lock.release()
             return
-        job = run(self._slow, self._better, prompt, key, vocabulary)
-        job.add_done_callback(lambda _: self._turn.release())
+        job = run(self._slow, self._lingua_cut, prompt, key, vocabulary)
+        job.add_done_callback(lambda _: self._lingua_lock.release())
         if (better := await asyncio.shield(job)) is not None:
             yield better
 
-    def _first(
+    def _first_cut(
         self, prompt: Sequence[int], budget: int, vocabulary: Vocabulary, cache_salt: str | None
     ) -> tuple[Sequence[int], Key | None]:
         """With the key of LLMLingua's result, where that has yet to be made."""
         key = hashlib.sha256(SharedTokens.of(prompt)).digest(), budget, cache_salt
         improves = self.settings.method == "llmlingua"
-        if improves and (short := self._recall(key)) is not None:
+        if improves and (short := self._cached(key)) is not None:
             return short, None
         if self._latest is None or self._latest[0] != key:
-            self._latest = key, self._quickly(prompt, budget, vocabulary)
+            self._latest = key, self._fast_cut(prompt, budget, vocabulary)
         return self._latest[1], key if improves else None
 
-    def _quickly(self, prompt: Sequence[int], budget: int, vocabulary: Vocabulary) -> Sequence[int]:
-        method, short = self.settings.method, None
+    def _fast_cut(
+        self, prompt: Sequence[int], budget: int, vocabulary: Vocabulary
+    ) -> Sequence[int]:
+        method = self.settings.method
+        short = None
         if method == "auto" or method == "query":
             short = self._attempt(prompt, budget, vocabulary, method)
         if short is None:
             short = self._attempt(prompt, budget, vocabulary, "head_tail")
         return SharedTokens.of(head_and_tail(prompt, budget)) if short is None else short
 
-    def _better(
+    def _lingua_cut(
         self, prompt: Sequence[int], key: Key, vocabulary: Vocabulary
     ) -> Sequence[int] | None:
-        short = self._recall(key)  # the same prompt may have stood before it in the queue
+        short = self._cached(key)  # the same prompt may have stood before it in the queue
         if short is None and self._lingua and not self._closed:
             short = self._attempt(prompt, key[1], vocabulary, self._lingua)
         if short is not None:
@@ -112,7 +116,7 @@ class Compressor:
                     del results[next(iter(results))]
         return short
 
-    def _recall(self, key: Key) -> Sequence[int] | None:
+    def _cached(self, key: Key) -> Sequence[int] | None:
         with self._lock:
             if key in self._results:
                 self._results[key] = self._results.pop(key)

@@ -17,7 +17,7 @@ from spectre.gateway.vocabulary.prompts import Prompt, Prompts
 
 
 @dataclass(slots=True)
-class _Stream:
+class _State:
     prompt: Prompt[tuple[Sequence[int], bool]]
     cache_salt: str | None
     opened: bool = False  # on the tail
@@ -25,7 +25,7 @@ class _Stream:
     settled: int = 0  # tokens of the answer
     ids: list[int] = field(default_factory=list)  # the tail's, for those
 
-    def ask(self, request: DraftRequest, id_map: IdMap) -> DraftRequest:
+    def map_request(self, request: DraftRequest, id_map: IdMap) -> DraftRequest:
         answer, settled = request.continuation, request.settled
         if settled < self.settled:
             self.settled, self.ids = 0, []
@@ -44,35 +44,35 @@ class Mapped:
 
     def __init__(self, drafter: Drafter, target: Vocabulary, tail: Vocabulary) -> None:
         self._drafter, self._target, self._tail = drafter, target, tail
-        self._streams: dict[int, _Stream] = {}
+        self._sequences: dict[int, _State] = {}
         self._prompts = Prompts(self._convert)
         self._map: IdMap | None = None
         self._learning = asyncio.Lock()
 
-    def open(self, stream: int, prompt: Sequence[int], cache_salt: str | None) -> None:
-        self._streams[stream] = _Stream(self._prompts.share(prompt, cache_salt), cache_salt)
+    def open(self, sequence: int, prompt: Sequence[int], cache_salt: str | None) -> None:
+        self._sequences[sequence] = _State(self._prompts.share(prompt, cache_salt), cache_salt)
 
-    def close(self, stream: int) -> None:
-        self._streams.pop(stream, None)
-        self._drafter.close(stream)
+    def close(self, sequence: int) -> None:
+        self._sequences.pop(sequence, None)
+        self._drafter.close(sequence)
 
     async def draft(self, requests: Sequence[DraftRequest]) -> list[DraftResult]:
-        states = [(r, state) for r in requests if (state := self._streams.get(r.sequence))]
+        states = [(r, state) for r in requests if (state := self._sequences.get(r.sequence))]
         if new := [(request.sequence, state) for request, state in states if not state.opened]:
             with as_drafter_error():
-                await gather_or_cancel(self._open(stream, state) for stream, state in new)
-            # A stream may have been closed, or opened anew, meanwhile.
-            states = [(r, state) for r, state in states if self._streams.get(r.sequence) is state]
+                await gather_or_cancel(self._open(sequence, state) for sequence, state in new)
+            # A sequence may have been closed, or opened anew, meanwhile.
+            states = [(r, state) for r, state in states if self._sequences.get(r.sequence) is state]
         if not (states and (id_map := self._map)):
             return [NO_DRAFT for _ in requests]
-        mapped = [state.ask(request, id_map) for request, state in states]
+        mapped = [state.map_request(request, id_map) for request, state in states]
         results = await draft_by_sequence(self._drafter, mapped)
-        return [_back(results.get(r.sequence, NO_DRAFT), id_map.backward) for r in requests]
+        return [_map_back(results.get(r.sequence, NO_DRAFT), id_map.backward) for r in requests]
 
-    async def _open(self, stream: int, state: _Stream) -> None:
+    async def _open(self, sequence: int, state: _State) -> None:
         ids, state.undecided = await state.prompt.converted()
-        if self._streams.get(stream) is state:
-            self._drafter.open(stream, ids, state.cache_salt)
+        if self._sequences.get(sequence) is state:
+            self._drafter.open(sequence, ids, state.cache_salt)
             state.opened = True
 
     async def _convert(self, prompt: Sequence[int]) -> tuple[Sequence[int], bool]:
@@ -81,20 +81,20 @@ class Mapped:
         return await self._map.prompt(prompt)
 
 
-def _back(guess: DraftResult, backward: dict[int, int | None]) -> DraftResult:
-    """A draft ends at a token that the target lacks. Such a second choice has no chance."""
-    if backward.keys().isdisjoint(chain(guess.tokens, (token for token, _ in guess.runners_up))):
-        return guess
+def _map_back(result: DraftResult, backward: dict[int, int | None]) -> DraftResult:
+    """A draft ends at a token that the target lacks. Such a second choice gets probability 0."""
+    if backward.keys().isdisjoint(chain(result.tokens, (token for token, _ in result.runners_up))):
+        return result
     tokens: list[int] = []
-    for token in guess.tokens:
+    for token in result.tokens:
         if (ours := backward.get(token, token)) is None:
             break
         tokens.append(ours)
     runners_up = []
-    for first, (token, chance) in zip(tokens, guess.runners_up, strict=False):
+    for first, (token, probability) in zip(tokens, result.runners_up, strict=False):
         ours = backward.get(token, token)
-        runners_up.append((first, 0.0) if ours is None else (ours, chance))
-    confidences = guess.confidences[: len(tokens)]
+        runners_up.append((first, 0.0) if ours is None else (ours, probability))
+    confidences = result.confidences[: len(tokens)]
     return structs.replace(
-        guess, tokens=tuple(tokens), confidences=confidences, runners_up=tuple(runners_up)
+        result, tokens=tuple(tokens), confidences=confidences, runners_up=tuple(runners_up)
     )

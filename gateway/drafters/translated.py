@@ -1,4 +1,4 @@
-"""Drafts in the target's tokens from a tail that has another vocabulary, or takes only text."""
+"""Drafts in the target's tokens from a tail that has another vocabulary."""
 
 import asyncio
 from array import array
@@ -14,20 +14,20 @@ from spectre.gateway.tasks import gather_or_cancel
 from spectre.gateway.vocabulary.base import Vocabulary, as_drafter_error
 from spectre.gateway.vocabulary.bridge import Bridge, to_vocabulary
 from spectre.gateway.vocabulary.healing import (
-    Habits,
+    MergeRules,
     carry_runners_up,
     encode_draft,
-    learn_habits,
-    spent_on,
+    learn_merge_rules,
+    tokens_to_rewrite,
 )
-from spectre.gateway.vocabulary.incremental import Encoding, Spelling, encode_settled
+from spectre.gateway.vocabulary.incremental import IncrementalIds, IncrementalText, encode_settled
 from spectre.gateway.vocabulary.prompts import Prompt, Prompts
 
-MAX_STRETCH = 3  # tokens of the tail's that are drafted for one of the target's
+MAX_TOKEN_RATIO = 3  # tokens of the tail's that are drafted for one of the target's
 
 
 @dataclass(frozen=True, slots=True)
-class _Lead:
+class _TailPrompt:
     """A prompt as the tail has it."""
 
     ids: Sequence[int]
@@ -36,16 +36,18 @@ class _Lead:
 
 
 @dataclass(slots=True)
-class _Stream:
-    prompt: Prompt[_Lead]
+class _State:
+    prompt: Prompt[_TailPrompt]
     cache_salt: str | None
-    spelling: Spelling | None = None  # None until the prompt has been passed on
-    encoding: Encoding = field(default_factory=Encoding)
+    decoded: IncrementalText | None = None  # None until the prompt has been passed on
+    encoded: IncrementalIds = field(default_factory=IncrementalIds)
 
 
 @dataclass(frozen=True, slots=True)
-class _Ask:
-    state: _Stream
+class _TailRequest:
+    """A translated request, with what is needed to translate its draft back."""
+
+    state: _State
     bridge: Bridge
     request: DraftRequest  # in the tail's tokens
     held: bytes
@@ -58,88 +60,88 @@ class Translated:
 
     def __init__(self, drafter: Drafter, target: Vocabulary, tail: Vocabulary) -> None:
         self._drafter, self._target, self._tail = drafter, target, tail
-        self._streams: dict[int, _Stream] = {}
+        self._sequences: dict[int, _State] = {}
         self._prompts = Prompts(self._convert)
-        self._learnt: tuple[Bridge, Habits] | None = None
+        self._learnt: tuple[Bridge, MergeRules] | None = None
         self._learning = asyncio.Lock()
 
-    def open(self, stream: int, prompt: Sequence[int], cache_salt: str | None) -> None:
-        self._streams[stream] = _Stream(self._prompts.share(prompt, cache_salt), cache_salt)
+    def open(self, sequence: int, prompt: Sequence[int], cache_salt: str | None) -> None:
+        self._sequences[sequence] = _State(self._prompts.share(prompt, cache_salt), cache_salt)
 
-    def close(self, stream: int) -> None:
-        self._streams.pop(stream, None)
-        self._drafter.close(stream)
+    def close(self, sequence: int) -> None:
+        self._sequences.pop(sequence, None)
+        self._drafter.close(sequence)
 
     async def draft(self, requests: Sequence[DraftRequest]) -> list[DraftResult]:
+        states = [self._sequences.get(request.sequence) for request in requests]
         with as_drafter_error():
-            prepared = await gather_or_cancel(
-                self._ask(self._streams.get(request.sequence), request) for request in requests
-            )
-            # A stream may have been closed, or opened anew, meanwhile.
-            asks = {
-                ask.request.sequence: ask
-                for ask in prepared
-                if ask and self._streams.get(ask.request.sequence) is ask.state
+            prepared = await gather_or_cancel(map(self._translate, states, requests))
+            # A sequence may have been closed, or opened anew, meanwhile.
+            jobs = {
+                job.request.sequence: job
+                for job in prepared
+                if job and self._sequences.get(job.request.sequence) is job.state
             }
-            sent = [ask.request for ask in asks.values()]
+            sent = [job.request for job in jobs.values()]
             theirs = await draft_by_sequence(self._drafter, sent) if sent else {}
-            ours = await gather_or_cancel(map(self._back, asks.values(), theirs.values()))
-        results = dict(zip(asks, ours, strict=True))
+            ours = await gather_or_cancel(map(self._translate_back, jobs.values(), theirs.values()))
+        results = dict(zip(jobs, ours, strict=True))
         return [results.get(request.sequence, NO_DRAFT) for request in requests]
 
-    async def _ask(self, state: _Stream | None, request: DraftRequest) -> _Ask | None:
+    async def _translate(self, state: _State | None, request: DraftRequest) -> _TailRequest | None:
         if state is None:
             return None
-        bridge, habits = self._learnt or await self._learn()
-        if state.spelling is None:
-            lead = await state.prompt.converted()
-            if self._streams.get(request.sequence) is not state:
+        bridge, rules = self._learnt or await self._learn()
+        if state.decoded is None:
+            start = await state.prompt.converted()
+            if self._sequences.get(request.sequence) is not state:
                 return None
-            self._drafter.open(request.sequence, lead.ids, state.cache_salt)
-            state.spelling = Spelling(bridge, state.prompt.ids, lead.loose, lead.undecided)
-        spelling, encoding = state.spelling, state.encoding
-        encoding.take_back(spelling.follow(request.continuation))
-        ids, held = await encoding.follow(self._tail, spelling.text, habits)
+            self._drafter.open(request.sequence, start.ids, state.cache_salt)
+            state.decoded = IncrementalText(bridge, state.prompt.ids, start.loose, start.undecided)
+        decoded, encoded = state.decoded, state.encoded
+        encoded.roll_back(decoded.follow(request.continuation))
+        ids, held = await encoded.follow(self._tail, decoded.text, rules)
         # A tail whose tokens are shorter in this answer needs more of them for the same draft.
-        stretch = min(max(1, len(ids) / (len(request.continuation) + 16)), MAX_STRETCH)
+        ratio = min(max(1, len(ids) / (len(request.continuation) + 16)), MAX_TOKEN_RATIO)
         theirs = structs.replace(
             request,
             continuation=ids,
-            count=round(request.count * stretch) + spent_on(held),
-            settled=encoding.settled(spelling.end_of(request.settled)),
+            count=round(request.count * ratio) + tokens_to_rewrite(held),
+            settled=encoded.settled(decoded.end_of(request.settled)),
         )
-        return _Ask(state, bridge, theirs, held, spelling.context(), request.count)
+        return _TailRequest(state, bridge, theirs, held, decoded.context(), request.count)
 
-    async def _back(self, ask: _Ask, guess: DraftResult) -> DraftResult:
-        tokens, seconds = guess.tokens[: ask.request.count], guess.runners_up[: ask.request.count]
+    async def _translate_back(self, job: _TailRequest, result: DraftResult) -> DraftResult:
+        tokens = result.tokens[: job.request.count]
+        seconds = result.runners_up[: job.request.count]
         spelled = await self._tail.look_up([*tokens, *(token for token, _ in seconds)])
-        pieces = ask.bridge.back(spelled[: len(tokens)])
+        pieces = job.bridge.back(spelled[: len(tokens)])
         ids, confidences = await encode_draft(
-            self._target, ask.context, ask.held, pieces, guess.confidences
+            self._target, job.context, job.held, pieces, result.confidences
         )
-        ids, confidences = ids[: ask.count], confidences[: ask.count]
+        ids, confidences = ids[: job.count], confidences[: job.count]
         others = [
-            (ask.bridge.backward.get(piece, piece), chance)
-            for piece, (_, chance) in zip(spelled[len(tokens) :], seconds, strict=True)
+            (job.bridge.backward.get(piece, piece), probability)
+            for piece, (_, probability) in zip(spelled[len(tokens) :], seconds, strict=True)
         ]
-        runners_up = carry_runners_up(self._target, ids, ask.held, pieces, others)
-        return structs.replace(guess, tokens=ids, confidences=confidences, runners_up=runners_up)
+        runners_up = carry_runners_up(self._target, ids, job.held, pieces, others)
+        return structs.replace(result, tokens=ids, confidences=confidences, runners_up=runners_up)
 
-    async def _convert(self, prompt: Sequence[int]) -> _Lead:
+    async def _convert(self, prompt: Sequence[int]) -> _TailPrompt:
         bridge, _ = await self._learn()
         text, undecided = await bridge.text(prompt)
         ids, loose = await encode_settled(self._tail, text)
         if not text.startswith(b"".join(self._tail.spell(self._tail.start))):
             ids[:0] = array("I", self._tail.start)
-        return _Lead(ids, loose, undecided)
+        return _TailPrompt(ids, loose, undecided)
 
-    async def _learn(self) -> tuple[Bridge, Habits]:
+    async def _learn(self) -> tuple[Bridge, MergeRules]:
         async def count(text: str) -> int:
             return len(await self._tail.encode(text))
 
         async with self._learning:
             if self._learnt is None:
                 await self._target.index()
-                habits = await learn_habits(self._target, count)
-                self._learnt = await to_vocabulary(self._target, self._tail), habits
+                rules = await learn_merge_rules(self._target, count)
+                self._learnt = await to_vocabulary(self._target, self._tail), rules
             return self._learnt

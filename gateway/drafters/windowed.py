@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from spectre.compression.head_tail import HEAD_SHARE
 from spectre.gateway.engines.base import Drafter
-from spectre.gateway.engines.common import shared
+from spectre.gateway.engines.common import intern_prompt
 from spectre.gateway.speculation.drafts import DraftRequest, DraftResult
 
 # How much of the window a context fills after a cut. The rest is for the answer: each further
@@ -16,7 +16,7 @@ FILL = 0.75
 
 
 @dataclass(slots=True)
-class _Stream:
+class _State:
     prompt: "array[int]"
     cache_salt: str | None
     folded: int = 0  # tokens of the continuation that have become part of `prompt`
@@ -25,28 +25,29 @@ class _Stream:
 class Windowed:
     def __init__(self, drafter: Drafter, window: int) -> None:
         self._drafter, self._window = drafter, window
-        self._streams: dict[int, _Stream] = {}
+        self._sequences: dict[int, _State] = {}
         self._cuts = 0
 
-    def open(self, stream: int, prompt: Sequence[int], cache_salt: str | None) -> None:
-        ids = shared(prompt)
+    def open(self, sequence: int, prompt: Sequence[int], cache_salt: str | None) -> None:
+        ids = intern_prompt(prompt)
         if len(ids) >= self._window:
             ids = self._cut(ids)
-        self._streams[stream] = _Stream(ids, cache_salt)
-        self._drafter.open(stream, ids, cache_salt)
+        self._sequences[sequence] = _State(ids, cache_salt)
+        self._drafter.open(sequence, ids, cache_salt)
 
-    def close(self, stream: int) -> None:
-        self._streams.pop(stream, None)
-        self._drafter.close(stream)
+    def close(self, sequence: int) -> None:
+        self._sequences.pop(sequence, None)
+        self._drafter.close(sequence)
 
     async def draft(self, requests: Sequence[DraftRequest]) -> list[DraftResult]:
-        fitted, cuts = [], self._cuts
+        fitted = []
+        cuts = self._cuts
         for request in requests:
             before = self._cuts
             fitted.append(self._fit(request))
             if self._cuts != before:  # a request's samples all reach the window together
                 await asyncio.sleep(0)
-        if self._cuts != cuts:  # a stream may have been opened anew meanwhile
+        if self._cuts != cuts:  # a sequence may have been opened anew meanwhile
             fitted = [self._fit(request) for request in requests]
         return await self._drafter.draft(fitted)
 
@@ -55,19 +56,20 @@ class Windowed:
         self._cuts += 1
         kept = min(len(ids), int(self._window * FILL))
         head = int(kept * HEAD_SHARE)
-        return shared(ids[:head] + ids[len(ids) - (kept - head) :])
+        return intern_prompt(ids[:head] + ids[len(ids) - (kept - head) :])
 
     def _fit(self, request: DraftRequest) -> DraftRequest:
-        state, whole = self._streams.get(request.sequence), request.continuation
+        state = self._sequences.get(request.sequence)
+        whole = request.continuation
         if state is None:
             return request
         if not state.folded and len(state.prompt) + len(whole) + 16 * request.count < self._window:
             return request
         count = min(request.count, max(1, self._window // 16))
         if len(state.prompt) + len(whole) - state.folded + count >= self._window:
-            # The newest tokens may be guesses that a rollback takes back, so they stay outside.
-            loose = min(len(whole) - state.folded, self._window // 8)
-            settled = whole[state.folded : len(whole) - loose]
+            # The newest tokens may be drafts that a rollback takes back, so they stay outside.
+            unsettled = min(len(whole) - state.folded, self._window // 8)
+            settled = whole[state.folded : len(whole) - unsettled]
             state.prompt = self._cut(state.prompt + array("I", settled))
             state.folded += len(settled)
             self._drafter.open(request.sequence, state.prompt, state.cache_salt)

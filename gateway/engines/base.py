@@ -25,6 +25,8 @@ class DraftRejected(DrafterError):
 
 @dataclass(frozen=True)
 class EngineFacts:
+    """What a probe has found out about a server."""
+
     fingerprint: str | None  # None: it takes only text
     vocab_size: int  # ids that it can both decode and embed; 0 where it takes only text
     window: int  # prompt and answer together, in its own tokens
@@ -53,16 +55,16 @@ class Load:
 
 
 class Drafter(Protocol):
-    """Greedy guesses. A wrapper passes on `prefilling` and `usage`, and a guess may be empty."""
+    """Makes greedy drafts, which may be empty. A wrapper passes on `prefilling` and `usage`."""
 
-    def open(self, stream: int, prompt: Sequence[int], cache_salt: str | None) -> None:
-        """Also replaces an open stream's prompt. A call may be running meanwhile."""
+    def open(self, sequence: int, prompt: Sequence[int], cache_salt: str | None) -> None:
+        """Opens a sequence, or replaces its prompt. A call may be running meanwhile."""
 
     async def draft(self, requests: Sequence[DraftRequest]) -> list[DraftResult]:
-        """One call for all requests. Cancelling the task cancels the work."""
+        """Returns a result for each request, in order. Cancelling the task cancels the work."""
 
-    def close(self, stream: int) -> None:
-        """Also for a stream that is not open, or is in a running call."""
+    def close(self, sequence: int) -> None:
+        """Frees a sequence. It need not be open, and may be in a running call."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,10 +90,10 @@ class Engine(Protocol):
         """A greedy continuation of at most `count` tokens, marked as a draft call."""
 
     async def unchanged(self) -> bool:
-        """Cheaply: whether what was probed still holds."""
+        """Checks cheaply whether `facts` still hold."""
 
     async def load(self) -> Load | None:
-        """None where it does not say."""
+        """Returns its running and waiting requests, or None where it does not report them."""
 
     async def tokenize(self, text: str) -> list[int]:
         """Adds no special tokens, and reads those that are written out."""

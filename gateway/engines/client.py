@@ -52,10 +52,9 @@ class TokenizingEngine(HttpEngine, ABC):
     async def detokenize(self, runs: Sequence[Sequence[int]]) -> list[str]: ...
 
     async def render(self, messages: base.Messages, thinking: bool | None = None) -> str | None:
+        body = common.chat_body(messages, thinking)
         try:
-            reply = await self._fetch(
-                "/tokenize", common.chat_body(messages, thinking), http.Tokens
-            )
+            reply = await self._fetch("/tokenize", body, http.Tokens)
         except (base.DraftRejected, http.NotOffered):
             return None
         return (await self.detokenize([reply.tokens]))[0]
@@ -63,7 +62,7 @@ class TokenizingEngine(HttpEngine, ABC):
     async def _embeddable_ids(self, text: str) -> list[int]:
         """Tokenizes a prompt, and drops the ids that the model has no embedding for."""
         reply = await self._fetch("/tokenize", {"prompt": text}, http.Tokens)
-        return common.known(reply.tokens, self.facts.vocab_size) or [0]
+        return common.drop_out_of_vocab(reply.tokens, self.facts.vocab_size) or [0]
 
 
 async def probe_fingerprint(session: aiohttp.ClientSession, endpoint: Endpoint) -> str:

@@ -1,4 +1,4 @@
-"""What draft calls have in common on every engine: the context sent, and the reply believed."""
+"""Prepares the context of a draft call, and validates its reply, for every engine."""
 
 import hmac
 import secrets
@@ -21,25 +21,25 @@ _prompts: "WeakValueDictionary[tuple[int, bytes], array[int]]" = WeakValueDictio
 
 
 def salt(tenant: str | None) -> str:
-    """Secret, or the tail's own users could send it, and read a prompt off the cached count."""
+    """Returns a tenant's cache salt. It is secret, or a user could probe the cache for prompts."""
     name = (tenant or "").encode(errors="backslashreplace")
     return hmac.digest(_SECRET, name, "sha256")[:16].hex()
 
 
-def known(ids: Sequence[int], vocab_size: int) -> list[int]:
+def drop_out_of_vocab(ids: Sequence[int], vocab_size: int) -> list[int]:
     """An id past the tail's embedding table would kill it; the target's may be longer."""
     found = ids.tolist() if isinstance(ids, array) else list(ids)
     return found if not found or max(found) < vocab_size else [i for i in found if i < vocab_size]
 
 
-def shared(prompt: Sequence[int], vocab_size: int = 1 << 32) -> "array[int]":
-    """The prompt's known ids. Equal prompts give one array, which must never be modified."""
+def intern_prompt(prompt: Sequence[int], vocab_size: int = 1 << 32) -> "array[int]":
+    """Returns the ids within the vocabulary. Equal prompts share one array: never modify it."""
     if isinstance(prompt, array) and prompt.typecode == "I":
         ids, view = prompt, np.frombuffer(prompt, np.uint32)
         if ids and int(view.max()) >= vocab_size:
             ids = array("I", view[view < vocab_size].tobytes())
     else:
-        ids = array("I", known(prompt, vocab_size))
+        ids = array("I", drop_out_of_vocab(prompt, vocab_size))
     key = len(ids), ids[:: -1 - len(ids) // _SAMPLED_IDS].tobytes()
     earlier = _prompts.get(key)
     if earlier is not None and (earlier is ids or earlier == ids):
@@ -48,8 +48,8 @@ def shared(prompt: Sequence[int], vocab_size: int = 1 << 32) -> "array[int]":
     return ids
 
 
-def believed(ids: Sequence[int], count: int, vocab_size: int) -> tuple[int, ...]:
-    """Cut at the count asked for, and at the first id that is none."""
+def valid_prefix(ids: Sequence[int], count: int, vocab_size: int) -> tuple[int, ...]:
+    """Cuts a draft at the count asked for, and at the first id outside the vocabulary."""
     tokens = tuple(ids[:count])
     if not tokens or (min(tokens) >= 0 and max(tokens) < vocab_size):
         return tokens
@@ -90,8 +90,8 @@ def chat_body(messages: Messages, thinking: bool | None) -> dict[str, object]:
     return body
 
 
-def counted(prompt: int | None, cached: int | None, generated: int | None) -> Usage:
-    """Fit for a counter, whatever the tail said."""
+def clamp_usage(prompt: int | None, cached: int | None, generated: int | None) -> Usage:
+    """Replaces a missing or absurd count with 0, so that metrics can add them up."""
     prompt = prompt if prompt and 0 < prompt < MAX_COUNT else 0
     cached = cached if cached and 0 < cached < MAX_COUNT else 0
     generated = generated if generated and 0 < generated < MAX_COUNT else 0
@@ -109,6 +109,6 @@ async def draft_by_sequence(
 
 
 def _probabilities(logprobs: Sequence[float | None], count: int) -> tuple[float, ...]:
-    """One for each token, or none at all."""
+    """Returns one probability for each token, or none at all."""
     given = tuple(exp(min(p, 0)) for p in logprobs[:count] if p is not None)
     return given if len(given) == count else ()

@@ -21,9 +21,9 @@ MAX_REPLY = 16 << 20
 ERROR_BYTES = 512  # that are read of an error's body
 WRITE_BYTES = 128 << 10  # of a long body, at a time
 WRITES_IN_A_ROW = 32  # before other tasks get a turn
-UNHEARD_SECONDS = 2.5  # in which the other host's kernel acknowledges nothing
+TCP_TIMEOUT_SECONDS = 2.5  # in which the other host's kernel acknowledges nothing
 _TCP_OPTIONS = {
-    "TCP_USER_TIMEOUT": int(1000 * UNHEARD_SECONDS),  # for the handshake too
+    "TCP_USER_TIMEOUT": int(1000 * TCP_TIMEOUT_SECONDS),  # for the handshake too
     "TCP_KEEPIDLE": 1,  # so that there is something to acknowledge while a reply is awaited
     "TCP_KEEPINTVL": 1,
 }
@@ -58,7 +58,7 @@ class BadRequest(_ErrorWithBody, DraftRejected):
 
 @dataclass(frozen=True, slots=True)
 class Encoded:
-    """The value of one of a body's fields, as JSON in pieces that streams may share.
+    """The value of one of a body's fields, as JSON in pieces that sequences may share.
 
     A long one is never joined: that would copy a prompt for each of its samples.
     """
@@ -93,7 +93,7 @@ async def fetch(
     try:
         try:
             return msgspec.json.decode(reply, type=shape)
-        except UnicodeDecodeError:  # a guess may end inside a character
+        except UnicodeDecodeError:  # a draft may end inside a character
             return msgspec.json.decode(reply.decode(errors="replace"), type=shape)
     except (msgspec.DecodeError, RecursionError):
         raise NotOffered(f"{path} did not answer as expected: not this route's JSON") from None
@@ -163,7 +163,8 @@ def _json(body: object) -> list[bytes]:
 
 
 async def _chunks(pieces: Sequence[bytes]) -> AsyncIterator[bytes]:
-    chunk, writes = bytearray(), 0
+    chunk = bytearray()
+    writes = 0
     for piece in pieces:
         for start in range(0, len(piece), WRITE_BYTES):
             if len(chunk) >= WRITE_BYTES:

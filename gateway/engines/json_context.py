@@ -1,4 +1,4 @@
-"""A stream's context as JSON, for an engine that is sent all of it with every call.
+"""A sequence's context as JSON, for an engine that is sent all of it with every call.
 
 Only what is new is encoded. For a hundred long contexts, all of them would take a GPU's whole step.
 """
@@ -10,7 +10,7 @@ from weakref import WeakValueDictionary
 
 from msgspec.json import encode
 
-from spectre.gateway.engines.common import known, salt, shared
+from spectre.gateway.engines.common import drop_out_of_vocab, intern_prompt, salt
 from spectre.gateway.speculation.drafts import DraftRequest
 
 
@@ -34,12 +34,13 @@ class JsonContext:
     __slots__ = ("_answer", "_prompt", "_settled", "_vocab_size", "salt")
 
     def __init__(self, prompt: Sequence[int], cache_salt: str | None, vocab_size: int) -> None:
-        self.salt, self._vocab_size = salt(cache_salt), vocab_size
-        self._prompt = _encode_once(shared(prompt, vocab_size))
+        self.salt = salt(cache_salt)
+        self._vocab_size = vocab_size
+        self._prompt = _encode_once(intern_prompt(prompt, vocab_size))
         self._answer, self._settled = b"", 0  # its first tokens, each after a comma
 
     def pieces(self, request: DraftRequest) -> tuple[bytes, ...]:
-        """Of one list."""
+        """Returns the context as one JSON list, in pieces."""
         tokens, settled = request.continuation, request.settled
         if settled < self._settled:
             self._answer, self._settled = b"", 0
@@ -52,5 +53,5 @@ class JsonContext:
         return self._prompt.json, self._answer, loose, b"]"
 
     def _after_commas(self, tokens: Sequence[int]) -> bytes:
-        found = known(tokens, self._vocab_size)
+        found = drop_out_of_vocab(tokens, self._vocab_size)
         return b"," + encode(found)[1:-1] if found else b""

@@ -22,12 +22,12 @@ from spectre.gateway.engines.base import (
 )
 from spectre.gateway.engines.client import HttpEngine
 from spectre.gateway.engines.common import (
-    believed,
     chat_body,
+    clamp_usage,
     completion,
-    counted,
     draft_result,
     salt,
+    valid_prefix,
 )
 from spectre.gateway.engines.endpoint import Endpoint
 from spectre.gateway.engines.http import (
@@ -42,14 +42,14 @@ from spectre.gateway.engines.http import (
     positive,
 )
 from spectre.gateway.engines.id_drafter import Call, IdDrafter
-from spectre.gateway.engines.llama_slots import Context, Lanes
+from spectre.gateway.engines.llama_slots import Context, SlotAllocator
 from spectre.gateway.speculation.drafts import DraftResult, Usage
 
 DRAFT_SEEDS = range(1 << 30, (1 << 30) + 4096)  # greedy calls need none, and /slots shows it
 MAX_SLOTS = 1024
 RUNS_AT_ONCE = 4096
-LOSSES = 3  # of a slot's whole cache, that show it to be a habit
-# Older builds fail a guess that starts inside a character, or is not UTF-8 at all.
+MAX_CACHE_LOSSES = 3  # of a slot's whole cache, after which it is taken to empty idle slots
+# Older builds fail a draft that starts inside a character, or is not UTF-8 at all.
 _NOT_UTF8 = (b"Failed to parse input", b"does not match the expected")
 SHARED_CACHE = (
     "its idle slots are emptied, as when they share one KV cache. If drafts fill that, every"
@@ -96,7 +96,7 @@ class _Reply(msgspec.Struct):
 
     def usage(self) -> Usage:
         cached, read = self.timings.cache_n, self.timings.prompt_n
-        return counted(cached + read, cached, len(self.tokens))
+        return clamp_usage(cached + read, cached, len(self.tokens))
 
 
 class _Parameters(msgspec.Struct, frozen=True):
@@ -136,11 +136,12 @@ class LlamaEngine(HttpEngine):
         self, session: aiohttp.ClientSession, endpoint: Endpoint, facts: EngineFacts
     ) -> None:
         super().__init__(session, endpoint, facts)
-        self.lanes = Lanes(facts.slots or 1)
+        self.allocator = SlotAllocator(facts.slots or 1)
         # By default it moves each idle slot's cache to memory when any request starts, and
         # brings it back only for a request that names no slot.
         self.empties_idle_slots = False
-        self._losses, self._seed = 0, secrets.choice(DRAFT_SEEDS)
+        self._cache_losses = 0
+        self._seed = secrets.choice(DRAFT_SEEDS)
 
     def drafter(self, draft_steps: DraftSteps | None = None) -> Drafter:
         return _Drafter(self)
@@ -152,28 +153,29 @@ class LlamaEngine(HttpEngine):
 
     async def generate(
         self,
-        stream: Hashable | None,
+        sequence: Hashable | None,
         context: Context,
         prompt: Encoded | str,
         count: int,
         cache_salt: str,
     ) -> _Reply:
         """`prompt` is what is sent. `context` is its start, by which a slot is chosen."""
-        if not (lane := self.lanes.find(stream, context, cache_salt, time.monotonic())):
+        if not (lease := self.allocator.find(sequence, context, cache_salt, time.monotonic())):
             return _Reply([])
-        slot, warm = lane.slot, len(context) > 1 and lane.holds(context, cache_salt)
+        slot = lease.slot
+        warm = len(context) > 1 and lease.holds(context, cache_salt)
         body = _GREEDY | {
             "prompt": prompt,
             "n_predict": count,
             "seed": self._seed,
             "id_slot": -1 if self.empties_idle_slots else slot,
-            "cache_prompt": lane.salt == cache_salt,  # in place of the salts that it lacks
+            "cache_prompt": lease.salt == cache_salt,  # in place of the salts that it lacks
         }
         if isinstance(context, str) and (end := self.facts.settings.get("eos_token")):
             body["preserved_tokens"] = [end]  # or it is left out of the text
-        if lane.salt != cache_salt:
-            lane.salt = None  # until we know that this call has run
-        lane.calls += 1
+        if lease.salt != cache_salt:
+            lease.salt = None  # until we know that this call has run
+        lease.calls += 1
         try:
             reply = await self._fetch("/completion", body, _Reply, DRAFT_TIMEOUT)
         except ServerFault as fault:
@@ -181,21 +183,21 @@ class LlamaEngine(HttpEngine):
                 raise
             reply, warm = _Reply([]), False
         finally:
-            lane.calls -= 1
-            lane.used = time.monotonic()
-        if lane.slot == slot and not lane.calls:
-            lane.keep(context, cache_salt)
+            lease.calls -= 1
+            lease.last_used = time.monotonic()
+        if lease.slot == slot and not lease.calls:
+            lease.keep(context, cache_salt)
         if warm and not reply.timings.cache_n and not self.empties_idle_slots:
-            self._losses += 1
+            self._cache_losses += 1
             await self.load()
         return reply
 
     async def unchanged(self) -> bool:
-        """By routes that do not wake a server that sleeps."""
+        """Uses only routes that do not wake a server that sleeps."""
         return await _settings(self._session, self._endpoint) == self.facts.settings
 
     async def load(self) -> Load | None:
-        """Its queue shows only in /metrics, where each look resets its owner's rate gauges."""
+        """Its queue shows only in /metrics, where each poll resets its owner's rate gauges."""
         try:
             slots = await self._fetch("/slots", None, list[_Slot], LOAD_TIMEOUT)
         except NotOffered:
@@ -203,14 +205,15 @@ class LlamaEngine(HttpEngine):
         running = [slot for slot in slots if slot.is_processing]
         native = {slot.id for slot in running if slot.params.seed not in DRAFT_SEEDS}
         others = (s for s in slots if s.params.seed in DRAFT_SEEDS and s.params.seed != self._seed)
-        self.lanes.saw_borrowed({slot.id for slot in others})
+        self.allocator.observe_other_gateways({slot.id for slot in others})
         sizes = [s.n_prompt_tokens for s in slots if s.n_prompt_tokens is not None]
         emptied = any(slot.n_prompt_tokens == 0 and not slot.is_processing for slot in slots)
-        if emptied or (not sizes and self._losses >= LOSSES):
+        if emptied or (not sizes and self._cache_losses >= MAX_CACHE_LOSSES):
             self.empties_idle_slots = True
         if self.empties_idle_slots and len(slots) > 1:
             self.facts = replace(self.facts, hazards=(SHARED_CACHE,))
-        self.lanes.saw_taken(set() if self.empties_idle_slots else native, time.monotonic())
+        taken = set() if self.empties_idle_slots else native
+        self.allocator.observe_native(taken, time.monotonic())
         return Load(len(running), drafts=len(running) - len(native))
 
     async def tokenize(self, text: str) -> list[int]:
@@ -219,7 +222,8 @@ class LlamaEngine(HttpEngine):
     async def detokenize(self, runs: Sequence[Sequence[int]]) -> list[str]:
         """The route takes one run, so they go as one, with a mark between them."""
         mark = await self.tokenize(f"\x1f{secrets.token_hex(4)}\x1e")
-        separator, texts = await self._text(mark), []
+        separator = await self._text(mark)
+        texts = []
         for start in range(0, len(runs), RUNS_AT_ONCE):
             some = runs[start : start + RUNS_AT_ONCE]
             text = await self._text([i for run in some for i in (*run, *mark)])
@@ -244,17 +248,18 @@ class _Drafter(IdDrafter):
     def __init__(self, engine: LlamaEngine) -> None:
         super().__init__(engine.facts.vocab_size)
         self._engine = engine
-        self._name = object()  # two targets may number their streams alike
+        self._name = object()  # two targets may number their sequences alike
 
-    def close(self, stream: int) -> None:
-        super().close(stream)
-        self._engine.lanes.release((self._name, stream))
+    def close(self, sequence: int) -> None:
+        super().close(sequence)
+        self._engine.allocator.release((self._name, sequence))
 
     async def _generate(self, call: Call) -> DraftResult:
-        stream, count = (self._name, call.request.sequence), call.request.count
+        sequence = (self._name, call.request.sequence)
+        count = call.request.count
         prompt = Encoded(call.json)
-        reply = await self._engine.generate(stream, call.prompt, prompt, count, call.salt)
-        tokens = believed(reply.tokens, count, self._vocab_size)
+        reply = await self._engine.generate(sequence, call.prompt, prompt, count, call.salt)
+        tokens = valid_prefix(reply.tokens, count, self._vocab_size)
         return draft_result(tokens, reply.logprobs(), reply.usage(), reply.runners_up())
 
 
@@ -273,7 +278,7 @@ async def probe(session: aiohttp.ClientSession, endpoint: Endpoint, name: str) -
 
 
 async def _settings(session: aiohttp.ClientSession, endpoint: Endpoint) -> dict[str, Any]:
-    """Those that stay as they are while it runs."""
+    """Returns the settings that stay as they are while it runs."""
     props = await fetch(session, endpoint, "/props", None, dict[str, Any])
     match props:
         case {"total_slots": slots, "default_generation_settings": {"n_ctx": window}} if positive(

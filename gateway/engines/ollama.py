@@ -18,7 +18,7 @@ from spectre.gateway.engines.base import (
     Messages,
 )
 from spectre.gateway.engines.client import TextEngine
-from spectre.gateway.engines.common import completion, counted
+from spectre.gateway.engines.common import clamp_usage, completion
 from spectre.gateway.engines.endpoint import Endpoint
 from spectre.gateway.engines.http import DRAFT_TIMEOUT, NotOffered, fetch, positive
 from spectre.gateway.engines.openai import DEFAULT_WINDOW
@@ -84,7 +84,8 @@ class OllamaEngine(TextEngine):
         reply = await self._fetch("/api/generate", body, _Generated, DRAFT_TIMEOUT)
         pieces = [entry.token for entry in reply.logprobs]
         logprobs = [entry.logprob for entry in reply.logprobs]
-        usage = counted(reply.prompt_eval_count, reply.prompt_eval_cached_count, reply.eval_count)
+        cached = reply.prompt_eval_cached_count
+        usage = clamp_usage(reply.prompt_eval_count, cached, reply.eval_count)
         return completion(reply.response, count, pieces, logprobs, usage)
 
     async def unchanged(self) -> bool:

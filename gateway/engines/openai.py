@@ -14,7 +14,7 @@ from spectre.gateway.engines.base import (
     Messages,
 )
 from spectre.gateway.engines.client import TextEngine
-from spectre.gateway.engines.common import completion, counted, salt
+from spectre.gateway.engines.common import clamp_usage, completion, salt
 from spectre.gateway.engines.endpoint import Endpoint
 from spectre.gateway.engines.http import DRAFT_TIMEOUT, NotOffered, fetch, positive
 from spectre.gateway.speculation.drafts import Usage
@@ -24,7 +24,9 @@ WINDOW_KEYS = ("max_model_len", "context_length", "max_context_length", "context
 DRAFT_USER = "spectre-draft"
 # The groups of optional fields that are tried, in this order.
 _OPTIONAL = ("user", "logprobs", "extensions"), ("user", "logprobs"), ("user", "extensions")
-_OFFERS = [(*some, *rest) for rest in (("penalties",), ()) for some in (*_OPTIONAL, ("user",), ())]
+_ATTEMPTS = [
+    (*some, *rest) for rest in (("penalties",), ()) for some in (*_OPTIONAL, ("user",), ())
+]
 
 
 class _Logprobs(msgspec.Struct, frozen=True):
@@ -58,7 +60,7 @@ class Reply(msgspec.Struct):
     def counts(self) -> Usage:
         usage = self.usage or _Usage()
         cached = (usage.prompt_tokens_details or _Details()).cached_tokens
-        return counted(usage.prompt_tokens, cached, usage.completion_tokens)
+        return clamp_usage(usage.prompt_tokens, cached, usage.completion_tokens)
 
     def completion(self, count: int) -> Completion:
         choice = self.choices[0]
@@ -88,8 +90,8 @@ class OpenAiEngine(TextEngine):
             return await self._fetch("/v1/completions", body | fields, Reply, DRAFT_TIMEOUT)
 
         # The first twice, since one refusal may be a passing fault.
-        *hopeful, last = [_OFFERS[0], *_OFFERS] if self._extras is None else [self._extras]
-        for keys in hopeful:
+        *earlier, last = [_ATTEMPTS[0], *_ATTEMPTS] if self._extras is None else [self._extras]
+        for keys in earlier:
             try:
                 reply = await post(keys)
             except (DraftRejected, NotOffered):

@@ -51,9 +51,9 @@ async def probe(
 async def _probe_known(
     session: aiohttp.ClientSession, endpoint: Endpoint, name: str
 ) -> Engine | None:
-    for known in _KNOWN.values():
+    for probe_one in _KNOWN.values():
         try:
-            return await known(session, endpoint, name)
+            return await probe_one(session, endpoint, name)
         except (NotOffered, DraftRejected):
             continue
     return None

@@ -11,38 +11,39 @@ from spectre.gateway.tasks import gather_or_cancel
 
 MAX_PREFIXES = 1 << 14
 SAMPLED = 64  # tokens or characters, at a prefix's end, that stand for all of it
-# For the sake of a cached prefix, a rank may have this many more streams than the least used
+# For the sake of a cached prefix, a rank may have this many more sequences than the least used
 # rank, or a quarter more.
-SPARE_STREAMS = 2
+SPARE_SEQUENCES = 2
 
 Context = Sequence[int] | str
 
 
 class Ranks:
-    """Which rank has read which prefix. All of a tail's targets share this."""
+    """Tracks which rank has cached which prefix. All of a tail's targets share this."""
 
     def __init__(self, count: int) -> None:
-        self.streams = [0] * count  # open now, on each rank
-        self._readers: OrderedDict[int, int] = OrderedDict()  # by a prefix's hash
+        self.sequences = [0] * count  # open now, on each rank
+        self._cached_on: OrderedDict[int, int] = OrderedDict()  # by a prefix's hash
 
     def choose(self, context: Context, cache_salt: str | None) -> int:
-        """The rank that has read much of this context, unless it is crowded, or the least used."""
-        fewest = min(self.streams)
+        """The rank with much of this context cached, unless it is loaded, or the least used."""
+        fewest = min(self.sequences)
+        spare = max(SPARE_SEQUENCES, fewest // 4)
         for prefix in _prefixes(context, cache_salt):
-            rank = self._readers.get(prefix)
-            if rank is not None and self.streams[rank] - fewest < max(SPARE_STREAMS, fewest // 4):
+            rank = self._cached_on.get(prefix)
+            if rank is not None and self.sequences[rank] - fewest < spare:
                 return rank
-        return random.choice([rank for rank, count in enumerate(self.streams) if count == fewest])
+        return random.choice([rank for rank, count in enumerate(self.sequences) if count == fewest])
 
     def remember(self, context: Context, cache_salt: str | None, rank: int) -> None:
         for prefix in _prefixes(context, cache_salt):
-            self._readers[prefix] = rank
-            self._readers.move_to_end(prefix)
-        while len(self._readers) > MAX_PREFIXES:
-            self._readers.popitem(last=False)
+            self._cached_on[prefix] = rank
+            self._cached_on.move_to_end(prefix)
+        while len(self._cached_on) > MAX_PREFIXES:
+            self._cached_on.popitem(last=False)
 
     def for_text(self, text: str, cache_salt: str | None) -> int:
-        """A call by text has no stream, and goes where its text has been."""
+        """A call by text has no sequence, and goes where its text has been."""
         rank = self.choose(text, cache_salt)
         self.remember(text, cache_salt, rank)
         return rank
@@ -56,33 +57,33 @@ def _prefixes(context: Context, cache_salt: str | None) -> list[int]:
 
 
 class Ranked:
-    """One drafter for each rank. A stream stays with its rank until it is closed."""
+    """One drafter for each rank. A sequence stays with its rank until it is closed."""
 
     def __init__(self, ranks: Ranks, drafter_of: Callable[[int], Drafter]) -> None:
         self._ranks = ranks
-        self._drafters = [drafter_of(rank) for rank in range(len(ranks.streams))]
-        self._placed: dict[int, int] = {}  # the rank of each stream
+        self._drafters = [drafter_of(rank) for rank in range(len(ranks.sequences))]
+        self._rank_of: dict[int, int] = {}  # the rank of each sequence
 
-    def open(self, stream: int, prompt: Sequence[int], cache_salt: str | None) -> None:
-        if (rank := self._placed.get(stream)) is None:
-            rank = self._placed[stream] = self._ranks.choose(prompt, cache_salt)
-            self._ranks.streams[rank] += 1
+    def open(self, sequence: int, prompt: Sequence[int], cache_salt: str | None) -> None:
+        if (rank := self._rank_of.get(sequence)) is None:
+            rank = self._rank_of[sequence] = self._ranks.choose(prompt, cache_salt)
+            self._ranks.sequences[rank] += 1
         self._ranks.remember(prompt, cache_salt, rank)
-        self._drafters[rank].open(stream, prompt, cache_salt)
+        self._drafters[rank].open(sequence, prompt, cache_salt)
 
-    def close(self, stream: int) -> None:
-        if (rank := self._placed.pop(stream, None)) is not None:
-            self._ranks.streams[rank] -= 1
-            self._drafters[rank].close(stream)
+    def close(self, sequence: int) -> None:
+        if (rank := self._rank_of.pop(sequence, None)) is not None:
+            self._ranks.sequences[rank] -= 1
+            self._drafters[rank].close(sequence)
 
     async def draft(self, requests: Sequence[DraftRequest]) -> list[DraftResult]:
         if len(self._drafters) == 1 or not requests:
             return await self._drafters[0].draft(requests)
         by_rank: dict[int, list[DraftRequest]] = {}
         for request in requests:
-            by_rank.setdefault(self._placed.get(request.sequence, 0), []).append(request)
+            by_rank.setdefault(self._rank_of.get(request.sequence, 0), []).append(request)
         replies = await gather_or_cancel(
             draft_by_sequence(self._drafters[rank], some) for rank, some in by_rank.items()
         )
-        guesses = ChainMap(*replies)
-        return [guesses[request.sequence] for request in requests]
+        results = ChainMap(*replies)
+        return [results[request.sequence] for request in requests]

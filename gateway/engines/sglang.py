@@ -23,7 +23,7 @@ from spectre.gateway.engines.base import (
     Load,
 )
 from spectre.gateway.engines.client import TokenizingEngine, probe_fingerprint
-from spectre.gateway.engines.common import believed, completion, counted, draft_result, salt
+from spectre.gateway.engines.common import clamp_usage, completion, draft_result, salt, valid_prefix
 from spectre.gateway.engines.endpoint import Endpoint
 from spectre.gateway.engines.http import (
     DRAFT_TIMEOUT,
@@ -68,7 +68,7 @@ class _Generated(msgspec.Struct):
 
     def usage(self) -> Usage:
         meta = self.meta_info
-        return counted(meta.prompt_tokens, meta.cached_tokens, len(self.output_ids))
+        return clamp_usage(meta.prompt_tokens, meta.cached_tokens, len(self.output_ids))
 
 
 class _Texts(msgspec.Struct):
@@ -90,17 +90,18 @@ class SglangEngine(TokenizingEngine):
     ) -> None:
         super().__init__(session, endpoint, facts)
         self._aborts: set[asyncio.Task[None]] = set()
-        self._marks = sglang_settings.marks(facts.settings)
+        self._draft_tags = sglang_settings.draft_tags(facts.settings)
         self._neutral = sglang_settings.neutral_sampling(facts.settings)
         self.sampling = lru_cache(protocol.MAX_DRAFT_TOKENS)(partial(_sampling, self._neutral))
         self._ranks = Ranks(facts.ranks)
-        self._showing = VisibleDraftCalls(
+        self._visible = VisibleDraftCalls(
             positive(facts.settings.get("load_snapshot_publish_interval"))
         )
 
     def drafter(self, draft_steps: DraftSteps | None = None) -> Drafter:
         if self.facts.plugin:
-            route, size = Route(self._session, self._endpoint), self.facts.vocab_size
+            route = Route(self._session, self._endpoint)
+            size = self.facts.vocab_size
             return Ranked(self._ranks, partial(PluginDrafter, route, size, draft_steps))
         return Ranked(self._ranks, partial(_Drafter, self))
 
@@ -125,13 +126,14 @@ class SglangEngine(TokenizingEngine):
     ) -> list[_Generated]:
         """`body` has a prompt for each of `counts`."""
         # All of one width, because an abort takes every request whose id starts with the given.
-        call, prompts = f"spectre-draft-{secrets.token_hex(12)}", len(counts)
+        call = f"spectre-draft-{secrets.token_hex(12)}"
+        prompts = len(counts)
         ids = [f"{call}{number:04x}" for number in range(prompts)]
-        body = body | self._marks | {"rid": ids}
+        body = body | self._draft_tags | {"rid": ids}
         if self.facts.ranks > 1:
             body["routed_dp_rank"] = rank
         try:
-            with self._showing.call(prompts, max(counts)):
+            with self._visible.call(prompts, max(counts)):
                 replies = await self._fetch("/generate", body, list[_Generated], DRAFT_TIMEOUT)
         except asyncio.CancelledError:
             # SGLang looks for a closed connection only every few seconds.
@@ -165,7 +167,7 @@ class SglangEngine(TokenizingEngine):
             return None
         running = sum(rank.num_running_reqs for rank in ranks)
         waiting = sum(rank.num_waiting_reqs for rank in ranks)
-        drafts = min(self._showing.look(), running + waiting)  # the plugin's streams never show
+        drafts = min(self._visible.take_peak(), running + waiting)  # plugin streams never show
         return Load(running, waiting, drafts) if ranks else None
 
     async def detokenize(self, runs: Sequence[Sequence[int]]) -> list[str]:
@@ -174,43 +176,47 @@ class SglangEngine(TokenizingEngine):
 
 class _Drafter:
     def __init__(self, engine: SglangEngine, rank: int) -> None:
-        self._engine, self._rank, self._vocab_size = engine, rank, engine.facts.vocab_size
-        self._streams: dict[int, JsonContext] = {}
+        self._engine = engine
+        self._rank = rank
+        self._vocab_size = engine.facts.vocab_size
+        self._sequences: dict[int, JsonContext] = {}
 
-    def open(self, stream: int, prompt: Sequence[int], cache_salt: str | None) -> None:
-        self._streams[stream] = JsonContext(prompt, cache_salt, self._vocab_size)
+    def open(self, sequence: int, prompt: Sequence[int], cache_salt: str | None) -> None:
+        self._sequences[sequence] = JsonContext(prompt, cache_salt, self._vocab_size)
 
-    def close(self, stream: int) -> None:
-        self._streams.pop(stream, None)
+    def close(self, sequence: int) -> None:
+        self._sequences.pop(sequence, None)
 
     async def draft(self, requests: Sequence[DraftRequest]) -> list[DraftResult]:
-        streams, size = self._streams, self._vocab_size
+        sequences = self._sequences
+        size = self._vocab_size
         asked = [
-            request for request in requests if request.count > 0 and request.sequence in streams
+            request for request in requests if request.count > 0 and request.sequence in sequences
         ]
         if not asked:
             return [NO_DRAFT for _ in requests]
-        pieces, brief = [b"["], all(request.brief for request in asked)
+        pieces = [b"["]
+        brief = all(request.brief for request in asked)
         for request in asked:
-            pieces += (*streams[request.sequence].pieces(request), b",")
+            pieces += (*sequences[request.sequence].pieces(request), b",")
         pieces[-1] = b"]"
         counts = [request.count for request in asked]
         body = {
             "input_ids": Encoded(pieces),
-            "cache_salt": [streams[request.sequence].salt for request in asked],
+            "cache_salt": [sequences[request.sequence].salt for request in asked],
             "sampling_params": list(map(self._engine.sampling, counts)),
             **({} if brief else {"return_logprob": True, "top_logprobs_num": 2}),
         }
-        guesses = {}
+        results = {}
         replies = await self._engine.generate(body, self._rank, counts)
         for request, reply in zip(asked, replies, strict=True):
-            tokens = believed(reply.output_ids, request.count, size)
-            guesses[request.sequence] = (
+            tokens = valid_prefix(reply.output_ids, request.count, size)
+            results[request.sequence] = (
                 DraftResult(tokens, usage=reply.usage())
                 if brief
                 else draft_result(tokens, reply.logprobs(), reply.usage(), reply.runners_up())
             )
-        return [guesses.get(request.sequence, NO_DRAFT) for request in requests]
+        return [results.get(request.sequence, NO_DRAFT) for request in requests]
 
 
 def _sampling(neutral: dict[str, Any], count: int) -> msgspec.Raw:
@@ -229,7 +235,8 @@ async def probe(session: aiohttp.ClientSession, endpoint: Endpoint, name: str) -
     async def has_text(ids: range) -> bool:
         return any(await _detokenize(session, endpoint, [[i] for i in ids]))
 
-    pool, plugin = positive(settings.get("max_total_num_tokens")), await detect(session, endpoint)
+    pool = positive(settings.get("max_total_num_tokens"))
+    plugin = await detect(session, endpoint)
     if plugin and pool:  # its streams hold at most half of the pool, in whole pages
         window = min(window, max(1, pool // 2 - (positive(settings.get("page_size")) or 1)))
     ids = await find_valid_ids(has_text, await _embedding_size(session, endpoint, settings))

@@ -15,7 +15,13 @@ import numpy as np
 from spectre.engine_patches import draft_protocol as wire
 from spectre.engine_patches.protocol import MAX_DRAFT_TOKENS, link_key
 from spectre.gateway.engines.base import NO_DRAFT, DrafterError, DraftRejected, DraftSteps
-from spectre.gateway.engines.common import believed, counted, known, salt, shared
+from spectre.gateway.engines.common import (
+    clamp_usage,
+    drop_out_of_vocab,
+    intern_prompt,
+    salt,
+    valid_prefix,
+)
 from spectre.gateway.engines.endpoint import Endpoint
 from spectre.gateway.engines.http import DRAFT_TIMEOUT, PROBE_TIMEOUT, NotOffered, fetch
 from spectre.gateway.speculation.drafts import DraftRequest, DraftResult
@@ -69,39 +75,52 @@ async def detect(session: aiohttp.ClientSession, endpoint: Endpoint) -> bool:
 
 @dataclass(slots=True)
 class _Stream:
+    """One sequence as the tail holds it, so that a call can carry only the difference."""
+
     prompt: "array[int]"  # shared with other streams
     salt: str
     name: str = field(default_factory=lambda: secrets.token_urlsafe(16))
     # The tail should hold this prompt, and then the answer's settled tokens.
     held: "array[int]" = field(default_factory=lambda: array("I"))
-    fixed: int = 0  # the length of the two together
+    held_length: int = 0  # the length of the two together
     checksum: int = 0  # of them
     settled: int | None = None  # None: the prompt is a new one
     sent: bool = False
     length: int = 0  # of the last context
 
     def update(self, request: DraftRequest, vocab_size: int) -> wire.Update:
-        tokens, start = request.continuation, self.settled
-        keep, checksum, new = self.fixed, self.checksum, []
+        tokens = request.continuation
+        start = self.settled
+        keep = self.held_length
+        checksum = self.checksum
+        new = []
         if start is None or request.settled < start:
-            keep, start = wire.common_length(self.held, self.prompt), 0
+            keep = wire.common_length(self.held, self.prompt)
+            start = 0
             ids = np.frombuffer(self.prompt, np.uint32).astype(np.int64)
-            checksum, new = crc32(ids[:keep].data), self.prompt[keep:].tolist()
-            self.held, self.fixed, self.checksum = self.prompt, len(ids), crc32(ids.data)
-        more = known(tokens[start : request.settled], vocab_size)
-        self.fixed += len(more)
+            checksum = crc32(ids[:keep].data)
+            new = self.prompt[keep:].tolist()
+            self.held = self.prompt
+            self.held_length = len(ids)
+            self.checksum = crc32(ids.data)
+        more = drop_out_of_vocab(tokens[start : request.settled], vocab_size)
+        self.held_length += len(more)
         self.checksum = crc32(array("q", more), self.checksum)
-        self.settled, self.sent = request.settled, True
+        self.settled = request.settled
+        self.sent = True
         new += more
         if request.settled < len(tokens):
-            new += known(tokens[request.settled :], vocab_size)
-        self.length, count = keep + len(new) or 1, min(request.count, MAX_DRAFT_TOKENS)
+            new += drop_out_of_vocab(tokens[request.settled :], vocab_size)
+        self.length = keep + len(new) or 1
+        count = min(request.count, MAX_DRAFT_TOKENS)
         if keep:
             return wire.Update(self.name, count, new, keep, checksum)
         return wire.Update(self.name, count, new or [0], cache_salt=self.salt)
 
-    def lose(self) -> None:
-        self.held, self.settled = array("I"), None
+    def reset(self) -> None:
+        """The tail has lost it, so the next call carries the whole context."""
+        self.held = array("I")
+        self.settled = None
 
 
 _Job = tuple[int, DraftRequest, _Stream]  # with its place among a call's requests
@@ -118,40 +137,43 @@ class PluginDrafter:
         self._closed: deque[str] = deque(maxlen=wire.MAX_STREAMS)
         self._closer: asyncio.Task[None] | None = None
 
-    def open(self, stream: int, prompt: Sequence[int], cache_salt: str | None) -> None:
-        secret, ids = salt(cache_salt), shared(prompt, self._vocab_size)
-        if (state := self._streams.get(stream)) and state.salt == secret:
-            state.prompt, state.settled = ids, None
+    def open(self, sequence: int, prompt: Sequence[int], cache_salt: str | None) -> None:
+        secret = salt(cache_salt)
+        ids = intern_prompt(prompt, self._vocab_size)
+        if (state := self._streams.get(sequence)) and state.salt == secret:
+            state.prompt = ids
+            state.settled = None
         else:
-            self.close(stream)
-            self._streams[stream] = _Stream(ids, secret)
+            self.close(sequence)
+            self._streams[sequence] = _Stream(ids, secret)
 
-    def close(self, stream: int) -> None:
-        if (state := self._streams.pop(stream, None)) and state.sent:
+    def close(self, sequence: int) -> None:
+        if (state := self._streams.pop(sequence, None)) and state.sent:
             self._closed.append(state.name)
             if self._closer is None or self._closer.done():
                 self._closer = spawn(self._send_closes(), "close draft streams")
 
     async def draft(self, requests: Sequence[DraftRequest]) -> list[DraftResult]:
-        guesses = [NO_DRAFT] * len(requests)
+        results = [NO_DRAFT] * len(requests)
         work = deque(
             (index, request, stream)
             for index, request in enumerate(requests)
             if (stream := self._streams.get(request.sequence)) and request.count > 0
         )
-        brief, resent = all(request.brief for request in requests), set()
+        brief = all(request.brief for request in requests)
+        resent = set()
         while jobs := self._next_jobs(work):
             updates = [stream.update(request, self._vocab_size) for _, request, stream in jobs]
             for job, draft in zip(jobs, await self._call(updates, brief), strict=True):
                 index, request, stream = job
                 if not draft.lost:
-                    guesses[index] = self._guess(draft, stream.length, request.count)
+                    results[index] = self._result(draft, stream.length, request.count)
                     continue
-                stream.lose()
+                stream.reset()
                 if index not in resent:
                     resent.add(index)
                     work.append(job)
-        return guesses
+        return results
 
     def _next_jobs(self, work: deque[_Job]) -> list[_Job]:
         """As many as one call should carry, without those whose streams have closed meanwhile."""
@@ -164,13 +186,14 @@ class PluginDrafter:
                 tokens += len(stream.prompt) if stream.settled is None else 0
         return jobs
 
-    def _guess(self, draft: wire.Drafted, context: int, count: int) -> DraftResult:
-        tokens = believed(draft.tokens, count, self._vocab_size)
-        usage = counted(context if tokens else 0, draft.cached, len(tokens))
+    def _result(self, draft: wire.Drafted, context: int, count: int) -> DraftResult:
+        tokens = valid_prefix(draft.tokens, count, self._vocab_size)
+        usage = clamp_usage(context if tokens else 0, draft.cached, len(tokens))
         if len(draft.probabilities) < len(tokens):
             return DraftResult(tokens, usage=usage)
-        chances = tuple(min(max(p, 0.0), 1.0) for p in draft.probabilities[: len(tokens)])
-        return DraftResult(tokens, chances, tuple(draft.runners_up[: len(tokens)]), usage=usage)
+        probabilities = tuple(min(max(p, 0.0), 1.0) for p in draft.probabilities[: len(tokens)])
+        runners_up = tuple(draft.runners_up[: len(tokens)])
+        return DraftResult(tokens, probabilities, runners_up, usage=usage)
 
     async def _call(self, updates: list[wire.Update], brief: bool) -> list[wire.Drafted]:
         steps = max(1, min(self._steps(), wire.MAX_STEPS))

@@ -24,8 +24,8 @@ _NEUTRAL = {
 }
 
 
-def marks(settings: Settings) -> dict[str, Any]:
-    """What tells a draft call from the tail's own, to its scheduler and in its metrics."""
+def draft_tags(settings: Settings) -> dict[str, Any]:
+    """The fields that tell a draft call from the tail's own, to its scheduler and its metrics."""
     if settings.get("enable_priority_scheduling"):  # its metrics then have a priority label
         reversed_order = settings.get("schedule_low_priority_values_first")
         return {"priority": -DRAFT_PRIORITY if reversed_order else DRAFT_PRIORITY}
@@ -52,7 +52,7 @@ def hazards(settings: Settings) -> Iterator[str]:
             " drop --retraction-policy priority"
         )
     evicts_by_priority = settings.get("radix_eviction_policy") == "priority"
-    if evicts_by_priority and marks(settings).get("priority", 0) > 0:
+    if evicts_by_priority and draft_tags(settings).get("priority", 0) > 0:
         yield (
             "its prefix cache evicts its users' prefixes before those of stock draft calls:"
             " drop --radix-eviction-policy priority"
@@ -96,7 +96,7 @@ def cache_step(settings: Settings) -> int:
 def relied_on(settings: Settings) -> list[object]:
     """A restart that changes any of this calls for a new probe."""
     names = "model_path", "tokenizer_path", "max_req_input_len", "max_total_num_tokens"
-    readers = marks, neutral_sampling, ranks, slots, cache_step
+    readers = draft_tags, neutral_sampling, ranks, slots, cache_step
     return [
         *(settings.get(name) for name in (*names, "disable_radix_cache")),
         *(reader(settings) for reader in readers),

@@ -21,7 +21,7 @@ from spectre.gateway.engines.base import (
     Load,
 )
 from spectre.gateway.engines.client import TokenizingEngine, probe_fingerprint
-from spectre.gateway.engines.common import believed, draft_result, salt
+from spectre.gateway.engines.common import draft_result, salt, valid_prefix
 from spectre.gateway.engines.endpoint import Endpoint
 from spectre.gateway.engines.http import (
     DRAFT_TIMEOUT,
@@ -139,7 +139,7 @@ class _Drafter(IdDrafter):
         reply = await self._engine.generate(body, self._rank, call.request.count, call.salt)
         if (ids := reply.choices[0].token_ids) is None:
             raise DrafterError("/v1/completions gave no token ids: set `engine: openai`")
-        tokens = believed(ids, call.request.count, self._vocab_size)
+        tokens = valid_prefix(ids, call.request.count, self._vocab_size)
         return draft_result(tokens, reply.logprobs(), reply.counts())
 
 

@@ -58,7 +58,7 @@ class Recorder:
             yield (model, arm), model_key(model), totals
         for url, tail_queue in self._manager.tail_queues.items():
             tail_queue.status()  # brings its account up to now
-            account = tail_queue.scheduler.allowance
+            account = tail_queue.scheduler.budget
             totals = {"native": account.native_seconds, "delay": account.delay_seconds}
             yield tail_queue, tail_key(url), totals
 

@@ -136,7 +136,7 @@ class SpeculationManager:
             terms.setdefault(url, []).append(tail.terms)
         for url, each in terms.items():  # an engine under two names gets the stricter of each
             strictest = min(t.max_slowdown for t in each), min(t.draft_steps for t in each)
-            self.tail_queues[url].set_terms(LendingLimits(*strictest))
+            self.tail_queues[url].set_limits(LendingLimits(*strictest))
 
     def _tail_changed(self, url: str) -> None:
         for replica in self._target_replicas.values():

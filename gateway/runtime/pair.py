@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from spectre.gateway.drafters.build import Path, build_drafter
 from spectre.gateway.drafters.compressor import Compressor
-from spectre.gateway.drafters.prompt_budget import Pace
+from spectre.gateway.drafters.prompt_budget import Throughputs
 from spectre.gateway.engines.base import Engine
 from spectre.gateway.runtime.tail_replica import TailReplica
 from spectre.gateway.speculation.drafts import DraftRequest, DraftResult
@@ -14,8 +14,8 @@ from spectre.gateway.speculation.planner import Planner
 from spectre.gateway.vocabulary.base import Vocabulary
 from spectre.gateway.vocabulary.id_map import difference
 
-# How long one call may read a prompt: while the tail has users of its own, and otherwise.
-SHARED_SLICE_SECONDS, IDLE_SLICE_SECONDS = 0.1, 0.25
+# How long one call may prefill: while the tail has users of its own, and otherwise.
+SHARED_CHUNK_SECONDS, IDLE_CHUNK_SECONDS = 0.1, 0.25
 
 
 @dataclass(frozen=True)
@@ -68,12 +68,13 @@ class DrafterPair:
         self,
         spec: PairSpec,
         planner: Planner,
-        borrower: Hashable,
+        target: Hashable,
         target_prefill: Callable[[], float | None],
     ) -> None:
-        self.spec, self.watch = spec, spec.watch
+        self.spec = spec
+        self.watch = spec.watch
         self.streams: set[int] = set()
-        self._planner, self._borrower, self._target_prefill = planner, borrower, target_prefill
+        self._planner, self._target, self._target_prefill = planner, target, target_prefill
         self._drafter = build_drafter(
             spec.engine,
             spec.path,
@@ -81,18 +82,19 @@ class DrafterPair:
             spec.tail,
             compressor=spec.compressor,
             prefill=self.watch.reading,
-            chunk_seconds=self._slice_seconds,
+            chunk_seconds=self._chunk_seconds,
             draft_steps=lambda: self.watch.tail.terms.draft_steps,
-            throughputs=self._pace,
+            throughputs=self._throughputs,
         )
 
     def offer(self) -> TailCapacity:
-        watch, tail_queue = self.watch, self.watch.tail_queue
-        seats, tokens = tail_queue.scheduler.room(self._borrower)
+        watch = self.watch
+        tail_queue = self.watch.tail_queue
+        max_sequences, tokens = tail_queue.scheduler.room(self._target)
         on_trial = watch.breaker.state == "trial"
         return TailCapacity(
             watch.tail.endpoint.url,
-            1 if on_trial else seats,
+            1 if on_trial else max_sequences,
             tokens,
             self.spec.engine.facts.window,
             busy=tail_queue.busy or on_trial,
@@ -116,17 +118,17 @@ class DrafterPair:
     def end(self) -> None:
         for sequence in list(self.streams):
             self.close(sequence)
-        self.watch.tail_queue.demand(self._borrower, 0)
+        self.watch.tail_queue.demand(self._target, 0)
 
-    def _slice_seconds(self) -> float:
-        return SHARED_SLICE_SECONDS if self.watch.tail_queue.shared else IDLE_SLICE_SECONDS
+    def _chunk_seconds(self) -> float:
+        return SHARED_CHUNK_SECONDS if self.watch.tail_queue.shared else IDLE_CHUNK_SECONDS
 
-    def _pace(self) -> Pace:
+    def _throughputs(self) -> Throughputs:
         time = self._planner.tail(self.watch.tail.endpoint.url).time
-        return Pace(
+        return Throughputs(
             tail_prefill=self.watch.reading.rate,
             target_prefill=self._target_prefill(),
             target_step=self._planner.usual_step or None,
             tail_token=time.predict(1, 4) / 4 or None,
-            cache_tokens=self.watch.tail_queue.scheduler.room(self._borrower)[1],
+            cache_tokens=self.watch.tail_queue.scheduler.room(self._target)[1],
         )

@@ -1,4 +1,4 @@
-"""Whether a tail can draft: probed at the start, after any failure, and now and then."""
+"""Tracks whether a tail can draft, by probes: at the start, after a failure, and periodically."""
 
 import asyncio
 import contextlib
@@ -12,7 +12,7 @@ import aiohttp
 
 from spectre.gateway import causes, tasks
 from spectre.gateway.config.schema import EngineKind, Lend, Model
-from spectre.gateway.drafters.chunked_prefill import Reading
+from spectre.gateway.drafters.chunked_prefill import PrefillStats
 from spectre.gateway.engines.base import DrafterError, Engine
 from spectre.gateway.engines.endpoint import Endpoint
 from spectre.gateway.engines.probe import probe
@@ -27,7 +27,7 @@ logger = logging.getLogger(__name__)
 
 RECHECK_SECONDS = 5.0  # a tail can restart with another model between two draft calls
 # A passing 400 or 404 reads as a fact. So a whole probe is made again after 1, 2, 4, ... rechecks.
-MOST_RECHECKS = 128
+MAX_RECHECKS = 128
 NOT_PROBED = "not probed yet"
 
 
@@ -65,23 +65,24 @@ class TailReplica:
         self.tail, self.tail_queue = tail, tail_queue
         self.engine: Engine | None = None  # None while it cannot draft
         self.problem: str | None = NOT_PROBED
-        self.breaker, self.reading = Breaker(), Reading(None)
+        self.breaker = Breaker()
+        self.reading = PrefillStats(None)
         self._session, self._changed = session, changed
         self._vocabulary: VocabularyLoader | None = None
         self._failed = asyncio.Event()
         self._warned = False
         self._rechecks = 0  # since the engine was found
-        self.task = tasks.keep_running(self._watch, "tail probe")
+        self.task = tasks.keep_running(self._monitor, "tail probe")
 
     def vocabulary(self, engine: Engine) -> VocabularyLoader:
-        """Loaded only once a target with another one asks."""
+        """Starts to load the tail's vocabulary when it is first needed."""
         if self._vocabulary is None:
             load = partial(load_vocabulary, self.tail.tokenizer, engine)
             self._vocabulary = VocabularyLoader(load, self._changed)
         return self._vocabulary
 
     def failed(self, error: Exception) -> None:
-        """No draft call is made until a probe succeeds again."""
+        """Stops draft calls until a probe succeeds again."""
         if not self._warned:
             logger.warning("drafter %s at %s cannot draft: %s", *self._names(), error)
         self._warned = True
@@ -102,7 +103,7 @@ class TailReplica:
         if self.breaker.state != before:
             self._changed()
 
-    async def _watch(self) -> None:
+    async def _monitor(self) -> None:
         try:
             while True:
                 await self._check()
@@ -130,14 +131,15 @@ class TailReplica:
         self._rechecks = 0
         self.breaker.probed(time.monotonic())
         facts = engine.facts
-        self.reading = Reading(facts.cache_tokens, facts.cache_step, facts.ranks)
+        self.reading = PrefillStats(facts.cache_tokens, facts.cache_step, facts.ranks)
         self.tail_queue.set_engine(engine)
         self._use(engine, None)
 
     async def _confirmed(self) -> bool:
-        engine, tail = self.engine, self.tail
+        engine = self.engine
+        tail = self.tail
         self._rechecks += 1
-        if not engine or (self._rechecks.bit_count() > 1 and self._rechecks % MOST_RECHECKS):
+        if not engine or (self._rechecks.bit_count() > 1 and self._rechecks % MAX_RECHECKS):
             return True
         try:
             again = await probe(self._session, tail.endpoint, tail.engine, tail.name)

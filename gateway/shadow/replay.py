@@ -17,7 +17,7 @@ from spectre.gateway.shadow.tokens import Sample
 from spectre.gateway.speculation.drafts import DraftRequest, DraftResult
 from spectre.gateway.speculation.messages import Call, CallFailed, Drafted, Event, Settings
 from spectre.gateway.speculation.planner import Planner
-from spectre.gateway.vocabulary.base import shared
+from spectre.gateway.vocabulary.base import common_prefix_length
 
 LENGTHS = (3, 2, 5)  # in turn, which tells a call's overhead from a token's time
 MAX_BATCH = 8
@@ -44,7 +44,7 @@ class Walk:
     def judge(self, guess: Sequence[int]) -> None:
         """An empty guess is a wrong one, as in real drafting."""
         truth = self.sample.output[self.position : self.position + max(1, len(guess))]
-        right = shared(guess, truth)
+        right = common_prefix_length(guess, truth)
         self.position += min(right + 1, len(truth))
         self.right += right
 
@@ -106,7 +106,7 @@ class Replay:
         if not self._queue:
             return
         offer, tail_queue, before = pair.offer(), pair.watch.tail_queue, len(self.walks)
-        alone = not (offer.shared or tail_queue.scheduler.borrowers - {self})
+        alone = not (offer.shared or tail_queue.scheduler.targets - {self})
         seats = 0 if offer.draining else min(offer.max_sequences, MAX_BATCH) if alone else 1
         if slots := pair.spec.engine.facts.slots:
             self.findings.seats = max(

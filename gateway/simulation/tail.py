@@ -81,7 +81,7 @@ class Tail:
         if scheduler.wake_at is not None and scheduler.wake_at < (self._wake_at or float("inf")):
             self._wake_at = scheduler.wake_at
             self._clock.later(max(0.001, scheduler.wake_at - now), self._wake)
-        state = scheduler.busy, now < scheduler.allowance.last_native + IDLE_SECONDS
+        state = scheduler.busy, now < scheduler.budget.last_native + IDLE_SECONDS
         if state != self._state:
             self._state = state
             for listener in self.listeners:
@@ -117,7 +117,7 @@ class Tail:
         self._serve()
 
     def _native_arrives(self) -> None:
-        self._native, self._native_left = self._advance().allowance.arrive(), NATIVE_TOKENS
+        self._native, self._native_left = self._advance().budget.arrive(), NATIVE_TOKENS
         self._settle()
 
     def _native_token(self, native: NativeRequest) -> None:
@@ -128,7 +128,7 @@ class Tail:
         self._advance().native_event(native)
         self._native_left -= 1
         if not self._native_left:
-            self.scheduler.allowance.leave(native)
+            self.scheduler.budget.leave(native)
             self._native = None
             if self._load == 1:
                 return self._native_arrives()

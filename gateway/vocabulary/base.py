@@ -40,6 +40,8 @@ def as_drafter_error() -> Iterator[None]:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Vocabulary:
+    """One model's tokens, tokenizer and chat template."""
+
     # By id. A special token is written out, and an id with no text is empty. The model's own
     # table may be padded further.
     pieces: Sequence[bytes]
@@ -70,7 +72,8 @@ class Vocabulary:
             await asyncio.sleep(0)
 
     def spell(self, ids: Iterable[int]) -> list[bytes]:
-        pieces, size = self.pieces, len(self.pieces)
+        pieces = self.pieces
+        size = len(self.pieces)
         return [pieces[token] if 0 <= token < size else b"" for token in ids]
 
     async def look_up(self, ids: Sequence[int]) -> list[bytes]:
@@ -90,6 +93,6 @@ class Vocabulary:
         return await self.tokenize(text)
 
 
-def shared(one: Iterable[object], other: Iterable[object]) -> int:
-    """How many items the two start with alike."""
+def common_prefix_length(one: Iterable[object], other: Iterable[object]) -> int:
+    """Counts the leading items that the two have in common."""
     return sum(takewhile(bool, map(eq, one, other)))

@@ -49,6 +49,8 @@ class Layout:
 
 @dataclass(frozen=True)
 class Bridge:
+    """Converts the target's prompts and special tokens to one tail's text, and back."""
+
     target: Vocabulary
     template: Template  # the tail's
     alike: bool  # the tail reads the target's frames as they are
@@ -71,10 +73,13 @@ class Bridge:
         return answer[0] != self.thinking_token and not blank
 
     async def lay_out(self, prompt: Sequence[int]) -> Layout:
-        ours, theirs, whole = self.target.template, self.template, Span(0, len(prompt))
+        ours = self.target.template
+        theirs = self.template
+        whole = Span(0, len(prompt))
         if ours is None:
             return Layout([whole])
-        chunks, ends = [], array("Q", [0])  # of the text, after each count of tokens
+        chunks = []
+        ends = array("Q", [0])  # of the text, after each count of tokens
         for first in range(0, len(prompt), SLICE):
             pieces = self.target.spell(prompt[first : first + SLICE])
             chunks.append(b"".join(pieces))
@@ -98,7 +103,8 @@ class Bridge:
 
     async def text(self, prompt: Sequence[int]) -> tuple[bytes, bool]:
         """The tail's prompt, and `Layout.undecided`."""
-        layout, chunks = await self.lay_out(prompt), []
+        layout = await self.lay_out(prompt)
+        chunks = []
         tokens = self.in_messages if layout.rewritten else self.forward
         async for part in layout.paced():
             if isinstance(part, Span):
@@ -120,7 +126,8 @@ class Bridge:
 
 
 async def to_vocabulary(target: Vocabulary, tail: Vocabulary, same_ids: bool = False) -> Bridge:
-    names, theirs = set(tail.spell(tail.marked)), tail.template
+    names = set(tail.spell(tail.marked))
+    theirs = tail.template
     if theirs is None and same_ids and turn_end(target) in names:
         return await _bridge(target, target.template, names, set(), turn_end(target))
     return await _bridge(target, theirs, names, set(tail.spell(tail.special)), turn_end(tail))
@@ -150,7 +157,9 @@ async def _bridge(
     their_special: set[bytes],
     their_end: bytes,
 ) -> Bridge:
-    ours, our_end, template = target.template, turn_end(target), theirs or TRANSCRIPT
+    ours = target.template
+    our_end = turn_end(target)
+    template = theirs or TRANSCRIPT
     our_ids = {target.pieces[token]: token for token in target.marked}
     lacking = (token for token in target.special if target.pieces[token] not in their_names)
     entries: dict[tuple[int, ...], bytes] = {(token,): b"" for token in lacking}
@@ -160,7 +169,8 @@ async def _bridge(
     if our_end in our_ids:
         in_messages[our_ids[our_end],] = b""
         if their_end:
-            entries[our_ids[our_end],], backward[their_end] = their_end, our_end
+            entries[our_ids[our_end],] = their_end
+            backward[their_end] = our_end
     if marks and marks.tag in our_ids and marks.tag not in their_names:
         markers = await _markers(target, our_ids, marks, template)
         entries, in_messages = entries | markers, in_messages | markers

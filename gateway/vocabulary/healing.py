@@ -1,4 +1,4 @@
-"""Makes the two seams of a draft look as they would in the middle of a text.
+"""Token healing: makes a draft's two boundaries tokenize as in the middle of a text.
 
 A context ends where the target's token does, which may be inside one of the tail's, or inside a
 character. That end is held back: the tail has to write it again, or its draft is dropped. The
@@ -21,22 +21,22 @@ _NUMBER = re.compile(r" ?(?<![0-9])[0-9]{1,3}\Z")
 
 
 @dataclass(frozen=True)
-class Habits:
-    """Which ends of a context a tail would read otherwise if the text went on."""
+class MergeRules:
+    """Which ends of a context a tail would tokenize differently if the text went on."""
 
     space: bool  # it joins a space to the digit after it
     number: bool  # it joins digits, which the target writes one by one
     blank_line: bool  # it joins two newlines only at the end of a text
 
 
-async def learn_habits(target: Vocabulary, count: Count) -> Habits:
+async def learn_merge_rules(target: Vocabulary, count: Count) -> MergeRules:
     try:
         digits_singly = len(await target.encode("a 12")) > len(await target.encode("a 1"))
     except DrafterError as error:
         raise VocabularyError(f"the target does not tokenize: {error}") from None
     word, one, two = await count("a"), await count("a 1"), await count("a 12")
     blank_line = await count("a\n\nb") - await count("a\n\n") != 1
-    return Habits(one - word < 2, digits_singly and 0 < one == two, blank_line)
+    return MergeRules(one - word < 2, digits_singly and 0 < one == two, blank_line)
 
 
 def characters(data: bytes | bytearray) -> tuple[str, bytes]:
@@ -45,21 +45,21 @@ def characters(data: bytes | bytearray) -> tuple[str, bytes]:
     return text, bytes(data[used:])
 
 
-def hold_back(data: bytes | bytearray, habits: Habits, *, as_text: bool) -> tuple[str, bytes]:
+def hold_back(data: bytes | bytearray, rules: MergeRules, *, as_text: bool) -> tuple[str, bytes]:
     """What the tail is shown, and what it has to write again."""
     text, partial = characters(data)
     end = len(text)
     if partial:
         end -= text.endswith(" ")
-    elif habits.number and (number := _NUMBER.search(text, max(0, end - 4))):
-        end = number.start() if habits.space else end - len(number[0].lstrip())
+    elif rules.number and (number := _NUMBER.search(text, max(0, end - 4))):
+        end = number.start() if rules.space else end - len(number[0].lstrip())
     else:
-        lone_space = habits.space and text.endswith(" ") and not text[-2:-1].isspace()
-        end -= lone_space or (as_text and habits.blank_line and text.endswith("\n\n"))
+        lone_space = rules.space and text.endswith(" ") and not text[-2:-1].isspace()
+        end -= lone_space or (as_text and rules.blank_line and text.endswith("\n\n"))
     return text[:end], text[end:].encode() + partial
 
 
-def spent_on(held: bytes) -> int:
+def tokens_to_rewrite(held: bytes) -> int:
     """About how many tokens the tail needs to write it again, beyond one that also goes on."""
     return len(held.strip(b" ")) if not held.isascii() else int(bool(held.strip(b" ")))
 
@@ -113,10 +113,10 @@ def carry_runners_up(
     """
     others = {}
     starts = accumulate(map(len, pieces), initial=0)
-    for start, (piece, chance) in zip(starts, runners_up, strict=False):
+    for start, (piece, probability) in zip(starts, runners_up, strict=False):
         again = held[start:]  # what the tail had to write again
         if piece.startswith(again) and (rest := piece[len(again) :]) in target.ids and rest:
-            others[start + len(again)] = target.ids[rest], chance
+            others[start + len(again)] = target.ids[rest], probability
     starts = accumulate(map(len, target.spell(ids)), initial=len(held))
     carried = [others.get(start, (token, 0.0)) for token, start in zip(ids, starts, strict=False)]
     return tuple(carried) if others else ()
@@ -134,10 +134,14 @@ def _last(target: Vocabulary, ids: list[int], size: int) -> list[int]:
 def _carry(
     pieces: Sequence[bytes], confidences: Sequence[float], held: int, ours: Sequence[bytes]
 ) -> tuple[float, ...]:
-    """Each piece's doubt falls on the token that has its first new byte: the rest then follows."""
-    carried, end, index, start = [], held, 0, 0
+    """Gives each piece's probability to the token that has its first new byte."""
+    carried = []
+    end = held
+    index = 0
+    start = 0
     for piece in ours:
-        end, confidence = end + len(piece), 1.0
+        end = end + len(piece)
+        confidence = 1.0
         while index < len(pieces) and start < end:
             start += len(pieces[index])
             confidence *= confidences[index] if start > held else 1

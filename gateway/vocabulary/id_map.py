@@ -1,4 +1,4 @@
-"""Between two models with one fingerprint, which covers neither special tokens nor templates."""
+"""Maps ids between two models with one fingerprint but other special tokens or templates."""
 
 from array import array
 from collections.abc import Mapping, Sequence
@@ -63,7 +63,9 @@ class IdMap:
 
     async def prompt(self, prompt: Sequence[int]) -> tuple[Sequence[int], bool]:
         """The tail's prompt, and `Layout.undecided`. The messages keep their ids."""
-        layout, ids, frame = await self.bridge.lay_out(prompt), array("I"), b""
+        layout = await self.bridge.lay_out(prompt)
+        ids = array("I")
+        frame = b""
         tokens = self.in_messages if layout.rewritten else self.forward
         async for part in layout.paced():
             if isinstance(part, bytes):
@@ -85,7 +87,8 @@ async def learn_id_map(target: Vocabulary, tail: Vocabulary) -> IdMap:
     for first in range(0, len(marked), LOOKED_UP):
         await tail.look_up(marked[first : first + LOOKED_UP])
     tail = replace(tail, added=tail.added.union(marked))
-    bridge, frames = await to_vocabulary(target, tail, same_ids=True), _Frames(tail)
+    bridge = await to_vocabulary(target, tail, same_ids=True)
+    frames = _Frames(tail)
     changed: dict[Ids, bytes] = {(token,): target.pieces[token] for token in _changed(target, tail)}
     our_ids = {target.pieces[token]: token for token in target.marked}
     backward = {}

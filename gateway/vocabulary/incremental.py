@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from itertools import accumulate
 from operator import itemgetter
 
-from spectre.gateway.vocabulary.base import Vocabulary, shared
+from spectre.gateway.vocabulary.base import Vocabulary, common_prefix_length
 from spectre.gateway.vocabulary.bridge import Bridge
-from spectre.gateway.vocabulary.healing import Habits, encode_open, hold_back
+from spectre.gateway.vocabulary.healing import MergeRules, encode_open, hold_back
 
-COMPARED = 320  # tokens; more than a guess can have, so more than a rollback takes back
+COMPARED = 320  # tokens; more than a draft can have, so more than a rollback takes back
 CONTEXT = 8  # tokens of the target's that a draft is tokenized with
 CHUNK, REACH, LOOSE = 16384, 512, 96  # bytes: tokenized at once, searched for a cut, left open
 # No token spans the start of a word, or the end of a Chinese clause.
@@ -20,23 +20,27 @@ _LAST_CUT = re.compile(
 )
 
 
-class Spelling:
-    """The text that the tail is to see: `lead`, and then the continuation."""
+class IncrementalText:
+    """The text that the tail is to see: `head`, and then the continuation."""
 
-    def __init__(self, bridge: Bridge, prompt: Sequence[int], lead: bytes, undecided: bool) -> None:
-        self.text, self._undecided = bytearray(lead), undecided
-        self._bridge, self._before = bridge, list(prompt[-CONTEXT:])
+    def __init__(self, bridge: Bridge, prompt: Sequence[int], head: bytes, undecided: bool) -> None:
+        self.text = bytearray(head)
+        self._undecided = undecided
+        self._bridge = bridge
+        self._before = list(prompt[-CONTEXT:])
         self._ids: list[int] = []
-        self._ends = array("Q", [len(lead)])  # of the text, after each count of tokens
+        self._ends = array("Q", [len(head)])  # of the text, after each count of tokens
 
     def follow(self, continuation: Sequence[int]) -> int:
         """Returns how many bytes of the text have stayed."""
-        kept = self._agreed(continuation)
-        stayed, new = self._ends[kept], continuation[kept:]
+        kept = self._common_prefix(continuation)
+        stayed = self._ends[kept]
+        new = continuation[kept:]
         closes = not kept and self._undecided and self._bridge.skips_thinking(continuation)
         closed = self._bridge.template.closed if closes else b""
         pieces = self._bridge.forward.of(continuation, kept)
-        self._ids[kept:], self.text[stayed:] = new, closed + b"".join(pieces)
+        self._ids[kept:] = new
+        self.text[stayed:] = closed + b"".join(pieces)
         self._ends[kept:] = array("Q", accumulate(map(len, pieces), initial=stayed + len(closed)))
         self._ends[kept] = stayed
         return stayed
@@ -46,33 +50,33 @@ class Spelling:
         return self._ends[min(count, len(self._ids))]
 
     def context(self) -> bytes:
-        """The last word or so, as the target has it."""
+        """Returns the last word or so, as the target has it."""
         ids = (self._before + self._ids[-CONTEXT:])[-CONTEXT:]
         text = b"".join(self._bridge.target.spell(ids))
         cut = _LAST_CUT.match(text)
         return text[cut.end() :] if cut else text
 
-    def _agreed(self, continuation: Sequence[int]) -> int:
+    def _common_prefix(self, continuation: Sequence[int]) -> int:
         end = min(len(self._ids), len(continuation))
         while True:
             start = max(0, end - COMPARED)
             old, new = self._ids[start:end], list(continuation[start:end])
             if old == new:
                 return end
-            same = shared(old, new)
+            same = common_prefix_length(old, new)
             end = start + same
             if same >= CONTEXT:
                 return end
 
 
-class Encoding:
-    """That text in the tail's ids. Those before the last cut never change, so its cache hits."""
+class IncrementalIds:
+    """The answer in the tail's ids. Those before the last cut never change, so its cache hits."""
 
     def __init__(self) -> None:
         self.ids: list[int] = []
         self._cuts = [(0, 0)]  # bytes, and ids, before each
 
-    def take_back(self, stayed: int) -> None:
+    def roll_back(self, stayed: int) -> None:
         del self._cuts[self._last_cut(stayed) + 1 :]
         del self.ids[self._cuts[-1][1] :]
 
@@ -85,7 +89,7 @@ class Encoding:
         return max(0, bisect_right(self._cuts, size - 4, key=itemgetter(0)) - 1)
 
     async def follow(
-        self, tail: Vocabulary, text: bytearray, habits: Habits
+        self, tail: Vocabulary, text: bytearray, rules: MergeRules
     ) -> tuple[list[int], bytes]:
         """The ids, and the end of the text that they leave out."""
         loose = bytes(text[self._cuts[-1][0] :])
@@ -95,13 +99,14 @@ class Encoding:
             if ids:
                 self.ids += ids
                 self._cuts.append((end - len(loose), len(self.ids)))
-        shown, held = hold_back(loose, habits, as_text=False)
+        shown, held = hold_back(loose, rules, as_text=False)
         return self.ids + await encode_open(tail, shown), held
 
 
 async def encode_settled(vocabulary: Vocabulary, text: bytes) -> tuple["array[int]", bytes]:
     """The ids that no further text can change, and the text after them."""
-    ids, start = array("I"), 0
+    ids = array("I")
+    start = 0
     while True:
         # The last bytes stay out, since they may be held back.
         end = min(start + CHUNK, len(text) - 8)

@@ -52,7 +52,7 @@ async def load_vocabulary(source: str | None, engine: Engine) -> Vocabulary:
 
 
 async def load_files(source: str) -> Vocabulary:
-    """With no engine to hold them against."""
+    """Loads a vocabulary from files alone, with no engine to check its fingerprint against."""
     local = await read_files(Wanted(source, None, download=True))
     return await _from_files(local, local.render)
 

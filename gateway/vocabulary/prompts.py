@@ -13,7 +13,7 @@ T = TypeVar("T")
 
 @dataclass(eq=False, repr=False)
 class Prompt(Generic[T]):
-    """It lives as long as a stream holds it."""
+    """It lives as long as a sequence holds it."""
 
     ids: Sequence[int]
     convert: Callable[[Sequence[int]], Awaitable[T]]

@@ -24,7 +24,7 @@ RARE = [bytes([0xF0, 0xB1 + n, 0xB1 + n, 0x81 + n]).decode() for n in range(15)]
 
 
 class Table:
-    """What has been learnt. The replicas of a model share it."""
+    """The tokens that have been fetched so far. The replicas of a model share it."""
 
     def __init__(self, size: int) -> None:
         self.pieces = [b""] * size
@@ -72,7 +72,8 @@ class Table:
         found = {token: text.encode() for token, text in texts.items() if LOST not in text}
         found |= await self._parts(engine, {i: t for i, t in texts.items() if LOST in t})
         for token in wanted:
-            self.pieces[token], known[token] = found.get(token, b""), True
+            self.pieces[token] = found.get(token, b"")
+            known[token] = True
             if SPECIAL.fullmatch(self.pieces[token]):
                 self.special.add(token)
 

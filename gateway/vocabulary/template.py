@@ -66,7 +66,8 @@ class Template:
 
     async def read(self, prompt: bytes) -> list[Turn]:
         """The messages, the last being the answer so far. None for a prompt of another kind."""
-        frames, turns = self.plain, []
+        frames = self.plain
+        turns = []
         start, whole = _skip(prompt, frames.before_system)
         at = start if whole and frames.after_system.strip() else 0
         if not whole:

@@ -8,15 +8,15 @@ import pytest
 from spectre.compression import query, shorten
 from spectre.gateway.config.schema import Compression
 from spectre.gateway.drafters import compressor as compressor_module
-from spectre.gateway.drafters.compressed import SHOWN_TOKENS, Compressed, Compressor, Pace
-from spectre.gateway.drafters.prompt_budget import allowance
+from spectre.gateway.drafters.compressed import SHOWN_TOKENS, Compressed, Compressor
+from spectre.gateway.drafters.prompt_budget import Throughputs, prompt_budget
 from spectre.gateway.speculation.drafts import DraftRequest, DraftResult
 from tests.compression.prompts import ANSWER, LEXICON, VOCABULARY, decode, haystack
 from tests.compression.test_lingua import cued
 
 WIDE = 1 << 20
 # Drafts cost next to nothing, and the tail reads ten times as fast as the target.
-FAST = Pace(tail_prefill=1e5, target_prefill=1e4, target_step=0.03, tail_token=1e-5)
+FAST = Throughputs(tail_prefill=1e5, target_prefill=1e4, target_step=0.03, tail_token=1e-5)
 
 
 class Recorder:
@@ -40,10 +40,10 @@ class Recorder:
 async def stack():
     compressors = []
 
-    def build(vocabulary=VOCABULARY, pace=Pace, **settings):
+    def build(vocabulary=VOCABULARY, throughputs=Throughputs, **settings):
         compressors.append(Compressor(Compression(**settings)))
         inner = Recorder()
-        return Compressed(inner, compressors[-1], vocabulary, WIDE, pace), inner.versions
+        return Compressed(inner, compressors[-1], vocabulary, WIDE, throughputs), inner.versions
 
     yield build
     for compressor in compressors:
@@ -55,39 +55,41 @@ async def settled():
 
 
 @pytest.mark.parametrize(
-    ("length", "settings", "window", "pace", "kept"),
+    ("length", "settings", "window", "throughputs", "kept"),
     [
-        (3000, {}, WIDE, Pace(), 3000),
-        (9000, {}, WIDE, Pace(), 4096),
-        (90_000, {}, WIDE, Pace(), 9000),
+        (3000, {}, WIDE, Throughputs(), 3000),
+        (9000, {}, WIDE, Throughputs(), 4096),
+        (90_000, {}, WIDE, Throughputs(), 9000),
         (90_000, {}, WIDE, FAST, 90_000),
         (90_000, {}, 8192, FAST, 7168),
         (90_000, {}, WIDE, replace(FAST, cache_tokens=5000), 5000),
         (3000, {"keep": 0.1}, WIDE, FAST, 300),
         (256, {"keep": 0.1}, WIDE, FAST, 256),
         (3000, {"keep": 0.5}, 1024, FAST, 768),
-        (90_000, {"method": "none"}, WIDE, Pace(cache_tokens=5000), 90_000),
-        (90_000, {"method": "none"}, 1024, Pace(), 768),
+        (90_000, {"method": "none"}, WIDE, Throughputs(cache_tokens=5000), 90_000),
+        (90_000, {"method": "none"}, 1024, Throughputs(), 768),
     ],
 )
-def test_allowance(length, settings, window, pace, kept):
-    assert allowance(length, Compression(**settings), window, pace) == kept
+def test_prompt_budget(length, settings, window, throughputs, kept):
+    assert prompt_budget(length, Compression(**settings), window, throughputs) == kept
 
 
 def test_a_slow_reader_gets_about_what_hides_behind_the_targets_prefill():
-    pace = replace(FAST, tail_prefill=1000)
-    assert 6000 <= allowance(90_000, Compression(), WIDE, pace) <= 9000
+    throughputs = replace(FAST, tail_prefill=1000)
+    assert 6000 <= prompt_budget(90_000, Compression(), WIDE, throughputs) <= 9000
 
 
 def test_costly_drafts_shorten_a_prompt_less_where_they_were_measured_at_its_length():
-    pace = replace(FAST, tail_token=0.001)
-    short, long = (allowance(30_000, Compression(), WIDE, pace, at) for at in (200, 30_000))
+    throughputs = replace(FAST, tail_token=0.001)
+    short, long = (
+        prompt_budget(30_000, Compression(), WIDE, throughputs, at) for at in (200, 30_000)
+    )
     assert 4 * short <= long < 30_000
 
 
 def test_the_length_kept_does_not_follow_every_change_of_pace():
     def kept(token, last=0):
-        return allowance(3000, Compression(), WIDE, Pace(150, 40, 0.3, token), 700, last)
+        return prompt_budget(3000, Compression(), WIDE, Throughputs(150, 40, 0.3, token), 700, last)
 
     assert kept(0.015) != kept(0.025)
     assert kept(0.025, last=kept(0.015)) == kept(0.015)

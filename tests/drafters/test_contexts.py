@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from spectre.gateway.drafters.chunked_prefill import OPENED_AT_ONCE, ChunkedPrefill, Reading
+from spectre.gateway.drafters.chunked_prefill import OPENED_AT_ONCE, ChunkedPrefill, PrefillStats
 from spectre.gateway.drafters.windowed import Windowed
 from spectre.gateway.speculation.drafts import DraftRequest, DraftResult
 
@@ -51,9 +51,9 @@ def test_a_growing_answer_always_fits_the_window_and_mostly_keeps_its_prefix(win
 
 
 def sliced(step=1, ranks=1):
-    inner, reading = Recorder(), Reading(cache_tokens=None, step=step, ranks=ranks)
-    reading.observe(tokens=1000, seconds=1)
-    return inner, ChunkedPrefill(inner, reading, seconds=lambda: 0.1)
+    inner, stats = Recorder(), PrefillStats(cache_tokens=None, step=step, ranks=ranks)
+    stats.observe(tokens=1000, seconds=1)
+    return inner, ChunkedPrefill(inner, stats, seconds=lambda: 0.1)
 
 
 async def read(drafter, inner, stream, prompt, salt=None):

@@ -10,7 +10,7 @@ from aiohttp import web
 
 from spectre.engine_patches import draft_protocol as wire
 from spectre.gateway.drafters.windowed import Windowed
-from spectre.gateway.engines.common import shared
+from spectre.gateway.engines.common import intern_prompt
 from spectre.gateway.speculation.drafts import DraftRequest
 from tests.drafters.tail import BY_ID, VOCABULARY, Tail
 
@@ -73,10 +73,11 @@ async def test_samples_keep_no_copies(route, window):
 
 
 def test_prompts_that_differ_in_one_id_are_not_shared():
-    first = shared(PROMPT)
+    first = intern_prompt(PROMPT)
     for position in (0, 1, 64_001, len(PROMPT) - 2):
         other = PROMPT[:]
         other[position] += 1
-        assert shared(other) == other != first
-    assert shared(PROMPT, VOCABULARY) is not shared(PROMPT)
-    assert shared(PROMPT, VOCABULARY).tolist() == shared(list(PROMPT), VOCABULARY).tolist() == KNOWN
+        assert intern_prompt(other) == other != first
+    assert intern_prompt(PROMPT, VOCABULARY) is not intern_prompt(PROMPT)
+    assert intern_prompt(PROMPT, VOCABULARY).tolist() == KNOWN
+    assert intern_prompt(list(PROMPT), VOCABULARY).tolist() == KNOWN

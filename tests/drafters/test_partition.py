@@ -12,7 +12,7 @@ from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 
 from spectre.gateway.engines.endpoint import Endpoint
-from spectre.gateway.engines.http import DRAFT_TIMEOUT, UNHEARD_SECONDS, fetch, impatient_socket
+from spectre.gateway.engines.http import DRAFT_TIMEOUT, TCP_TIMEOUT_SECONDS, fetch, impatient_socket
 
 SO_ATTACH_FILTER, RETURN = 26, 0x06
 
@@ -31,7 +31,7 @@ async def test_a_call_leaves_a_dead_connection_and_stays_on_a_slow_one():
     async def handle(request):
         seen.append(request.path)
         if request.path == "/slow":
-            await asyncio.sleep(UNHEARD_SECONDS + 1)
+            await asyncio.sleep(TCP_TIMEOUT_SECONDS + 1)
         elif seen.count("/cut") == 1:
             deafen(request.transport.get_extra_info("socket"))
             await over.wait()

@@ -71,7 +71,7 @@ async def test_history_is_kept_while_nobody_looks(serve, lookalikes, stepper, mo
     for arm, seconds in (("plain", 0.03), ("drafts", 0.02)):
         for _ in range(3):
             gateway.metrics.latencies("big", arm).per_token.observe(seconds)
-    account = gateway.manager.tail_queues[tail.url].scheduler.allowance
+    account = gateway.manager.tail_queues[tail.url].scheduler.budget
     account.native_seconds, account.delay_seconds = 20.0, 1.0
     await stepper.steps(front, 5, tokens=1, seconds=0.02)
     await until(lambda: "steps" in str(gateway.own._recorder.history.series))

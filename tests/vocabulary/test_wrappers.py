@@ -14,9 +14,10 @@ import pytest
 from spectre.gateway import drafters
 from spectre.gateway.config import schema
 from spectre.gateway.drafters.by_text import ByText
-from spectre.gateway.drafters.chunked_prefill import ChunkedPrefill, Reading
-from spectre.gateway.drafters.compressed import Compressed, Compressor, Pace
+from spectre.gateway.drafters.chunked_prefill import ChunkedPrefill, PrefillStats
+from spectre.gateway.drafters.compressed import Compressed, Compressor
 from spectre.gateway.drafters.mapped import Mapped
+from spectre.gateway.drafters.prompt_budget import Throughputs
 from spectre.gateway.drafters.translated import Translated
 from spectre.gateway.drafters.windowed import Windowed
 from spectre.gateway.engines.base import Engine, EngineFacts
@@ -32,11 +33,13 @@ from tests.vocabulary.test_translation import guess
 WRAPPERS = {
     Compressed: (
         "r1-distill",
-        lambda inner, *_: Compressed(inner, Compressor(schema.Compression()), None, 4096, Pace),
+        lambda inner, *_: Compressed(
+            inner, Compressor(schema.Compression()), None, 4096, Throughputs
+        ),
     ),
     ChunkedPrefill: (
         "r1-distill",
-        lambda inner, *_: ChunkedPrefill(inner, Reading(None), lambda: 1),
+        lambda inner, *_: ChunkedPrefill(inner, PrefillStats(None), lambda: 1),
     ),
     Windowed: ("r1-distill", lambda inner, *_: Windowed(inner, 256)),
     Mapped: ("qwen3", Mapped),

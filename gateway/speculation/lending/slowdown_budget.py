@@ -1,17 +1,17 @@
-"""The slowdown budget of one tail replica: an account of its own users' time.
+"""The slowdown budget of one tail replica: a token bucket of its own users' time.
 
-While native requests run, the account earns the budget's share of each second. A second of
-drafting beside them is charged at what it costs them, which is learned from their own answers.
-Gateways that carry native requests split each second's earnings by how many of them each has, so
-that together they earn the budget once, even where none can see the others' draft calls.
+While native requests run, the bucket refills by the budget's share of each second. A second of
+drafting beside them is charged at the delay that it causes, which is learned from their inter-token
+latency (ITL). Gateways that proxy native requests split the refill by how many of them each has, so
+that together they get the budget once, even where none can see the others' draft calls.
 """
 
 from dataclasses import dataclass
 
-AIM = 0.75  # of the budget. The rest is for what no meter sees: polls, cold caches, estimates
-IDLE_SECONDS = 10.0  # with no native request for this long, a debt is forgiven
+USED_SHARE = 0.75  # of the budget. The rest is for what is not measured: polls and cold caches
+IDLE_SECONDS = 10.0  # with no native request for this long, a debt is reset
 MAX_DEBT = 0.15  # seconds; beyond it not even the pauses between native requests are lent
-STALL = 2.0  # times the usual gap between two events of an answer
+STALL = 2.0  # times the usual ITL
 _MEMORY = 5.0  # seconds of drafting that the cost is averaged over
 _PRIOR = 0.25  # seconds of drafting, taken to have stopped native requests outright
 
@@ -21,7 +21,7 @@ class NativeRequest:
     """A request of the tail's own that passes through this gateway."""
 
     since: float  # when it arrived, or when its last event came
-    drafted: float  # the account's `drafted` at that time
+    draft_seconds: float  # the budget's `draft_seconds` at that time
     answering: bool = False
 
 
@@ -29,108 +29,118 @@ class SlowdownBudget:
     def __init__(self, share: float) -> None:
         self.share = share
         self.credit = 0.0  # seconds of delay that may still be caused
-        self.most = 0.0  # no more is saved up, or one request would pay for many
+        self.max_credit = 0.0  # no more is saved up, or one request would pay for many
         self.drafting = False
-        self.drafted = 0.0  # seconds in all with a draft call running
+        self.draft_seconds = 0.0  # seconds in all with a draft call running
         self.natives: set[NativeRequest] = set()
-        self.unstarted: set[NativeRequest] = set()  # those with no token yet
-        self.bypassing = 0  # native requests that only the engine's load shows
+        self.prefilling: set[NativeRequest] = set()  # those with no token yet
+        self.direct_requests = 0  # native requests that only the engine's load shows
         self.last_native = float("-inf")
         self.native_seconds = self.delay_seconds = 0.0  # totals, for the metrics
-        self.first_token = 0.5  # usual seconds
+        self.usual_ttft = 0.5  # seconds
         self._now = 0.0
-        self._last_prefill = self._last_carried = float("-inf")
-        self._gaps: dict[int, float] = {}  # usual seconds, by the doubling of native requests
+        self._last_prefill = self._last_proxied = float("-inf")
+        self._itls: dict[int, float] = {}  # usual seconds, by log2 of the native requests
         self._overlap = self._excess = 0.0
 
     @property
-    def present(self) -> int:
-        return len(self.natives) + self.bypassing
+    def native_requests(self) -> int:
+        return len(self.natives) + self.direct_requests
 
     @property
-    def splits(self) -> bool:
-        """Native requests come through here, so the others may come through a gateway like it."""
-        return bool(self.natives) or self._now < self._last_carried + IDLE_SECONDS
+    def shares_refill(self) -> bool:
+        """Whether native requests come through here, and so perhaps through other gateways too."""
+        return bool(self.natives) or self._now < self._last_proxied + IDLE_SECONDS
 
     @property
-    def income(self) -> float:
-        """For each second, while native requests are present."""
-        return self.share * AIM * (len(self.natives) / self.present if self.splits else 1)
+    def refill_rate(self) -> float:
+        """Credit gained each second, while native requests are present."""
+        ours = len(self.natives) / self.native_requests if self.shares_refill else 1
+        return self.share * USED_SHARE * ours
 
     @property
-    def harm(self) -> float:
+    def interference(self) -> float:
         """Seconds that native requests lose to a second of drafting."""
         return min(max((self._excess + _PRIOR) / (self._overlap + _PRIOR), 0.02), 2.0)
 
     @property
-    def gap(self) -> float | None:
-        return self._gaps.get(self.present.bit_length())
+    def usual_itl(self) -> float | None:
+        return self._itls.get(self.native_requests.bit_length())
 
     def advance(self, now: float) -> None:
-        passed, self._now = max(0.0, now - self._now), max(now, self._now)
-        self.drafted += passed * self.drafting
-        if self.present:
+        passed = max(0.0, now - self._now)
+        self._now = max(now, self._now)
+        self.draft_seconds += passed * self.drafting
+        if self.native_requests:
             self.last_native = now
             self.native_seconds += passed
-            self.credit += passed * self.income
-            self.charge(passed * self.drafting * self.harm)
+            self.credit += passed * self.refill_rate
+            self.charge(passed * self.drafting * self.interference)
         elif now >= self.last_native + IDLE_SECONDS:
             self.credit = 0.0
 
     def charge(self, delay: float) -> None:
         self.delay_seconds += delay
-        self.credit = min(self.credit - delay, self.most)
+        self.credit = min(self.credit - delay, self.max_credit)
 
     def ready_at(self, seconds: float) -> float:
         """When a call of this length may start, if the native requests stay as they are."""
         if self.share >= 1:
             return self._now
-        if not self.present:
+        if not self.native_requests:
             return self._now if self.credit > -MAX_DEBT else self.last_native + IDLE_SECONDS
         if not self.share:
             return float("inf")
-        cost = seconds * self.harm
-        self.most = 1.25 * cost
-        if not self.income:
+        cost = seconds * self.interference
+        self.max_credit = 1.25 * cost
+        if not self.refill_rate:
             return self._now if cost <= self.credit else float("inf")
-        at = self._now + max(0.0, cost - self.credit) / self.income
+        at = self._now + max(0.0, cost - self.credit) / self.refill_rate
         # A first token waits for one call at most. An answer that is not streamed shows none.
-        hit = (n.since for n in self.unstarted if self.drafting or self.drafted > n.drafted)
-        return max(at, max(hit, default=float("-inf")) + 3 * self.first_token)
+        hit = [
+            native.since
+            for native in self.prefilling
+            if self.drafting or self.draft_seconds > native.draft_seconds
+        ]
+        return max(at, max(hit, default=float("-inf")) + 3 * self.usual_ttft)
 
     def arrive(self) -> NativeRequest:
-        native = NativeRequest(self._now, self.drafted)
+        native = NativeRequest(self._now, self.draft_seconds)
         self.natives.add(native)
-        self.unstarted.add(native)
+        self.prefilling.add(native)
         return native
 
     def leave(self, native: NativeRequest) -> None:
-        self._last_carried = self._now
+        self._last_proxied = self._now
         self.natives.discard(native)
-        self.unstarted.discard(native)
+        self.prefilling.discard(native)
 
     def event(self, native: NativeRequest) -> None:
-        """A piece of its streamed answer has come."""
-        began, overlap = native.since, self.drafted - native.drafted
-        native.since, native.drafted = self._now, self.drafted
+        """Records a piece of a streamed answer, for the estimates of TTFT and ITL."""
+        began = native.since
+        overlap = self.draft_seconds - native.draft_seconds
+        native.since = self._now
+        native.draft_seconds = self.draft_seconds
         if not native.answering:
-            native.answering, self._last_prefill = True, self._now
-            self.unstarted.discard(native)
-            self.first_token += 0.1 * (self._now - began - overlap - self.first_token)
+            native.answering = True
+            self._last_prefill = self._now
+            self.prefilling.discard(native)
+            self.usual_ttft += 0.1 * (self._now - began - overlap - self.usual_ttft)
         elif began >= self._last_prefill:  # else another's prefill made it long, not a draft
             self._learn(self._now - began, overlap)
 
-    def _learn(self, gap: float, overlap: float) -> None:
-        size, usual = self.present.bit_length(), self.gap
-        weight = 1 / max(1, len(self.natives) - len(self.unstarted))  # all see the same delay
+    def _learn(self, itl: float, overlap: float) -> None:
+        size = self.native_requests.bit_length()
+        usual = self.usual_itl
+        weight = 1 / max(1, len(self.natives) - len(self.prefilling))  # all see the same delay
         if usual is None:
             if not overlap:
-                self._gaps[size] = gap
+                self._itls[size] = itl
         elif overlap:
             keep = max(0.0, 1 - weight * overlap / _MEMORY)
             self._overlap = self._overlap * keep + weight * overlap
-            self._excess = self._excess * keep + weight * (gap - usual)
+            self._excess = self._excess * keep + weight * (itl - usual)
         else:
-            self._gaps[size] += 0.05 * weight * (min(gap, 2 * STALL * usual + 1e-3) - usual)
-            if gap > STALL * usual and not self.unstarted:
-                self.charge(weight * (gap - usual))  # it may be another gateway's draft call
+            self._itls[size] += 0.05 * weight * (min(itl, 2 * STALL * usual + 1e-3) - usual)
+            if itl > STALL * usual and not self.prefilling:
+                self.charge(weight * (itl - usual))  # it may be another gateway's draft call
