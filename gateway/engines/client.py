@@ -7,39 +7,43 @@ from functools import partial
 import aiohttp
 
 from spectre.engine_patches import protocol
-from spectre.gateway.engines import base, common, http
+from spectre.gateway.engines import common, http
+from spectre.gateway.engines.base import (
+    Drafter,
+    DrafterError,
+    DraftRejected,
+    DraftSteps,
+    EngineFacts,
+    Load,
+    Messages,
+)
 from spectre.gateway.engines.endpoint import Endpoint
 
 
 class HttpEngine:
     def __init__(
-        self, session: aiohttp.ClientSession, endpoint: Endpoint, facts: base.EngineFacts
+        self, session: aiohttp.ClientSession, endpoint: Endpoint, facts: EngineFacts, name: str = ""
     ) -> None:
         self.facts = facts
         self._session, self._endpoint = session, endpoint
+        self._name = name  # the config's name for the model, on a server that may have several
         self._fetch = partial(http.fetch, session, endpoint)
 
 
 class TextEngine(HttpEngine):
     """A server that takes only text, and has no route for its tokens or its load."""
 
-    def __init__(
-        self, session: aiohttp.ClientSession, endpoint: Endpoint, facts: base.EngineFacts, name: str
-    ) -> None:
-        super().__init__(session, endpoint, facts)
-        self._name = name  # the config's name for the model
+    def drafter(self, draft_steps: DraftSteps | None = None) -> Drafter:
+        raise DrafterError("it takes only text")
 
-    def drafter(self, draft_steps: base.DraftSteps | None = None) -> base.Drafter:
-        raise base.DrafterError("it takes only text")
-
-    async def load(self) -> base.Load | None:
+    async def load(self) -> Load | None:
         return None
 
     async def tokenize(self, text: str) -> list[int]:
-        raise base.DrafterError("it has no route that tokenizes: give this model a `tokenizer`")
+        raise DrafterError("it has no route that tokenizes: give this model a `tokenizer`")
 
     async def detokenize(self, runs: Sequence[Sequence[int]]) -> list[str]:
-        raise base.DrafterError("it has no route that detokenizes: give this model a `tokenizer`")
+        raise DrafterError("it has no route that detokenizes: give this model a `tokenizer`")
 
 
 class TokenizingEngine(HttpEngine, ABC):
@@ -51,11 +55,11 @@ class TokenizingEngine(HttpEngine, ABC):
     @abstractmethod
     async def detokenize(self, runs: Sequence[Sequence[int]]) -> list[str]: ...
 
-    async def render(self, messages: base.Messages, thinking: bool | None = None) -> str | None:
+    async def render(self, messages: Messages, thinking: bool | None = None) -> str | None:
         body = common.chat_body(messages, thinking)
         try:
             reply = await self._fetch("/tokenize", body, http.Tokens)
-        except (base.DraftRejected, http.NotOffered):
+        except (DraftRejected, http.NotOffered):
             return None
         return (await self.detokenize([reply.tokens]))[0]
 

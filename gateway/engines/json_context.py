@@ -31,12 +31,12 @@ def _encode_once(ids: "array[int]") -> _Prompt:
 
 
 class JsonContext:
-    __slots__ = ("_answer", "_prompt", "_settled", "_vocab_size", "salt")
+    __slots__ = ("_answer", "_settled", "_vocab_size", "prompt", "salt")
 
     def __init__(self, prompt: Sequence[int], cache_salt: str | None, vocab_size: int) -> None:
         self.salt = salt(cache_salt)
         self._vocab_size = vocab_size
-        self._prompt = _encode_once(intern_prompt(prompt, vocab_size))
+        self.prompt = _encode_once(intern_prompt(prompt, vocab_size))
         self._answer, self._settled = b"", 0  # its first tokens, each after a comma
 
     def pieces(self, request: DraftRequest) -> tuple[bytes, ...]:
@@ -48,9 +48,9 @@ class JsonContext:
             self._answer += self._after_commas(tokens[self._settled : settled])
             self._settled = settled
         loose = self._after_commas(tokens[settled:]) if settled < len(tokens) else b""
-        if not self._prompt.ids:  # an engine refuses an empty context
+        if not self.prompt.ids:  # an engine refuses an empty context
             return b"[", (self._answer + loose)[1:] or b"0", b"]"
-        return self._prompt.json, self._answer, loose, b"]"
+        return self.prompt.json, self._answer, loose, b"]"
 
     def _after_commas(self, tokens: Sequence[int]) -> bytes:
         found = drop_out_of_vocab(tokens, self._vocab_size)

@@ -10,6 +10,7 @@ import aiohttp
 import msgspec
 
 from spectre.engine_patches import protocol
+from spectre.gateway.engines import common
 from spectre.gateway.engines.base import (
     Completion,
     Drafter,
@@ -21,14 +22,6 @@ from spectre.gateway.engines.base import (
     Messages,
 )
 from spectre.gateway.engines.client import HttpEngine
-from spectre.gateway.engines.common import (
-    chat_body,
-    clamp_usage,
-    completion,
-    draft_result,
-    salt,
-    valid_prefix,
-)
 from spectre.gateway.engines.endpoint import Endpoint
 from spectre.gateway.engines.http import (
     DRAFT_TIMEOUT,
@@ -41,9 +34,10 @@ from spectre.gateway.engines.http import (
     fetch,
     positive,
 )
-from spectre.gateway.engines.id_drafter import Call, IdDrafter
+from spectre.gateway.engines.id_drafter import UnbatchedDrafter
+from spectre.gateway.engines.json_context import JsonContext
 from spectre.gateway.engines.llama_slots import Context, SlotAllocator
-from spectre.gateway.speculation.drafts import DraftResult, Usage
+from spectre.gateway.speculation.drafts import DraftRequest, DraftResult, Usage
 
 DRAFT_SEEDS = range(1 << 30, (1 << 30) + 4096)  # greedy calls need none, and /slots shows it
 MAX_SLOTS = 1024
@@ -96,7 +90,7 @@ class _Reply(msgspec.Struct):
 
     def usage(self) -> Usage:
         cached, read = self.timings.cache_n, self.timings.prompt_n
-        return clamp_usage(cached + read, cached, len(self.tokens))
+        return common.clamp_usage(cached + read, cached, len(self.tokens))
 
 
 class _Parameters(msgspec.Struct, frozen=True):
@@ -147,9 +141,9 @@ class LlamaEngine(HttpEngine):
         return _Drafter(self)
 
     async def complete(self, text: str, count: int, cache_salt: str | None) -> Completion:
-        reply = await self.generate(None, text, text, count, salt(cache_salt))
+        reply = await self.generate(None, text, text, count, common.salt(cache_salt))
         pieces = [entry.token for entry in reply.completion_probabilities]
-        return completion(reply.content, count, pieces, reply.logprobs(), reply.usage())
+        return common.completion(reply.content, count, pieces, reply.logprobs(), reply.usage())
 
     async def generate(
         self,
@@ -238,13 +232,13 @@ class LlamaEngine(HttpEngine):
 
     async def render(self, messages: Messages, thinking: bool | None = None) -> str | None:
         try:
-            body = chat_body(messages, thinking)
+            body = common.chat_body(messages, thinking)
             return (await self._fetch("/apply-template", body, _Prompt)).prompt
         except (DraftRejected, NotOffered):
             return None
 
 
-class _Drafter(IdDrafter):
+class _Drafter(UnbatchedDrafter):
     def __init__(self, engine: LlamaEngine) -> None:
         super().__init__(engine.facts.vocab_size)
         self._engine = engine
@@ -254,13 +248,13 @@ class _Drafter(IdDrafter):
         super().close(sequence)
         self._engine.allocator.release((self._name, sequence))
 
-    async def _generate(self, call: Call) -> DraftResult:
-        sequence = (self._name, call.request.sequence)
-        count = call.request.count
-        prompt = Encoded(call.json)
-        reply = await self._engine.generate(sequence, call.prompt, prompt, count, call.salt)
-        tokens = valid_prefix(reply.tokens, count, self._vocab_size)
-        return draft_result(tokens, reply.logprobs(), reply.usage(), reply.runners_up())
+    async def _generate_one(self, request: DraftRequest, context: JsonContext) -> DraftResult:
+        sequence = (self._name, request.sequence)
+        ids = context.prompt.ids
+        prompt = Encoded(context.pieces(request))
+        reply = await self._engine.generate(sequence, ids, prompt, request.count, context.salt)
+        tokens = common.valid_prefix(reply.tokens, request.count, self._vocab_size)
+        return common.draft_result(tokens, reply.logprobs(), reply.usage(), reply.runners_up())
 
 
 async def probe(session: aiohttp.ClientSession, endpoint: Endpoint, name: str) -> LlamaEngine:

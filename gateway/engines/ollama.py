@@ -10,6 +10,7 @@ from typing import Any
 import aiohttp
 import msgspec
 
+from spectre.gateway.engines import common
 from spectre.gateway.engines.base import (
     Completion,
     DrafterError,
@@ -18,7 +19,6 @@ from spectre.gateway.engines.base import (
     Messages,
 )
 from spectre.gateway.engines.client import TextEngine
-from spectre.gateway.engines.common import clamp_usage, completion
 from spectre.gateway.engines.endpoint import Endpoint
 from spectre.gateway.engines.http import DRAFT_TIMEOUT, NotOffered, fetch, positive
 from spectre.gateway.engines.openai import DEFAULT_WINDOW
@@ -85,8 +85,8 @@ class OllamaEngine(TextEngine):
         pieces = [entry.token for entry in reply.logprobs]
         logprobs = [entry.logprob for entry in reply.logprobs]
         cached = reply.prompt_eval_cached_count
-        usage = clamp_usage(reply.prompt_eval_count, cached, reply.eval_count)
-        return completion(reply.response, count, pieces, logprobs, usage)
+        usage = common.clamp_usage(reply.prompt_eval_count, cached, reply.eval_count)
+        return common.completion(reply.response, count, pieces, logprobs, usage)
 
     async def unchanged(self) -> bool:
         tag = await _find_model(self._session, self._endpoint, self._name)

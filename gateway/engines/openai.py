@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import aiohttp
 import msgspec
 
+from spectre.gateway.engines import common
 from spectre.gateway.engines.base import (
     Completion,
     DrafterError,
@@ -14,7 +15,6 @@ from spectre.gateway.engines.base import (
     Messages,
 )
 from spectre.gateway.engines.client import TextEngine
-from spectre.gateway.engines.common import clamp_usage, completion, salt
 from spectre.gateway.engines.endpoint import Endpoint
 from spectre.gateway.engines.http import DRAFT_TIMEOUT, NotOffered, fetch, positive
 from spectre.gateway.speculation.drafts import Usage
@@ -60,12 +60,12 @@ class Reply(msgspec.Struct):
     def counts(self) -> Usage:
         usage = self.usage or _Usage()
         cached = (usage.prompt_tokens_details or _Details()).cached_tokens
-        return clamp_usage(usage.prompt_tokens, cached, usage.completion_tokens)
+        return common.clamp_usage(usage.prompt_tokens, cached, usage.completion_tokens)
 
     def completion(self, count: int) -> Completion:
         choice = self.choices[0]
         pieces = (choice.logprobs or _Logprobs()).tokens or ()
-        return completion(choice.text, count, pieces, self.logprobs(), self.counts())
+        return common.completion(choice.text, count, pieces, self.logprobs(), self.counts())
 
 
 class _Cards(msgspec.Struct):
@@ -82,7 +82,7 @@ class OpenAiEngine(TextEngine):
             "user": {"user": DRAFT_USER},
             "logprobs": {"logprobs": 1},
             "penalties": {"presence_penalty": 0, "frequency_penalty": 0},  # over its defaults
-            "extensions": {"cache_salt": salt(cache_salt), "repetition_penalty": 1},
+            "extensions": {"cache_salt": common.salt(cache_salt), "repetition_penalty": 1},
         }
 
         async def post(groups: tuple[str, ...]) -> Reply:

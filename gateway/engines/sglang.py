@@ -12,9 +12,8 @@ import aiohttp
 import msgspec
 
 from spectre.engine_patches import protocol
-from spectre.gateway.engines import sglang_settings
+from spectre.gateway.engines import common, sglang_settings
 from spectre.gateway.engines.base import (
-    NO_DRAFT,
     Completion,
     Drafter,
     DrafterError,
@@ -23,7 +22,6 @@ from spectre.gateway.engines.base import (
     Load,
 )
 from spectre.gateway.engines.client import TokenizingEngine, probe_fingerprint
-from spectre.gateway.engines.common import clamp_usage, completion, draft_result, salt, valid_prefix
 from spectre.gateway.engines.endpoint import Endpoint
 from spectre.gateway.engines.http import (
     DRAFT_TIMEOUT,
@@ -35,12 +33,12 @@ from spectre.gateway.engines.http import (
     positive,
     read,
 )
-from spectre.gateway.engines.json_context import JsonContext
+from spectre.gateway.engines.id_drafter import Batch, IdDrafter
 from spectre.gateway.engines.ranks import Ranked, Ranks
 from spectre.gateway.engines.sglang_load import VisibleDraftCalls
 from spectre.gateway.engines.sglang_plugin import PluginDrafter, Route, detect
 from spectre.gateway.engines.vocab_size import IMPOSSIBLE_BIAS, find_valid_ids, number_in_refusal
-from spectre.gateway.speculation.drafts import DraftRequest, DraftResult, Usage
+from spectre.gateway.speculation.drafts import DraftResult, Usage
 from spectre.gateway.tasks import spawn
 
 MAX_ABORTS = 64  # on their way at once; the others' requests end by themselves, a little later
@@ -62,13 +60,17 @@ class _Generated(msgspec.Struct):
     def logprobs(self) -> list[float | None]:
         return [entry[0] for entry in self.meta_info.output_token_logprobs]
 
-    def runners_up(self) -> list[tuple[int, float | None]]:
+    def result(self, count: int, vocab_size: int, brief: bool) -> DraftResult:
+        tokens = common.valid_prefix(self.output_ids, count, vocab_size)
+        if brief:
+            return DraftResult(tokens, usage=self.usage())
         tops = self.meta_info.output_top_logprobs
-        return [(token, logprob) for top in tops if top for logprob, token, _ in top[1:2]]
+        runners_up = [(token, logprob) for top in tops if top for logprob, token, _ in top[1:2]]
+        return common.draft_result(tokens, self.logprobs(), self.usage(), runners_up)
 
     def usage(self) -> Usage:
         meta = self.meta_info
-        return clamp_usage(meta.prompt_tokens, meta.cached_tokens, len(self.output_ids))
+        return common.clamp_usage(meta.prompt_tokens, meta.cached_tokens, len(self.output_ids))
 
 
 class _Texts(msgspec.Struct):
@@ -108,7 +110,7 @@ class SglangEngine(TokenizingEngine):
     async def complete(self, text: str, count: int, cache_salt: str | None) -> Completion:
         sampling = self._neutral | {"temperature": 0, "max_new_tokens": count}
         body = {
-            "cache_salt": [salt(cache_salt)],
+            "cache_salt": [common.salt(cache_salt)],
             "sampling_params": [sampling | {"skip_special_tokens": False, "no_stop_trim": True}],
             "return_logprob": True,
             "return_text_in_logprobs": True,
@@ -119,7 +121,7 @@ class SglangEngine(TokenizingEngine):
             body["text"] = [text]
         (reply,) = await self.generate(body, self._ranks.for_text(text, cache_salt), [count])
         pieces = [entry[2] or "" for entry in reply.meta_info.output_token_logprobs]
-        return completion(reply.text, count, pieces, reply.logprobs(), reply.usage())
+        return common.completion(reply.text, count, pieces, reply.logprobs(), reply.usage())
 
     async def generate(
         self, body: dict[str, Any], rank: int, counts: list[int]
@@ -174,49 +176,29 @@ class SglangEngine(TokenizingEngine):
         return await _detokenize(self._session, self._endpoint, runs)
 
 
-class _Drafter:
+class _Drafter(IdDrafter):
     def __init__(self, engine: SglangEngine, rank: int) -> None:
-        self._engine = engine
-        self._rank = rank
-        self._vocab_size = engine.facts.vocab_size
-        self._sequences: dict[int, JsonContext] = {}
+        super().__init__(engine.facts.vocab_size)
+        self._engine, self._rank = engine, rank
 
-    def open(self, sequence: int, prompt: Sequence[int], cache_salt: str | None) -> None:
-        self._sequences[sequence] = JsonContext(prompt, cache_salt, self._vocab_size)
-
-    def close(self, sequence: int) -> None:
-        self._sequences.pop(sequence, None)
-
-    async def draft(self, requests: Sequence[DraftRequest]) -> list[DraftResult]:
-        sequences = self._sequences
-        size = self._vocab_size
-        asked = [
-            request for request in requests if request.count > 0 and request.sequence in sequences
-        ]
-        if not asked:
-            return [NO_DRAFT for _ in requests]
+    async def _generate(self, batch: Batch) -> list[DraftResult]:
         pieces = [b"["]
-        brief = all(request.brief for request in asked)
-        for request in asked:
-            pieces += (*sequences[request.sequence].pieces(request), b",")
+        for request, context in batch:
+            pieces += (*context.pieces(request), b",")
         pieces[-1] = b"]"
-        counts = [request.count for request in asked]
+        brief = all(request.brief for request, _ in batch)
+        counts = [request.count for request, _ in batch]
         body = {
             "input_ids": Encoded(pieces),
-            "cache_salt": [sequences[request.sequence].salt for request in asked],
+            "cache_salt": [context.salt for _, context in batch],
             "sampling_params": list(map(self._engine.sampling, counts)),
             **({} if brief else {"return_logprob": True, "top_logprobs_num": 2}),
         }
-        results = {}
         replies = await self._engine.generate(body, self._rank, counts)
-        for request, reply in zip(asked, replies, strict=True):
-            tokens = valid_prefix(reply.output_ids, request.count, size)
-            results[request.sequence] = (
-                DraftResult(tokens, usage=reply.usage())
-                if brief
-                else draft_result(tokens, reply.logprobs(), reply.usage(), reply.runners_up())
-            )
-        return [results.get(request.sequence, NO_DRAFT) for request in requests]
+        return [
+            reply.result(count, self._vocab_size, brief)
+            for count, reply in zip(counts, replies, strict=True)
+        ]
 
 
 def _sampling(neutral: dict[str, Any], count: int) -> msgspec.Raw:

@@ -14,14 +14,8 @@ import numpy as np
 
 from spectre.engine_patches import draft_protocol as wire
 from spectre.engine_patches.protocol import MAX_DRAFT_TOKENS, link_key
+from spectre.gateway.engines import common
 from spectre.gateway.engines.base import NO_DRAFT, DrafterError, DraftRejected, DraftSteps
-from spectre.gateway.engines.common import (
-    clamp_usage,
-    drop_out_of_vocab,
-    intern_prompt,
-    salt,
-    valid_prefix,
-)
 from spectre.gateway.engines.endpoint import Endpoint
 from spectre.gateway.engines.http import DRAFT_TIMEOUT, PROBE_TIMEOUT, NotOffered, fetch
 from spectre.gateway.speculation.drafts import DraftRequest, DraftResult
@@ -103,14 +97,14 @@ class _Stream:
             self.held = self.prompt
             self.held_length = len(ids)
             self.checksum = crc32(ids.data)
-        more = drop_out_of_vocab(tokens[start : request.settled], vocab_size)
+        more = common.drop_out_of_vocab(tokens[start : request.settled], vocab_size)
         self.held_length += len(more)
         self.checksum = crc32(array("q", more), self.checksum)
         self.settled = request.settled
         self.sent = True
         new += more
         if request.settled < len(tokens):
-            new += drop_out_of_vocab(tokens[request.settled :], vocab_size)
+            new += common.drop_out_of_vocab(tokens[request.settled :], vocab_size)
         self.length = keep + len(new) or 1
         count = min(request.count, MAX_DRAFT_TOKENS)
         if keep:
@@ -138,8 +132,8 @@ class PluginDrafter:
         self._closer: asyncio.Task[None] | None = None
 
     def open(self, sequence: int, prompt: Sequence[int], cache_salt: str | None) -> None:
-        secret = salt(cache_salt)
-        ids = intern_prompt(prompt, self._vocab_size)
+        secret = common.salt(cache_salt)
+        ids = common.intern_prompt(prompt, self._vocab_size)
         if (state := self._streams.get(sequence)) and state.salt == secret:
             state.prompt = ids
             state.settled = None
@@ -187,8 +181,8 @@ class PluginDrafter:
         return jobs
 
     def _result(self, draft: wire.Drafted, context: int, count: int) -> DraftResult:
-        tokens = valid_prefix(draft.tokens, count, self._vocab_size)
-        usage = clamp_usage(context if tokens else 0, draft.cached, len(tokens))
+        tokens = common.valid_prefix(draft.tokens, count, self._vocab_size)
+        usage = common.clamp_usage(context if tokens else 0, draft.cached, len(tokens))
         if len(draft.probabilities) < len(tokens):
             return DraftResult(tokens, usage=usage)
         probabilities = tuple(min(max(p, 0.0), 1.0) for p in draft.probabilities[: len(tokens)])

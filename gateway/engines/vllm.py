@@ -10,6 +10,7 @@ from typing import Any
 import aiohttp
 import msgspec
 
+from spectre.gateway.engines import common
 from spectre.gateway.engines.base import (
     DRAFT_PRIORITY,
     Completion,
@@ -21,7 +22,6 @@ from spectre.gateway.engines.base import (
     Load,
 )
 from spectre.gateway.engines.client import TokenizingEngine, probe_fingerprint
-from spectre.gateway.engines.common import draft_result, salt, valid_prefix
 from spectre.gateway.engines.endpoint import Endpoint
 from spectre.gateway.engines.http import (
     DRAFT_TIMEOUT,
@@ -32,11 +32,12 @@ from spectre.gateway.engines.http import (
     positive,
     read,
 )
-from spectre.gateway.engines.id_drafter import Call, IdDrafter
+from spectre.gateway.engines.id_drafter import UnbatchedDrafter
+from spectre.gateway.engines.json_context import JsonContext
 from spectre.gateway.engines.openai import Reply, model_card
 from spectre.gateway.engines.ranks import Ranked, Ranks
 from spectre.gateway.engines.vocab_size import IMPOSSIBLE_BIAS, find_valid_ids, number_in_refusal
-from spectre.gateway.speculation.drafts import DraftResult
+from spectre.gateway.speculation.drafts import DraftRequest, DraftResult
 from spectre.gateway.tasks import gather_or_cancel
 
 RUNS_AT_ONCE = 8  # /detokenize takes one a call
@@ -76,7 +77,7 @@ class VllmEngine(TokenizingEngine):
         if self.facts.unembedded_ids:  # the text may spell one
             body["prompt"] = await self._embeddable_ids(text)
         rank = self._ranks.for_text(text, cache_salt)
-        return (await self.generate(body, rank, count, salt(cache_salt))).completion(count)
+        return (await self.generate(body, rank, count, common.salt(cache_salt))).completion(count)
 
     async def generate(self, body: dict[str, Any], rank: int, count: int, cache_salt: str) -> Reply:
         body = body | {
@@ -126,21 +127,22 @@ class VllmEngine(TokenizingEngine):
         return await _detokenize(self._session, self._endpoint, runs)
 
 
-class _Drafter(IdDrafter):
+class _Drafter(UnbatchedDrafter):
     """A request of several prompts has one salt and one count for all, so each goes alone."""
 
     def __init__(self, engine: VllmEngine, rank: int) -> None:
         super().__init__(engine.facts.vocab_size)
         self._engine, self._rank = engine, rank
 
-    async def _generate(self, call: Call) -> DraftResult:
+    async def _generate_one(self, request: DraftRequest, context: JsonContext) -> DraftResult:
+        prompt = Encoded(context.pieces(request))
         # Here ignore_eos only goes on past the end of a turn; it does not bar that token.
-        body = {"prompt": Encoded(call.json), "return_token_ids": True, "ignore_eos": True}
-        reply = await self._engine.generate(body, self._rank, call.request.count, call.salt)
+        body = {"prompt": prompt, "return_token_ids": True, "ignore_eos": True}
+        reply = await self._engine.generate(body, self._rank, request.count, context.salt)
         if (ids := reply.choices[0].token_ids) is None:
             raise DrafterError("/v1/completions gave no token ids: set `engine: openai`")
-        tokens = valid_prefix(ids, call.request.count, self._vocab_size)
-        return draft_result(tokens, reply.logprobs(), reply.counts())
+        tokens = common.valid_prefix(ids, request.count, self._vocab_size)
+        return common.draft_result(tokens, reply.logprobs(), reply.counts())
 
 
 async def probe(session: aiohttp.ClientSession, endpoint: Endpoint, name: str) -> VllmEngine:

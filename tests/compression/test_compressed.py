@@ -153,7 +153,7 @@ async def test_llmlingua_replaces_head_and_tail_and_is_cached_by_salt(stack, cal
 
 
 async def test_llmlinguas_queue_and_cache_are_bounded(stack, calls, monkeypatch):
-    monkeypatch.setattr(compressor_module, "MOST_WAITING", 1)
+    monkeypatch.setattr(compressor_module, "MAX_WAITING", 1)
     monkeypatch.setattr(compressor_module, "CACHED_RESULTS", 1)
     drafter, versions = stack(keep=0.25, method="llmlingua", model=str(calls))
     for stream, salt in enumerate("aba"):

@@ -47,7 +47,7 @@ def test_as_updates_some_of_which_are_lost(seed):
         if rand.random() < 0.1:
             continue  # cancelled before it arrived
         if update.keep > len(held) or checksum(held, update.keep) != update.checksum:
-            stream.lose()
+            stream.reset()
             update = stream.update(request, SIZE)
         held = held[: update.keep] + array("q", update.tokens)
         assert held.tolist() == whole(stream.prompt, request)
