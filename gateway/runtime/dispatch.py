@@ -44,7 +44,7 @@ class DraftDispatcher:
     def call(self, call: Call, pair: DrafterPair) -> None:
         ticket = call.ticket(self._borrower)
         self._calls[call.call] = running = _Running(
-            pair, ticket, pair.watch.tail_queue.submit(ticket)
+            pair, ticket, pair.tail.tail_queue.submit(ticket)
         )
         running.task = tasks.spawn(self._run(call, running), "draft call")
 
@@ -57,7 +57,7 @@ class DraftDispatcher:
             running.task.cancel()
         if cancel.late and running.started:
             seconds = time.monotonic() - running.started
-            asyncio.get_running_loop().call_soon(running.pair.watch.gave_up, seconds)
+            asyncio.get_running_loop().call_soon(running.pair.tail.gave_up, seconds)
 
     def drop_queued(self) -> list[Dropped]:
         """When a step ends: what they go on from is out of date."""
@@ -93,18 +93,18 @@ class DraftDispatcher:
                 tasks.report("draft call", error)
                 error = DrafterError(causes.describe(error))
             self._end(call.call, "failed")
-            if pair.watch.engine is pair.spec.engine:
-                pair.watch.failed(error)
+            if pair.tail.engine is pair.spec.engine:
+                pair.tail.failed(error)
             return self._handle(CallFailed(call.call))
         seconds = time.monotonic() - running.started
         self._end(call.call, "ok", self._account(call, pair, drafts, seconds))
         self._handle(Drafted(call.call, results, seconds))
-        pair.watch.succeeded()
+        pair.tail.succeeded()
 
     async def _open(self, call: Call, pair: DrafterPair) -> None:
         opened = 0
         for request in call.requests:
-            if request.sequence not in pair.streams and (
+            if request.sequence not in pair.sequences and (
                 found := self._prompts.get(request.sequence)
             ):
                 pair.open(request.sequence, *found)
@@ -117,7 +117,7 @@ class DraftDispatcher:
         self, call: Call, pair: DrafterPair, drafts: Sequence[DraftResult], seconds: float
     ) -> int:
         """Returns the tokens that the call added to the tail's cache."""
-        source = pair.watch.tail.name
+        source = pair.tail.name
         self._metrics.call_seconds.labels(source).inc(seconds)
         prompt = sum([draft.usage.prompt for draft in drafts])
         cached = sum([draft.usage.cached for draft in drafts])
@@ -125,11 +125,11 @@ class DraftDispatcher:
         for kind, count in (("prompt", prompt), ("cached", cached), ("generated", generated)):
             self._metrics.tail_tokens.labels(source, kind).inc(count)
         if not call.warm:
-            pair.watch.reading.observe(prompt - cached, seconds)
+            pair.tail.prefill.observe(prompt - cached, seconds)
         # Not every engine says what it had cached, so a warm call's prompt is taken to be.
         return generated + (0 if call.warm else prompt - cached)
 
     def _end(self, number: int, outcome: str, written: int = 0) -> None:
         running = self._calls.pop(number)
-        running.pair.watch.tail_queue.release(running.ticket, written)
-        self._metrics.calls.labels(running.pair.watch.tail.name, outcome).inc()
+        running.pair.tail.tail_queue.release(running.ticket, written)
+        self._metrics.calls.labels(running.pair.tail.name, outcome).inc()

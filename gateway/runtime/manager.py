@@ -133,7 +133,7 @@ class SpeculationManager:
                 tail_queue = self.tail_queues[url]
                 self._watches[identity] = TailReplica(tail, tail_queue, self.session, changed)
             self._watches[identity].tail = tail
-            terms.setdefault(url, []).append(tail.terms)
+            terms.setdefault(url, []).append(tail.limits)
         for url, each in terms.items():  # an engine under two names gets the stricter of each
             strictest = min(t.max_slowdown for t in each), min(t.draft_steps for t in each)
             self.tail_queues[url].set_limits(LendingLimits(*strictest))

@@ -86,7 +86,7 @@ class LinkSession:
     def use(self, specs: Sequence[PairSpec]) -> None:
         """After any change in the config, a tail or its load."""
         before, self._pairs = self._pairs, {}
-        wanted = {spec.watch.tail.endpoint.url: spec for spec in specs}
+        wanted = {spec.tail.url: spec for spec in specs}
         for url, pair in before.items():
             if wanted.get(url) == pair.spec:
                 self._pairs[url] = pair
@@ -100,14 +100,14 @@ class LinkSession:
                 self._pairs[url] = DrafterPair(
                     wanted[url], self._planner, self, self._meter.prefill_rate
                 )
-                self._meter.name(url, wanted[url].watch.tail.name)
+                self._meter.name(url, wanted[url].tail.name)
             self._claim()
         if events := self._new_offers():
             self._handle(*events)
 
     def _claim(self) -> None:
         for pair in self._pairs.values():
-            pair.watch.tail_queue.demand(self, len(self._sequences.prompts))
+            pair.tail.tail_queue.demand(self, len(self._sequences.prompts))
 
     def _new_offers(self) -> list[Event]:
         before, self._offers = self._offers, tuple(pair.offer() for pair in self._pairs.values())
@@ -200,10 +200,10 @@ class LinkSession:
         pair = self._pairs[call.tail]
         if not call.warm:  # its sequences may have moved here, and their old seats be wanted
             for other in self._pairs.values():
-                for sequence in [s for s in other.streams if not self._is_on(s, other)]:
+                for sequence in [s for s in other.sequences if not self._is_on(s, other)]:
                     other.close(sequence)
         self._dispatcher.call(call, pair)
 
     def _is_on(self, sequence: int, pair: DrafterPair) -> bool:
         track = self._controller.tracks.get(sequence)
-        return track is not None and track.tail == pair.watch.tail.endpoint.url
+        return track is not None and track.tail == pair.tail.url

@@ -41,12 +41,12 @@ class Tail:
     tokenizer: str | None = None
     window: int | None = None
     lend: Lend = "on"
-    terms: LendingLimits = LendingLimits()  # noqa: RUF009 (it is frozen)
+    limits: LendingLimits = LendingLimits()  # noqa: RUF009 (it is frozen)
 
     @classmethod
     def of(cls, name: str, model: Model, endpoint: Endpoint) -> "Tail":
-        terms = LendingLimits(model.max_slowdown, model.draft_steps)
-        return cls(name, endpoint, model.engine, model.tokenizer, model.window, model.lend, terms)
+        limits = LendingLimits(model.max_slowdown, model.draft_steps)
+        return cls(name, endpoint, model.engine, model.tokenizer, model.window, model.lend, limits)
 
     @property
     def identity(self) -> tuple[object, ...]:
@@ -66,13 +66,21 @@ class TailReplica:
         self.engine: Engine | None = None  # None while it cannot draft
         self.problem: str | None = NOT_PROBED
         self.breaker = Breaker()
-        self.reading = PrefillStats(None)
+        self.prefill = PrefillStats(None)
         self._session, self._changed = session, changed
         self._vocabulary: VocabularyLoader | None = None
         self._failed = asyncio.Event()
         self._warned = False
         self._rechecks = 0  # since the engine was found
         self.task = tasks.keep_running(self._monitor, "tail probe")
+
+    @property
+    def name(self) -> str:
+        return self.tail.name
+
+    @property
+    def url(self) -> str:
+        return self.tail.endpoint.url
 
     def vocabulary(self, engine: Engine) -> VocabularyLoader:
         """Starts to load the tail's vocabulary when it is first needed."""
@@ -84,7 +92,7 @@ class TailReplica:
     def failed(self, error: Exception) -> None:
         """Stops draft calls until a probe succeeds again."""
         if not self._warned:
-            logger.warning("drafter %s at %s cannot draft: %s", *self._names(), error)
+            logger.warning("drafter %s at %s cannot draft: %s", self.name, self.url, error)
         self._warned = True
         self.breaker.failed(time.monotonic())
         self._failed.set()
@@ -98,7 +106,7 @@ class TailReplica:
         before = self.breaker.state
         self.breaker.answered(time.monotonic())
         if self._warned and self.breaker.state == "closed":
-            logger.info("drafter %s at %s is drafting again", *self._names())
+            logger.info("drafter %s at %s is drafting again", self.name, self.url)
             self._warned = False
         if self.breaker.state != before:
             self._changed()
@@ -131,7 +139,7 @@ class TailReplica:
         self._rechecks = 0
         self.breaker.probed(time.monotonic())
         facts = engine.facts
-        self.reading = PrefillStats(facts.cache_tokens, facts.cache_step, facts.ranks)
+        self.prefill = PrefillStats(facts.cache_tokens, facts.cache_step, facts.ranks)
         self.tail_queue.set_engine(engine)
         self._use(engine, None)
 
@@ -156,9 +164,6 @@ class TailReplica:
         if self._vocabulary:
             self._vocabulary.task.cancel()
         self._vocabulary = None
-
-    def _names(self) -> tuple[str, str]:
-        return self.tail.name, self.tail.endpoint.url
 
 
 def _deduced(engine: Engine) -> tuple[object, ...]:

@@ -151,7 +151,7 @@ class TargetReplica:
             "path_reason": path_reason(spec) if isinstance(spec, PairSpec) else None,
             "hazards": list(facts.hazards) if facts else [],
             "lend": watch.tail.lend,
-            "max_slowdown": watch.tail.terms.max_slowdown,
+            "max_slowdown": watch.tail.limits.max_slowdown,
             **watch.tail_queue.status(),
             "profile": self._profile(watch),
         }

@@ -89,11 +89,11 @@ class Replay:
         self._admit(pair)
         if not self.walks:
             return
-        tail, tail_queue = pair.watch.tail, pair.watch.tail_queue
+        tail, tail_queue = pair.tail.tail, pair.tail.tail_queue
         walks = [walk for walk in self.walks if not walk.warm][:1] or self._batch()
         self._calls_by_size[len(walks)] += 1
         length = LENGTHS[self._calls_by_size[len(walks)] % len(LENGTHS)]
-        length = min(length, tail.terms.draft_steps, max(walk.left for walk in walks))
+        length = min(length, tail.limits.draft_steps, max(walk.left for walk in walks))
         asks = tuple(walk.ask(length) for walk in walks)
         url, warm = tail.endpoint.url, walks[0].warm
         seconds = self._planner.tail(url).time.predict(len(walks), length)
@@ -105,7 +105,7 @@ class Replay:
     def _admit(self, pair: DrafterPair) -> None:
         if not self._queue:
             return
-        offer, tail_queue, before = pair.offer(), pair.watch.tail_queue, len(self.walks)
+        offer, tail_queue, before = pair.offer(), pair.tail.tail_queue, len(self.walks)
         alone = not (offer.shared or tail_queue.scheduler.targets - {self})
         seats = 0 if offer.draining else min(offer.max_sequences, MAX_BATCH) if alone else 1
         if slots := pair.spec.engine.facts.slots:
@@ -165,7 +165,7 @@ class Replay:
         del self._prompts[walk.sequence]
         if pair := self._pair:
             pair.close(walk.sequence)
-            pair.watch.tail_queue.demand(self, len(self.walks))
+            pair.tail.tail_queue.demand(self, len(self.walks))
         if not walk.left:
             findings = self.findings
             findings.answers += 1

@@ -42,7 +42,8 @@ async def test_ids_pass_until_the_vocabularies_show_a_difference(
     watch = SimpleNamespace(
         vocabulary=lambda _: theirs,
         tail=Tail("tail", Endpoint("http://tail")),
-        reading=SimpleNamespace(rate=None),
+        url="http://tail",
+        prefill=SimpleNamespace(rate=None),
         tail_queue=SimpleNamespace(scheduler=SimpleNamespace(room=lambda _: (1, 4096))),
     )
     compressor = Compressor(schema.Compression())
