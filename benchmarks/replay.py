@@ -2,7 +2,7 @@
 
     python -m benchmarks.replay traces.json [--steps MS ...] [--call MS MS] [--streams N ...]
 
-It prints what each part of the controller adds, the ceiling, and the ideas in `ideas.py`.
+It prints what each part of the controller adds.
 """
 
 import argparse
@@ -13,7 +13,7 @@ from bisect import bisect_left
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks import ideas, results
+from benchmarks import results
 from tests.speculation.world import NONSENSE, World
 
 
@@ -22,9 +22,8 @@ class Trace:
 
     def __init__(self, recorded):
         self.group, self.prompt = recorded["group"], recorded["prompt"]
-        self.answer, self.target = recorded["answer"], recorded["target"]
-        self.logprobs = recorded["tail"]
-        self.tail = [[(token, math.exp(p)) for token, p in top[:2]] for top in self.logprobs]
+        self.answer = recorded["answer"]
+        self.tail = [[(token, math.exp(p)) for token, p in top] for top in recorded["tail"]]
 
     def choices(self, at, lost):
         """Off the answer's path nothing was recorded: the drafter is as sure as somewhere else."""
@@ -106,11 +105,6 @@ def ladder(traces, machine, streams):
         results.row([name, f"{gains['all']:.2f}x", worst, *figures, *times])
 
 
-def load(path):
-    recorded = json.loads(path.read_text())
-    return [[Trace(each) for each in recorded if each["sampled"] == kind] for kind in (False, True)]
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
@@ -120,12 +114,11 @@ def main():
     add("--streams", nargs="+", type=int, default=[1, 4])
     add("--gpu-streams", nargs="*", type=int, default=[1, 32])
     args = parser.parse_args()
-    greedy, sampled = load(args.traces)
+    traces = [Trace(each) for each in json.loads(args.traces.read_text())]
     cpu = Machine("CPU", dict(enumerate(args.steps, 1)), *args.call, crowd=0.3)
     for machine, counts in ((cpu, args.streams), (GPU, args.gpu_streams)):
         for streams in counts:
-            ladder(greedy, machine, streams)
-    ideas.show(greedy, sampled, [cpu, GPU], replay)
+            ladder(traces, machine, streams)
 
 
 if __name__ == "__main__":

@@ -17,31 +17,17 @@ from spectre.gateway.tools.demo import command as demo
 from spectre.gateway.tools.demo import models
 from spectre.gateway.tools.terminal import note
 
-TEMPERATURE = 0.7
-TOP = 20  # of each distribution, for sampled answers
 
-
-async def answer(held, engine, ids, tokens, sampled):
-    body = {
-        "input_ids": ids,
-        "cache_salt": rig.SALT,
-        "sampling_params": {"max_new_tokens": tokens, "temperature": TEMPERATURE * sampled},
-        "return_logprob": sampled,
-        "top_logprobs_num": TOP * sampled,
-    }
+async def answer(held, engine, ids, tokens):
+    sampling = {"max_new_tokens": tokens, "temperature": 0}
+    body = {"input_ids": ids, "cache_salt": rig.SALT, "sampling_params": sampling}
     async with held.session.post(f"{engine.url}/generate", json=body) as response:
         response.raise_for_status()
-        reply = await response.json()
-    tops = reply["meta_info"].get("output_top_logprobs") or []
-    return {
-        "sampled": sampled,
-        "answer": reply["output_ids"],
-        "target": [[(token, logprob) for logprob, token, _ in top] for top in tops],
-    }
+        return (await response.json())["output_ids"]
 
 
 def add_guesses(traces, folder):
-    """In one pass for each answer. The log-probabilities are at temperature 1, as the target's."""
+    """Adds the tail's two likeliest tokens at each position, with their log-probabilities."""
     import torch
     from transformers import AutoModelForCausalLM
 
@@ -51,7 +37,7 @@ def add_guesses(traces, folder):
         ids, count = torch.tensor([trace["prompt"] + trace["answer"][:-1]]), len(trace["answer"])
         with torch.inference_mode():
             logprobs = model(ids, logits_to_keep=count).logits[0].log_softmax(-1)
-        top = logprobs.topk(TOP if trace["sampled"] else 2)
+        top = logprobs.topk(2)
         rows = zip(top.indices.tolist(), top.values.tolist(), strict=True)
         trace["tail"] = [list(zip(*row, strict=True)) for row in rows]
 
@@ -72,17 +58,15 @@ async def record(args: argparse.Namespace, held: rig.Rig) -> None:
             prompt.messages, add_generation_prompt=True, tokenize=False
         )
         ids = tokenizer.encode(text, add_special_tokens=False)
-        engine, start = (held.stock, held.plugin)[at % 2], {"group": prompt.group, "prompt": ids}
-        kinds = (False, True) if at < len(chosen) // 2 else (False,)
-        return [start | await answer(held, engine, ids, args.max_tokens, kind) for kind in kinds]
+        output = await answer(held, (held.stock, held.plugin)[at % 2], ids, args.max_tokens)
+        return {"group": prompt.group, "prompt": ids, "answer": output}
 
     note(f"Answering {len(chosen)} prompts")
     held.pin(held.stock, held.state.other_cores)
     try:
-        found = await asyncio.gather(*(trace(at, prompt) for at, prompt in enumerate(chosen)))
+        traces = await asyncio.gather(*(trace(at, prompt) for at, prompt in enumerate(chosen)))
     finally:
         held.pin(held.stock, held.state.target_cores)
-    traces = [each for some in found for each in some]
     add_guesses(traces, tail.folder)
     args.out.write_text(json.dumps(traces))
 
