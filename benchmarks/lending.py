@@ -5,7 +5,7 @@
 sweep: a native user keeps the tail busy through the gateway, under three policies. The baseline
 is stock SGLang beside the same user, who is then undisturbed. All four take turns, by prompt.
 bypass: our policy, with the user going straight to the tail.
-faults: see benchmarks/faults.py.
+faults: see benchmarks/harness/faults.py.
 """
 
 import argparse
@@ -14,9 +14,10 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks import faults, lending_plot, results, rig
-from benchmarks.results import milliseconds, number, percent
-from benchmarks.sides import TAILS, Gateway, Servers, Tail
+from benchmarks import lending_plot
+from benchmarks.harness import faults, results, rig
+from benchmarks.harness.results import milliseconds, number, percent
+from benchmarks.harness.sides import TAILS, Gateway, Servers, Tail
 from benchmarks.speedup import short
 from spectre.gateway.tools.bench import command as bench
 from spectre.gateway.tools.bench import prompts
@@ -52,7 +53,7 @@ class Point:
 @dataclass(frozen=True)
 class Policy:
     gateway: Gateway
-    notes: Path  # of benchmarks/observed.py
+    notes: Path  # of benchmarks/harness/observed.py
 
     def calls(self, since: float) -> list[float]:
         pairs = [map(float, line.split()) for line in self.notes.read_text().splitlines()]
@@ -62,7 +63,7 @@ class Policy:
 async def start(servers: Servers, tail: Tail, name: str) -> Policy:
     settings, tag = POLICIES[name]
     notes = servers.logs / f"{name}.calls"
-    command = [*PYTHON, str(Path(__file__).with_name("observed.py")), str(notes), tag]
+    command = [*PYTHON, str(Path(__file__).parent / "harness/observed.py"), str(notes), tag]
     return Policy(await servers.gateway(tail, drafter=settings, command=command), notes)
 
 

@@ -17,9 +17,9 @@ from typing import Any
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from benchmarks import long_texts, results, rig
-from benchmarks.results import milliseconds, number, percent
-from benchmarks.sides import POLL_SECONDS, TAILS, Gateway, Servers, cpu_seconds
+from benchmarks.harness import long_texts, results, rig
+from benchmarks.harness.results import milliseconds, number, percent
+from benchmarks.harness.sides import POLL_SECONDS, TAILS, Gateway, Servers, cpu_seconds
 from spectre.gateway.tools import stream
 from spectre.gateway.tools.bench import counters, prompts
 from spectre.gateway.tools.bench.prompts import Prompt

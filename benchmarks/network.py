@@ -20,11 +20,11 @@ from pathlib import Path
 
 import yaml
 
-from benchmarks import results, rig
-from benchmarks.hosts import ADDRESSES, WIRES, Hosts
-from benchmarks.plain import PROMPTS, Asker, accepted, labelled
-from benchmarks.results import number, percent
-from benchmarks.sides import GATEWAY, Gateway, Tail
+from benchmarks.harness import results, rig
+from benchmarks.harness.hosts import ADDRESSES, WIRES, Hosts
+from benchmarks.harness.plain import PROMPTS, Asker, accepted, labelled
+from benchmarks.harness.results import number, percent
+from benchmarks.harness.sides import GATEWAY, Gateway, Tail
 from spectre.gateway.tools import stream
 from spectre.gateway.tools.bench.counters import Counters
 from spectre.gateway.tools.bench.figures import Figures, figures

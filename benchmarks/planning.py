@@ -8,8 +8,8 @@ long, since a plan is for a constant number of streams.
 
 import argparse
 
-from benchmarks import results, rig
-from benchmarks.sides import TAILS, Servers
+from benchmarks.harness import results, rig
+from benchmarks.harness.sides import TAILS, Servers
 from benchmarks.speedup import PrimedRun, short
 from spectre.gateway.simulation.predict import speed_up
 from spectre.gateway.tools import profiles

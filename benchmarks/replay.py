@@ -13,7 +13,7 @@ from bisect import bisect_left
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks import results
+from benchmarks.harness import results
 from tests.speculation.world import NONSENSE, World
 
 

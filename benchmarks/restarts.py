@@ -19,10 +19,10 @@ from dataclasses import dataclass, field
 
 import aiohttp
 
-from benchmarks import results, rig
-from benchmarks.plain import PROMPTS, Asker, accepted
-from benchmarks.results import milliseconds, number
-from benchmarks.sides import GATEWAY, TAILS, Gateway, Servers
+from benchmarks.harness import results, rig
+from benchmarks.harness.plain import PROMPTS, Asker, accepted
+from benchmarks.harness.results import milliseconds, number
+from benchmarks.harness.sides import GATEWAY, TAILS, Gateway, Servers
 from spectre.gateway.engines.endpoint import Endpoint
 from spectre.gateway.tools import stream
 from spectre.gateway.tools.bench.figures import divide, percentile

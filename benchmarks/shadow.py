@@ -14,7 +14,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from benchmarks import results, rig, sides
+from benchmarks.harness import results, rig, sides
 from spectre.gateway.tools import stream
 from spectre.gateway.tools.bench import prompts
 from spectre.gateway.tools.bench.figures import divide

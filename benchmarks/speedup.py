@@ -11,9 +11,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from benchmarks import results, rig
-from benchmarks.results import milliseconds, number, percent
-from benchmarks.sides import TAIL_BYTES, TAILS, Gateway, Servers
+from benchmarks.harness import results, rig
+from benchmarks.harness.results import milliseconds, number, percent
+from benchmarks.harness.sides import TAIL_BYTES, TAILS, Gateway, Servers
 from spectre.gateway.tools import stream
 from spectre.gateway.tools.bench import prompts
 from spectre.gateway.tools.bench.prompts import Prompt

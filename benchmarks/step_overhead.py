@@ -18,8 +18,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import results, step_clock
-from benchmarks.ports import free_port
+from benchmarks.harness import results, step_clock
+from benchmarks.harness.servers import free_port
 from spectre.engine_patches.protocol import Draft
 from tests.engine.forked import CPU_ENVIRONMENT
 from tests.engine.miniature import models

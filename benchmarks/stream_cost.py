@@ -17,8 +17,8 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks import results
-from benchmarks.ports import free_port
+from benchmarks.harness import results
+from benchmarks.harness.servers import free_port
 from benchmarks.step_overhead import Drafter
 from tests.engine.forked import CPU_ENVIRONMENT
 from tests.engine.miniature import models

@@ -10,8 +10,8 @@ import argparse
 import re
 from pathlib import Path
 
-from benchmarks import results, rig, rivals
-from benchmarks.sides import TAILS, Servers
+from benchmarks.harness import results, rig, rivals
+from benchmarks.harness.sides import TAILS, Servers
 from benchmarks.speedup import PrimedRun
 from spectre.gateway.tools import stream
 from spectre.gateway.tools.bench import counters, prompts
@@ -27,7 +27,7 @@ SOURCES = {
     "gateway/speculation/history.py": ("tenant", "owner"),
     "gateway/engines/endpoint.py": ("credentials", "authorization"),
 }
-USELESS = [*PYTHON, str(Path(__file__).with_name("useless.py"))]
+USELESS = [*PYTHON, str(Path(__file__).with_name("harness/useless.py"))]
 COLUMNS = ["Work", "Side", "Tokens/s", "Decode rate (95%)", "Worst group", "Tokens a step"]
 COLUMNS += ["Throughput", "First token", "Tail busy", "Equal"]
 

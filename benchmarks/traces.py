@@ -11,7 +11,7 @@ import json
 import os
 from pathlib import Path
 
-from benchmarks import rig
+from benchmarks.harness import rig
 from spectre.gateway.tools.bench import prompts
 from spectre.gateway.tools.demo import command as demo
 from spectre.gateway.tools.demo import models

@@ -12,11 +12,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from benchmarks import results
 from benchmarks.gpu import client, host, model, report
 from benchmarks.gpu.client import Answer
 from benchmarks.gpu.servers import Pair, start_pair
 from benchmarks.gpu.tail import Tail
+from benchmarks.harness import results
 from spectre.gateway.engines.endpoint import Endpoint
 from spectre.gateway.tools.bench import counters
 

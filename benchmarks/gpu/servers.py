@@ -14,10 +14,10 @@ import aiohttp
 import yaml
 from aiohttp import web
 
-from benchmarks import results
 from benchmarks.gpu import host, model, report
 from benchmarks.gpu.tail import Tail
-from benchmarks.ports import free_port
+from benchmarks.harness import results
+from benchmarks.harness.servers import free_port
 from spectre.gateway.tools.demo import launch, machine
 from spectre.gateway.tools.demo.machine import HOST
 from spectre.gateway.tools.demo.models import DTYPE_BYTES

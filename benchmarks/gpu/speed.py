@@ -4,10 +4,10 @@ import statistics
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from benchmarks import results
 from benchmarks.gpu import client, host, model, report
 from benchmarks.gpu.servers import Pair, start_pair
 from benchmarks.gpu.tail import Tail
+from benchmarks.harness import results
 from spectre.gateway.engines.endpoint import Endpoint
 from spectre.gateway.tools.bench import counters
 

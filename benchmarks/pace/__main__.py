@@ -24,9 +24,9 @@ import uvloop
 import yaml
 from aiohttp import web
 
-from benchmarks import results
+from benchmarks.harness import results
+from benchmarks.harness.servers import free_port
 from benchmarks.pace.engines import Pair
-from benchmarks.ports import free_port
 
 BODY = b'{"model":"target","stream":true,"messages":[{"role":"user","content":"%b"}]}'
 BODY %= b"word " * 3200

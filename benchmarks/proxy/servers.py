@@ -17,7 +17,7 @@ from typing import Any, Self
 
 import psutil
 
-from benchmarks.ports import free_port
+from benchmarks.harness.servers import free_port
 from benchmarks.proxy.backend import MODEL, allow_more_files, chat
 
 ROOT = Path(__file__).parents[2]

@@ -25,8 +25,8 @@ import aiohttp
 import uvloop
 from aiohttp import web
 
-from benchmarks import results
-from benchmarks.ports import free_port
+from benchmarks.harness import results
+from benchmarks.harness.servers import free_port
 from benchmarks.proxy import servers
 from benchmarks.proxy.backend import MODEL, chat
 from benchmarks.proxy.heavy_loads import LOADS, Load

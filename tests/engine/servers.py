@@ -17,7 +17,7 @@ import pytest
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
-from benchmarks.ports import free_port
+from benchmarks.harness.servers import free_port
 from tests.engine.forked import CPU_ENVIRONMENT, Forked
 from tests.engine.patience import Patience
 

@@ -7,7 +7,7 @@ from urllib.error import HTTPError
 
 import pytest
 
-from benchmarks.ports import free_port
+from benchmarks.harness.servers import free_port
 from tests.engine.servers import Gateway, Server, until
 from tests.proxy.engine_lists import routes
 

@@ -12,7 +12,7 @@ import anthropic
 import openai
 import pytest
 
-from benchmarks.ports import free_port
+from benchmarks.harness.servers import free_port
 from benchmarks.proxy.servers import PEERS, router_command
 from spectre.gateway.cli import main
 from spectre.gateway.proxy.routes import GENERATION

@@ -9,7 +9,7 @@ import openai
 import psutil
 import pytest
 
-from benchmarks.ports import free_port
+from benchmarks.harness.servers import free_port
 from spectre.gateway.speculation.lending.breaker import TRIAL_CALLS
 from tests.engine.cases import STORY
 from tests.engine.servers import AS_A_TAIL, MEDIUM, PLUGIN, SMALL, Engine, Gateway, until

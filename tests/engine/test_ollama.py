@@ -8,7 +8,7 @@ from pathlib import Path
 import aiohttp
 import pytest
 
-from benchmarks.ports import free_port
+from benchmarks.harness.servers import free_port
 from spectre.gateway.drafters.by_text import ByText
 from spectre.gateway.engines.base import DraftRejected, Request
 from spectre.gateway.engines.endpoint import Endpoint

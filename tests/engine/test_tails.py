@@ -11,7 +11,7 @@ from pathlib import Path
 import aiohttp
 import pytest
 
-from benchmarks.ports import free_port
+from benchmarks.harness.servers import free_port
 from spectre.gateway.engines import openai
 from spectre.gateway.engines.base import DraftRejected, Load, Request
 from spectre.gateway.engines.endpoint import Endpoint

@@ -4,7 +4,7 @@ import signal
 
 from playwright.async_api import expect
 
-from benchmarks.ports import free_port
+from benchmarks.harness.servers import free_port
 from tests.proxy.scripted import PATIENCE, Front, until
 
 expect.set_options(timeout=1000 * PATIENCE)

@@ -6,7 +6,7 @@ import socket
 import aiohttp
 import pytest
 
-from benchmarks.ports import free_port
+from benchmarks.harness.servers import free_port
 from spectre.gateway.causes import describe
 
 

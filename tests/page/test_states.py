@@ -6,7 +6,7 @@ from typing import get_args
 
 import pytest
 
-from benchmarks.ports import free_port
+from benchmarks.harness.servers import free_port
 from spectre.gateway.page import advice
 from spectre.gateway.runtime.manager import SpeculationManager
 from spectre.gateway.server import app

@@ -9,7 +9,7 @@ from unittest.mock import AsyncMock
 import pytest
 import uvloop
 
-from benchmarks.ports import free_port
+from benchmarks.harness.servers import free_port
 from spectre.gateway.config import loader
 from spectre.gateway.proxy import replica
 from spectre.gateway.server import app

@@ -8,7 +8,7 @@ import socket
 
 import pytest
 
-from benchmarks.ports import free_port
+from benchmarks.harness.servers import free_port
 from spectre.gateway.cli import main
 from spectre.gateway.tools.check import command as check_module
 from tests.drafters.tail import Tail

@@ -5,7 +5,7 @@ import contextlib
 
 import pytest
 
-from benchmarks.ports import free_port
+from benchmarks.harness.servers import free_port
 from spectre.gateway.proxy import client as client_module
 from spectre.gateway.proxy import replica, upstream
 from tests.proxy.scripted import END, STREAM, answer, chunk, until

@@ -9,7 +9,7 @@ import sys
 import psutil
 import pytest
 
-from benchmarks.ports import free_port
+from benchmarks.harness.servers import free_port
 from tests.proxy.scripted import END, STREAM, answer, chunk, until
 
 

@@ -8,7 +8,7 @@ import msgspec
 import pytest
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 
-from benchmarks.ports import free_port
+from benchmarks.harness.servers import free_port
 from spectre.gateway.cli import main
 from spectre.gateway.speculation.profile import Profile
 from spectre.gateway.tools.shadow import answer_log

@@ -1,6 +1,6 @@
 """Runs a gateway, and notes how long each of its draft calls takes.
 
-    python -P benchmarks/observed.py FILE tagged|untagged serve --config ...
+    python -P benchmarks/harness/observed.py FILE tagged|untagged serve --config ...
 
 `untagged` also takes the priority tag off those calls, which no setting of the product does.
 Calls to the drafter plugin's streams are not seen.

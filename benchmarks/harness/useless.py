@@ -1,6 +1,6 @@
 """Runs a gateway whose drafter takes its usual time, is as sure as ever, and is always wrong.
 
-python -P benchmarks/useless.py serve --config ...
+python -P benchmarks/harness/useless.py serve --config ...
 """
 
 import sys

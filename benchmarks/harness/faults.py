@@ -12,9 +12,9 @@ from itertools import accumulate
 
 import psutil
 
-from benchmarks import results, rig
-from benchmarks.results import milliseconds, number
-from benchmarks.sides import TAILS, Gateway, Servers, Tail
+from benchmarks.harness import results, rig
+from benchmarks.harness.results import milliseconds, number
+from benchmarks.harness.sides import TAILS, Gateway, Servers, Tail
 from spectre.gateway.engines.endpoint import Endpoint
 from spectre.gateway.tools import stream
 from spectre.gateway.tools.bench.figures import figures

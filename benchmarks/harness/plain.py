@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import aiohttp
 
-from benchmarks import rig
+from benchmarks.harness import rig
 from spectre.gateway.engines.endpoint import Endpoint
 from spectre.gateway.tools import stream
 from spectre.gateway.tools.bench import counters

@@ -1,6 +1,6 @@
 """SGLang with its own NGRAM speculation on the CPU platform, for greedy requests and chains.
 
-    SPECTRE_CPU=1 python benchmarks/ngram_on_cpu.py serve ... --speculative-algorithm NGRAM
+    SPECTRE_CPU=1 python benchmarks/harness/ngram_on_cpu.py serve ... --speculative-algorithm NGRAM
 
 The corpus, the matching and the worker are SGLang's. Its four tree kernels need a GPU, and for a
 chain each is a line or two of torch. SGLang's child processes import this file again.

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from benchmarks import rig
+from benchmarks.harness import rig
 from spectre.gateway.engines.endpoint import Endpoint
 from spectre.gateway.tools.demo import command as demo
 from spectre.gateway.tools.demo import gguf, llama_cpp, machine, models

@@ -15,7 +15,7 @@ from typing import Any
 import psutil
 import yaml
 
-from benchmarks.rig import BODY, SALT, Rig, await_ready
+from benchmarks.harness.rig import BODY, SALT, Rig, await_ready
 from spectre.gateway.engines.endpoint import Endpoint
 from spectre.gateway.tools import stream
 from spectre.gateway.tools.bench import counters
