@@ -19,7 +19,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.harness import long_texts, results, rig
 from benchmarks.harness.results import milliseconds, number, percent
-from benchmarks.harness.sides import POLL_SECONDS, TAILS, Gateway, Servers, cpu_seconds
+from benchmarks.harness.servers import cpu_seconds
+from benchmarks.harness.sides import POLL_SECONDS, TAILS, Gateway, Servers
 from spectre.gateway.tools import stream
 from spectre.gateway.tools.bench import counters, prompts
 from spectre.gateway.tools.bench.prompts import Prompt
@@ -77,7 +78,7 @@ async def tokens_read(held: rig.Rig, gateway: Gateway) -> float:
 
 async def await_worker(gateway: Gateway) -> float:
     """Returns when the gateway's children last used the CPU."""
-    workers = gateway.processes()[1:]
+    workers = gateway.server.descendants()[1:]
     used, last = cpu_seconds(workers), time.monotonic()
     while time.monotonic() - last < QUIET_SECONDS:
         await asyncio.sleep(POLL_SECONDS)
@@ -157,7 +158,7 @@ async def measure(args: argparse.Namespace, held: rig.Rig) -> None:
     )
     answers, saved = [], {"prompts": [], "sides": []}
     for prompt in chosen:
-        body = work.body | {"messages": prompt.messages, "cache_salt": rig.SALT}
+        body = rig.body(prompt.messages, args.max_tokens)
         answer = await stream.ask(held.session, held.stock, body)
         answers.append(answer.text)
         facts = [prompt.place, answer.prompt_tokens, round(held.prefill_seconds(prompt), 1)]
@@ -192,7 +193,7 @@ async def show_prefill(held: rig.Rig, gateway: Gateway, source: list[Prompt]) ->
     """The default goes by the measured prefill speeds, and cached prompts show it none."""
     *_, last = (prompt for prompt in source if prompt.group == "summarization")
     messages = [{"role": "user", "content": last.messages[-1]["content"][:1200]}]
-    body = rig.BODY | {"messages": messages, "max_tokens": 16, "cache_salt": str(time.time())}
+    body = rig.body(messages, 16, cache_salt=str(time.time()))
     await stream.ask(held.session, gateway.endpoint, body)
 
 

@@ -18,21 +18,18 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-import yaml
-
 from benchmarks.harness import results, rig
 from benchmarks.harness.hosts import ADDRESSES, WIRES, Hosts
 from benchmarks.harness.plain import PROMPTS, Asker, accepted, labelled
 from benchmarks.harness.results import number, percent
-from benchmarks.harness.sides import GATEWAY, Gateway, Tail
+from benchmarks.harness.sides import TAILS, Gateway, Tail
 from spectre.gateway.tools import stream
 from spectre.gateway.tools.bench.counters import Counters
 from spectre.gateway.tools.bench.figures import Figures, figures
 from spectre.gateway.tools.bench.trials import Trial
-from spectre.gateway.tools.demo import command as demo
-from spectre.gateway.tools.demo import llama_cpp, machine, models
+from spectre.gateway.tools.demo import machine
 from spectre.gateway.tools.demo.launch import Launch
-from spectre.gateway.tools.demo.servers import Server
+from spectre.gateway.tools.demo.servers import Server, serve_command, stop_all
 from spectre.gateway.tools.terminal import ToolError, note
 
 PARTS = ("delays", "partitions")
@@ -104,28 +101,25 @@ class Partition:
 
 @contextlib.asynccontextmanager
 async def deploy(args: argparse.Namespace, held: rig.Rig) -> AsyncIterator[Site]:
-    model = models.find(demo.DRAFTER)
-    models.download(model)
     cores, port = (held.state.target_cores, held.state.other_cores), held.port + 1
-    drafter, gpu = {"drafter": llama_cpp.as_gguf(model)}, machine.free_gpu_memory()
+    drafter, gpu = {"drafter": TAILS["llama.cpp"].fetch()}, machine.free_gpu_memory()
     launch = FarLaunch(drafter, None, "auto", held.port, *cores, gpu, "llama.cpp")
     logs = Path(tempfile.mkdtemp(prefix="spectre-benchmark-"))
     note(f"The logs of the tail and the gateway are in {logs}")
     config = launch.gateway_config()
     config["models"]["target"] |= {"urls": [f"http://{ADDRESSES['target']}:{port}"]}
     config["models"]["target"] |= dict(args.set)
-    (path := logs / "gateway.yaml").write_text(yaml.safe_dump(config, sort_keys=False))
+    command = serve_command(logs / "gateway.yaml", config)
     with contextlib.ExitStack() as stack:
         hosts = Hosts(stack)
         async with hosts.forward("target", port), hosts.client() as session:
             with hosts.inside("tail"):
-                stack.callback((tail := Tail(launch, logs)).stop)
+                tail = Tail(launch, launch.start_engine("drafter", logs))
+            stack.callback(stop_all, [tail.server])
             await rig.await_ready(session, launch.ready_url("drafter"), tail.server)
             with hosts.inside("gateway"):
-                words = [*GATEWAY, "serve", "--config", str(path)]
-                server = Server("gateway", words, {}, held.state.other_cores, logs)
-            there = rig.Rig(session, held.port, held.state)
-            gateway = Gateway(there, tail, server, launch.url("gateway"))
+                server = Server(command, logs / "gateway.log", cores=held.state.other_cores)
+            gateway = Gateway(session, tail, server, launch.url("gateway"))
             stack.callback(gateway.stop)
             await gateway.warm_up()
             asker = Asker(session, args.max_tokens)
@@ -181,8 +175,7 @@ async def await_growth(gateway: Gateway, count: Callable[[Counters], float]) -> 
 
 async def await_healthy(site: Site) -> None:
     while True:
-        async with site.asker.session.get(f"{site.gateway.endpoint.url}/spectre/status") as reply:
-            services = (await reply.json())["models"].values()
+        services = (await site.gateway.models()).values()
         if all(replica["healthy"] for service in services for replica in service["replicas"]):
             return
         await asyncio.sleep(POLL_SECONDS)

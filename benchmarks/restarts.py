@@ -22,12 +22,12 @@ import aiohttp
 from benchmarks.harness import results, rig
 from benchmarks.harness.plain import PROMPTS, Asker, accepted
 from benchmarks.harness.results import milliseconds, number
-from benchmarks.harness.sides import GATEWAY, TAILS, Gateway, Servers
+from benchmarks.harness.servers import until_async
+from benchmarks.harness.sides import TAILS, Gateway, Servers
 from spectre.gateway.engines.endpoint import Endpoint
 from spectre.gateway.tools import stream
 from spectre.gateway.tools.bench.figures import divide, percentile
 from spectre.gateway.tools.bench.native_load import NativeUser
-from spectre.gateway.tools.demo.servers import Server
 from spectre.gateway.tools.terminal import ToolError, note
 
 CLIENTS = 2
@@ -53,9 +53,10 @@ class Balancer:
     async def check(self) -> None:
         while True:
             for server in self._all:
-                self.ready.add(server) if await self._is_ready(server) else self.ready.discard(
-                    server
-                )
+                if await rig.is_ready(self._session, f"{server.url}/spectre/ready", seconds=2):
+                    self.ready.add(server)
+                else:
+                    self.ready.discard(server)
             await asyncio.sleep(CHECK_SECONDS)
 
     @contextlib.contextmanager
@@ -72,13 +73,6 @@ class Balancer:
             yield key[0]
         finally:
             self.open[key] -= 1
-
-    async def _is_ready(self, server: Endpoint) -> bool:
-        with contextlib.suppress(aiohttp.ClientError, OSError):
-            url, timeout = f"{server.url}/spectre/ready", aiohttp.ClientTimeout(2)
-            async with self._session.get(url, timeout=timeout) as response:
-                return response.ok
-        return False
 
 
 @dataclass
@@ -144,20 +138,20 @@ class Site:
 
     async def _restart(self, gateway: Gateway, spell: Spell) -> None:
         """Until the new process has been given a request for the target."""
-        balancer, old, key = self.user.balancer, gateway.server, (gateway.endpoint, "target")
+        balancer, server = self.user.balancer, gateway.server
+        key = gateway.endpoint, "target"
         spell.accepted += accepted(await gateway.counters())
         spell.open_at_signal = balancer.open[key] + balancer.open[gateway.endpoint, "drafter"]
         began = time.monotonic()
-        gateway.processes()[0].terminate()
-        while not old.exited():
-            await asyncio.sleep(0.1)
-        spell.drain_seconds, sent = time.monotonic() - began, balancer.sent[key]
-        old.stop()
-        words = [*GATEWAY, "serve", "--config", str(old.log.with_suffix(".yaml"))]
-        gateway.server = Server(old.name, words, {}, self.held.state.other_cores, old.log.parent)
+        server.descendants()[0].terminate()
+        await until_async(server.exited, seconds=None, interval=0.1)
+        spell.drain_seconds = time.monotonic() - began
+        sent = balancer.sent[key]
+        gateway.stop()
+        server.start()
         while balancer.sent[key] == sent:
-            if gateway.server.exited():
-                raise gateway.server.failure()
+            if server.exited():
+                raise server.failure()
             await asyncio.sleep(0.1)
 
 

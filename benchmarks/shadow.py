@@ -19,6 +19,7 @@ from spectre.gateway.tools import stream
 from spectre.gateway.tools.bench import prompts
 from spectre.gateway.tools.bench.figures import divide
 from spectre.gateway.tools.demo import showcase
+from spectre.gateway.tools.demo.servers import GATEWAY
 from spectre.gateway.tools.terminal import ToolError, note
 
 TOLERANCE = 0.1
@@ -40,21 +41,12 @@ class ShadowGateway(sides.Gateway):
     async def until(self, condition: Any, seconds: float) -> dict[str, Any]:
         deadline = time.monotonic() + seconds
         while True:
-            async with self._session.get(f"{self.endpoint.url}/spectre/status") as response:
-                pair = (await response.json())["models"]["target"]["shadow"][0]
+            pair = (await self.models())["target"]["shadow"][0]
             if condition(pair):
                 return pair
             if time.monotonic() > deadline:
                 raise ToolError(f"the shadow is stuck: {pair}")
             await asyncio.sleep(sides.POLL_SECONDS)
-
-
-async def _shadow_gateway(servers: sides.Servers, tail: sides.Tail) -> ShadowGateway:
-    drafting, sides.Gateway = sides.Gateway, ShadowGateway  # which waits for no link
-    try:
-        return await servers.gateway(tail, {"shadow": "100%"})
-    finally:
-        sides.Gateway = drafting
 
 
 def _rate(answers: list[stream.Answer]) -> float | None:
@@ -67,7 +59,7 @@ async def _offline(
     steps = ",".join(f"{rows}={ms}" for rows, ms in step_ms.items())
     flags = ["--target", engines.stock.url, "--drafter", tail.endpoint.url, "--step-ms", steps]
     tool = await asyncio.create_subprocess_exec(
-        *sides.GATEWAY, "shadow", *flags, "--profile", log.parent, log
+        *GATEWAY, "shadow", *flags, "--profile", log.parent, log
     )
     if await tool.wait():
         raise ToolError("`spectre shadow` failed")
@@ -79,15 +71,14 @@ async def measure(args: argparse.Namespace, engines: rig.Rig) -> None:
     chosen = prompts.choose(short, None)[: args.count]
 
     async def ask(gateway: sides.Gateway, prompt: prompts.Prompt) -> stream.Answer:
-        body = rig.BODY | {"messages": prompt.messages, "max_tokens": args.max_tokens}
-        return await stream.ask(engines.session, gateway.endpoint, body | {"cache_salt": rig.SALT})
+        body = rig.body(prompt.messages, args.max_tokens)
+        return await stream.ask(engines.session, gateway.endpoint, body)
 
     with sides.Servers(engines, args.set) as servers:
         (tail,) = await servers.tails(sides.TAILS[args.tail])
         note("Shadow mode")
-        shadow, plain = await _shadow_gateway(servers, tail), []
-        for prompt in chosen:
-            plain.append(await ask(shadow, prompt))
+        shadow = await servers.gateway(tail, {"shadow": "100%"}, kind=ShadowGateway)
+        plain = [await ask(shadow, prompt) for prompt in chosen]
         await shadow.replayed(1 + len(chosen))
         pair = await shadow.until(lambda pair: pair["predicted_speed_up"], FORECAST_SECONDS)
         shadow.stop()

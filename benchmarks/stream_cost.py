@@ -7,25 +7,17 @@ engine; "drafted" has right drafts of 3 tokens. CHECKOUT is another release, whi
 this one. The scheduler's time includes the model's, so compare it only between sides.
 """
 
-import argparse
 import asyncio
-import contextlib
 import statistics
-import sys
-import tempfile
-from pathlib import Path
 
 import psutil
 
-from benchmarks.harness import results
-from benchmarks.harness.servers import free_port
-from benchmarks.step_overhead import Drafter
-from tests.engine.forked import CPU_ENVIRONMENT
-from tests.engine.miniature import models
+from benchmarks.harness import results, tiny_engines
+from benchmarks.harness.servers import LocalServer
+from benchmarks.harness.tiny_engines import BATCH, Drafter
 from tests.engine.scripted import Scripted
-from tests.engine.servers import PLUGIN, Server
 
-STREAMS, TOKENS, DRAFT = 128, 200, 3
+TOKENS, DRAFT = 200, 3
 PROCESSES = "HTTP", "detokenizer", "scheduler"
 BODY = {
     "model": "model",
@@ -37,18 +29,7 @@ BODY = {
 }
 
 
-def start(checkout: Path, model: Path, folder: Path) -> Server:
-    (folder / "spectre").mkdir(parents=True)
-    for package in ("gateway", "compression", "engine_patches"):
-        (folder / "spectre" / package).symlink_to(checkout.resolve() / package)
-    port = free_port()
-    command = [Path(sys.executable).with_name("sglang"), "serve", "--model-path", model, *PLUGIN]
-    command += ["--device", "cpu", "--dtype", "float32", "--port", port, "--context-length", 512]
-    command += ["--max-total-tokens", 65536, "--max-running-requests", STREAMS, "--sleep-on-idle"]
-    return Server(command, port, folder / "log", CPU_ENVIRONMENT | {"PYTHONPATH": str(folder)})
-
-
-def cpu_seconds(engine: Server) -> list[float]:
+def cpu_seconds(engine: LocalServer) -> list[float]:
     http = psutil.Process(engine.process.pid)
     children = [
         next(child for child in http.children() if name in " ".join(child.cmdline()))
@@ -65,7 +46,7 @@ async def stream(drafter: Scripted, tagged: bool) -> int:
         return (await response.read()).count(b"data: ")
 
 
-async def measure(engines: dict[str, Server], rounds: int) -> dict:
+async def measure(engines: dict[str, LocalServer], rounds: int) -> dict:
     """By case and side, each round's microseconds a token in each process, and events a token."""
     async with Scripted(next(iter(engines.values())).url, "silent") as recorder:
         await stream(recorder, tagged=True)
@@ -76,31 +57,20 @@ async def measure(engines: dict[str, Server], rounds: int) -> dict:
             for side, engine in engines.items():
                 async with Drafter(engine.url, recorder.answers, DRAFT, 1.0) as drafter:
                     before = cpu_seconds(engine)
-                    streams = (stream(drafter, case == "drafted") for _ in range(STREAMS))
+                    streams = (stream(drafter, case == "drafted") for _ in range(BATCH))
                     events = sum(await asyncio.gather(*streams))
                     spent = zip(before, cpu_seconds(engine), strict=True)
                     await drafter.all_closed()
-                tokens = STREAMS * TOKENS
+                tokens = BATCH * TOKENS
                 row = [1e6 * (end - begin) / tokens for begin, end in spent]
                 figures.setdefault((case, side), []).append([*row, events / tokens])
     return figures
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--against", type=Path, metavar="CHECKOUT")
-    parser.add_argument("--rounds", type=int, default=3)
-    args = parser.parse_args()
-    sides = {"this checkout": Path(__file__).parents[1]}
-    if args.against:
-        sides["the other"] = args.against
-    with tempfile.TemporaryDirectory() as name, contextlib.ExitStack() as stack:
-        model = models.save_llama(Path(name)) / "model"
-        engines = {
-            side: stack.enter_context(start(checkout, model, Path(name, str(index))))
-            for index, (side, checkout) in enumerate(sides.items())
-        }
-        figures = asyncio.run(measure({s: e.wait() for s, e in engines.items()}, args.rounds))
+    args = tiny_engines.arguments(__doc__, rounds=3)
+    with tiny_engines.start(args.against, "--sleep-on-idle") as engines:
+        figures = asyncio.run(measure(engines, args.rounds))
     title = "CPU microseconds a token: the median round"
     results.head(title, ["Case", "Side", *PROCESSES, "Events a token"])
     for names, rounds in figures.items():

@@ -42,7 +42,7 @@ class Table:
         llama, paper, beside, plugin = await servers.tails(
             *[TAILS["llama.cpp"]] * 3, TAILS["sglang-plugin"]
         )
-        beside.pin(self._held.state.target_cores)
+        rig.pin(beside.server.descendants(), self._held.state.target_cores)
         gateways = {
             "llama.cpp tail": await servers.gateway(llama),
             "SGLang tail with its plugin": await servers.gateway(plugin),

@@ -16,7 +16,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.tools.demo_process import free_ports, until
+from benchmarks.harness.servers import until
+from tests.tools.demo_process import free_ports
 
 ROOT = Path(__file__).parents[1]
 FOLDERS = ("gateway", "compression", "engine_patches")

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import aiohttp
-import yaml
 from aiohttp import web
 
 from benchmarks.gpu import host, model, report
@@ -21,10 +20,10 @@ from benchmarks.harness.servers import free_port
 from spectre.gateway.tools.demo import launch, machine
 from spectre.gateway.tools.demo.machine import HOST
 from spectre.gateway.tools.demo.models import DTYPE_BYTES
-from spectre.gateway.tools.demo.servers import PYTHON, Server
+from spectre.gateway.tools.demo.servers import PYTHON, Server, serve_command, stop_all
 
 LINK_SECONDS = 60
-SIDES = {"stock": [], "plugin": ["--speculative-algorithm", "SPECTRE"]}
+SIDES = {"stock": [], "plugin": launch.PLUGIN_FLAGS}
 
 
 @dataclass
@@ -50,9 +49,7 @@ class Pair:
         models = {"target": target, "tail": {"urls": [f"{HOST}:{runner.addresses[0][1]}"]}}
         address, name = f"{HOST}:{free_port()}", f"gateway-{len(self.servers) - len(SIDES)}"
         config = {"listen": address, "shutdown": {"delay": 0}, "models": models}
-        path = self.logs / f"{name}.yaml"
-        path.write_text(yaml.safe_dump(config, sort_keys=False))
-        self.start(name, ["-m", "spectre.gateway", "serve", "--config", str(path)], {})
+        self.start(name, serve_command(self.logs / f"{name}.yaml", config))
 
         def drafting(status: Any) -> bool:
             replicas = status["models"]["target"]["replicas"]
@@ -62,15 +59,8 @@ class Pair:
             await self.poll(f"http://{address}/spectre/status", drafting)
         return f"http://{address}"
 
-    def start(self, name: str, arguments: list[str], env: dict[str, str]) -> None:
-        cores = sorted(os.sched_getaffinity(0))
-        self.servers.append(Server(name, [*PYTHON, *arguments], env, cores, self.logs))
-
-    def stop(self) -> None:
-        for server in self.servers:
-            server.stop()
-        for server in self.servers:
-            server.wait()
+    def start(self, name: str, command: list[str], env: dict[str, str] | None = None) -> None:
+        self.servers.append(Server(command, self.logs / f"{name}.log", env))
 
     async def poll(self, url: str, done: Callable[[Any], bool] | None = None) -> None:
         """Until the URL answers, with JSON that satisfies `done` if that is given."""
@@ -128,15 +118,15 @@ async def start_pair(dtype: str, kv_tokens: int, logs: Path) -> AsyncIterator[Pa
             read_bufsize=1 << 20,
         )
         pair = Pair(shape, await stack.enter_async_context(session), logs, stack)
-        stack.callback(pair.stop)
+        stack.callback(stop_all, pair.servers)
         assignments = [f"{name}={value}" for name, value in variables.items()]
         pair.command = shlex.join([*assignments, "sglang", "serve", "MODEL", *flags])
         for side, own in SIDES.items():
             port = free_port()
             pair.urls[side] = f"http://{HOST}:{port}"
             address = ["--model-path", folder, "--host", HOST, "--port", str(port)]
-            arguments = ["-m", "benchmarks.gpu.engine", "serve", *address, *flags, *own]
-            pair.start(side, arguments, _environment() | variables)
+            command = [*PYTHON, "-m", "benchmarks.gpu.engine", "serve", *address, *flags, *own]
+            pair.start(side, command, _environment() | variables)
         for side, url in pair.urls.items():
             await pair.poll(f"{url}/ready")
             async with session.get(f"{url}/server_info") as response:

@@ -13,6 +13,7 @@ from itertools import accumulate
 import psutil
 
 from benchmarks.harness import results, rig
+from benchmarks.harness.plain import PROMPTS
 from benchmarks.harness.results import milliseconds, number
 from benchmarks.harness.sides import TAILS, Gateway, Servers, Tail
 from spectre.gateway.engines.endpoint import Endpoint
@@ -20,12 +21,9 @@ from spectre.gateway.tools import stream
 from spectre.gateway.tools.bench.figures import figures
 from spectre.gateway.tools.bench.prompts import Prompt
 from spectre.gateway.tools.bench.trials import Trial
+from spectre.gateway.tools.demo.servers import stop_all
 from spectre.gateway.tools.terminal import ToolError
 
-QUESTIONS = (  # with long answers
-    "Explain in detail why the seasons change.",
-    "Write a long letter to a friend about moving to a new city.",
-)
 HEALTHY_STEPS = 5
 SLOW_PERIOD = 0.2  # seconds
 FLAP_SECONDS = 1.5, 3.0  # dead, then starting and alive
@@ -42,15 +40,15 @@ def send(number: int, processes: list[psutil.Process]) -> None:
 
 
 async def frozen(tail: Tail) -> None:
-    send(signal.SIGSTOP, tail.processes())
+    send(signal.SIGSTOP, tail.server.descendants())
 
 
 async def killed(tail: Tail) -> None:
-    send(signal.SIGKILL, tail.processes())
+    send(signal.SIGKILL, tail.server.descendants())
 
 
 async def slow(tail: Tail) -> None:
-    processes = tail.processes()
+    processes = tail.server.descendants()
     while True:
         send(signal.SIGSTOP, processes)
         await asyncio.sleep(0.9 * SLOW_PERIOD)
@@ -60,9 +58,10 @@ async def slow(tail: Tail) -> None:
 
 async def flapping(tail: Tail) -> None:
     while True:
-        send(signal.SIGKILL, tail.processes())
+        send(signal.SIGKILL, tail.server.descendants())
         await asyncio.sleep(FLAP_SECONDS[0])
-        tail.restart()
+        stop_all([tail.server])
+        tail.server.start()
         await asyncio.sleep(FLAP_SECONDS[1])
 
 
@@ -92,9 +91,10 @@ async def suffer(
                 fault.append(asyncio.create_task(FAULTS[name](gateway.tail)))
 
     async def ask(server: Endpoint, prompt: Prompt) -> Trial:
-        body = rig.BODY | {"messages": prompt.messages, "max_tokens": tokens}
         show = on_text if server is gateway.endpoint else None
-        answer = await stream.ask(held.session, server, body | {"cache_salt": rig.SALT}, show=show)
+        answer = await stream.ask(
+            held.session, server, rig.body(prompt.messages, tokens), show=show
+        )
         return Trial(prompt, 0, answer, answer.seconds)
 
     try:
@@ -109,7 +109,7 @@ async def suffer(
     finally:
         for task in fault:
             task.cancel()
-        send(signal.SIGKILL, gateway.tail.processes())
+        send(signal.SIGKILL, gateway.tail.server.descendants())
     return [first, second], [*plain, await ask(held.stock, pair[1])]
 
 
@@ -119,7 +119,7 @@ def longest(trials: list[Trial]) -> float:
 
 async def measure(args: argparse.Namespace, held: rig.Rig) -> None:
     saved = {}
-    pair = [Prompt(text, "prose", [{"role": "user", "content": text}]) for text in QUESTIONS]
+    pair = PROMPTS[::2]  # the two in prose
     await held.prefill(pair)
     with Servers(held, args.set) as servers:
         results.head("A faulty tail, from the fault on", COLUMNS)

@@ -33,8 +33,7 @@ class Asker:
         drafts: bool,
         show: Callable[[str], None] | None = None,
     ) -> stream.Answer:
-        body = rig.BODY | {"messages": prompt.messages, "max_tokens": self.tokens}
-        body["cache_salt"] = rig.SALT
+        body = rig.body(prompt.messages, self.tokens)
         answer = await stream.ask(self.session, server, body, drafts=drafts, show=show)
         if not drafts:
             self.plain.setdefault(prompt.place, answer.text)

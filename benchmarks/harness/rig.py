@@ -9,19 +9,21 @@ import os
 import sys
 import tempfile
 from collections.abc import AsyncIterator, Awaitable, Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import aiohttp
 import psutil
 
+from benchmarks.harness.servers import free_port, until_async
 from spectre.gateway.engines.endpoint import Endpoint
 from spectre.gateway.tools import stream
 from spectre.gateway.tools.bench.prompts import Prompt
 from spectre.gateway.tools.demo import command as demo
 from spectre.gateway.tools.demo import machine, models
-from spectre.gateway.tools.demo.launch import Launch
-from spectre.gateway.tools.demo.servers import Server
+from spectre.gateway.tools.demo.launch import ROLES, Launch
+from spectre.gateway.tools.demo.servers import Server, stop_all
 from spectre.gateway.tools.signals import run_until_signalled
 from spectre.gateway.tools.terminal import ToolError, note
 
@@ -32,11 +34,16 @@ START_SECONDS = 900
 STOCK_PORT = 10  # from the rig's first
 
 
-class StockLaunch(Launch):
-    def command(self, role: str) -> list[str]:
-        words = super().command(role)
-        at = words.index("--speculative-algorithm")
-        return words[:at] + words[at + 2 :]
+def body(messages: Any, tokens: int, **more: Any) -> dict[str, Any]:
+    """A greedy request, which shares the engines' prefix caches with all others."""
+    return BODY | {"messages": messages, "max_tokens": tokens, "cache_salt": SALT} | more
+
+
+def pin(processes: list[psutil.Process], cores: list[int]) -> None:
+    for process in processes:
+        for thread in process.threads():
+            with contextlib.suppress(ProcessLookupError):
+                os.sched_setaffinity(thread.id, cores)
 
 
 @dataclass(frozen=True)
@@ -62,8 +69,7 @@ class Rig:
 
         async def read(engine: Endpoint) -> None:
             for prompt in prompts:
-                body = BODY | {"messages": prompt.messages, "max_tokens": 1, "cache_salt": SALT}
-                answer = await stream.ask(self.session, engine, body)
+                answer = await stream.ask(self.session, engine, body(prompt.messages, 1))
                 if engine is self.plugin and not self._record(prompt).exists():
                     self._record(prompt).write_text(str(answer.first_token_seconds))
 
@@ -74,19 +80,22 @@ class Rig:
         finally:
             self.pin(self.stock, self.state.target_cores)
 
+    def launch(self, role: str, model: models.Model, **settings: Any) -> Launch:
+        """For one more engine beside the rig, on a free port."""
+        first = free_port() - ROLES.index(role)
+        cores = self.state.target_cores, self.state.other_cores
+        gpu = machine.free_gpu_memory()
+        return Launch({role: model}, None, "auto", first, *cores, gpu, **settings)
+
     def prefill_seconds(self, prompt: Prompt) -> float:
         """When `prefill` first sent it to the target."""
         return float(self._record(prompt).read_text())
 
     def pin(self, engine: Endpoint, cores: list[int]) -> None:
         port = engine.url.rpartition(":")[2]
-        for keeper in psutil.Process(self.state.holder).children():
-            if any(port in child.cmdline() for child in keeper.children()):
-                for process in keeper.children(recursive=True):
-                    for thread in process.threads():
-                        with contextlib.suppress(ProcessLookupError):
-                            os.sched_setaffinity(thread.id, cores)
-                return
+        for reaper in psutil.Process(self.state.holder).children():
+            if any(port in child.cmdline() for child in reaper.children()):
+                return pin(reaper.children(recursive=True), cores)
         raise ToolError(f"the engine on port {port} is gone. Its log is in {self.state.logs}")
 
     def _record(self, prompt: Prompt) -> Path:
@@ -94,18 +103,25 @@ class Rig:
         return Path(self.state.logs, f"prefill-{digest[:16]}")
 
 
+async def is_ready(session: aiohttp.ClientSession, url: str, seconds: float = 5) -> bool:
+    with contextlib.suppress(aiohttp.ClientError, OSError):
+        async with session.get(url, timeout=aiohttp.ClientTimeout(seconds)) as response:
+            return response.ok
+    return False
+
+
 async def await_ready(
     session: aiohttp.ClientSession, url: str, server: Server | None = None
 ) -> None:
-    for _ in range(4 * START_SECONDS):
+    async def ready() -> bool:
         if server and server.exited():
             raise server.failure()
-        with contextlib.suppress(aiohttp.ClientError, OSError):
-            async with session.get(url, timeout=aiohttp.ClientTimeout(5)) as response:
-                if response.ok:
-                    return
-        await asyncio.sleep(0.25)
-    raise ToolError(f"{url} is not ready after {START_SECONDS} s")
+        return await is_ready(session, url)
+
+    try:
+        await until_async(ready, START_SECONDS, interval=0.25)
+    except TimeoutError:
+        raise ToolError(f"{url} is not ready after {START_SECONDS} s") from None
 
 
 def _running(file: Path) -> State | None:
@@ -122,16 +138,15 @@ def _start(target: str, port: int, stack: contextlib.ExitStack) -> tuple[State, 
     models.download(model)
     cores, gpu = machine.split_cores(), machine.free_gpu_memory()
     logs = Path(tempfile.mkdtemp(prefix="spectre-rig-"))
-    servers = []
-    for name, kind, first in (("plugin", Launch, port), ("stock", StockLaunch, port + STOCK_PORT)):
-        machine.check_port(first + 1, f"{name} engine")
+    tokens = GPU_KV_TOKENS if gpu else KV_TOKENS
+    launch = Launch({"target": model}, None, "auto", port, *cores, gpu, kv_tokens=tokens)
+    stock = replace(launch, port=port + STOCK_PORT, target_flags=())
+    servers: list[Server] = []
+    stack.callback(stop_all, servers)
+    for name, each in (("plugin", launch), ("stock", stock)):
+        machine.check_port(each.port + 1, f"{name} engine")
         (logs / name).mkdir()
-        tokens = GPU_KV_TOKENS if gpu else KV_TOKENS
-        launch = kind({"target": model}, None, "auto", first, *cores, gpu, kv_tokens=tokens)
-        servers.append(server := launch.start_engine("target", logs / name))
-        stack.callback(server.wait)
-    for server in servers:
-        stack.callback(server.stop)
+        servers.append(each.start_engine("target", logs / name))
     this = psutil.Process()
     return State(target, this.pid, this.create_time(), *cores, str(logs)), servers
 
@@ -162,7 +177,7 @@ def parser(description: str | None) -> argparse.ArgumentParser:
         description=description, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     made.add_argument("--target", metavar="MODEL", help=f"default: the rig's, or {demo.TARGET}")
-    made.add_argument("--port", type=int, default=8100, help="the first of about 200")
+    made.add_argument("--port", type=int, default=8100, help="the rig takes N+1 and N+11")
     return made
 
 

@@ -1,37 +1,22 @@
-"""For `table`: other ways to speed up the same target, each as a server of its own."""
+"""For `speedup`: other ways to speed up the same target, each as a server of its own."""
 
 import contextlib
-import itertools
 import tempfile
 from collections.abc import AsyncIterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 from benchmarks.harness import rig
+from benchmarks.harness.servers import free_port
 from spectre.gateway.engines.endpoint import Endpoint
 from spectre.gateway.tools.demo import command as demo
 from spectre.gateway.tools.demo import gguf, llama_cpp, machine, models
 from spectre.gateway.tools.demo.launch import ENGINE_BYTES, GIB, SGLANG
-from spectre.gateway.tools.demo.servers import PYTHON, Server
+from spectre.gateway.tools.demo.servers import PYTHON, Server, stop_all
 from spectre.gateway.tools.terminal import ToolError
 
 KV_TOKENS = 2560  # for one prompt at a time
-_offsets = itertools.count(150, 3)  # from the rig's first port
-
-
-@dataclass(frozen=True)
-class _Variant(rig.StockLaunch):
-    flags: tuple[str, ...] = ()
-
-    def command(self, role: str) -> list[str]:
-        words = [*super().command(role), *self.flags]
-        if "NGRAM" in self.flags and self.gpu_memory is None:
-            return [
-                *PYTHON,
-                str(Path(__file__).with_name("ngram_on_cpu.py")),
-                *words[len(SGLANG) :],
-            ]
-        return words
+NGRAM_ON_CPU = (*PYTHON, str(Path(__file__).with_name("ngram_on_cpu.py")))
 
 
 @contextlib.asynccontextmanager
@@ -40,8 +25,7 @@ async def _serving(held: rig.Rig, server: Server, url: str, path: str) -> AsyncI
         await rig.await_ready(held.session, url + path, server)
         yield Endpoint(url)
     finally:
-        server.stop()
-        server.wait()
+        stop_all([server])
 
 
 def _check_memory(held: rig.Rig, overhead: int) -> None:
@@ -54,20 +38,11 @@ def _logs() -> Path:
     return Path(tempfile.mkdtemp(prefix="spectre-rival-"))
 
 
-def sglang(held: rig.Rig, *flags: str, whole_machine: bool = False):
+def sglang(held: rig.Rig, *flags: str, whole_machine: bool = False, program=SGLANG):
     _check_memory(held, ENGINE_BYTES)
     state = held.state
-    launch = _Variant(
-        {"target": models.find(state.target)},
-        None,
-        "auto",
-        held.port + next(_offsets),
-        state.target_cores,
-        state.other_cores,
-        machine.free_gpu_memory(),
-        kv_tokens=KV_TOKENS,
-        flags=flags,
-    )
+    model = models.find(state.target)
+    launch = held.launch("target", model, kv_tokens=KV_TOKENS, target_flags=flags, sglang=program)
     if whole_machine:
         launch = replace(launch, target_cores=state.target_cores + state.other_cores)
     return _serving(held, launch.start_engine("target", _logs()), launch.url("target"), "/ready")
@@ -75,9 +50,9 @@ def sglang(held: rig.Rig, *flags: str, whole_machine: bool = False):
 
 def ngram(held: rig.Rig, width: int):
     flags = ["--speculative-algorithm", "NGRAM", "--speculative-num-draft-tokens", str(width)]
-    if machine.free_gpu_memory() is None:
-        flags += ["--speculative-ngram-max-bfs-breadth", "1"]
-    return sglang(held, *flags)
+    if machine.free_gpu_memory() is not None:
+        return sglang(held, *flags)
+    return sglang(held, *flags, "--speculative-ngram-max-bfs-breadth", "1", program=NGRAM_ON_CPU)
 
 
 def eagle3(held: rig.Rig, head: str):
@@ -88,7 +63,7 @@ def llama(held: rig.Rig, drafted: int):
     """The target in 16 bits, as on SGLang. With `drafted` tokens a step, from the usual tail."""
     _check_memory(held, GIB // 2)
     target, tail = models.find(held.state.target), models.find(demo.DRAFTER)
-    port, cores = held.port + next(_offsets), held.state.target_cores
+    port, cores = free_port(), held.state.target_cores
     command = [llama_cpp.find_server(), "--model", str(gguf.convert(target.folder, "F16"))]
     command += ["--host", machine.HOST, "--port", str(port), "--threads", str(len(cores))]
     command += ["--parallel", "1", "--ctx-size", str(KV_TOKENS), "--cache-ram", "0"]
@@ -98,5 +73,5 @@ def llama(held: rig.Rig, drafted: int):
     if drafted:
         command += ["--spec-type", "draft-simple", "--spec-draft-n-max", str(drafted)]
         command += ["--model-draft", str(gguf.convert(tail.folder))]
-    server = Server("llama.cpp", command, env, cores, _logs())
+    server = Server(command, _logs() / "llama.cpp.log", env, cores)
     return _serving(held, server, f"http://{machine.HOST}:{port}", "/health")

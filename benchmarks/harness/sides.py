@@ -2,9 +2,6 @@
 
 import asyncio
 import contextlib
-import itertools
-import os
-import socket
 import tempfile
 import time
 from collections import deque
@@ -12,10 +9,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import aiohttp
 import psutil
-import yaml
 
-from benchmarks.harness.rig import BODY, SALT, Rig, await_ready
+from benchmarks.harness.rig import Rig, await_ready, body
+from benchmarks.harness.servers import cpu_seconds, free_port
 from spectre.gateway.engines.endpoint import Endpoint
 from spectre.gateway.tools import stream
 from spectre.gateway.tools.bench import counters
@@ -24,10 +22,9 @@ from spectre.gateway.tools.bench.trials import Side
 from spectre.gateway.tools.demo import command as demo
 from spectre.gateway.tools.demo import llama_cpp, machine, models, showcase
 from spectre.gateway.tools.demo.launch import GIB, Launch
-from spectre.gateway.tools.demo.servers import PYTHON, Server
+from spectre.gateway.tools.demo.servers import GATEWAY, Server, serve_command, stop_all
 from spectre.gateway.tools.terminal import ToolError, note
 
-GATEWAY = [*PYTHON, "-m", "spectre.gateway"]
 LINK_SECONDS = 90
 WARM_UP_TOKENS = 40
 POLL_SECONDS = 0.25
@@ -42,6 +39,12 @@ class TailKind:
     model: str = demo.DRAFTER
     plugin: bool = False
 
+    def fetch(self) -> models.Model:
+        """Downloads the model, and converts it if the engine needs that."""
+        model = models.find(self.model)
+        models.download(model)
+        return llama_cpp.as_gguf(model) if self.engine == "llama.cpp" else model
+
 
 TAILS = {
     "llama.cpp": TailKind("llama.cpp"),
@@ -51,44 +54,14 @@ TAILS = {
 }
 
 
-class Process:
-    """A server, with all that it has started."""
+@dataclass(frozen=True)
+class Tail:
+    launch: Launch
+    server: Server
 
-    def __init__(self, server: Server, url: str) -> None:
-        self.server, self.endpoint = server, Endpoint(url)
-
-    def stop(self) -> None:
-        self.server.stop()
-        self.server.wait()
-
-    def pin(self, cores: list[int]) -> None:
-        for process in self.processes():
-            for thread in process.threads():
-                os.sched_setaffinity(thread.id, cores)
-
-    def processes(self) -> list[psutil.Process]:
-        """The server's own comes first. Listing them takes milliseconds."""
-        if self.server.exited():
-            return []
-        return psutil.Process(self.server.pid).children(recursive=True)
-
-
-def cpu_seconds(processes: list[psutil.Process]) -> float:
-    seconds = 0.0
-    for process in processes:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            seconds += sum(process.cpu_times()[:2])
-    return seconds
-
-
-class Tail(Process):
-    def __init__(self, launch: Launch, logs: Path) -> None:
-        self.launch, self._logs = launch, logs
-        super().__init__(launch.start_engine("drafter", logs), launch.url("drafter"))
-
-    def restart(self) -> None:
-        self.stop()
-        self.server = self.launch.start_engine("drafter", self._logs)
+    @property
+    def endpoint(self) -> Endpoint:
+        return Endpoint(self.launch.url("drafter"))
 
 
 class Activity:
@@ -107,10 +80,17 @@ class Activity:
         return now - since >= IDLE_SECONDS and total - used < IDLE_SHARE * (now - since)
 
 
-class Gateway(Process):
-    def __init__(self, rig: Rig, tail: Tail, server: Server, url: str) -> None:
-        super().__init__(server, url)
-        self.tail, self._session = tail, rig.session
+class Gateway:
+    def __init__(
+        self, session: aiohttp.ClientSession, tail: Tail, server: Server, url: str
+    ) -> None:
+        self.tail = tail
+        self.server = server
+        self.endpoint = Endpoint(url)
+        self._session = session
+
+    def stop(self) -> None:
+        stop_all([self.server])
 
     def side(self, name: str) -> Side:
         return Side(name, self.endpoint, is_gateway=True)
@@ -125,10 +105,13 @@ class Gateway(Process):
             await asyncio.sleep(POLL_SECONDS)
         await self._ask([{"role": "user", "content": showcase.WARM_UP}], WARM_UP_TOKENS)
 
-    async def speculation(self) -> dict[str, Any]:
+    async def models(self) -> dict[str, Any]:
+        """Each model's part of the status."""
         async with self._session.get(f"{self.endpoint.url}/spectre/status") as response:
-            status = await response.json()
-        return status["models"]["target"]["replicas"][0].get("speculation") or {}
+            return (await response.json())["models"]
+
+    async def speculation(self) -> dict[str, Any]:
+        return (await self.models())["target"]["replicas"][0].get("speculation") or {}
 
     async def counters(self) -> counters.Counters:
         return await counters.read(self._session, self.endpoint) or {}
@@ -140,7 +123,7 @@ class Gateway(Process):
         Returns the mean time to the first draft, or None if the gateway made none.
         """
         before = await self.counters()
-        activity = Activity(self.tail.processes())
+        activity = Activity(self.tail.server.descendants())
         asking = [asyncio.create_task(self._ask(p.messages, 512, ignore_eos=True)) for p in wave]
         try:
             while True:
@@ -165,8 +148,7 @@ class Gateway(Process):
                 return
 
     async def _ask(self, messages: Any, tokens: int, **more: Any) -> stream.Answer:
-        body = BODY | {"messages": messages, "max_tokens": tokens, "cache_salt": SALT} | more
-        return await stream.ask(self._session, self.endpoint, body)
+        return await stream.ask(self._session, self.endpoint, body(messages, tokens, **more))
 
 
 class Servers(contextlib.AbstractContextManager["Servers"]):
@@ -175,8 +157,7 @@ class Servers(contextlib.AbstractContextManager["Servers"]):
     def __init__(self, rig: Rig, settings: list[tuple[str, Any]], streams: int = 2) -> None:
         """`settings` go to the target of every gateway."""
         self._rig, self._settings, self._streams = rig, dict(settings), streams
-        self._ports = itertools.count(rig.port + 20)
-        self._started: list[Process] = []
+        self._started: list[Server] = []
         self.logs = Path(tempfile.mkdtemp(prefix="spectre-benchmark-"))
         note(f"The logs of tails and gateways are in {self.logs}")
 
@@ -184,10 +165,7 @@ class Servers(contextlib.AbstractContextManager["Servers"]):
         self.stop()
 
     def stop(self) -> None:
-        for process in self._started:
-            process.server.stop()
-        for process in self._started:
-            process.server.wait()
+        stop_all(self._started)
         self._started.clear()
 
     async def tails(self, *kinds: TailKind) -> list[Tail]:
@@ -207,20 +185,20 @@ class Servers(contextlib.AbstractContextManager["Servers"]):
         target: dict[str, Any] | None = None,
         drafter: dict[str, Any] | None = None,
         command: list[str] = GATEWAY,
+        kind: type[Gateway] = Gateway,
     ) -> Gateway:
         """Warmed up. `target` and `drafter` are added to those models' settings."""
-        port = self._port()
+        port = free_port()
         config = replace(tail.launch, port=port).gateway_config()
         config["models"]["target"] |= (
             {"urls": [self._rig.plugin.url]} | self._settings | (target or {})
         )
         config["models"]["drafter"] |= {"urls": [tail.endpoint.url]} | (drafter or {})
         path = self.logs / f"gateway-{port}.yaml"
-        path.write_text(yaml.safe_dump(config, sort_keys=False))
-        words = [*command, "serve", "--config", str(path)]
-        server = Server(path.stem, words, {}, self._rig.state.other_cores, self.logs)
-        gateway = Gateway(self._rig, tail, server, f"http://{config['listen']}")
-        self._started.append(gateway)
+        words = serve_command(path, config, command)
+        server = Server(words, path.with_suffix(".log"), cores=self._rig.state.other_cores)
+        self._started.append(server)
+        gateway = kind(self._rig.session, tail, server, f"http://{config['listen']}")
         try:
             await gateway.warm_up()
         except (ToolError, stream.AnswerError):
@@ -229,25 +207,8 @@ class Servers(contextlib.AbstractContextManager["Servers"]):
         return gateway
 
     def _tail(self, kind: TailKind) -> Tail:
-        model = models.find(kind.model)
-        models.download(model)
-        if kind.engine == "llama.cpp":
-            model = llama_cpp.as_gguf(model)
-        state, port = self._rig.state, self._port()
-        cores = state.target_cores, state.other_cores
-        # A launch puts its drafter two ports after its own.
-        gpu = machine.free_gpu_memory()
-        launch = Launch(
-            {"drafter": model}, None, "auto", port - 2, *cores, gpu, kind.engine, kind.plugin
-        )
-        launch = replace(launch, llama_streams=self._streams)
-        (logs := self.logs / f"tail-{port}").mkdir()
-        self._started.append(tail := Tail(launch, logs))
-        return tail
-
-    def _port(self) -> int:
-        for port in self._ports:
-            with socket.socket() as probe, contextlib.suppress(OSError):
-                probe.bind((machine.HOST, port))
-                return port
-        raise AssertionError
+        engine = {"drafter_engine": kind.engine, "drafter_plugin": kind.plugin}
+        launch = self._rig.launch("drafter", kind.fetch(), llama_streams=self._streams, **engine)
+        logs = Path(tempfile.mkdtemp(prefix="tail-", dir=self.logs))
+        self._started.append(server := launch.start_engine("drafter", logs))
+        return Tail(launch, server)

@@ -5,25 +5,21 @@ import json
 import os
 import secrets
 import shutil
-import signal
-import subprocess
 import sys
 import time
 import urllib.request
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from tempfile import TemporaryDirectory, mkdtemp
-from typing import Any, Self
+from tempfile import TemporaryDirectory
+from typing import Any
 
-import psutil
-
-from benchmarks.harness.servers import free_port
+from benchmarks.harness import checkouts
+from benchmarks.harness.servers import ROOT, LocalServer, free_port
 from benchmarks.proxy.backend import MODEL, allow_more_files, chat
+from spectre.gateway.tools.demo.servers import GATEWAY
 
-ROOT = Path(__file__).parents[2]
 PEERS = ROOT / ".venv-peers"
 CHAT = "/v1/chat/completions"
-START_SECONDS = 180
 KEY = (
     f"sk-{secrets.token_hex(32)}"  # LiteLLM will not run without one, so the gateway checks it too
 )
@@ -54,78 +50,24 @@ def cpu_seconds(pid: int) -> float:
     return time.clock_gettime(~pid << 3 | 2)  # Linux's clock_getcpuclockid
 
 
-class Server:
-    def __init__(
-        self,
-        command: Sequence[object],
-        port: int,
-        log: Path,
-        core: int | None = None,
-        env: dict[str, str] | None = None,
-    ) -> None:
-        self.port, self.url, self.log = port, f"http://127.0.0.1:{port}", log
-        pinned = () if core is None else (program("taskset"), "-c", core)
+class Server(LocalServer):
+    def __init__(self, command, port, log, core=None, env=None) -> None:
         tied = (program("setpriv"), "--pdeathsig", "KILL")  # ends with us, however we end
-        self._command = [str(word) for word in (*tied, *pinned, *command)]
-        self._env = os.environ | (env or {})
-        self.start()
+        super().__init__([*tied, *command], port, log, env, None if core is None else [core])
 
-    def start(self) -> None:
-        with self.log.open("ab") as log:
-            self.process = subprocess.Popen(
-                self._command, cwd=ROOT, env=self._env, stdout=log, stderr=log, process_group=0
-            )
-
-    def wait(self, path: str = CHAT) -> Self:
-        """Until it answers a chat request, or a GET of `path`."""
-        deadline = time.monotonic() + START_SECONDS
-        while self.process.poll() is None and time.monotonic() < deadline:
-            with contextlib.suppress(OSError):
-                self.fetch(path, chat(1, stream=False) if path == CHAT else None)
-                return self
-            time.sleep(0.05)
-        raise SystemExit(f"{self._command} did not start:\n{self.log.read_text()[-2000:]}")
+    def probe(self) -> None:
+        self.fetch(CHAT, chat(1, stream=False))
 
     def fetch(self, path: str, body: bytes | None = None) -> Any:
         request = urllib.request.Request(self.url + path, body, HEADERS)
         with urllib.request.urlopen(request, timeout=30) as response:
             return json.load(response)
 
-    def family(self) -> list[psutil.Process]:
-        parent = psutil.Process(self.process.pid)
-        return [parent, *parent.children(recursive=True)]
-
     def cpu_seconds(self) -> float:
         return cpu_seconds(self.process.pid)  # each server is one process
 
     def megabytes(self) -> float:
         return sum(process.memory_info().rss for process in self.family()) / 1e6
-
-    def kill(self) -> None:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(self.process.pid, signal.SIGKILL)
-        self.process.wait()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.kill()
-
-
-def serve_command(config: Path) -> list[object]:
-    return [sys.executable, "-m", "spectre.gateway", "serve", "--config", config]
-
-
-def imports(folder: Path, checkout: Path) -> dict[str, str]:
-    """The environment in which `spectre` is that checkout's."""
-    path = Path(mkdtemp(dir=folder))
-    (path / "spectre").mkdir()
-    for package in ("gateway", "compression", "engine_patches"):
-        if not (checkout / package).is_dir():
-            raise SystemExit(f"{checkout} is no checkout of this project: it has no {package}/")
-        (path / "spectre" / package).symlink_to(checkout.resolve() / package)
-    return {"PYTHONPATH": str(path)}
 
 
 class Gateway(Server):
@@ -142,7 +84,8 @@ class Gateway(Server):
         self.file = folder / f"spectre-{self.port}.yaml"
         self.configure(backends)
         log = self.file.with_suffix(".log")
-        super().__init__(serve_command(self.file), self.port, log, core, imports(folder, checkout))
+        command = [*GATEWAY, "serve", "--config", self.file]
+        super().__init__(command, self.port, log, core, checkouts.environment(folder, checkout))
 
     def configure(self, backends: Sequence[Server], **settings: object) -> None:
         urls = [backend.url for backend in backends]

@@ -9,15 +9,12 @@ client run on the gateway's core, so that the gateway cannot work unseen while t
 import argparse
 import asyncio
 import contextlib
-import json
 import logging
 import multiprocessing
 import os
 import re
 import socket
 import sys
-import time
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,13 +22,14 @@ import aiohttp
 import uvloop
 from aiohttp import web
 
-from benchmarks.harness import results
-from benchmarks.harness.servers import free_port
+from benchmarks.harness import checkouts, results
+from benchmarks.harness.servers import free_port, until_async
 from benchmarks.proxy import servers
 from benchmarks.proxy.backend import MODEL, chat
 from benchmarks.proxy.heavy_loads import LOADS, Load
 from benchmarks.proxy.load import judge
 from benchmarks.proxy.servers import Server
+from spectre.gateway.tools.demo.servers import serve_command
 
 EVENT_SECONDS = 0.002
 MAX_WAIT_MS = 50
@@ -70,11 +68,9 @@ class Innocent:
 
     async def flows(self) -> bool:
         """Waits for some more events."""
-        wanted, deadline = self._events.value + 50, time.monotonic() + 60
-        while self._events.value < wanted and self.process.is_alive():
-            if time.monotonic() > deadline:
-                return False
-            await asyncio.sleep(0.02)
+        wanted = self._events.value + 50
+        with contextlib.suppress(TimeoutError):
+            await until_async(lambda: self._events.value >= wanted or not self.process.is_alive())
         return self._events.value >= wanted
 
 
@@ -83,18 +79,15 @@ def _memory(pid: int, field: str) -> float:
     return int(re.findall(rf"{field}:\s*(\d+)", status)[0]) * 1024 / 1e6
 
 
-@contextlib.contextmanager
 def _gateway(
     folder: Path, checkout: Path, core: int, models: dict[str, Any], files: int | None
-) -> Iterator[Server]:
-    port, config = free_port(), folder / "stalls.yaml"
-    config.write_text(json.dumps({"listen": port, "models": models}))
-    command = servers.serve_command(config)
+) -> Server:
+    port = free_port()
+    command = serve_command(folder / "stalls.yaml", {"listen": port, "models": models})
     if files:
         command = [servers.program("prlimit"), f"--nofile={files}", *command]
-    log, environment = folder / f"stalls-{port}.log", servers.imports(folder, checkout)
-    with Server(command, port, log, core, environment) as gateway:
-        yield gateway
+    log = folder / f"stalls-{port}.log"
+    return Server(command, port, log, core, checkouts.environment(folder, checkout))
 
 
 async def _measure(load: Load, checkout: Path, folder: Path, backend: Server, core: int) -> Result:
@@ -139,7 +132,6 @@ def main() -> int:
     names = [name for name in LOADS if any(word in name for word in args.only)]
     if not names:
         parser.error(f"no load has such a name; they are: {'; '.join(LOADS)}")
-    sides = {"this checkout": servers.ROOT} | ({"the other": args.against} if args.against else {})
     logging.getLogger("aiohttp.server").disabled = True  # of the connections cut at the end
     _, core = servers.take_cores()
     columns = ["Load", "Side", "Longest wait, ms", "CPU in all, ms", "Memory added, MB", "Outcome"]
@@ -148,11 +140,11 @@ def main() -> int:
     with servers.workspace() as (folder, stack):
         backend = stack.enter_context(servers.backend(folder, core)).wait()
         for name in names:
-            for side, checkout in sides.items():
+            for side, checkout in checkouts.sides(args.against).items():
                 got = uvloop.run(_measure(LOADS[name](), checkout, folder, backend, core))
                 figures = (f"{figure:.0f}" for figure in got[:3])
                 results.row([name, side, *figures, got.outcome])
-                if side == "this checkout":
+                if side == checkouts.THIS:
                     targets[name] = got.wait_ms <= MAX_WAIT_MS and got.right
     print()
     return judge(targets)

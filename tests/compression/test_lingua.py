@@ -5,6 +5,7 @@ from contextlib import closing
 import psutil
 import pytest
 
+from benchmarks.harness.servers import until
 from spectre.compression import lingua
 from spectre.compression.lingua import Lingua, LinguaError
 from spectre.compression.shorten import shorten, shorten_text
@@ -17,7 +18,6 @@ from tests.compression.prompts import (
     is_subsequence,
     prose,
 )
-from tests.tools.demo_process import until
 
 
 def cued(cue):

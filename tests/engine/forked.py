@@ -21,8 +21,12 @@ class Forked:
         self._process.start()
         self.pid = self._process.pid
 
-    def poll(self):
+    @property
+    def returncode(self):
         return self._process.exitcode
+
+    def poll(self):
+        return self.returncode
 
     def wait(self, timeout=None):
         self._process.join(timeout)

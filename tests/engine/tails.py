@@ -1,9 +1,9 @@
 """A tail with the drafter plugin, as its tests see it."""
 
-import asyncio
 import secrets
 from dataclasses import replace
 
+from benchmarks.harness.servers import until_async
 from spectre.engine_patches import draft_protocol as wire
 from spectre.gateway.engines import sglang
 from spectre.gateway.engines.endpoint import Endpoint
@@ -47,10 +47,11 @@ class Tail:
         return (await self.ask("/v1/loads?include=core"))[1]["loads"][0]
 
     async def until(self, condition):
-        async with asyncio.timeout(60):
-            while not condition(load := await self.load()):
-                await asyncio.sleep(0.02)
-        return load
+        async def matching():
+            load = await self.load()
+            return load if condition(load) else None
+
+        return await until_async(matching)
 
     async def flush(self):
         assert (await self.ask("/flush_cache?timeout=30", method="POST"))[0] == 200

@@ -1,13 +1,13 @@
 """Two real engines as one model's replicas, behind a gateway with admin routes opened."""
 
 import json
-import sys
 import urllib.request
 from urllib.error import HTTPError
 
 import pytest
 
 from benchmarks.harness.servers import free_port
+from spectre.gateway.tools.demo.servers import serve_command
 from tests.engine.servers import Gateway, Server, until
 from tests.proxy.engine_lists import routes
 
@@ -16,12 +16,11 @@ class Pool(Server):
     ready_path = Gateway.ready_path
 
     def __init__(self, *engines, log):
-        port, config = free_port(), log.with_suffix(".json")
+        port = free_port()
         models = {"model": {"urls": [engine.url for engine in engines]}}
         opened = ["/abort_request", "/flush_cache"]
-        config.write_text(json.dumps({"listen": port, "models": models, "open_routes": opened}))
-        command = [sys.executable, "-m", "spectre.gateway", "serve", "--config", config]
-        super().__init__(command, port, log)
+        config = {"listen": port, "models": models, "open_routes": opened}
+        super().__init__(serve_command(log.with_suffix(".yaml"), config), port, log)
 
     def flush(self):
         try:

@@ -10,6 +10,7 @@ import pytest
 import torch
 import transformers
 
+from benchmarks.harness.servers import until_async
 from spectre.engine_patches import draft_protocol as wire
 from spectre.gateway.engines import sglang
 from spectre.gateway.engines.base import Request
@@ -68,9 +69,10 @@ async def guess(engine, prompt, continuation=(), count=8, settled=0):
 
 
 async def until(engine, condition):
-    async with asyncio.timeout(60):
-        while not condition(await engine.load()):
-            await asyncio.sleep(0.01)
+    async def holds():
+        return condition(await engine.load())
+
+    await until_async(holds, interval=0.01)
 
 
 @pytest.mark.parametrize(("name", "harmed"), [("advised", False), ("careless", True)])

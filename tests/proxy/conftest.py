@@ -1,19 +1,17 @@
 import asyncio
 import json
-import os
 import socket
-import subprocess
-import sys
 from unittest.mock import AsyncMock
 
 import pytest
 import uvloop
 
-from benchmarks.harness.servers import free_port
+from benchmarks.harness.servers import LocalServer, free_port
 from spectre.gateway.config import loader
 from spectre.gateway.proxy import replica
 from spectre.gateway.server import app
 from spectre.gateway.server.listeners import Listeners
+from spectre.gateway.tools.demo.servers import GATEWAY
 from tests.proxy.lookalike import Lookalike
 from tests.proxy.scripted import Engine, Front, until
 
@@ -176,12 +174,10 @@ async def launch(tmp_path, engines):
         if settings:
             front.file.write_text(front.text(**settings))
         source = ["--config", front.file] if settings else ["--port", str(front.port)]
-        with front.log.open("w") as log:
-            front.process = subprocess.Popen(
-                [sys.executable, "-m", "spectre.gateway", "serve", *source, *flags],
-                stderr=log,
-                env=os.environ | {"TMPDIR": "/tmp"},  # a Unix socket's path has to be short
-            )
+        front.log.write_text("")  # of an earlier gateway in the same test
+        env = {"TMPDIR": "/tmp"}  # a Unix socket's path has to be short
+        command = [*GATEWAY, "serve", *source, *flags]
+        front.process = LocalServer(command, front.port, front.log, env).process
         fronts.append(front)
         await until(front.ready)
         return front

@@ -5,6 +5,8 @@ import contextlib
 import json
 from dataclasses import dataclass, field
 
+from benchmarks.harness.servers import until_async
+
 PATIENCE = 30  # seconds before a wait counts as a hang
 STREAM = b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n"
 END = b"0\r\n\r\n"
@@ -20,15 +22,7 @@ def answer(body=b"{}", status=200, headers=b""):
 
 
 async def until(condition):
-    async with asyncio.timeout(PATIENCE):
-        while not (result := await _call(condition)):
-            await asyncio.sleep(0.005)
-    return result
-
-
-async def _call(function):
-    result = function()
-    return await result if asyncio.iscoroutine(result) else result
+    return await until_async(condition, PATIENCE, interval=0.005)
 
 
 @dataclass

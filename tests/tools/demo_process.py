@@ -6,9 +6,10 @@ import signal
 import socket
 import subprocess
 import sys
-import time
 
 import psutil
+
+from benchmarks.harness.servers import until
 
 
 def free_ports():
@@ -19,14 +20,6 @@ def free_ports():
                 stack.enter_context(socket.socket()).bind(("127.0.0.1", port))
             return first
     raise AssertionError("no free ports")
-
-
-def until(condition, seconds=60):
-    deadline = time.monotonic() + seconds
-    while not (value := condition()):
-        assert time.monotonic() < deadline, "timed out"
-        time.sleep(0.05)
-    return value
 
 
 def _as_in_a_terminal():
@@ -73,12 +66,12 @@ class Demo:
         return next(p for p in self.descendants() if wanted in " ".join(p.cmdline()))
 
     def wait_for(self, text, seconds=60):
-        until(lambda: text in self.output or self.process.poll() is not None, seconds)
+        until(lambda: text in self.output or self.process.poll() is not None, text, seconds)
         assert text in self.output, self.output
         self.descendants()
 
     def wait(self, seconds=60):
-        until(lambda: [self.descendants(), self.process.poll()][1] is not None, seconds)
+        until(lambda: [self.descendants(), self.process.poll()][1] is not None, "its end", seconds)
         return self.process.returncode
 
     def __enter__(self):

@@ -10,7 +10,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.tools.demo_process import Demo, free_ports, until
+from benchmarks.harness.servers import until
+from tests.tools.demo_process import Demo, free_ports
 
 ROOT = Path(__file__).parents[2]
 
@@ -48,7 +49,7 @@ def test_no_process_outlives_a_signal(start, tmp_path, number, code, fault):
     with start(FAKE_TARGET=fault, FAKE_DRAFTER="slow") as demo:
         until(lambda: len(list(tmp_path.glob("*.stuck"))) == 2)
         assert len(orphans(tmp_path)) == 2
-        assert len(demo.descendants()) == 6  # two keepers, two engines and two orphans
+        assert len(demo.descendants()) == 6  # two reapers, two engines and two orphans
         os.killpg(demo.process.pid, number)
 
         assert demo.wait() == code

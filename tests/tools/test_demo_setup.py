@@ -143,7 +143,7 @@ def programs(folder, monkeypatch, **scripts):
 @pytest.mark.parametrize("dtype", [None, "float32"])
 def test_a_gpu_engine_gets_nvccs_own_toolkit_and_kernels_for_its_type(tmp_path, monkeypatch, dtype):
     programs(tmp_path, monkeypatch, nvcc="echo '#$ TOP=/opt/toolkit/bin/..' >&2")
-    monkeypatch.setattr("spectre.gateway.tools.demo.launch.Server", lambda *given: given[1:3])
+    monkeypatch.setattr("spectre.gateway.tools.demo.launch.Server", lambda *given: given[::2])
     found = {role: models.Model(role, Path(role), LLAMA, GIB) for role in ("target", "drafter")}
     launch = Launch(found, dtype, "auto", 8000, [0], [1], gpu_memory=80 * GIB)
 

@@ -11,7 +11,7 @@ import aiohttp
 from tqdm import tqdm
 
 from spectre.gateway.tools.demo.launch import Launch
-from spectre.gateway.tools.demo.servers import Server
+from spectre.gateway.tools.demo.servers import Server, stop_all
 from spectre.gateway.tools.terminal import note
 
 POLL_SECONDS = 0.5
@@ -67,10 +67,7 @@ class Deployment:
                 return
 
     def stop(self) -> None:
-        for server in self._servers:
-            server.stop()
-        for server in self._servers:
-            server.wait()
+        stop_all(self._servers)
 
     async def _await_ready(self, servers: list[Server]) -> None:
         waiting = list(servers)

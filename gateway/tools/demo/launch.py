@@ -6,11 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from spectre.gateway.tools.demo import llama_cpp, machine
 from spectre.gateway.tools.demo.models import Model
-from spectre.gateway.tools.demo.servers import PYTHON, Server
+from spectre.gateway.tools.demo.servers import PYTHON, Server, serve_command
 from spectre.gateway.tools.terminal import ToolError
 
 ROLES = ("gateway", "target", "drafter")  # in the order of their ports
@@ -19,7 +17,8 @@ KV_TOKENS = 8192
 ENGINE_BYTES = 5 * GIB // 2  # an engine's processes, without weights and KV
 GPU_ENGINE_BYTES = 2 * GIB  # CUDA context, graphs and activations; a guess
 GPU_FRACTION = 0.9
-SGLANG = [*PYTHON, "-c", "from sglang.cli.main import main; main()"]
+SGLANG = (*PYTHON, "-c", "from sglang.cli.main import main; main()")
+PLUGIN_FLAGS = ("--speculative-algorithm", "SPECTRE")
 TAIL_FLAGS = ("--enable-priority-scheduling", "--disable-priority-preemption")
 # SGLang's default GPU kernels take only 16 bits.
 GPU_FLOAT32_FLAGS = ["--attention-backend", "triton", "--disable-prefill-cuda-graph"]
@@ -39,6 +38,8 @@ class Launch:
     drafter_plugin: bool = False
     kv_tokens: int = KV_TOKENS  # of each SGLang engine
     llama_streams: int = 2  # that a llama.cpp drafter can draft for at once
+    target_flags: tuple[str, ...] = PLUGIN_FLAGS
+    sglang: tuple[str, ...] = SGLANG
 
     def url(self, role: str) -> str:
         return f"http://{machine.HOST}:{self._port(role)}"
@@ -75,7 +76,6 @@ class Launch:
             "max-total-tokens": self.kv_tokens,
             "context-length": model.context,
             "dtype": self.dtype,
-            "speculative-algorithm": "SPECTRE" if role == "target" else None,
         }
         if self.gpu_memory is None:
             # Left alone, SGLang turns float32 weights into float16, which CPUs are slow at.
@@ -86,7 +86,8 @@ class Launch:
         words = [w for key, value in flags.items() if value for w in (f"--{key}", str(value))]
         if self.gpu_memory is not None and self.dtype == "float32":
             words += GPU_FLOAT32_FLAGS
-        return [*SGLANG, "serve", *words, *(TAIL_FLAGS if role == "drafter" else ())]
+        words += self.target_flags if role == "target" else TAIL_FLAGS
+        return [*self.sglang, "serve", *words]
 
     def start_engine(self, role: str, logs: Path) -> Server:
         env = engine_variables()
@@ -98,7 +99,7 @@ class Launch:
             env |= GPU_FLOAT32_VARIABLES if self.dtype == "float32" else {}
         if role == "drafter" and self.drafter_plugin:
             env["SPECTRE_DRAFTER"] = "1"
-        return Server(role, self.command(role), env, self.cores(role), logs)
+        return Server(self.command(role), logs / f"{role}.log", env, self.cores(role))
 
     def gateway_config(self) -> dict[str, Any]:
         models = {
@@ -108,10 +109,8 @@ class Launch:
         return {"listen": f"{machine.HOST}:{self.port}", "models": models}
 
     def start_gateway(self, logs: Path) -> Server:
-        path = logs / "gateway.yaml"
-        path.write_text(yaml.safe_dump(self.gateway_config(), sort_keys=False))
-        command = [*PYTHON, "-m", "spectre.gateway", "serve", "--config", str(path)]
-        return Server("gateway", command, {}, self.cores("gateway"), logs)
+        command = serve_command(logs / "gateway.yaml", self.gateway_config())
+        return Server(command, logs / "gateway.log", cores=self.cores("gateway"))
 
     def cores(self, role: str) -> list[int]:
         if self.gpu_memory is not None:

@@ -21,10 +21,11 @@ GRACE_SECONDS = 8  # SGLang looks for SIGTERM every 5
 MAX_LOG_BYTES = 64 << 20
 
 
-def keep(command: list[str], cores: list[int]) -> int:
+def run(command: list[str], cores: list[int] | None) -> int:
     prctl = ctypes.CDLL(None).prctl
     prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # orphans become ours, and so can be found
-    os.sched_setaffinity(0, cores)
+    if cores:
+        os.sched_setaffinity(0, cores)
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         child = subprocess.Popen(
@@ -55,4 +56,4 @@ def _kill_descendants() -> None:
 
 
 if __name__ == "__main__":
-    sys.exit(keep(**json.loads(sys.stdin.readline())))
+    sys.exit(run(**json.loads(sys.stdin.readline())))

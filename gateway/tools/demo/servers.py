@@ -1,4 +1,4 @@
-"""The demo's server processes. Each runs under a keeper, so that none outlives the demo."""
+"""Servers as child processes: those of the demo, the benchmarks and the tests."""
 
 import contextlib
 import json
@@ -6,57 +6,89 @@ import os
 import signal
 import subprocess
 import sys
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Any, BinaryIO, Self
+
+import psutil
+import yaml
 
 from spectre.gateway.tools.terminal import ToolError
 
 # -P keeps the working folder off the import path.
 PYTHON = [sys.executable, "-P"]
+GATEWAY = [*PYTHON, "-m", "spectre.gateway"]
 LOG_TAIL_LINES = 30
 
 
 class Server:
+    """Starts at once, under a reaper, so that none of its processes outlives this one.
+
+    It is named after its log. `process` is the reaper. `env` is added to our own environment.
+    """
+
     def __init__(
-        self, name: str, command: list[str], env: dict[str, str], cores: list[int], logs: Path
+        self,
+        command: Iterable[object],
+        log: Path,
+        env: Mapping[str, str] | None = None,
+        cores: Sequence[int] | None = None,
     ) -> None:
-        self.name = name
-        self.log = logs / f"{name}.log"
-        with self.log.open("ab") as log:
-            self._keeper = subprocess.Popen(
-                [*PYTHON, "-m", "spectre.gateway.tools.demo.reaper"],
-                stdin=subprocess.PIPE,
-                stdout=log,
-                stderr=log,
-                env=os.environ | env,
-                start_new_session=True,  # a signal to the demo's group must spare the keeper
-            )
-        assert self._keeper.stdin
-        self.pid = self._keeper.pid
-        self._lifeline = self._keeper.stdin
-        self._lifeline.write(json.dumps({"command": command, "cores": cores}).encode() + b"\n")
-        self._lifeline.flush()
+        self.name = log.stem
+        self.log = log
+        self._command = [str(word) for word in command]
+        self._env = {**os.environ, **(env or {})}
+        self._cores = cores
+        self.start()
+
+    def start(self) -> Self:
+        """Also starts it again, after it has ended."""
+        with self.log.open("ab") as output:
+            self.process = self._spawn(output)
+        return self
+
+    def _spawn(self, output: BinaryIO) -> subprocess.Popen[bytes]:
+        reaper = subprocess.Popen(
+            [*PYTHON, "-m", "spectre.gateway.tools.demo.reaper"],
+            stdin=subprocess.PIPE,
+            stdout=output,
+            stderr=output,
+            env=self._env,
+            start_new_session=True,  # a signal to our group must spare the reaper
+        )
+        assert reaper.stdin
+        order = {"command": self._command, "cores": self._cores}
+        reaper.stdin.write(json.dumps(order).encode() + b"\n")
+        reaper.stdin.flush()
+        return reaper
 
     def exited(self) -> bool:
-        if self._keeper.returncode is None and (self._keeper.poll() or 0) < 0:
-            self._kill_group()
-        return self._keeper.returncode is not None
+        if self.process.returncode is None and (self.process.poll() or 0) < 0:
+            self.signal(signal.SIGKILL)  # the reaper was itself killed
+        return self.process.returncode is not None
 
     def stop(self) -> None:
         """Returns at once, so that several servers can wind down together."""
-        self._lifeline.close()
+        assert self.process.stdin
+        self.process.stdin.close()
 
-    def wait(self) -> None:
-        if self._keeper.returncode is None and self._keeper.wait() < 0:
-            self._kill_group()
+    def join(self) -> None:
+        """Waits until it has ended."""
+        if self.process.returncode is None and self.process.wait() < 0:
+            self.signal(signal.SIGKILL)
 
-    def _kill_group(self) -> None:
-        """For a keeper that was itself killed."""
+    def signal(self, number: int) -> None:
+        """Sends a signal to its whole process group."""
         with contextlib.suppress(ProcessLookupError):
-            os.killpg(self._keeper.pid, signal.SIGKILL)
+            os.killpg(self.process.pid, number)
+
+    def descendants(self) -> list[psutil.Process]:
+        """The processes below `process`, its child first. Listing them takes milliseconds."""
+        return [] if self.exited() else psutil.Process(self.process.pid).children(recursive=True)
 
     def failure(self, what: str | None = None) -> ToolError:
         if what is None:
-            code = self._keeper.returncode
+            code = self.process.returncode
             killed = code in (-signal.SIGKILL, 128 + signal.SIGKILL)
             what = "was killed" if killed else f"exited with status {code}"
         with self.log.open("rb") as log:
@@ -64,3 +96,16 @@ class Server:
             lines = log.read().decode(errors="replace").splitlines()[-LOG_TAIL_LINES:]
         tail = "".join(f"\n  | {line[:300]}" for line in lines)
         return ToolError(f"the {self.name} {what}. The end of {self.log}:{tail}")
+
+
+def stop_all(servers: Collection[Server]) -> None:
+    for server in servers:
+        server.stop()
+    for server in servers:
+        server.join()
+
+
+def serve_command(path: Path, config: dict[str, Any], program: list[str] = GATEWAY) -> list[str]:
+    """Writes a gateway's config, and returns the command that serves it."""
+    path.write_text(yaml.safe_dump(config, sort_keys=False))
+    return [*program, "serve", "--config", str(path)]
