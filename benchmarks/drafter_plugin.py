@@ -20,6 +20,7 @@ from pathlib import Path
 
 import aiohttp
 
+from benchmarks.harness import results
 from spectre.engine_patches.draft_protocol import common_length
 from spectre.gateway.engines import sglang, sglang_plugin
 from spectre.gateway.engines.base import Drafter, Request
@@ -33,6 +34,7 @@ ROOT = Path(__file__).parent.parent
 ANSWER = 80  # tokens
 LONG = 1000  # tokens of context
 LONG_QUESTIONS = ("Summarize this text.", "What may I do, and what must I do?")
+COLUMNS = ["Context", "Calls", "Stock, ms a token", "Plugin", "Ratio (95%)", "Equal drafts"]
 
 
 @dataclass
@@ -97,8 +99,7 @@ def show(name: str, pairs: list[Pair]) -> None:
     stock = 1000 * sum(pair.stock for pair in pairs) / tokens
     spread = f"{ratio(pairs):.2f} ({ratios[25]:.2f} to {ratios[-26]:.2f})"
     equal = sum(pair.equal for pair in pairs)
-    cells = name, len(pairs), f"{stock:.1f}", f"{stock * ratio(pairs):.1f}", spread, equal
-    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+    results.row([name, len(pairs), f"{stock:.1f}", f"{stock * ratio(pairs):.1f}", spread, equal])
 
 
 async def measure(url: str, vocab_size: int | None = None) -> None:
@@ -114,8 +115,7 @@ async def measure(url: str, vocab_size: int | None = None) -> None:
         long = [await bench.prompt(f"{text}\n\n{question}") for question in LONG_QUESTIONS]
         await bench.replay(short[0][:20], short[0][20:30])  # warms both routes up
 
-        print("| Context | Calls | Stock, ms a token | Plugin | Ratio (95%) | Equal drafts |")
-        print("|---|---|---|---|---|---|")
+        results.head(None, COLUMNS)
         for name, prompts in (("about 100", short), ("about 1,000", long)):
             pairs = []
             for prompt in prompts:

@@ -18,7 +18,6 @@ from benchmarks import lending_plot
 from benchmarks.harness import faults, results, rig
 from benchmarks.harness.results import milliseconds, number, percent
 from benchmarks.harness.sides import TAILS, Gateway, Servers, Tail
-from benchmarks.speedup import short
 from spectre.gateway.tools.bench import command as bench
 from spectre.gateway.tools.bench import prompts
 from spectre.gateway.tools.bench.mixed import LoadFigures, load_figures
@@ -146,7 +145,7 @@ async def lend(args: argparse.Namespace, held: rig.Rig, chosen: list[Prompt]) ->
 
 async def measure(args: argparse.Namespace, held: rig.Rig) -> None:
     if {"sweep", "bypass"} & set(args.parts):
-        chosen = short(prompts.choose(prompts.load(args.prompts), 1))[: args.count]
+        chosen = rig.short(prompts.choose(prompts.load(args.prompts), 1))[: args.count]
         await held.prefill(chosen)
         await lend(args, held, chosen)
     if "faults" in args.parts:
@@ -156,8 +155,8 @@ async def measure(args: argparse.Namespace, held: rig.Rig) -> None:
 def main() -> None:
     parser = rig.parser(__doc__)
     results.add_options(parser, max_tokens=48)
+    results.add_parts(parser, PARTS)
     add = parser.add_argument
-    add("parts", nargs="*", metavar="PART", help=f"{', '.join(PARTS)} (default: all)")
     add("--count", type=int, default=4, help="of short prompts, one from each group (default: 4)")
     add("--tail", choices=[name for name in TAILS if name != "gpt2"], default="sglang")
     add("--policies", nargs="+", choices=POLICIES, default=list(POLICIES))
@@ -166,11 +165,7 @@ def main() -> None:
     add("--repeats", type=int, default=3, help="of the first policy, at 25%% (default: 3)")
     add("--faults", nargs="+", choices=faults.FAULTS, default=list(faults.FAULTS))
     add("--fault-tokens", type=int, default=80, help="of an answer under a fault (default: 80)")
-    args = parser.parse_args()
-    if unknown := set(args.parts) - set(PARTS):
-        parser.error(f"no such part: {', '.join(sorted(unknown))}")
-    args.parts = args.parts or PARTS
-    rig.run(args, measure)
+    rig.run(parser.parse_args(), measure)
 
 
 if __name__ == "__main__":

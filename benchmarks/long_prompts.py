@@ -37,14 +37,8 @@ SIDES: dict[str, dict[str, Any]] = {
 PACE_TOKENS = 16  # plain steps are all alike, so a few give the baseline's rate
 QUIET_SECONDS = 1.0  # with no CPU time: LLMLingua's worker has finished
 COLUMNS = [
-    *(
-        "Side",
-        "Tail read, tokens",
-        "Read again",
-        "First draft, cold, s",
-        "Target's prefill, s",
-        "LLMLingua, s",
-    ),
+    *("Side", "Tail read, tokens", "Read again", "First draft, cold, s"),
+    *("Target's prefill, s", "LLMLingua, s"),
     *("First draft, warm, s", "Tokens a step", "Accepted a step", "Of offered", "Call ms"),
     *("Tokens/s", "Speed-up (worst to best prompt)", "Equal"),
 ]

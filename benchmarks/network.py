@@ -41,14 +41,8 @@ DELAY_COLUMNS = [
     *("Speed-up (worst to best prompt)", "Tokens a step", "The tail's tokens accepted", "Equal"),
 ]
 PARTITION_COLUMNS = [
-    *(
-        "Cut off",
-        "For s",
-        "A draft call succeeds after s",
-        "Drafting again after s",
-        "Healthy after s",
-    ),
-    *("The open answer's longest pause s", "Lost", "Equal"),
+    *("Cut off", "For s", "A draft call succeeds after s", "Drafting again after s"),
+    *("Healthy after s", "The open answer's longest pause s", "Lost", "Equal"),
 ]
 
 
@@ -285,18 +279,15 @@ async def measure(args: argparse.Namespace, held: rig.Rig) -> None:
 def main() -> None:
     parser = rig.parser(__doc__)
     results.add_options(parser, max_tokens=32)
+    results.add_parts(parser, PARTS)
     add = parser.add_argument
-    add("parts", nargs="*", metavar="PART", help=f"{', '.join(PARTS)} (default: both)")
     add("--delays", type=float, nargs="+", default=[1, 10, 50], metavar="MS", help="each way")
     add("--loss", type=float, default=2, metavar="PERCENT", help="each way (default: 2)")
     add("--partitions", type=float, nargs="+", default=[2, 14], metavar="SECONDS")
     add("--fault-delay", type=float, default=10, metavar="MS", help="with loss and partitions")
     args = parser.parse_args()
-    if unknown := set(args.parts) - set(PARTS):
-        parser.error(f"no such part: {', '.join(sorted(unknown))}")
     if args.prompts:
         parser.error("this benchmark has its own prompts")
-    args.parts = args.parts or PARTS
     rig.run(args, measure)
 
 

@@ -9,8 +9,7 @@ long, since a plan is for a constant number of streams.
 import argparse
 
 from benchmarks.harness import results, rig
-from benchmarks.harness.sides import TAILS, Servers
-from benchmarks.speedup import PrimedRun, short
+from benchmarks.harness.sides import TAILS, PrimedRun, Servers
 from spectre.gateway.simulation.predict import speed_up
 from spectre.gateway.tools import profiles
 from spectre.gateway.tools.bench import prompts
@@ -23,7 +22,7 @@ FEW = 8  # prompts, where the streams are fewer
 
 async def measure(args: argparse.Namespace, held: rig.Rig) -> None:
     most = max(FEW, *args.streams)
-    chosen = short(prompts.choose(prompts.load(args.prompts), most))
+    chosen = rig.short(prompts.choose(prompts.load(args.prompts), most))
     measured, others = chosen[:most], chosen[most : 2 * most]
     await held.prefill(measured + others)
 

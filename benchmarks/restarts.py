@@ -26,7 +26,7 @@ from benchmarks.harness.servers import until_async
 from benchmarks.harness.sides import TAILS, Gateway, Servers
 from spectre.gateway.engines.endpoint import Endpoint
 from spectre.gateway.tools import stream
-from spectre.gateway.tools.bench.figures import divide, percentile
+from spectre.gateway.tools.bench.figures import decode_rate, divide, percentile
 from spectre.gateway.tools.bench.native_load import NativeUser
 from spectre.gateway.tools.terminal import ToolError, note
 
@@ -155,14 +155,10 @@ class Site:
             await asyncio.sleep(0.1)
 
 
-def rate(answers: list[stream.Answer]) -> float | None:
-    return divide(sum(a.decode_tokens for a in answers), sum(a.decode_seconds for a in answers))
-
-
 def kept(spells: list[Spell]) -> float:
     """The native user's decode rate with drafts, over that without."""
     on, off = ([a for s in spells if s.drafts is d for a in s.natives] for d in (True, False))
-    return divide(rate(on) or 0, rate(off) or 0) or 0.0
+    return divide(decode_rate(on) or 0, decode_rate(off) or 0) or 0.0
 
 
 def show(name: str, spells: list[Spell]) -> None:
@@ -180,8 +176,8 @@ def show(name: str, spells: list[Spell]) -> None:
             len(natives),
             sum(len(spell.errors) for spell in spells),
             number(sum(spell.accepted for spell in spells), 0),
-            number(rate(answers)),
-            number(rate(natives), 1),
+            number(decode_rate(answers)),
+            number(decode_rate(natives), 1),
             *(milliseconds(percentile(firsts, p) if firsts else None) for p in (0.5, 0.99)),
         ]
     )

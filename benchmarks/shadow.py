@@ -17,7 +17,7 @@ from typing import Any
 from benchmarks.harness import results, rig, sides
 from spectre.gateway.tools import stream
 from spectre.gateway.tools.bench import prompts
-from spectre.gateway.tools.bench.figures import divide
+from spectre.gateway.tools.bench.figures import decode_rate, divide
 from spectre.gateway.tools.demo import showcase
 from spectre.gateway.tools.demo.servers import GATEWAY
 from spectre.gateway.tools.terminal import ToolError, note
@@ -47,10 +47,6 @@ class ShadowGateway(sides.Gateway):
             if time.monotonic() > deadline:
                 raise ToolError(f"the shadow is stuck: {pair}")
             await asyncio.sleep(sides.POLL_SECONDS)
-
-
-def _rate(answers: list[stream.Answer]) -> float | None:
-    return divide(sum(a.decode_tokens for a in answers), sum(a.decode_seconds for a in answers))
 
 
 async def _offline(
@@ -90,7 +86,7 @@ async def measure(args: argparse.Namespace, engines: rig.Rig) -> None:
             answers = [await ask(gateway, prompt) for prompt in chosen]
             real[mode] = {
                 "acceptance": (await gateway.speculation())["estimates"]["acceptance"],
-                "speed_up": divide(_rate(answers), _rate(plain)),
+                "speed_up": divide(decode_rate(answers), decode_rate(plain)),
             }
             gateway.stop()
 

@@ -76,8 +76,7 @@ def main() -> None:
     results.head(title, ["Case", "Side", *step_clock.PARTS])
     for names, rounds in medians.items():
         columns = ([1000 * each[part] for each in rounds] for part in step_clock.PARTS)
-        cells = (f"{statistics.median(c):.2f} ({min(c):.2f} to {max(c):.2f})" for c in columns)
-        results.row([*names, *cells])
+        results.row([*names, *(results.spread(column, 2) for column in columns)])
 
 
 if __name__ == "__main__":

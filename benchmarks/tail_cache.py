@@ -15,6 +15,7 @@ from pathlib import Path
 
 import aiohttp
 
+from benchmarks.harness import results
 from spectre.gateway.engines import sglang
 from spectre.gateway.engines.base import Drafter, Request
 from spectre.gateway.engines.endpoint import Endpoint
@@ -62,13 +63,12 @@ async def measure(name: str, url: str) -> None:
             for length in PROMPTS:
                 counts += await computed_tokens(drafter, length)
             route, mean = "plugin" if plugin else "stock", f"{statistics.mean(counts):.1f}"
-            cells = name, route, len(counts), mean, statistics.median_low(counts), max(counts)
-            print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+            median = statistics.median_low(counts)
+            results.row([name, route, len(counts), mean, median, max(counts)])
 
 
 def main() -> None:
-    print("| Tail | Route | Calls | Tokens computed, mean | Median | Most |")
-    print("|---|---|---|---|---|---|")
+    results.head(None, ["Tail", "Route", "Calls", "Tokens computed, mean", "Median", "Most"])
     for name, family in TAILS.items():
         with tempfile.TemporaryDirectory() as folder:
             model = families.save(family, Path(folder) / "model")

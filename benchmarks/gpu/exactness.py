@@ -12,7 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from benchmarks.gpu import client, host, model, report
+from benchmarks.gpu import client, host, model
 from benchmarks.gpu.client import Answer
 from benchmarks.gpu.servers import Pair, start_pair
 from benchmarks.gpu.tail import Tail
@@ -61,7 +61,7 @@ async def check(pair: Pair) -> bool:
     limit = max(LIMIT_OVER_NOISE * noise, LEAST_LIMIT)
     print(f"\nStock's decode steps and its prefill differ by up to {noise:.2g} in a logprob.")
     print(f"So an error above {limit:.2g} fails.\n")
-    report.table(COLUMNS)
+    results.head(None, COLUMNS)
 
     tail = Tail(model.tokenizer(pair.shape))
     tail.script(prompts, [answer.tokens for answer in stock], DRAFTS_RIGHT, seed=0)

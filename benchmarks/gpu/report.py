@@ -49,11 +49,6 @@ def write(folder: Path, parts: Iterable[str]) -> Path:
     return report
 
 
-def table(columns: list[str]) -> None:
-    """Prints a table's head."""
-    print(f"| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
-
-
 def fenced(text: str) -> str:
     return f"````text\n{text.strip()}\n````"
 

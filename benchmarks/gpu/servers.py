@@ -13,7 +13,7 @@ from typing import Any
 import aiohttp
 from aiohttp import web
 
-from benchmarks.gpu import host, model, report
+from benchmarks.gpu import host, model
 from benchmarks.gpu.tail import Tail
 from benchmarks.harness import results
 from benchmarks.harness.servers import free_port
@@ -86,7 +86,7 @@ class Pair:
             f" engine's command, to which the other adds `{shlex.join(SIDES['plugin'])}`:\n\n"
             f"```sh\n{self.command}\n```\n"
         )
-        report.table(["Engine", *_resolved(self.settings["stock"])])
+        results.head(None, ["Engine", *_resolved(self.settings["stock"])])
         for side, settings in self.settings.items():
             results.row([side, *_resolved(settings).values()])
 

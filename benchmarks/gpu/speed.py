@@ -4,7 +4,7 @@ import statistics
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from benchmarks.gpu import client, host, model, report
+from benchmarks.gpu import client, host, model
 from benchmarks.gpu.servers import Pair, start_pair
 from benchmarks.gpu.tail import Tail
 from benchmarks.harness import results
@@ -53,7 +53,7 @@ async def measure(pair: Pair, batch: int) -> bool:
 
     print(f"\nBatch {batch}, prompts of {prompt_tokens} tokens and answers of {tokens}.")
     print(f"Medians of {rounds} interleaved rounds, with the least and the most.\n")
-    report.table(COLUMNS)
+    results.head(None, COLUMNS)
     for side in sides:
         results.row(_cells(side, sides[0], batch))
     if wrong:
@@ -87,20 +87,14 @@ def _cells(side: Side, stock: Side, batch: int) -> list[str]:
     ratios = [own / base for own, base in zip(side.rates, stock.rates, strict=True) if base]
     return [
         side.name,
-        _spread([batch * rate for rate in side.rates], "{:.0f}"),
-        "-" if side is stock else _spread(ratios, "{:.3f}x"),
-        _spread([1000 * seconds for seconds in steps], "{:.2f}"),
+        results.spread([batch * rate for rate in side.rates]),
+        "-" if side is stock else results.spread(ratios, 3, "x"),
+        results.spread([1000 * seconds for seconds in steps], 2),
         results.number(profile and 1000 * profile.wait_seconds),
         results.percent(statistics.fmean(side.right) if side.right else None),
         results.percent(profile and profile.accepted_share),
-        _spread(side.lengths, "{:.2f}"),
+        results.spread(side.lengths, 2),
     ]
-
-
-def _spread(values: list[float], form: str) -> str:
-    if not values:
-        return "-"
-    return f"{form} ({form} to {form})".format(statistics.median(values), min(values), max(values))
 
 
 def _lengths(batch: int) -> tuple[int, int]:

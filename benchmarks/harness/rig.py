@@ -30,6 +30,7 @@ from spectre.gateway.tools.terminal import ToolError, note
 BODY = {"model": "target", "temperature": 0}
 SALT = "benchmark"  # one for all benchmarks, so that each engine prefills a prompt only once
 KV_TOKENS, GPU_KV_TOKENS = 8192, 32768  # the caps also let all engines share one GPU
+SHORT = 1000  # characters
 START_SECONDS = 900
 STOCK_PORT = 10  # from the rig's first
 
@@ -37,6 +38,10 @@ STOCK_PORT = 10  # from the rig's first
 def body(messages: Any, tokens: int, **more: Any) -> dict[str, Any]:
     """A greedy request, which shares the engines' prefix caches with all others."""
     return BODY | {"messages": messages, "max_tokens": tokens, "cache_salt": SALT} | more
+
+
+def short(prompts: list[Prompt]) -> list[Prompt]:
+    return [p for p in prompts if sum(len(str(m["content"])) for m in p.messages) <= SHORT]
 
 
 def pin(processes: list[psutil.Process], cores: list[int]) -> None:

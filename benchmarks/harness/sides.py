@@ -17,8 +17,9 @@ from benchmarks.harness.servers import cpu_seconds, free_port
 from spectre.gateway.engines.endpoint import Endpoint
 from spectre.gateway.tools import stream
 from spectre.gateway.tools.bench import counters
+from spectre.gateway.tools.bench.figures import decode_rate
 from spectre.gateway.tools.bench.prompts import Prompt
-from spectre.gateway.tools.bench.trials import Side
+from spectre.gateway.tools.bench.trials import Run, Side, Workload
 from spectre.gateway.tools.demo import command as demo
 from spectre.gateway.tools.demo import llama_cpp, machine, models, showcase
 from spectre.gateway.tools.demo.launch import GIB, Launch
@@ -149,6 +150,23 @@ class Gateway:
 
     async def _ask(self, messages: Any, tokens: int, **more: Any) -> stream.Answer:
         return await stream.ask(self._session, self.endpoint, body(messages, tokens, **more))
+
+
+class PrimedRun(Run):
+    """A side's tail prefills the prompts just before they are timed."""
+
+    def __init__(self, held: Rig, work: Workload, gateways: dict[str, Gateway]) -> None:
+        super().__init__(held.session, work)
+        self._gateways = gateways
+
+    async def time(self, side: Side, wave: list[Prompt], *rest: Any) -> None:
+        if side.name in self._gateways:
+            await self._gateways[side.name].prime(wave)
+        done = len(side.trials)
+        await super().time(side, wave, *rest)
+        for trial in side.trials[done:]:
+            if rate := decode_rate([trial.answer]):
+                note(f"  {trial.prompt.group}, {side.name}: {rate:.2f} tokens/s")
 
 
 class Servers(contextlib.AbstractContextManager["Servers"]):

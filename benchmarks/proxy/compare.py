@@ -17,8 +17,10 @@ from typing import NamedTuple
 
 import uvloop
 
+from benchmarks.harness import results
+from benchmarks.harness.results import spread
 from benchmarks.proxy import load, servers
-from benchmarks.proxy.load import Rate, Requests, spread
+from benchmarks.proxy.load import Rate, Requests
 from benchmarks.proxy.servers import Server
 
 
@@ -130,11 +132,10 @@ def report(turns: dict[str, list[Turn]], latency_ratios: list[float]) -> int:
         "CPU for each paced event, µs": (lambda t, _: t.paced.cpu_microseconds, 1),
         "Memory, MB": (lambda t, _: t.megabytes, 0),
     }
-    lines = [["", *turns]]
+    results.head(None, ["", *turns])
     for title, (figure, digits) in rows.items():
         cells = ([figure(*pair) for pair in pairs(name, "direct")] for name in turns)
-        lines.append([title, *(spread(values, digits) for values in cells)])
-    load.table(lines)
+        results.row([title, *(spread(values, digits) for values in cells)])
 
     added = [a.alone.p50_ms - b.alone.p50_ms for a, b in pairs("spectre", "direct")]
     targets = {f"under 0.5 ms added at the median: {spread(added, 3)}": median(added) < 0.5}

@@ -8,7 +8,7 @@ import socket
 import statistics
 import subprocess
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import NamedTuple, cast
 
@@ -133,19 +133,8 @@ async def events(server: Server, opened: list[Stream], seconds: float) -> Rate:
     return _rate(after[0] - before[0], after[1] - before[1], after[2] - before[2])
 
 
-def spread(values: Sequence[float], digits: int = 0) -> str:
-    """The median, with the lowest and the highest."""
-    low, middle, high = min(values), statistics.median(values), max(values)
-    return f"{middle:,.{digits}f} ({low:,.{digits}f} to {high:,.{digits}f})"
-
-
-def table(rows: Sequence[Sequence[str]]) -> None:
-    for row in (rows[0], ["---"] * len(rows[0]), *rows[1:]):
-        print("| " + " | ".join(row) + " |")
-    print()
-
-
 def judge(targets: dict[str, bool]) -> int:
+    print()
     for target, met in targets.items():
         print(f"{'met' if met else 'MISSED'}: {target}")
     return 0 if all(targets.values()) else 1

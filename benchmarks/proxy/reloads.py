@@ -9,6 +9,7 @@ from collections import Counter
 
 import uvloop
 
+from benchmarks.harness import results
 from benchmarks.proxy import load, servers
 from benchmarks.proxy.backend import MODEL
 from benchmarks.proxy.users import WHOLE, User, crowd
@@ -42,14 +43,14 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--reloads", type=int, default=100, help="of each kind")
     count = parser.parse_args().reloads
-    rows, targets = [["", "Reloads", "Requests", "Lost", "Seconds to apply"]], {}
+    results.head(None, ["", "Reloads", "Requests", "Lost", "Seconds to apply"])
+    targets = {}
     for name, by_signal in (("file change", False), ("SIGHUP", True)):
         outcomes, delays = uvloop.run(measure(count, by_signal))
         lost = outcomes.total() - outcomes[WHOLE]
-        rows.append([name, str(count), f"{outcomes.total():,}", str(lost), load.spread(delays, 2)])
+        results.row([name, count, f"{outcomes.total():,}", lost, results.spread(delays, 2)])
         targets[f"{name}: no request lost, {dict(outcomes)}"] = set(outcomes) == {WHOLE}
         targets[f"{name}: applied within 2 s"] = max(delays) <= 2
-    load.table(rows)
     return load.judge(targets)
 
 

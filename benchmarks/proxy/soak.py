@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import uvloop
 
+from benchmarks.harness import results
 from benchmarks.proxy import load, servers
 from benchmarks.proxy.backend import MODEL
 from benchmarks.proxy.users import WHOLE, User, crowd
@@ -80,8 +81,9 @@ def main() -> int:
     soak = uvloop.run(measure(args.seconds, args.period))
     size = len(soak.megabytes) // 4
     quarters = [soak.megabytes[n * size : (n + 1) * size] for n in range(4)]
-    load.table([["Quarter", *"1234"], ["Memory, MB", *(load.spread(q, 1) for q in quarters)]])
-    print(f"{soak.outcomes.total():,} requests, {soak.restarts} restarts")
+    results.head(None, ["Quarter", *"1234"])
+    results.row(["Memory, MB", *(results.spread(quarter, 1) for quarter in quarters)])
+    print(f"\n{soak.outcomes.total():,} requests, {soak.restarts} restarts")
     growth = median(quarters[3]) / median(quarters[1])
     return load.judge(
         {

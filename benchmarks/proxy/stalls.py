@@ -146,7 +146,6 @@ def main() -> int:
                 results.row([name, side, *figures, got.outcome])
                 if side == checkouts.THIS:
                     targets[name] = got.wait_ms <= MAX_WAIT_MS and got.right
-    print()
     return judge(targets)
 
 

@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 import uvloop
 
+from benchmarks.harness import results
+from benchmarks.harness.results import spread
 from benchmarks.proxy import load, servers
-from benchmarks.proxy.load import spread
 
 FEW, MANY = 200, 2000
 STEP = 0.1  # ten events a second in each stream
@@ -59,8 +60,9 @@ def main() -> int:
                     found.append(uvloop.run(_read(gateway.wait(), count, args.seconds)))
                 time.sleep(0.2)
     few, many = (list(zip(*readings[count], strict=True)) for count in (FEW, MANY))
-    rows = [[t, spread(a, 1), spread(b, 1)] for t, a, b in zip(TITLES, few, many, strict=True)]
-    load.table([["", f"{FEW} streams", f"{MANY} streams"], *rows])
+    results.head(None, ["", f"{FEW} streams", f"{MANY} streams"])
+    for title, *readings_by_count in zip(TITLES, few, many, strict=True):
+        results.row([title, *(spread(values, 1) for values in readings_by_count)])
     targets = {f"{MANY} streams in under 300 MB": max(many[0]) < 300}
     for row in (1, 2, 3):
         ratios = [b / a for a, b in zip(few[row], many[row], strict=True)]

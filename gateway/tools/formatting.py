@@ -13,6 +13,10 @@ def format_table(rows: list[list[str]], names: int) -> list[str]:
     ]
 
 
+def format_number(value: float | None, digits: int = 2) -> str:
+    return "-" if value is None else f"{value:.{digits}f}"
+
+
 def format_percent(share: float | None) -> str:
     return "-" if share is None else f"{share:.0%}"
 

@@ -41,7 +41,7 @@ def test_a_file_that_is_no_gguf(tmp_path):
 
 
 def test_only_the_drafter_gets_the_drafter_plugin(tmp_path, monkeypatch):
-    monkeypatch.setattr(launch, "Server", lambda name, command, env, *_: env)
+    monkeypatch.setattr(launch, "Server", lambda command, log, env, *_: env)
     found = dict.fromkeys(("target", "drafter"), models.Model("m", tmp_path, {}, 0))
     plan = launch.Launch(found, None, "auto", 8000, [0], [1], None, drafter_plugin=True)
     assert plan.start_engine("drafter", tmp_path)["SPECTRE_DRAFTER"] == "1"

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from spectre.gateway.tools.bench.trials import Trial
+from spectre.gateway.tools.stream import Answer
 
 RESAMPLES = 2000
 
@@ -45,6 +46,11 @@ class Figures:
     inter_token_p99_seconds: float | None
     tokens_per_step: float | None
     against_baseline: Comparison | None
+
+
+def decode_rate(answers: list[Answer]) -> float | None:
+    """All tokens after each answer's first, over all the time after it."""
+    return divide(sum(a.decode_tokens for a in answers), sum(a.decode_seconds for a in answers))
 
 
 def _decode_rate(trial: Trial) -> Fraction:

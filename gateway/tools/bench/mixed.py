@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from spectre.gateway.tools.bench.figures import Figures, divide, figures, percentile
+from spectre.gateway.tools.bench.figures import Figures, decode_rate, divide, figures, percentile
 from spectre.gateway.tools.bench.native_load import Spell
 from spectre.gateway.tools.bench.trials import Side
 
@@ -41,18 +41,14 @@ def _spells(side: Side, load: float) -> list[Spell]:
 
 def _native(spells: list[Spell], undisturbed: list[Spell]) -> NativeFigures:
     answers = [answer for spell in spells for answer in spell.answers]
+    plain = [answer for spell in undisturbed for answer in spell.answers]
     firsts = sorted(answer.first_token_seconds for answer in answers)
     return NativeFigures(
         answers=len(answers),
         failures=sum(len(spell.errors) for spell in spells),
         busy_share=divide(sum(a.seconds for a in answers), sum(s.seconds for s in spells)),
-        decode_rate=_decode_rate(spells),
-        decode_rate_kept=divide(_decode_rate(spells) or 0, _decode_rate(undisturbed) or 0),
+        decode_rate=decode_rate(answers),
+        decode_rate_kept=divide(decode_rate(answers) or 0, decode_rate(plain) or 0),
         first_token_p50_seconds=percentile(firsts, 0.5) if firsts else None,
         first_token_p99_seconds=percentile(firsts, 0.99) if firsts else None,
     )
-
-
-def _decode_rate(spells: list[Spell]) -> float | None:
-    answers = [answer for spell in spells for answer in spell.answers]
-    return divide(sum(a.decode_tokens for a in answers), sum(a.decode_seconds for a in answers))

@@ -4,7 +4,12 @@ from collections import defaultdict
 
 from spectre.gateway.tools.bench.figures import Figures, Ratio
 from spectre.gateway.tools.bench.report import Report, SideReport
-from spectre.gateway.tools.formatting import format_milliseconds, format_percent, format_table
+from spectre.gateway.tools.formatting import (
+    format_milliseconds,
+    format_number,
+    format_percent,
+    format_table,
+)
 from spectre.gateway.tools.terminal import printable
 
 MAX_ERRORS_SHOWN = 5  # for each side
@@ -35,12 +40,12 @@ def _speeds(sides: list[SideReport]) -> list[str]:
             group,
             side,
             str(part.answers),
-            _number(part.decode_rate),
-            _number(part.throughput),
+            format_number(part.decode_rate),
+            format_number(part.throughput),
             format_milliseconds(part.first_token_seconds),
             format_milliseconds(part.inter_token_p50_seconds),
             format_milliseconds(part.inter_token_p99_seconds),
-            _number(part.tokens_per_step),
+            format_number(part.tokens_per_step),
         ]
         for group, side, part in _parts(sides)
         if part.answers
@@ -74,10 +79,10 @@ def _profiles(sides: list[SideReport]) -> list[str]:
         [
             side.name,
             str(profile.steps),
-            _number(profile.tokens_per_step),
+            format_number(profile.tokens_per_step),
             format_milliseconds(profile.step_seconds),
             format_milliseconds(profile.wait_seconds),
-            _number(profile.draft_calls_per_step),
+            format_number(profile.draft_calls_per_step),
             format_milliseconds(profile.draft_call_seconds),
             format_percent(profile.accepted_share),
         ]
@@ -119,7 +124,7 @@ def _native_loads(sides: list[SideReport]) -> list[str]:
                 _range(decode.interval if decode else None),
                 str(native.answers),
                 format_percent(native.busy_share),
-                _number(native.decode_rate),
+                format_number(native.decode_rate),
                 format_percent(native.decode_rate_kept),
                 format_milliseconds(native.first_token_p50_seconds),
                 format_milliseconds(native.first_token_p99_seconds),
@@ -138,10 +143,6 @@ def _failures(side: SideReport) -> list[str]:
         f"  {len(found)}, the first at {found[0]}: {error}"
         for error, found in list(places.items())[:MAX_ERRORS_SHOWN]
     ]
-
-
-def _number(value: float | None) -> str:
-    return "-" if value is None else f"{value:.2f}"
 
 
 def _times(ratio: Ratio | None) -> str:
