@@ -52,18 +52,18 @@ class Point:
 @dataclass(frozen=True)
 class Policy:
     gateway: Gateway
-    notes: Path  # of benchmarks/harness/observed.py
+    call_log: Path  # of benchmarks/harness/observed.py
 
     def calls(self, since: float) -> list[float]:
-        pairs = [map(float, line.split()) for line in self.notes.read_text().splitlines()]
+        pairs = [map(float, line.split()) for line in self.call_log.read_text().splitlines()]
         return [seconds for began, seconds in pairs if began >= since]
 
 
 async def start(servers: Servers, tail: Tail, name: str) -> Policy:
     settings, tag = POLICIES[name]
-    notes = servers.logs / f"{name}.calls"
-    command = [*PYTHON, str(Path(__file__).parent / "harness/observed.py"), str(notes), tag]
-    return Policy(await servers.gateway(tail, drafter=settings, command=command), notes)
+    call_log = servers.logs / f"{name}.calls"
+    command = [*PYTHON, str(Path(__file__).parent / "harness/observed.py"), str(call_log), tag]
+    return Policy(await servers.gateway(tail, drafter=settings, command=command), call_log)
 
 
 async def measure_load(

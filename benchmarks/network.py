@@ -30,7 +30,7 @@ from spectre.gateway.tools.bench.trials import Trial
 from spectre.gateway.tools.demo import machine
 from spectre.gateway.tools.demo.launch import Launch
 from spectre.gateway.tools.demo.servers import Server, serve_command, stop_all
-from spectre.gateway.tools.terminal import ToolError, note
+from spectre.gateway.tools.terminal import ToolError, log
 
 PARTS = ("delays", "partitions")
 GOAL_SECONDS, GIVE_UP_SECONDS = 5.0, 20.0
@@ -99,7 +99,7 @@ async def deploy(args: argparse.Namespace, held: rig.Rig) -> AsyncIterator[Site]
     drafter, gpu = {"drafter": TAILS["llama.cpp"].fetch()}, machine.free_gpu_memory()
     launch = FarLaunch(drafter, None, "auto", held.port, *cores, gpu, "llama.cpp")
     logs = Path(tempfile.mkdtemp(prefix="spectre-benchmark-"))
-    note(f"The logs of the tail and the gateway are in {logs}")
+    log(f"The logs of the tail and the gateway are in {logs}")
     config = launch.gateway_config()
     config["models"]["target"] |= {"urls": [f"http://{ADDRESSES['target']}:{port}"]}
     config["models"]["target"] |= dict(args.set)
@@ -191,7 +191,7 @@ async def partition(site: Site, host: str, seconds: float, delay: float) -> Part
         except stream.AnswerError as error:
             if not cut.is_set():
                 raise
-            note(f"Lost: {error}")
+            log(f"Lost: {error}")
             found.lost += 1
             return await asyncio.sleep(POLL_SECONDS)
         found.answers += 1

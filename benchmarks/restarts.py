@@ -3,7 +3,7 @@
     python -m benchmarks.restarts
 
 Two clients keep the target busy, and a native user the tail. Each request goes to a gateway that
-is ready, and none is tried twice. Every spell holds one restart; spells with drafts and with
+is ready, and none is tried twice. Every window holds one restart; windows with drafts and with
 `x-spectre: off` take turns. It fails if a request is lost, an answer changes, or the native user
 loses more than the budget. See docs/network.md.
 """
@@ -28,7 +28,7 @@ from spectre.gateway.engines.endpoint import Endpoint
 from spectre.gateway.tools import stream
 from spectre.gateway.tools.bench.figures import decode_rate, divide, percentile
 from spectre.gateway.tools.bench.native_load import NativeUser
-from spectre.gateway.tools.terminal import ToolError, note
+from spectre.gateway.tools.terminal import ToolError, log
 
 CLIENTS = 2
 CHECK_SECONDS = 1.0  # between the balancer's looks at /spectre/ready
@@ -85,7 +85,7 @@ class BalancedUser(NativeUser):
 
 
 @dataclass
-class Spell:
+class LoadWindow:
     drafts: bool
     open_at_signal: int = 0
     drain_seconds: float = 0.0
@@ -104,8 +104,8 @@ class Site:
     user: BalancedUser
     load: float
 
-    async def spell(self, gateway: Gateway, seed: str, *, drafts: bool) -> Spell:
-        spell, over, prompts = Spell(drafts), asyncio.Event(), itertools.cycle(PROMPTS)
+    async def window(self, gateway: Gateway, seed: str, *, drafts: bool) -> LoadWindow:
+        window, over, prompts = LoadWindow(drafts), asyncio.Event(), itertools.cycle(PROMPTS)
 
         async def client() -> None:
             while not over.is_set():
@@ -114,38 +114,38 @@ class Site:
                     with self.user.balancer.choose("target") as server:
                         answer = await self.asker.ask(server, prompt, drafts=drafts)
                 except stream.AnswerError as error:
-                    spell.errors.append(str(error))
+                    window.errors.append(str(error))
                     await asyncio.sleep(CHECK_SECONDS)
                 else:
-                    spell.answers.append(answer)
-                    spell.equal += self.asker.is_plain(prompt, answer)
+                    window.answers.append(answer)
+                    window.equal += self.asker.is_plain(prompt, answer)
 
         async def restart() -> None:
             await asyncio.sleep(LEAD_SECONDS)
-            await self._restart(gateway, spell)
+            await self._restart(gateway, window)
             over.set()
 
         before = await self._accepted()
         async with self.user.at_work(self.held.session, self.user.server, self.load, seed) as own:
             await asyncio.gather(restart(), *(client() for _ in range(CLIENTS)))
-        spell.accepted += await self._accepted() - before
-        spell.natives = own.answers
-        spell.errors += own.errors
-        return spell
+        window.accepted += await self._accepted() - before
+        window.natives = own.answers
+        window.errors += own.errors
+        return window
 
     async def _accepted(self) -> float:
         return sum([accepted(await gateway.counters()) for gateway in self.gateways])
 
-    async def _restart(self, gateway: Gateway, spell: Spell) -> None:
+    async def _restart(self, gateway: Gateway, window: LoadWindow) -> None:
         """Until the new process has been given a request for the target."""
         balancer, server = self.user.balancer, gateway.server
         key = gateway.endpoint, "target"
-        spell.accepted += accepted(await gateway.counters())
-        spell.open_at_signal = balancer.open[key] + balancer.open[gateway.endpoint, "drafter"]
+        window.accepted += accepted(await gateway.counters())
+        window.open_at_signal = balancer.open[key] + balancer.open[gateway.endpoint, "drafter"]
         began = time.monotonic()
         server.descendants()[0].terminate()
         await until_async(server.exited, seconds=None, interval=0.1)
-        spell.drain_seconds = time.monotonic() - began
+        window.drain_seconds = time.monotonic() - began
         sent = balancer.sent[key]
         gateway.stop()
         server.start()
@@ -155,27 +155,27 @@ class Site:
             await asyncio.sleep(0.1)
 
 
-def kept(spells: list[Spell]) -> float:
+def kept(windows: list[LoadWindow]) -> float:
     """The native user's decode rate with drafts, over that without."""
-    on, off = ([a for s in spells if s.drafts is d for a in s.natives] for d in (True, False))
+    on, off = ([a for s in windows if s.drafts is d for a in s.natives] for d in (True, False))
     return divide(decode_rate(on) or 0, decode_rate(off) or 0) or 0.0
 
 
-def show(name: str, spells: list[Spell]) -> None:
-    answers = [answer for spell in spells for answer in spell.answers]
-    natives = [answer for spell in spells for answer in spell.natives]
+def show(name: str, windows: list[LoadWindow]) -> None:
+    answers = [answer for window in windows for answer in window.answers]
+    natives = [answer for window in windows for answer in window.natives]
     firsts = sorted(answer.first_token_seconds for answer in natives)
     results.row(
         [
             name,
-            len(spells),
-            sum(spell.open_at_signal for spell in spells),
-            number(max(spell.drain_seconds for spell in spells), 1),
+            len(windows),
+            sum(window.open_at_signal for window in windows),
+            number(max(window.drain_seconds for window in windows), 1),
             len(answers),
-            sum(spell.equal for spell in spells),
+            sum(window.equal for window in windows),
             len(natives),
-            sum(len(spell.errors) for spell in spells),
-            number(sum(spell.accepted for spell in spells), 0),
+            sum(len(window.errors) for window in windows),
+            number(sum(window.accepted for window in windows), 0),
             number(decode_rate(answers)),
             number(decode_rate(natives), 1),
             *(milliseconds(percentile(firsts, p) if firsts else None) for p in (0.5, 0.99)),
@@ -183,21 +183,21 @@ def show(name: str, spells: list[Spell]) -> None:
     )
 
 
-def judge(spells: list[Spell], budget: float) -> None:
+def judge(windows: list[LoadWindow], budget: float) -> None:
     results.head("Two gateways, restarted in turn", COLUMNS)
     for name, drafts in (("x-spectre: off", False), ("drafts", True)):
-        show(name, [spell for spell in spells if spell.drafts is drafts])
-    pairs = sorted(kept(spells[at : at + 2]) for at in range(0, len(spells), 2))
+        show(name, [window for window in windows if window.drafts is drafts])
+    pairs = sorted(kept(windows[at : at + 2]) for at in range(0, len(windows), 2))
     print(
-        f"\nThe native user keeps {kept(spells):.1%} of their decode rate ({pairs[0]:.1%} to"
-        f" {pairs[-1]:.1%} in {len(pairs)} pairs of spells). The budget is {budget:.0%}."
+        f"\nThe native user keeps {kept(windows):.1%} of their decode rate ({pairs[0]:.1%} to"
+        f" {pairs[-1]:.1%} in {len(pairs)} pairs of windows). The budget is {budget:.0%}."
     )
-    faults = sorted({f"a request was lost ({e})" for spell in spells for e in spell.errors})
-    if any(spell.equal < len(spell.answers) for spell in spells):
+    faults = sorted({f"a request was lost ({e})" for window in windows for e in window.errors})
+    if any(window.equal < len(window.answers) for window in windows):
         faults.append("an answer changed")
-    if kept(spells) < 1 - budget:
+    if kept(windows) < 1 - budget:
         faults.append("the native user lost more than the budget")
-    if not any(spell.accepted for spell in spells):
+    if not any(window.accepted for window in windows):
         faults.append("the tail drafted nothing that counted, so its budget was not tested")
     if faults:
         raise ToolError("; ".join(faults))
@@ -212,19 +212,19 @@ async def measure(args: argparse.Namespace, held: rig.Rig) -> None:
         await asyncio.gather(*(asker.ask(held.plugin, p, drafts=False) for p in PROMPTS))
         user = BalancedUser("drafter", tail.endpoint, balancer=balancer)
         await user.calibrate(held.session)
-        site, spells = Site(held, gateways, asker, user, args.load / 100), []
+        site, windows = Site(held, gateways, asker, user, args.load / 100), []
         checks, ends = asyncio.create_task(balancer.check()), time.monotonic() + args.seconds
         try:
             for pair in itertools.count():
                 for gateway, drafts in zip(gateways, (pair % 2 == 0, pair % 2 == 1), strict=True):
-                    spells.append(await site.spell(gateway, str(pair), drafts=drafts))
-                note(f"After {len(spells)} restarts the native user keeps {kept(spells):.1%}")
-                results.save(args.json, f"restarts-{args.tail}", spells)
+                    windows.append(await site.window(gateway, str(pair), drafts=drafts))
+                log(f"After {len(windows)} restarts the native user keeps {kept(windows):.1%}")
+                results.save(args.json, f"restarts-{args.tail}", windows)
                 if time.monotonic() > ends:
                     break
         finally:
             checks.cancel()
-    judge(spells, args.budget / 100)
+    judge(windows, args.budget / 100)
 
 
 def main() -> None:
@@ -232,7 +232,7 @@ def main() -> None:
     results.add_options(parser, max_tokens=24)
     add = parser.add_argument
     add("--tail", choices=[name for name in TAILS if name != "gpt2"], default="llama.cpp")
-    add("--seconds", type=float, default=200, help="after which no pair of spells starts")
+    add("--seconds", type=float, default=200, help="after which no pair of windows starts")
     add("--load", type=float, default=50, metavar="PERCENT", help="the native user's (default: 50)")
     add("--budget", type=float, default=10, metavar="PERCENT", help="the tail's max_slowdown")
     args = parser.parse_args()

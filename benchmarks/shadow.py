@@ -20,7 +20,7 @@ from spectre.gateway.tools.bench import prompts
 from spectre.gateway.tools.bench.figures import decode_rate, divide
 from spectre.gateway.tools.demo import showcase
 from spectre.gateway.tools.demo.servers import GATEWAY
-from spectre.gateway.tools.terminal import ToolError, note
+from spectre.gateway.tools.terminal import ToolError, log
 
 TOLERANCE = 0.1
 REPLAY_SECONDS = 120
@@ -50,16 +50,16 @@ class ShadowGateway(sides.Gateway):
 
 
 async def _offline(
-    engines: rig.Rig, tail: sides.Tail, log: Path, step_ms: dict[str, float]
+    engines: rig.Rig, tail: sides.Tail, answer_log: Path, step_ms: dict[str, float]
 ) -> dict[str, Any]:
     steps = ",".join(f"{rows}={ms}" for rows, ms in step_ms.items())
     flags = ["--target", engines.stock.url, "--drafter", tail.endpoint.url, "--step-ms", steps]
     tool = await asyncio.create_subprocess_exec(
-        *GATEWAY, "shadow", *flags, "--profile", log.parent, log
+        *GATEWAY, "shadow", *flags, "--profile", answer_log.parent, answer_log
     )
     if await tool.wait():
         raise ToolError("`spectre shadow` failed")
-    return json.loads((log.parent / "target--drafter.json").read_text())
+    return json.loads((answer_log.parent / "target--drafter.json").read_text())
 
 
 async def measure(args: argparse.Namespace, engines: rig.Rig) -> None:
@@ -72,7 +72,7 @@ async def measure(args: argparse.Namespace, engines: rig.Rig) -> None:
 
     with sides.Servers(engines, args.set) as servers:
         (tail,) = await servers.tails(sides.TAILS[args.tail])
-        note("Shadow mode")
+        log("Shadow mode")
         shadow = await servers.gateway(tail, {"shadow": "100%"}, kind=ShadowGateway)
         plain = [await ask(shadow, prompt) for prompt in chosen]
         await shadow.replayed(1 + len(chosen))
@@ -81,7 +81,7 @@ async def measure(args: argparse.Namespace, engines: rig.Rig) -> None:
 
         real = {}
         for mode in args.modes:
-            note(f"Real drafts, mode {mode}")
+            log(f"Real drafts, mode {mode}")
             gateway = await servers.gateway(tail, {"mode": mode})
             answers = [await ask(gateway, prompt) for prompt in chosen]
             real[mode] = {
@@ -90,12 +90,12 @@ async def measure(args: argparse.Namespace, engines: rig.Rig) -> None:
             }
             gateway.stop()
 
-        log = servers.logs / "answers.jsonl"
-        with log.open("w") as file:
+        answer_log = servers.logs / "answers.jsonl"
+        with answer_log.open("w") as file:
             for prompt, answer in zip(chosen, plain, strict=True):
                 said = {"role": "assistant", "content": answer.text}
                 print(json.dumps({"messages": [*prompt.messages, said]}), file=file)
-        offline = await _offline(engines, tail, log, pair["profile"]["step_ms"])
+        offline = await _offline(engines, tail, answer_log, pair["profile"]["step_ms"])
 
     title = f"{engines.state.target} with {args.tail}: {pair['tokens']} tokens"
     results.head(title, ["", "acceptance", "shadow's error", "speed-up"])

@@ -22,7 +22,7 @@ from spectre.gateway.tools.bench.report import report
 from spectre.gateway.tools.bench.trials import Side, Workload
 from spectre.gateway.tools.demo import machine
 from spectre.gateway.tools.demo.servers import PYTHON
-from spectre.gateway.tools.terminal import ToolError, note
+from spectre.gateway.tools.terminal import ToolError, log
 
 HEADLINE_PARTS = ("one", "rewrite", "streams", "ngram", "eagle3", "machine", "llama")
 TAIL_PARTS = ("greedy", "first-token", "sampled", "json", "cached-streams")
@@ -218,7 +218,7 @@ async def measure(args: argparse.Namespace, held: rig.Rig) -> None:
     names = [name for name in args.parts if name in TAIL_PARTS]
     runs = batches(args.tails, machine.free_memory()) if names else []
     if len(runs) > 1:
-        note(f"For lack of memory, in {len(runs)} runs: {'; '.join(map(', '.join, runs))}")
+        log(f"For lack of memory, in {len(runs)} runs: {'; '.join(map(', '.join, runs))}")
     for tails in runs:
         with Servers(held, args.set, streams=4 if "cached-streams" in names else 2) as servers:
             if gateways := await start(tails, args.modes, servers):

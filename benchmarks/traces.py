@@ -15,7 +15,7 @@ from benchmarks.harness import rig
 from spectre.gateway.tools.bench import prompts
 from spectre.gateway.tools.demo import command as demo
 from spectre.gateway.tools.demo import models
-from spectre.gateway.tools.terminal import note
+from spectre.gateway.tools.terminal import log
 
 
 async def answer(held, engine, ids, tokens):
@@ -61,7 +61,7 @@ async def record(args: argparse.Namespace, held: rig.Rig) -> None:
         output = await answer(held, (held.stock, held.plugin)[at % 2], ids, args.max_tokens)
         return {"group": prompt.group, "prompt": ids, "answer": output}
 
-    note(f"Answering {len(chosen)} prompts")
+    log(f"Answering {len(chosen)} prompts")
     held.pin(held.stock, held.state.other_cores)
     try:
         traces = await asyncio.gather(*(trace(at, prompt) for at, prompt in enumerate(chosen)))

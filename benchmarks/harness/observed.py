@@ -1,4 +1,4 @@
-"""Runs a gateway, and notes how long each of its draft calls takes.
+"""Runs a gateway, and logs how long each of its draft calls takes.
 
     python -P benchmarks/harness/observed.py FILE tagged|untagged serve --config ...
 
@@ -21,7 +21,7 @@ DRAFT_ROUTES = ("/generate", "/completion")
 def main() -> int:
     path, tag, *argv = sys.argv[1:]
     send = aiohttp.ClientSession._request
-    with open(path, "a", buffering=1) as notes:
+    with open(path, "a", buffering=1) as call_log:
 
         async def observe(session: Any, method: str, url: Any, **options: Any) -> Any:
             if not str(url).endswith(DRAFT_ROUTES):
@@ -34,7 +34,7 @@ def main() -> int:
             try:
                 return await send(session, method, url, **options)
             finally:  # a cancelled call counts too
-                print(began, time.monotonic() - began, file=notes)
+                print(began, time.monotonic() - began, file=call_log)
 
         aiohttp.ClientSession._request = observe
         return cli.main(argv)

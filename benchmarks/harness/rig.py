@@ -25,7 +25,7 @@ from spectre.gateway.tools.demo import machine, models
 from spectre.gateway.tools.demo.launch import ROLES, Launch
 from spectre.gateway.tools.demo.servers import Server, stop_all
 from spectre.gateway.tools.signals import run_until_signalled
-from spectre.gateway.tools.terminal import ToolError, note
+from spectre.gateway.tools.terminal import ToolError, log
 
 BODY = {"model": "target", "temperature": 0}
 SALT = "benchmark"  # one for all benchmarks, so that each engine prefills a prompt only once
@@ -78,7 +78,7 @@ class Rig:
                 if engine is self.plugin and not self._record(prompt).exists():
                     self._record(prompt).write_text(str(answer.first_token_seconds))
 
-        note(f"Prefilling {len(prompts)} prompts")
+        log(f"Prefilling {len(prompts)} prompts")
         self.pin(self.stock, self.state.other_cores)
         try:
             await asyncio.gather(read(self.stock), read(self.plugin))
@@ -167,7 +167,7 @@ async def connect(target: str | None, port: int) -> AsyncIterator[Rig]:
             stack.callback(file.unlink)
         elif target not in (None, state.target):
             raise ToolError(f"the rig on port {port} holds {state.target}: pass another --port")
-        note(f"The rig holds {state.target}. Its logs are in {state.logs}")
+        log(f"The rig holds {state.target}. Its logs are in {state.logs}")
         os.sched_setaffinity(0, state.other_cores)
         async with stream.client() as session:
             rig = Rig(session, port, state)

@@ -24,7 +24,7 @@ from spectre.gateway.tools.demo import command as demo
 from spectre.gateway.tools.demo import llama_cpp, machine, models, showcase
 from spectre.gateway.tools.demo.launch import GIB, Launch
 from spectre.gateway.tools.demo.servers import GATEWAY, Server, serve_command, stop_all
-from spectre.gateway.tools.terminal import ToolError, note
+from spectre.gateway.tools.terminal import ToolError, log
 
 LINK_SECONDS = 90
 WARM_UP_TOKENS = 40
@@ -166,7 +166,7 @@ class PrimedRun(Run):
         await super().time(side, wave, *rest)
         for trial in side.trials[done:]:
             if rate := decode_rate([trial.answer]):
-                note(f"  {trial.prompt.group}, {side.name}: {rate:.2f} tokens/s")
+                log(f"  {trial.prompt.group}, {side.name}: {rate:.2f} tokens/s")
 
 
 class Servers(contextlib.AbstractContextManager["Servers"]):
@@ -177,7 +177,7 @@ class Servers(contextlib.AbstractContextManager["Servers"]):
         self._rig, self._settings, self._streams = rig, dict(settings), streams
         self._started: list[Server] = []
         self.logs = Path(tempfile.mkdtemp(prefix="spectre-benchmark-"))
-        note(f"The logs of tails and gateways are in {self.logs}")
+        log(f"The logs of tails and gateways are in {self.logs}")
 
     def __exit__(self, *_: object) -> None:
         self.stop()

@@ -25,6 +25,6 @@ def _is_control(char: str) -> bool:
     return char in _BIDI_CONTROLS or unicodedata.category(char) in ("Cc", "Cs", "Zl", "Zp")
 
 
-def note(text: str) -> None:
+def log(text: str) -> None:
     """Prints to stderr, above any progress bar."""
     tqdm.write(printable(text, keep="\n\t"), file=sys.stderr)

@@ -25,11 +25,11 @@ def test_the_pauses_leave_the_tail_busy_for_the_share(load):
 
 
 def test_each_load_is_compared_with_the_baselines_same_load():
-    def side(*spells):
+    def side(*windows):
         made = Side("side", Endpoint(""))
-        for load, first, last in spells:
+        for load, first, last in windows:
             answer = Answer((Arrival(first, 1, ""), Arrival(last, 11, "")), 0, stepwise=True)
-            made.spells.append(native_load.Spell(load, 10, [answer]))
+            made.windows.append(native_load.LoadWindow(load, 10, [answer]))
         return made
 
     ours = side((0.25, 1, 3), (0.25, 2, 5), (1, 1, 11))
@@ -45,12 +45,12 @@ async def test_the_answer_that_is_open_at_the_end_counts(monkeypatch):
     double.together = asyncio.Barrier(2)
     async with TestServer(double.app) as server, stream.client() as session:
         user = native_load.NativeUser("small", Endpoint(str(server.make_url(""))))
-        async with user.at_work(session, user.server, 1, "seed") as spell:
+        async with user.at_work(session, user.server, 1, "seed") as window:
             while not double.log:
                 await asyncio.sleep(0.01)
             release = asyncio.create_task(double.together.wait())
         await release
-    assert [answer.tokens for answer in spell.answers] == [native_load.TOKENS]
+    assert [answer.tokens for answer in window.answers] == [native_load.TOKENS]
 
 
 async def test_a_sweep_reports_both_sides_and_the_user_goes_through_the_gateway(tmp_path):

@@ -24,7 +24,7 @@ from spectre.gateway.tools.bench.report import report
 from spectre.gateway.tools.bench.tables import render
 from spectre.gateway.tools.bench.trials import Run, Side, Workload
 from spectre.gateway.tools.signals import run_until_signalled
-from spectre.gateway.tools.terminal import ToolError, note
+from spectre.gateway.tools.terminal import ToolError, log
 
 OWN_FIELDS = ("messages", "stream", "stream_options", "cache_salt", "n")
 LENGTH_FIELDS = ("max_tokens", "max_completion_tokens")
@@ -39,7 +39,7 @@ def main(argv: list[str]) -> int:
     try:
         return _bench(args)
     except ToolError as error:
-        note(f"spectre bench: {error}")
+        log(f"spectre bench: {error}")
         return 1
 
 
@@ -74,15 +74,15 @@ def _bench(args: argparse.Namespace) -> int:
         profile = asyncio.run(_profile(sides[1].server, args.model))
         profile = profiles.with_interference(profile, sides[0], sides[1], args.concurrency)
         profiles.write(args.profile, profile)
-    native_failed = any(spell.errors for side in sides for spell in side.spells)
+    native_failed = any(window.errors for side in sides for window in side.windows)
     return 1 if native_failed or any(side.failures for side in sides) else 0
 
 
 async def _measure(work: Workload, sides: list[Side]) -> None:
     total = len(work.prompts) * work.repeats * len(sides) * max(1, len(work.native_loads))
-    log = not sys.stderr.isatty()  # which keeps every redraw
-    interval = 30 if log else 0.1
-    with tqdm(total=total, unit="answer", leave=log, mininterval=interval, smoothing=0) as bar:
+    logged = not sys.stderr.isatty()  # which keeps every redraw
+    interval = 30 if logged else 0.1
+    with tqdm(total=total, unit="answer", leave=logged, mininterval=interval, smoothing=0) as bar:
         async with stream.client() as session:
             await Run(session, work, bar.update).measure(sides)
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from spectre.gateway.tools.bench.figures import Figures, decode_rate, divide, figures, percentile
-from spectre.gateway.tools.bench.native_load import Spell
+from spectre.gateway.tools.bench.native_load import LoadWindow
 from spectre.gateway.tools.bench.trials import Side
 
 
@@ -27,26 +27,26 @@ class LoadFigures:
 
 def load_figures(side: Side, baseline: Side | None) -> list[LoadFigures]:
     found = []
-    for load in dict.fromkeys(spell.load for spell in side.spells):
+    for load in dict.fromkeys(window.load for window in side.windows):
         trials = [trial for trial in side.trials if trial.native_load == load]
         target = figures(trials, baseline.trials if baseline else None)
-        undisturbed = _spells(baseline, load) if baseline else []
-        found.append(LoadFigures(load, target, _native(_spells(side, load), undisturbed)))
+        undisturbed = _windows(baseline, load) if baseline else []
+        found.append(LoadFigures(load, target, _native(_windows(side, load), undisturbed)))
     return found
 
 
-def _spells(side: Side, load: float) -> list[Spell]:
-    return [spell for spell in side.spells if spell.load == load]
+def _windows(side: Side, load: float) -> list[LoadWindow]:
+    return [window for window in side.windows if window.load == load]
 
 
-def _native(spells: list[Spell], undisturbed: list[Spell]) -> NativeFigures:
-    answers = [answer for spell in spells for answer in spell.answers]
-    plain = [answer for spell in undisturbed for answer in spell.answers]
+def _native(windows: list[LoadWindow], undisturbed: list[LoadWindow]) -> NativeFigures:
+    answers = [answer for window in windows for answer in window.answers]
+    plain = [answer for window in undisturbed for answer in window.answers]
     firsts = sorted(answer.first_token_seconds for answer in answers)
     return NativeFigures(
         answers=len(answers),
-        failures=sum(len(spell.errors) for spell in spells),
-        busy_share=divide(sum(a.seconds for a in answers), sum(s.seconds for s in spells)),
+        failures=sum(len(window.errors) for window in windows),
+        busy_share=divide(sum(a.seconds for a in answers), sum(s.seconds for s in windows)),
         decode_rate=decode_rate(answers),
         decode_rate_kept=divide(decode_rate(answers) or 0, decode_rate(plain) or 0),
         first_token_p50_seconds=percentile(firsts, 0.5) if firsts else None,

@@ -24,7 +24,7 @@ RETRY_SECONDS = 0.5
 
 
 @dataclass
-class Spell:
+class LoadWindow:
     """What the user got while the target answered one wave."""
 
     load: float
@@ -49,9 +49,9 @@ class NativeUser:
     @contextlib.asynccontextmanager
     async def at_work(
         self, session: aiohttp.ClientSession, server: Endpoint, load: float, seed: str
-    ) -> AsyncIterator[Spell]:
+    ) -> AsyncIterator[LoadWindow]:
         """At the end the last answer is awaited: dropping it would hide a starved user."""
-        spell, over = Spell(load), asyncio.Event()
+        window, over = LoadWindow(load), asyncio.Event()
 
         async def work() -> None:
             for pause in pauses(load, self.answer_seconds, seed):
@@ -61,17 +61,17 @@ class NativeUser:
                 if over.is_set():
                     return
                 try:
-                    spell.answers.append(await self._ask(session, server))
+                    window.answers.append(await self._ask(session, server))
                 except AnswerError as error:
-                    spell.errors.append(str(error))
+                    window.errors.append(str(error))
                     await asyncio.sleep(RETRY_SECONDS)
 
         began, task = time.perf_counter(), asyncio.create_task(work())
         try:
-            yield spell
+            yield window
             over.set()
             await task
-            spell.seconds = time.perf_counter() - began
+            window.seconds = time.perf_counter() - began
         finally:
             task.cancel()
 

@@ -12,7 +12,7 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
-from spectre.gateway.tools.terminal import ToolError, note
+from spectre.gateway.tools.terminal import ToolError, log
 
 Messages = list[dict[str, Any]]
 
@@ -70,7 +70,7 @@ def choose(prompts: list[Prompt], per_group: int | None) -> list[Prompt]:
     if per_group is not None:
         for name, members in groups.items():
             if len(members) < per_group:
-                note(f"warning: group {name} has only {len(members)} of {per_group} prompts")
+                log(f"warning: group {name} has only {len(members)} of {per_group} prompts")
             # By hash, not by place: files are sorted by topic. A larger choice holds a smaller.
             members[:] = sorted(members, key=_digest)[:per_group]
     return [prompt for turn in zip_longest(*groups.values()) for prompt in turn if prompt]
@@ -109,7 +109,7 @@ def _from_json(text: str) -> list[Prompt]:
         else:
             empty.append(place)
     if empty:  # the public ShareGPT dumps have some
-        note(f"warning: skipped {len(empty)} with no user message, the first at {empty[0]}")
+        log(f"warning: skipped {len(empty)} with no user message, the first at {empty[0]}")
     return prompts
 
 

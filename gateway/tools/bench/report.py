@@ -47,7 +47,7 @@ def report(work: Workload, sides: list[Side], *, interrupted: bool) -> Report:
     }
     warnings = [warning for side in reports for warning in _too_fast(side)]
     for side in sides:
-        if errors := [error for spell in side.spells for error in spell.errors]:
+        if errors := [error for window in side.windows for error in window.errors]:
             warnings.append(f"{side.name}: {len(errors)} native requests failed: {errors[0]}")
     if not sides[0].drafts and not sides[0].is_gateway and sides[0].trials:
         warnings.append("the URL has no /spectre/metrics: unless it is a gateway, nothing drafted")

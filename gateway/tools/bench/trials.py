@@ -10,7 +10,7 @@ import aiohttp
 
 from spectre.gateway.engines.endpoint import Endpoint
 from spectre.gateway.tools.bench import counters
-from spectre.gateway.tools.bench.native_load import NativeUser, Spell
+from spectre.gateway.tools.bench.native_load import LoadWindow, NativeUser
 from spectre.gateway.tools.bench.prompts import Messages, Prompt
 from spectre.gateway.tools.stream import Answer, AnswerError, ask
 from spectre.gateway.tools.terminal import ToolError
@@ -44,7 +44,7 @@ class Side:
     failures: list[Failure] = field(default_factory=list)
     growth: counters.Counters = field(default_factory=dict)  # during its timed waves
     native_server: Endpoint | None = None  # None: itself if a gateway, else the user's own
-    spells: list[Spell] = field(default_factory=list)  # the native user's, one for each wave
+    windows: list[LoadWindow] = field(default_factory=list)  # the native user's, one for each wave
 
 
 @dataclass(frozen=True)
@@ -119,9 +119,9 @@ class Run:
         else:
             server = side.native_server or (side.server if side.is_gateway else user.server)
             seed = f"{wave[0].place}/{repeat}"  # the same for every side
-            async with user.at_work(self._session, server, load, seed) as spell:
+            async with user.at_work(self._session, server, load, seed) as window:
                 replies = await self._send(side, wave, salts)
-            side.spells.append(spell)
+            side.windows.append(window)
         durations = [reply.seconds for reply in replies if isinstance(reply, Answer)]
         for prompt, reply in zip(wave, replies, strict=True):
             if isinstance(reply, Answer):

@@ -15,7 +15,7 @@ from spectre.gateway.server import command as serve
 from spectre.gateway.tools.check import pairs
 from spectre.gateway.tools.check.answers.run import check_answers
 from spectre.gateway.tools.check.diagnosis import Examination, Report
-from spectre.gateway.tools.terminal import note, printable
+from spectre.gateway.tools.terminal import log, printable
 
 _AT_ONCE = 16  # servers
 
@@ -121,7 +121,7 @@ def main(argv: list[str]) -> int:
     try:
         config = _config(args)
     except ConfigError as error:
-        note(f"spectre check: {error}")
+        log(f"spectre check: {error}")
         return 1
     valid = f"{args.config} is valid" if args.config else "The flags are valid"
     print(printable(f"{valid}; the gateway would listen on {config.listen}"), flush=True)

@@ -18,7 +18,7 @@ from spectre.gateway.tools.demo import llama_cpp, machine, models, showcase
 from spectre.gateway.tools.demo.deployment import Deployment
 from spectre.gateway.tools.demo.launch import ROLES, Launch
 from spectre.gateway.tools.signals import run_until_signalled
-from spectre.gateway.tools.terminal import ToolError, note
+from spectre.gateway.tools.terminal import ToolError, log
 
 TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 DRAFTER = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -29,10 +29,10 @@ def main(argv: list[str]) -> int:
     try:
         launch = _prepare(args)
         logs = Path(tempfile.mkdtemp(prefix="spectre-demo-"))
-        note(f"Logs are in {logs}")
+        log(f"Logs are in {logs}")
         received = run_until_signalled(_run(launch, logs, serve=args.serve))
     except ToolError as error:
-        note(f"spectre demo: {error}")
+        log(f"spectre demo: {error}")
         return 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
@@ -67,11 +67,9 @@ def _prepare(args: argparse.Namespace) -> Launch:
     if not on_cpu:
         machine.cuda_toolkit()
     if on_cpu and not machine.has_compiler():
-        note(
-            "warning: there is no C compiler (cc), so the engines will be much slower. Install gcc"
-        )
+        log("warning: there is no C compiler (cc), so the engines will be much slower. Install gcc")
     if on_cpu and launch.target_cores == launch.other_cores:
-        note("warning: the target and the drafter share one core, so drafts will gain little")
+        log("warning: the target and the drafter share one core, so drafts will gain little")
     models.download(found["drafter"])
     if on_llama_cpp:
         launch = replace(launch, models=found | {"drafter": llama_cpp.as_gguf(found["drafter"])})
@@ -79,7 +77,7 @@ def _prepare(args: argparse.Namespace) -> Launch:
     _check_ports(args.port)  # a download can take long
     for role, model in found.items():
         place = f"CPU {', '.join(map(str, launch.cores(role)))}" if on_cpu else "the GPU"
-        note(f"The {role} is {model.name}, on {place}")
+        log(f"The {role} is {model.name}, on {place}")
     return launch
 
 
@@ -96,7 +94,7 @@ async def _run(launch: Launch, logs: Path, *, serve: bool) -> None:
         try:
             await deployment.start()
             if problem := await deployment.await_drafting():
-                note(f"warning: going on without the drafter: {problem}")
+                log(f"warning: going on without the drafter: {problem}")
             if serve:
                 print(_invitation(url), flush=True)
                 await deployment.hold()

@@ -12,7 +12,7 @@ from tqdm import tqdm
 
 from spectre.gateway.tools.demo.launch import Launch
 from spectre.gateway.tools.demo.servers import Server, stop_all
-from spectre.gateway.tools.terminal import note
+from spectre.gateway.tools.terminal import log
 
 POLL_SECONDS = 0.5
 START_SECONDS = 1800  # a GPU's first start compiles kernels
@@ -56,7 +56,7 @@ class Deployment:
         async for _ in self._ticks(spared=drafter):
             if drafter.exited():
                 break
-        note(f"warning: {drafter.failure()}\nThe target goes on without it.")
+        log(f"warning: {drafter.failure()}\nThe target goes on without it.")
         async for _ in self._ticks(spared=drafter):
             pass
 
@@ -72,21 +72,21 @@ class Deployment:
     async def _await_ready(self, servers: list[Server]) -> None:
         waiting = list(servers)
         with tqdm(bar_format="{desc} {elapsed}", leave=False, disable=None) as clock:
-            noted = 0.0
+            logged = 0.0
             async for seconds in self._ticks():
                 for server in list(waiting):
                     url = self._launch.url(server.name)
                     if await self._get(self._launch.ready_url(server.name), json=False):
                         waiting.remove(server)
-                        note(f"The {server.name} is up at {url} after {seconds:.0f} s")
+                        log(f"The {server.name} is up at {url} after {seconds:.0f} s")
                 if not waiting:
                     return
                 if seconds > START_SECONDS:
                     raise waiting[0].failure(f"is not ready after {START_SECONDS} s")
                 text = "Waiting for the " + " and the ".join(server.name for server in waiting)
                 clock.set_description_str(text)
-                if not sys.stderr.isatty() and seconds - noted > 15:
-                    note(f"{text} ({(noted := seconds):.0f} s)")
+                if not sys.stderr.isatty() and seconds - logged > 15:
+                    log(f"{text} ({(logged := seconds):.0f} s)")
 
     async def _ticks(self, spared: Server | None = None) -> AsyncIterator[float]:
         """Seconds since the first tick. Raises once a server has died."""

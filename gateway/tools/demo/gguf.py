@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal
 
-from spectre.gateway.tools.terminal import ToolError, note
+from spectre.gateway.tools.terminal import ToolError, log
 
 VERSION = 1  # of what this module writes; part of the cached file's name
 # llama.cpp knows pre-tokenizers by name; we tell them by their steps.
@@ -32,7 +32,7 @@ def convert(folder: Path, precision: Literal["Q8_0", "F16"] = "Q8_0") -> Path:
             with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
                 _write(folder, Path(scratch, path.name), precision)
                 Path(scratch, path.name).replace(path)
-            note(f"Wrote {path}")
+            log(f"Wrote {path}")
     except ImportError as error:
         raise ToolError(f"making a GGUF file needs a package: pip install {error.name}") from None
     except (_Unsupported, OSError, ValueError, KeyError) as error:

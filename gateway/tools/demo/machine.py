@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 
 from spectre.gateway.tools.demo.servers import PYTHON
-from spectre.gateway.tools.terminal import ToolError, note
+from spectre.gateway.tools.terminal import ToolError, log
 
 HOST = "127.0.0.1"
 CGROUP = Path("/sys/fs/cgroup")  # in a container, its own limits
@@ -69,7 +69,7 @@ def free_gpu_memory() -> int | None:
     if answer.returncode == 0:
         return int(answer.stdout.split()[-1])
     reason = answer.stderr.strip().rpartition("\n")[2]
-    note(f"warning: torch cannot use a GPU here, so the engines run on the CPU. {reason}")
+    log(f"warning: torch cannot use a GPU here, so the engines run on the CPU. {reason}")
     return None
 
 

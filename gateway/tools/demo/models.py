@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from spectre.gateway.tools.terminal import ToolError, note
+from spectre.gateway.tools.terminal import ToolError, log
 
 DTYPE_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
 SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken"]
@@ -62,7 +62,7 @@ def find(name: str) -> Model:
         cached = hub.try_to_load_from_cache(name, "config.json")
         folder = Path(cached).parent if isinstance(cached, str) else folder
         if not isinstance(cached, str) or _missing(folder) or not _has_tokenizer(folder):
-            note(f"Fetching the configuration of {name}")
+            log(f"Fetching the configuration of {name}")
             folder = Path(
                 hub.snapshot_download(name, allow_patterns=SMALL_FILES, ignore_patterns="*/*")
             )
@@ -78,7 +78,7 @@ def find(name: str) -> Model:
 
 def download(model: Model) -> None:
     for file in model.missing:  # one by one, in this thread, where Ctrl-C can stop it
-        note(f"Downloading {file} of {model.name} ({model.stored_bytes / 1e9:.1f} GB in all)")
+        log(f"Downloading {file} of {model.name} ({model.stored_bytes / 1e9:.1f} GB in all)")
         with _hub(model.name) as hub:
             hub.hf_hub_download(model.name, file, revision=model.folder.name)
 

@@ -11,7 +11,7 @@ import aiohttp
 
 from spectre.gateway.engines.endpoint import Endpoint
 from spectre.gateway.tools.stream import Answer, ask
-from spectre.gateway.tools.terminal import note, printable
+from spectre.gateway.tools.terminal import log, printable
 
 QUESTION = "How do I keep my houseplants alive while I am away for two weeks?"
 WARM_UP = "What should I pack for a day of hiking?"
@@ -20,7 +20,7 @@ MAX_TOKENS = 96
 
 async def compare(session: aiohttp.ClientSession, gateway: Endpoint, *, exact: bool) -> None:
     """`exact`: the engine computes in float32, where the answers have to be equal."""
-    note("Warming up")
+    log("Warming up")
     await ask(session, gateway, _body(WARM_UP, 4), drafts=False)
     await ask(session, gateway, _body(WARM_UP, 32))
 

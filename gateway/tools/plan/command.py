@@ -16,7 +16,7 @@ from spectre.gateway.speculation.lending.scheduler import Terms
 from spectre.gateway.speculation.profile import Profile
 from spectre.gateway.tools import profiles
 from spectre.gateway.tools.plan import plot
-from spectre.gateway.tools.terminal import ToolError, note, printable
+from spectre.gateway.tools.terminal import ToolError, log, printable
 
 MOST_STREAMS = 1 << 15  # in a whole fleet: a simulation's time and memory grow with them
 COLUMNS = (
@@ -39,7 +39,7 @@ def main(argv: list[str]) -> int:
     try:
         _plan(args)
     except ToolError as error:
-        note(f"spectre plan: {error}")
+        log(f"spectre plan: {error}")
         return 1
     except KeyboardInterrupt:
         return 130

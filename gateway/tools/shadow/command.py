@@ -22,7 +22,7 @@ from spectre.gateway.tools.shadow import answer_log
 from spectre.gateway.tools.shadow.answer_log import Entry
 from spectre.gateway.tools.shadow.run import Result, replay
 from spectre.gateway.tools.signals import run_until_signalled
-from spectre.gateway.tools.terminal import ToolError, note, printable
+from spectre.gateway.tools.terminal import ToolError, log, printable
 
 ANSWERS = 200
 MAX_SHOWN = 10  # bad lines
@@ -106,7 +106,7 @@ class _Losses:
         self.counts[skip.reason] += 1
         if str(skip) != skip.reason and self.shown < MAX_SHOWN:
             self.shown += 1
-            note(f"{self.log}:{number}: {skip}")
+            log(f"{self.log}:{number}: {skip}")
 
 
 def _draw(config: Config, most: int, losses: _Losses) -> dict[str, list[tuple[int, Entry]]]:
@@ -194,7 +194,7 @@ def _run(args: argparse.Namespace) -> int:
         _write([result.profile for result in results if result.profile], args.profile)
     for result in results:
         if result.problem:
-            note(f"spectre shadow: {result.target} with {result.tail}: {result.problem}")
+            log(f"spectre shadow: {result.target} with {result.tail}: {result.problem}")
     if signal:
         return 128 + signal
     if not any(result.findings.tokens or result.problem for result in results):
@@ -207,9 +207,9 @@ def main(argv: list[str]) -> int:
     try:
         return _run(args)
     except (ConfigError, ToolError) as error:
-        note(f"spectre shadow: {error}")
+        log(f"spectre shadow: {error}")
     except OSError as error:
-        note(f"spectre shadow: cannot write {error.filename}: {error.strerror}")
+        log(f"spectre shadow: cannot write {error.filename}: {error.strerror}")
     except KeyboardInterrupt:
         return 130
     return 1

@@ -18,7 +18,7 @@ from spectre.gateway.tools.check.answers.client import Client, Refused, Reply
 from spectre.gateway.tools.check.answers.drafter import Script, ScriptedDrafter
 from spectre.gateway.tools.check.diagnosis import Report
 from spectre.gateway.tools.stream import DRAFTS_OFF, KEY_VARIABLE, AnswerError
-from spectre.gateway.tools.terminal import ToolError, note
+from spectre.gateway.tools.terminal import ToolError, log
 
 ATTEMPTS = 3  # for a request that ends before a draft has reached the engine
 FEWEST_TOKENS = 4  # a shorter answer leaves no room for a draft
@@ -50,7 +50,7 @@ async def check_answers(server: Report, reference: Url | None) -> Report:
     if not (server.verifies and server.endpoint):
         report.faults.append("not tested: no draft can be verified until the fault above is fixed")
         return report
-    note(f"Testing the answers of {server.model} at {server.url}")
+    log(f"Testing the answers of {server.model} at {server.url}")
     try:
         await _run(server.endpoint, reference, report)
     except link.LinkError as error:
