@@ -15,52 +15,20 @@ from spectre.gateway.config.schema import (
     Model,
     Shutdown,
     Tls,
+    keys,
 )
 from spectre.gateway.config.tls import client_context, server_context
 from spectre.gateway.config.yaml_tree import Node
 
 MAX_FILE_BYTES = 1 << 20
 
-Parsers = dict[str, Callable[[str], Any]]
-
-TOP_VALUES: Parsers = {"listen": values.address, "status_listen": values.address}
-TOP_KEYS = (
-    *TOP_VALUES,
-    *("models", "default", "tls", "client_keys", "client_keys_file", "open_routes"),
-    *("limits", "shutdown"),
-)
-MODEL_VALUES: Parsers = {
-    "mode": values.mode,
-    "speculate": values.share,
-    "shadow": values.share,
-    "key": values.key,
-    "engine": values.engine,
-    "window": values.window,
-    "lend": values.lend,
-    "max_slowdown": values.slowdown,
-    "draft_steps": values.count,
-    "lookup": values.lookup,
-    "draft_length": values.count,
-}
-MODEL_LISTS: Parsers = {"urls": values.url, "drafters": values.name, "aliases": values.name}
-MODEL_KEYS = (*MODEL_LISTS, *MODEL_VALUES, "key_file", "ca_file", "tokenizer", "compression")
-COMPRESSION_VALUES: Parsers = {"method": values.method, "keep": values.kept_share}
-COMPRESSION_KEYS = (*COMPRESSION_VALUES, "model")
-TLS_KEYS = ("cert_file", "key_file")
-LIMITS: Parsers = {
-    "body": values.size,
-    "headers": values.size,
-    "requests": values.count,
-    "buffered": values.size,
-}
-SHUTDOWN: Parsers = {"delay": values.seconds, "drain": values.seconds}
 _HOMES = {
-    **dict.fromkeys(COMPRESSION_VALUES, "under a model's `compression`"),
-    **dict.fromkeys(TLS_KEYS, "under `tls`"),
-    **dict.fromkeys(LIMITS, "under `limits`"),
-    **dict.fromkeys(SHUTDOWN, "under `shutdown`"),
-    **dict.fromkeys(MODEL_KEYS, "under a model"),
-    **dict.fromkeys(TOP_KEYS, "at the top, not indented"),
+    **dict.fromkeys(("method", "keep"), "under a model's `compression`"),
+    **dict.fromkeys(keys(Tls), "under `tls`"),
+    **dict.fromkeys(keys(Limits), "under `limits`"),
+    **dict.fromkeys(keys(Shutdown), "under `shutdown`"),
+    **dict.fromkeys(keys(Model), "under a model"),
+    **dict.fromkeys(keys(Config), "at the top, not indented"),
 }
 
 
@@ -80,8 +48,14 @@ def load(path: Path, read: Callable[[Path], bytes] = read_file) -> Config:
     return _Reader(path.parent, read).config(yaml_tree.parse(str(path), read(path)))
 
 
-def _parsed(fields: dict[str, Node], parsers: Parsers) -> dict[str, Any]:
-    return {key: fields[key].value(parse) for key, parse in parsers.items() if key in fields}
+def _parsed(fields: dict[str, Node], section: type) -> dict[str, Any]:
+    """The section's own values. Its subsections and its files are left to the caller."""
+    settings: dict[str, Any] = {}
+    for name, key in keys(section).items():
+        if name in fields and not isinstance(key.kind, type) and not name.endswith("_file"):
+            node = fields[name]
+            settings[name] = node.value(key.kind) if key.shape == "one" else node.values(key.kind)
+    return settings
 
 
 def _known_model(node: Node, models: dict[str, Node]) -> str:
@@ -97,31 +71,31 @@ class _Reader:
         self._read = read
 
     def config(self, root: Node) -> Config:
-        fields = root.fields(TOP_KEYS, _HOMES)
+        fields = root.fields(keys(Config), _HOMES)
         models = fields["models"].fields() if "models" in fields else {}
         if not models:
             raise fields.get("models", root).error("needs `models`, with at least one model")
         names = dict.fromkeys(models, "a model")
-        settings = _parsed(fields, TOP_VALUES)
+        settings = _parsed(fields, Config)
         if node := fields.get("default"):
             settings["default"] = _known_model(node, models)
         if node := fields.get("tls"):
             settings["tls"] = self._tls(node)
-        if node := fields.get("open_routes"):
-            settings["open_routes"] = node.values(values.route)
         if node := fields.get("limits"):
-            limits = settings["limits"] = Limits(**_parsed(node.fields(LIMITS), LIMITS))
+            limits = settings["limits"] = Limits(**_parsed(node.fields(keys(Limits)), Limits))
             if limits.body > limits.buffered:
                 raise node.error(
                     f"`body` ({limits.body} bytes) is over `buffered` ({limits.buffered} bytes)"
                 )
         if node := fields.get("shutdown"):
-            settings["shutdown"] = Shutdown(**_parsed(node.fields(SHUTDOWN), SHUTDOWN))
-        config = Config(
-            models={name: self._model(name, models, names) for name in models},
-            client_keys=self._client_keys(fields),
-            **settings,
-        )
+            settings["shutdown"] = Shutdown(**_parsed(node.fields(keys(Shutdown)), Shutdown))
+        settings["models"] = {name: self._model(name, models, names) for name in models}
+        # An empty list is refused: a template that lost its keys must not open the gateway.
+        if (node := fields.get("client_keys")) and not settings["client_keys"]:
+            raise node.error("has no keys; leave it out to let the engines check clients")
+        if node := fields.get("client_keys_file"):
+            settings["client_keys"] = settings.get("client_keys", ()) + self._keys(node)
+        config = Config(**settings)
         if config.status_listen == config.listen:
             raise fields["status_listen"].error("is the same as `listen`; leave it out")
         return config
@@ -130,18 +104,17 @@ class _Reader:
         node = models[name]
         if not name or not name.isprintable():
             raise node.error("a model's name must be printable text")
-        fields = node.fields(MODEL_KEYS, _HOMES)
-        lists = {k: fields[k].values(parse) for k, parse in MODEL_LISTS.items() if k in fields}
-        if not lists.get("urls"):
+        fields = node.fields(keys(Model), _HOMES)
+        settings = _parsed(fields, Model)
+        if not settings.get("urls"):
             raise node.error("needs `urls`, as in `urls: http://127.0.0.1:30000`")
         for item in fields["drafters"].items() if "drafters" in fields else ():
             if _known_model(item, models) == name:
                 raise item.error("a model cannot draft for itself")
-        for alias in lists.get("aliases", ()):
+        for alias in settings.get("aliases", ()):
             if alias in names:
                 raise fields["aliases"].error(f"{alias!r} is already {names[alias]}")
             names[alias] = f"an alias of {name!r}"
-        settings: dict[str, Any] = lists | _parsed(fields, MODEL_VALUES)
         if file := fields.get("key_file"):
             if "key" in fields:
                 raise file.error("give `key` or `key_file`, not both")
@@ -156,13 +129,13 @@ class _Reader:
             settings["compression"] = self._compression(section)
         if settings.get("lookup") in ("on", "tenant") and settings.get("mode", "auto") != "auto":
             raise fields["lookup"].error("works only with `mode: auto`")
-        if settings.get("shadow") and not lists.get("drafters"):
+        if settings.get("shadow") and not settings.get("drafters"):
             raise fields["shadow"].error("needs `drafters`: the models to replay answers against")
         return Model(**settings)
 
     def _compression(self, node: Node) -> Compression:
-        fields = node.fields(COMPRESSION_KEYS, _HOMES)
-        settings = _parsed(fields, COMPRESSION_VALUES)
+        fields = node.fields(keys(Compression), _HOMES)
+        settings = _parsed(fields, Compression)
         if model := fields.get("model"):
             if settings.get("method") != "llmlingua":
                 raise model.error("only `method: llmlingua` uses a model")
@@ -181,15 +154,6 @@ class _Reader:
             raise node.error(f"{path} does not exist")
         return text
 
-    def _client_keys(self, fields: dict[str, Node]) -> tuple[str, ...]:
-        keys: tuple[str, ...] = ()
-        # An empty list is refused: a template that lost its keys must not open the gateway.
-        if (node := fields.get("client_keys")) and not (keys := node.values(values.key)):
-            raise node.error("has no keys; leave it out to let the engines check clients")
-        if node := fields.get("client_keys_file"):
-            keys += self._keys(node)
-        return keys
-
     def _file(self, node: Node) -> tuple[Path, bytes]:
         path = self._folder / os.path.expanduser(node.value(values.name))
         try:
@@ -199,16 +163,16 @@ class _Reader:
 
     def _keys(self, node: Node) -> tuple[str, ...]:
         path, data = self._file(node)
-        keys = []
+        found = []
         for number, line in enumerate(yaml_tree.decode(data).splitlines(), 1):
             if (line := line.strip()) and not line.startswith("#"):
                 try:
-                    keys.append(values.key(line))
+                    found.append(values.key(line))
                 except ValueError as error:
                     raise node.error(f"{path}:{number}: {error}") from None
-        if not keys:
+        if not found:
             raise node.error(f"{path} has no key")
-        return tuple(keys)
+        return tuple(found)
 
     def _authority(self, node: Node) -> str:
         path, data = self._file(node)
@@ -220,10 +184,10 @@ class _Reader:
         return text
 
     def _tls(self, node: Node) -> Tls:
-        fields = node.fields(TLS_KEYS)
-        if len(fields) < len(TLS_KEYS):
+        fields = node.fields(keys(Tls))
+        if len(fields) < len(keys(Tls)):
             raise node.error("needs both `cert_file` and `key_file`")
-        tls = Tls(*(self._file(fields[key])[0] for key in TLS_KEYS))
+        tls = Tls(*(self._file(fields[key])[0] for key in keys(Tls)))
         try:
             server_context(tls)
         except OSError as error:

@@ -4,17 +4,44 @@ import difflib
 import ipaddress
 import re
 from collections.abc import Iterable
-from typing import TypeVar, get_args
+from dataclasses import dataclass
+from typing import Literal, TypeVar, get_args
 from urllib.parse import urlsplit
 
-from spectre.gateway.config.schema import Address, EngineKind, Lend, LookUp, Method, Mode, Url
-
+Mode = Literal["auto", "hybrid", "ordinary", "parallel"]
+EngineKind = Literal["auto", "sglang", "vllm", "llama.cpp", "openai"]
+Method = Literal["auto", "none", "head_tail", "query", "llmlingua"]
+LookUp = Literal["auto", "on", "off", "tenant"]
+Lend = Literal["on", "drain", "off"]
 Word = TypeVar("Word", bound=str)
 
 _BYTES = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30}
 _SECONDS = {"": 1.0, "ms": 0.001, "s": 1.0, "m": 60.0, "min": 60.0, "h": 3600.0}
 _SWITCH = {"true": 1.0, "on": 1.0, "yes": 1.0, "false": 0.0, "off": 0.0, "no": 0.0}
 _NUMBER = r"([0-9]{1,15}(?:\.[0-9]*)?|\.[0-9]+)"
+
+
+@dataclass(frozen=True)
+class Address:
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+@dataclass(frozen=True)
+class Url:
+    scheme: str
+    address: Address
+    prefix: str = ""  # a path with no slash at its end
+
+    def __str__(self) -> str:
+        return f"{self.scheme}://{self.address}{self.prefix}"
+
+    @property
+    def host_header(self) -> str:
+        return str(self.address).removesuffix(":80" if self.scheme == "http" else ":443")
 
 
 def nearest(word: str, known: Iterable[str]) -> str:

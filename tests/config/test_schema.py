@@ -9,12 +9,14 @@ import yaml
 from jsonschema import Draft7Validator
 
 from spectre.gateway.cli import main
-from spectre.gateway.config import loader
+from spectre.gateway.config import json_schema
 from spectre.gateway.config.schema import ConfigError
 
 ROOT = Path(__file__).parents[2]
-SCHEMA = json.loads(files("spectre.gateway").joinpath("config.schema.json").read_text())
-TOP, MODEL = SCHEMA["properties"], SCHEMA["definitions"]["model"]["properties"]
+TEXT = files("spectre.gateway").joinpath("config.schema.json").read_text()
+SCHEMA = json.loads(TEXT)
+TOP = SCHEMA["properties"]
+MODEL = TOP["models"]["additionalProperties"]["properties"]
 valid = Draft7Validator(SCHEMA).is_valid
 
 
@@ -28,14 +30,9 @@ def config(place, value):
     return settings
 
 
-def test_the_schema_has_exactly_the_loaders_keys():
+def test_the_file_is_current():
     Draft7Validator.check_schema(SCHEMA)
-    assert set(TOP) == set(loader.TOP_KEYS)
-    assert set(MODEL) == set(loader.MODEL_KEYS)
-    assert set(TOP["tls"]["properties"]) == set(loader.TLS_KEYS)
-    assert set(TOP["limits"]["properties"]) == set(loader.LIMITS)
-    assert set(TOP["shutdown"]["properties"]) == set(loader.SHUTDOWN)
-    assert set(MODEL["compression"]["properties"]) == set(loader.COMPRESSION_KEYS)
+    assert json_schema.render() + "\n" == TEXT, json_schema.__doc__
 
 
 def test_the_schemas_defaults_are_the_loaders(load):

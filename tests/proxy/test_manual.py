@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from spectre.gateway.config import loader
+from spectre.gateway.config import loader, schema
 from spectre.gateway.proxy.routes import GENERATION
 from spectre.gateway.server import admin
 from spectre.gateway.server import command as serve
@@ -59,14 +59,14 @@ async def test_status(front):
 
 def test_config_keys_and_their_defaults():
     top, model = ({row[0]: row[1] for row in rows("config.md", t)} for t in ("Keys", "Of a model"))
-    nested = {"tls": loader.TLS_KEYS, "limits": loader.LIMITS}
-    nested["shutdown"] = loader.SHUTDOWN
+    nested = {"tls": schema.keys(schema.Tls), "limits": schema.keys(schema.Limits)}
+    nested["shutdown"] = schema.keys(schema.Shutdown)
     names = {f"{parent}.{key}" for parent, keys in nested.items() for key in keys}
-    assert set(top) == names | set(loader.TOP_KEYS) - set(nested)
+    assert set(top) == names | set(schema.keys(schema.Config)) - set(nested)
     model |= {row[0]: row[1] for row in rows("config.md", "Of a drafter")}
-    compression = {key: model.pop(f"compression.{key}") for key in loader.COMPRESSION_KEYS}
+    compression = {key: model.pop(f"compression.{key}") for key in schema.keys(schema.Compression)}
     model["compression"] = {key: value for key, value in compression.items() if value}
-    assert set(model) == set(loader.MODEL_KEYS)
+    assert set(model) == set(schema.keys(schema.Model))
 
     def load(settings):
         return loader.load(Path("spectre.yaml"), lambda _: json.dumps(settings).encode())
@@ -76,5 +76,5 @@ def test_config_keys_and_their_defaults():
         parent, _, key = name.rpartition(".")
         if default not in ("", "required"):
             (stated.setdefault(parent, {}) if parent else stated)[key] = default
-    assert len(stated["limits"]) == len(loader.LIMITS)
+    assert len(stated["limits"]) == len(schema.keys(schema.Limits))
     assert load(stated) == load({"models": {"m": {"urls": 1}}})
