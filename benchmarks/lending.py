@@ -5,7 +5,7 @@
 sweep: a native user keeps the tail busy through the gateway, under three policies. The baseline
 is stock SGLang beside the same user, who is then undisturbed. All four take turns, by prompt.
 bypass: our policy, with the user going straight to the tail.
-faults: see benchmarks/faults.py.
+faults: see benchmarks/harness/faults.py.
 """
 
 import argparse
@@ -14,10 +14,10 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks import faults, lending_plot, results, rig
-from benchmarks.results import milliseconds, number, percent
-from benchmarks.sides import TAILS, Gateway, Servers, Tail
-from benchmarks.speedup import short
+from benchmarks import lending_plot
+from benchmarks.harness import faults, results, rig
+from benchmarks.harness.results import milliseconds, number, percent
+from benchmarks.harness.sides import TAILS, Gateway, Servers, Tail
 from spectre.gateway.tools.bench import command as bench
 from spectre.gateway.tools.bench import prompts
 from spectre.gateway.tools.bench.mixed import LoadFigures, load_figures
@@ -52,18 +52,18 @@ class Point:
 @dataclass(frozen=True)
 class Policy:
     gateway: Gateway
-    notes: Path  # of benchmarks/observed.py
+    call_log: Path  # of benchmarks/harness/observed.py
 
     def calls(self, since: float) -> list[float]:
-        pairs = [map(float, line.split()) for line in self.notes.read_text().splitlines()]
+        pairs = [map(float, line.split()) for line in self.call_log.read_text().splitlines()]
         return [seconds for began, seconds in pairs if began >= since]
 
 
 async def start(servers: Servers, tail: Tail, name: str) -> Policy:
     settings, tag = POLICIES[name]
-    notes = servers.logs / f"{name}.calls"
-    command = [*PYTHON, str(Path(__file__).with_name("observed.py")), str(notes), tag]
-    return Policy(await servers.gateway(tail, drafter=settings, command=command), notes)
+    call_log = servers.logs / f"{name}.calls"
+    command = [*PYTHON, str(Path(__file__).parent / "harness/observed.py"), str(call_log), tag]
+    return Policy(await servers.gateway(tail, drafter=settings, command=command), call_log)
 
 
 async def measure_load(
@@ -145,7 +145,7 @@ async def lend(args: argparse.Namespace, held: rig.Rig, chosen: list[Prompt]) ->
 
 async def measure(args: argparse.Namespace, held: rig.Rig) -> None:
     if {"sweep", "bypass"} & set(args.parts):
-        chosen = short(prompts.choose(prompts.load(args.prompts), 1))[: args.count]
+        chosen = rig.short(prompts.choose(prompts.load(args.prompts), 1))[: args.count]
         await held.prefill(chosen)
         await lend(args, held, chosen)
     if "faults" in args.parts:
@@ -155,8 +155,8 @@ async def measure(args: argparse.Namespace, held: rig.Rig) -> None:
 def main() -> None:
     parser = rig.parser(__doc__)
     results.add_options(parser, max_tokens=48)
+    results.add_parts(parser, PARTS)
     add = parser.add_argument
-    add("parts", nargs="*", metavar="PART", help=f"{', '.join(PARTS)} (default: all)")
     add("--count", type=int, default=4, help="of short prompts, one from each group (default: 4)")
     add("--tail", choices=[name for name in TAILS if name != "gpt2"], default="sglang")
     add("--policies", nargs="+", choices=POLICIES, default=list(POLICIES))
@@ -165,11 +165,7 @@ def main() -> None:
     add("--repeats", type=int, default=3, help="of the first policy, at 25%% (default: 3)")
     add("--faults", nargs="+", choices=faults.FAULTS, default=list(faults.FAULTS))
     add("--fault-tokens", type=int, default=80, help="of an answer under a fault (default: 80)")
-    args = parser.parse_args()
-    if unknown := set(args.parts) - set(PARTS):
-        parser.error(f"no such part: {', '.join(sorted(unknown))}")
-    args.parts = args.parts or PARTS
-    rig.run(args, measure)
+    rig.run(parser.parse_args(), measure)
 
 
 if __name__ == "__main__":

@@ -18,22 +18,19 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-import yaml
-
-from benchmarks import results, rig
-from benchmarks.hosts import ADDRESSES, WIRES, Hosts
-from benchmarks.plain import PROMPTS, Asker, accepted, labelled
-from benchmarks.results import number, percent
-from benchmarks.sides import GATEWAY, Gateway, Tail
+from benchmarks.harness import results, rig
+from benchmarks.harness.hosts import ADDRESSES, WIRES, Hosts
+from benchmarks.harness.plain import PROMPTS, Asker, accepted, labelled
+from benchmarks.harness.results import number, percent
+from benchmarks.harness.sides import TAILS, Gateway, Tail
 from spectre.gateway.tools import stream
 from spectre.gateway.tools.bench.counters import Counters
 from spectre.gateway.tools.bench.figures import Figures, figures
 from spectre.gateway.tools.bench.trials import Trial
-from spectre.gateway.tools.demo import command as demo
-from spectre.gateway.tools.demo import llama_cpp, machine, models
+from spectre.gateway.tools.demo import machine
 from spectre.gateway.tools.demo.launch import Launch
-from spectre.gateway.tools.demo.servers import Server
-from spectre.gateway.tools.terminal import ToolError, note
+from spectre.gateway.tools.demo.servers import Server, serve_command, stop_all
+from spectre.gateway.tools.terminal import ToolError, log
 
 PARTS = ("delays", "partitions")
 GOAL_SECONDS, GIVE_UP_SECONDS = 5.0, 20.0
@@ -44,14 +41,8 @@ DELAY_COLUMNS = [
     *("Speed-up (worst to best prompt)", "Tokens a step", "The tail's tokens accepted", "Equal"),
 ]
 PARTITION_COLUMNS = [
-    *(
-        "Cut off",
-        "For s",
-        "A draft call succeeds after s",
-        "Drafting again after s",
-        "Healthy after s",
-    ),
-    *("The open answer's longest pause s", "Lost", "Equal"),
+    *("Cut off", "For s", "A draft call succeeds after s", "Drafting again after s"),
+    *("Healthy after s", "The open answer's longest pause s", "Lost", "Equal"),
 ]
 
 
@@ -104,28 +95,25 @@ class Partition:
 
 @contextlib.asynccontextmanager
 async def deploy(args: argparse.Namespace, held: rig.Rig) -> AsyncIterator[Site]:
-    model = models.find(demo.DRAFTER)
-    models.download(model)
     cores, port = (held.state.target_cores, held.state.other_cores), held.port + 1
-    drafter, gpu = {"drafter": llama_cpp.as_gguf(model)}, machine.free_gpu_memory()
+    drafter, gpu = {"drafter": TAILS["llama.cpp"].fetch()}, machine.free_gpu_memory()
     launch = FarLaunch(drafter, None, "auto", held.port, *cores, gpu, "llama.cpp")
     logs = Path(tempfile.mkdtemp(prefix="spectre-benchmark-"))
-    note(f"The logs of the tail and the gateway are in {logs}")
+    log(f"The logs of the tail and the gateway are in {logs}")
     config = launch.gateway_config()
     config["models"]["target"] |= {"urls": [f"http://{ADDRESSES['target']}:{port}"]}
     config["models"]["target"] |= dict(args.set)
-    (path := logs / "gateway.yaml").write_text(yaml.safe_dump(config, sort_keys=False))
+    command = serve_command(logs / "gateway.yaml", config)
     with contextlib.ExitStack() as stack:
         hosts = Hosts(stack)
         async with hosts.forward("target", port), hosts.client() as session:
             with hosts.inside("tail"):
-                stack.callback((tail := Tail(launch, logs)).stop)
+                tail = Tail(launch, launch.start_engine("drafter", logs))
+            stack.callback(stop_all, [tail.server])
             await rig.await_ready(session, launch.ready_url("drafter"), tail.server)
             with hosts.inside("gateway"):
-                words = [*GATEWAY, "serve", "--config", str(path)]
-                server = Server("gateway", words, {}, held.state.other_cores, logs)
-            there = rig.Rig(session, held.port, held.state)
-            gateway = Gateway(there, tail, server, launch.url("gateway"))
+                server = Server(command, logs / "gateway.log", cores=held.state.other_cores)
+            gateway = Gateway(session, tail, server, launch.url("gateway"))
             stack.callback(gateway.stop)
             await gateway.warm_up()
             asker = Asker(session, args.max_tokens)
@@ -181,8 +169,7 @@ async def await_growth(gateway: Gateway, count: Callable[[Counters], float]) -> 
 
 async def await_healthy(site: Site) -> None:
     while True:
-        async with site.asker.session.get(f"{site.gateway.endpoint.url}/spectre/status") as reply:
-            services = (await reply.json())["models"].values()
+        services = (await site.gateway.models()).values()
         if all(replica["healthy"] for service in services for replica in service["replicas"]):
             return
         await asyncio.sleep(POLL_SECONDS)
@@ -204,7 +191,7 @@ async def partition(site: Site, host: str, seconds: float, delay: float) -> Part
         except stream.AnswerError as error:
             if not cut.is_set():
                 raise
-            note(f"Lost: {error}")
+            log(f"Lost: {error}")
             found.lost += 1
             return await asyncio.sleep(POLL_SECONDS)
         found.answers += 1
@@ -292,18 +279,15 @@ async def measure(args: argparse.Namespace, held: rig.Rig) -> None:
 def main() -> None:
     parser = rig.parser(__doc__)
     results.add_options(parser, max_tokens=32)
+    results.add_parts(parser, PARTS)
     add = parser.add_argument
-    add("parts", nargs="*", metavar="PART", help=f"{', '.join(PARTS)} (default: both)")
     add("--delays", type=float, nargs="+", default=[1, 10, 50], metavar="MS", help="each way")
     add("--loss", type=float, default=2, metavar="PERCENT", help="each way (default: 2)")
     add("--partitions", type=float, nargs="+", default=[2, 14], metavar="SECONDS")
     add("--fault-delay", type=float, default=10, metavar="MS", help="with loss and partitions")
     args = parser.parse_args()
-    if unknown := set(args.parts) - set(PARTS):
-        parser.error(f"no such part: {', '.join(sorted(unknown))}")
     if args.prompts:
         parser.error("this benchmark has its own prompts")
-    args.parts = args.parts or PARTS
     rig.run(args, measure)
 
 

@@ -14,12 +14,13 @@ import time
 from pathlib import Path
 from typing import Any
 
-from benchmarks import results, rig, sides
+from benchmarks.harness import results, rig, sides
 from spectre.gateway.tools import stream
 from spectre.gateway.tools.bench import prompts
-from spectre.gateway.tools.bench.figures import divide
+from spectre.gateway.tools.bench.figures import decode_rate, divide
 from spectre.gateway.tools.demo import showcase
-from spectre.gateway.tools.terminal import ToolError, note
+from spectre.gateway.tools.demo.servers import GATEWAY
+from spectre.gateway.tools.terminal import ToolError, log
 
 TOLERANCE = 0.1
 REPLAY_SECONDS = 120
@@ -40,8 +41,7 @@ class ShadowGateway(sides.Gateway):
     async def until(self, condition: Any, seconds: float) -> dict[str, Any]:
         deadline = time.monotonic() + seconds
         while True:
-            async with self._session.get(f"{self.endpoint.url}/spectre/status") as response:
-                pair = (await response.json())["models"]["target"]["shadow"][0]
+            pair = (await self.models())["target"]["shadow"][0]
             if condition(pair):
                 return pair
             if time.monotonic() > deadline:
@@ -49,29 +49,17 @@ class ShadowGateway(sides.Gateway):
             await asyncio.sleep(sides.POLL_SECONDS)
 
 
-async def _shadow_gateway(servers: sides.Servers, tail: sides.Tail) -> ShadowGateway:
-    drafting, sides.Gateway = sides.Gateway, ShadowGateway  # which waits for no link
-    try:
-        return await servers.gateway(tail, {"shadow": "100%"})
-    finally:
-        sides.Gateway = drafting
-
-
-def _rate(answers: list[stream.Answer]) -> float | None:
-    return divide(sum(a.decode_tokens for a in answers), sum(a.decode_seconds for a in answers))
-
-
 async def _offline(
-    engines: rig.Rig, tail: sides.Tail, log: Path, step_ms: dict[str, float]
+    engines: rig.Rig, tail: sides.Tail, answer_log: Path, step_ms: dict[str, float]
 ) -> dict[str, Any]:
     steps = ",".join(f"{rows}={ms}" for rows, ms in step_ms.items())
     flags = ["--target", engines.stock.url, "--drafter", tail.endpoint.url, "--step-ms", steps]
     tool = await asyncio.create_subprocess_exec(
-        *sides.GATEWAY, "shadow", *flags, "--profile", log.parent, log
+        *GATEWAY, "shadow", *flags, "--profile", answer_log.parent, answer_log
     )
     if await tool.wait():
         raise ToolError("`spectre shadow` failed")
-    return json.loads((log.parent / "target--drafter.json").read_text())
+    return json.loads((answer_log.parent / "target--drafter.json").read_text())
 
 
 async def measure(args: argparse.Namespace, engines: rig.Rig) -> None:
@@ -79,36 +67,35 @@ async def measure(args: argparse.Namespace, engines: rig.Rig) -> None:
     chosen = prompts.choose(short, None)[: args.count]
 
     async def ask(gateway: sides.Gateway, prompt: prompts.Prompt) -> stream.Answer:
-        body = rig.BODY | {"messages": prompt.messages, "max_tokens": args.max_tokens}
-        return await stream.ask(engines.session, gateway.endpoint, body | {"cache_salt": rig.SALT})
+        body = rig.body(prompt.messages, args.max_tokens)
+        return await stream.ask(engines.session, gateway.endpoint, body)
 
     with sides.Servers(engines, args.set) as servers:
         (tail,) = await servers.tails(sides.TAILS[args.tail])
-        note("Shadow mode")
-        shadow, plain = await _shadow_gateway(servers, tail), []
-        for prompt in chosen:
-            plain.append(await ask(shadow, prompt))
+        log("Shadow mode")
+        shadow = await servers.gateway(tail, {"shadow": "100%"}, kind=ShadowGateway)
+        plain = [await ask(shadow, prompt) for prompt in chosen]
         await shadow.replayed(1 + len(chosen))
         pair = await shadow.until(lambda pair: pair["predicted_speed_up"], FORECAST_SECONDS)
         shadow.stop()
 
         real = {}
         for mode in args.modes:
-            note(f"Real drafts, mode {mode}")
+            log(f"Real drafts, mode {mode}")
             gateway = await servers.gateway(tail, {"mode": mode})
             answers = [await ask(gateway, prompt) for prompt in chosen]
             real[mode] = {
                 "acceptance": (await gateway.speculation())["estimates"]["acceptance"],
-                "speed_up": divide(_rate(answers), _rate(plain)),
+                "speed_up": divide(decode_rate(answers), decode_rate(plain)),
             }
             gateway.stop()
 
-        log = servers.logs / "answers.jsonl"
-        with log.open("w") as file:
+        answer_log = servers.logs / "answers.jsonl"
+        with answer_log.open("w") as file:
             for prompt, answer in zip(chosen, plain, strict=True):
                 said = {"role": "assistant", "content": answer.text}
                 print(json.dumps({"messages": [*prompt.messages, said]}), file=file)
-        offline = await _offline(engines, tail, log, pair["profile"]["step_ms"])
+        offline = await _offline(engines, tail, answer_log, pair["profile"]["step_ms"])
 
     title = f"{engines.state.target} with {args.tail}: {pair['tokens']} tokens"
     results.head(title, ["", "acceptance", "shadow's error", "speed-up"])

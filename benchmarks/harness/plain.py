@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import aiohttp
 
-from benchmarks import rig
+from benchmarks.harness import rig
 from spectre.gateway.engines.endpoint import Endpoint
 from spectre.gateway.tools import stream
 from spectre.gateway.tools.bench import counters
@@ -33,8 +33,7 @@ class Asker:
         drafts: bool,
         show: Callable[[str], None] | None = None,
     ) -> stream.Answer:
-        body = rig.BODY | {"messages": prompt.messages, "max_tokens": self.tokens}
-        body["cache_salt"] = rig.SALT
+        body = rig.body(prompt.messages, self.tokens)
         answer = await stream.ask(self.session, server, body, drafts=drafts, show=show)
         if not drafts:
             self.plain.setdefault(prompt.place, answer.text)
