@@ -1,7 +1,8 @@
 /* Numbers as 16-bit integers, with one scale for each block of BLOCK inputs.
  * A block of weights gets a norm below 2^16 and a block of activations one below 2^15, so by
  * Cauchy-Schwarz no sum of their products leaves an int32. Rounding adds at most sqrt(BLOCK) / 2
- * to a norm, and the limits leave room for that. */
+ * to a norm, and the limits leave room for that.
+ * Weights below about a twentieth of their block's root mean square are rounded. */
 #include "vectors.h"
 
 #define BLOCK 256

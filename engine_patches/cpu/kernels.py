@@ -1,4 +1,8 @@
-"""Compiles the C kernels for this processor, once, and calls them."""
+"""Compiles the C kernels for this processor, once, and calls them.
+
+Every sum runs in an order that does not depend on the other rows, so a token's logits have the same
+bits at any verify width and batch size. No kernel uses bf16 instructions, which many CPUs lack.
+"""
 
 import ctypes
 import functools

@@ -1,6 +1,7 @@
 """Puts torch functions in the place of the Triton kernels that a loaded model would launch.
 
 Only the kernels are replaced. SGLang's back ends, pools and commit of verified states stay in use.
+There are none for Mamba-2, Kimi's delta attention, sparse attention (DSA) or ReplaySSM.
 """
 
 import functools

@@ -21,6 +21,9 @@ def verify(
     A draw is the argmax of logit / temperature + Gumbel noise, and the noise depends on the seed,
     the position and the token id alone. NaN counts as -inf, and so does a logit below its row's
     floor. Ties go to the lowest id, so a row with nothing to draw gives 0.
+
+    A sequence that does not fit the logits or the width raises ValueError on a CPU. On a GPU, where
+    checking would synchronise, it gets a count of 0.
     """
     logits = without_padding(logits, vocab_size)
     check_vectors(len(logits), logits.device, tokens=batch.tokens, floors=floors)

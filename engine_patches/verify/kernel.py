@@ -1,4 +1,10 @@
-"""Launching the Triton kernels. Nothing here reads a device's memory, so a CUDA graph holds it."""
+"""Launching the Triton kernels. Nothing here reads a device's memory, so a CUDA graph holds it.
+
+Call `verify` once before capturing: the first call for a dtype compiles the kernels.
+
+Tensor-parallel ranks each verify the gathered logits, and exchange no results. On cards of one kind
+they agree, because the kernels use no atomics and no generator state, and add in a fixed order.
+"""
 
 import functools
 

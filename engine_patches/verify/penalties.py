@@ -74,6 +74,7 @@ class TokenCounts:
 
         frequency, presence, repetition = batch.settings[:, :, None, None]
         rows, present = layout.grid()[batch.sequences][:, :, None], counts > 0
+        # Subtract, then scale: SGLang's order with the overlap scheduler. Without it, that varies.
         values = logits[rows, ids] - (counts * frequency + present * presence)
         scaled = torch.where(values < 0, values * repetition, values / repetition)
         logits[rows, ids] = torch.where(present, scaled, values).to(logits.dtype)
