@@ -3,7 +3,7 @@
     python -m benchmarks.drafter_plugin [--url URL | --tiny]
 
 The engine has one core. The sides take turns call by call, on equal contexts with their own KV.
-docs/drafter-plugin.md has the method and the results.
+docs/benchmarks.md has the method and the results.
 """
 
 import argparse

@@ -4,7 +4,7 @@
 
 delays: the speed-up over `x-spectre: off` on the same path, which takes turns with it by prompt.
 partitions: one wire is cut in mid-answer; how soon after it heals the tail's drafts count again.
-It fails if an answer is lost or changed, or a recovery takes over 5 s. See docs/network.md.
+It fails if an answer is lost or changed, or a recovery takes over 5 s. See docs/benchmarks.md.
 """
 
 import argparse

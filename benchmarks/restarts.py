@@ -5,7 +5,7 @@
 Two clients keep the target busy, and a native user the tail. Each request goes to a gateway that
 is ready, and none is tried twice. Every spell holds one restart; spells with drafts and with
 `x-spectre: off` take turns. It fails if a request is lost, an answer changes, or the native user
-loses more than the budget. See docs/network.md.
+loses more than the budget. See docs/benchmarks.md.
 """
 
 import argparse

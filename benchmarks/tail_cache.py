@@ -3,7 +3,7 @@
     python -m benchmarks.tail_cache
 
 They are the engine's own counts, which depend on its cache and not on the weights or the machine,
-so the models are tiny. docs/drafter-plugin.md has the method and the results.
+so the models are tiny. docs/benchmarks.md has the method and the results.
 """
 
 import asyncio

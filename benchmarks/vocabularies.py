@@ -2,7 +2,7 @@
 
     python -m benchmarks.vocabularies --target URL --tail URL [--answers FILE] [WAY ...]
 
-Nothing is timed, so the machine need not be quiet. docs/vocabularies.md has the results.
+Nothing is timed, so the machine need not be quiet. docs/benchmarks.md has the results.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""Everything that crosses a tail's draft route. docs/drafter-plugin.md is the prose version.
+"""Everything that crosses a tail's draft route. docs/protocol.md is the prose version.
 
 One JSON POST is one call. Unknown fields are ignored, so a release may add fields that have
 defaults. A position counts all of a stream's context: its first token is at position 0.

@@ -1,1 +1,1 @@
-"""All checks and measurements that need a GPU. docs/gpu.md has the method."""
+"""All checks and measurements that need a GPU. docs/benchmarks.md has the method."""

@@ -16,7 +16,7 @@ from benchmarks.gpu import host
 
 MAX_BYTES = 40_000_000
 HERE = Path(__file__).parent
-# What SGLang and the gateway import beyond the host's packages, which docs/gpu.md lists.
+# What SGLang and the gateway import beyond the host's packages, listed in docs/benchmarks.md.
 WHEELS = (HERE / "wheels.txt").read_text().split()
 PLATFORM = "x86_64-manylinux_2_28"
 CACHES = ("__pycache__", "*.pyc")

@@ -1,7 +1,7 @@
 """One target and one tail in figures: what `bench` and shadow mode write, and `plan` reads.
 
 Users keep these files. A release may add fields that have defaults; anything else needs a new
-FORMAT, and a way to read the old one. docs/plan.md describes the fields.
+FORMAT, and a way to read the old one. docs/tools.md describes the fields.
 """
 
 from bisect import bisect_left

@@ -1,4 +1,4 @@
-"""Why a sequence has no drafts. docs/speculation.md explains each reason."""
+"""Why a sequence has no drafts. docs/monitoring.md explains each reason."""
 
 from collections.abc import Mapping
 from typing import Literal

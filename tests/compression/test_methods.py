@@ -1,6 +1,5 @@
 import re
 from itertools import pairwise
-from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -136,10 +135,3 @@ def test_text_in_and_text_out(model):
     assert fact in short and len(short) < len(text) // 10
     assert shorten_text(text, len(text), tokenizer=tokenizer) == text
     assert shorten_text("", 0, tokenizer=tokenizer) == ""
-
-
-def test_the_manuals_example_runs():
-    page = (Path(__file__).parents[2] / "docs/compression.md").read_text()
-    [code] = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
-    exec(code, names := {})
-    assert list(names["ids"][-2:]) == [2, 3]

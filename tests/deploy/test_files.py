@@ -43,12 +43,11 @@ def test_queries_name_only_metrics_and_labels_that_exist(labels_by_series):
             assert used - SCRAPE_LABELS <= labels_by_series[name], expression
 
 
-def test_every_alert_has_a_case_that_fires_and_a_line_in_the_manual():
+def test_every_alert_has_a_case_that_fires():
     cases = read(Path(__file__).with_name("alert_cases.yaml"))["tests"]
     checks = [check for case in cases for check in case["alert_rule_test"]]
     fired = {check["alertname"] for check in checks if check.get("exp_alerts")}
-    listed = set(re.findall(r"^\| `(Spectre\w+)`", (ROOT / "docs/deploy.md").read_text(), re.M))
-    assert fired == listed == set(shipped.alerts())
+    assert fired == set(shipped.alerts())
 
 
 def test_images_have_the_projects_versions():

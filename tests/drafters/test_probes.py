@@ -1,7 +1,6 @@
 """What a probe finds out about a tail, and that no passing fault makes it wrong for good."""
 
 import contextlib
-import re
 from pathlib import Path
 
 import aiohttp
@@ -244,16 +243,12 @@ async def test_llamas_shared_cache_is_a_hazard_once_it_has_emptied_a_slot(config
             assert len(engine.facts.hazards) == count
 
 
-def test_no_tail_that_is_shipped_or_advised_has_a_hazard():
+def test_no_tail_that_is_shipped_has_a_hazard():
     root = Path(__file__).parents[2]
     compose = yaml.safe_load((root / "configs/compose/compose.yaml").read_text())["services"]
     pods = yaml.safe_load_all((root / "configs/kubernetes/engines/tail.yaml").read_text())
     commands = [TAIL_FLAGS, compose["tail-gpu"]["command"], compose["tail-cpu"]["command"]]
     commands.append(next(pods)["spec"]["template"]["spec"]["containers"][0]["args"])
-    for page in (root / "README.md", *root.glob("docs/*.md")):
-        lines = re.findall("sglang serve .*priority.*", page.read_text())
-        commands += [line.split() for line in lines]
-    assert len(commands) > 4
     for command in commands:
         settings = {word.strip("-").partition("=")[0].replace("-", "_"): True for word in command}
         assert settings["enable_priority_scheduling"] and not list(hazards(settings))

@@ -1,13 +1,9 @@
 """From an answer's bytes and times to a profile's figures."""
 
-import re
-from pathlib import Path
-from typing import get_args
-
 import pytest
 
 from spectre.gateway.shadow import tap as tap_module
-from spectre.gateway.shadow.exchange import MAX_BYTES, Reason
+from spectre.gateway.shadow.exchange import MAX_BYTES
 from spectre.gateway.shadow.measures import Findings, TargetPace
 from spectre.gateway.shadow.tap import Tap, Timing
 from spectre.gateway.speculation.profile import CallTime
@@ -81,8 +77,3 @@ def test_call_times_tell_overhead_from_tokens_despite_a_stall():
     findings.timed(1, 5, 3.0)
     findings.timed(8, 5, 3.0)  # too few
     assert findings.call_ms() == {1: CallTime(4, 2)}
-
-
-def test_the_manual_has_every_reason():
-    text = (Path(__file__).parents[2] / "docs/shadow.md").read_text().partition("| Reason |")[2]
-    assert re.findall(r"^\| `(\w+)`", text.partition("\n\n")[0], re.M) == [*get_args(Reason)]

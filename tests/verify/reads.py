@@ -1,6 +1,6 @@
 """Count how often find_floors reads a row, under Triton's interpreter.
 
-`TRITON_INTERPRET=1 python -m tests.verify.reads` prints the table in docs/kernel.md.
+`TRITON_INTERPRET=1 python -m tests.verify.reads` prints the counts in docs/benchmarks.md.
 """
 
 import contextlib
