@@ -1,4 +1,4 @@
-"""Simulated: the real core on recorded answers, with stated step and draft times.
+"""Simulated: the real controller on recorded answers, with stated step and draft times.
 
     python -m benchmarks.replay traces.json [--steps MS ...] [--call MS MS] [--streams N ...]
 
@@ -14,15 +14,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarks.harness import results
-from tests.speculation.world import NONSENSE, World
+from tests.speculation.world import NONSENSE, Script, World
 
 
-class Trace:
-    """A script for `World`."""
-
+class Trace(Script):
     def __init__(self, recorded):
         self.group, self.prompt = recorded["group"], recorded["prompt"]
-        self.answer = recorded["answer"]
+        self.tokens = recorded["answer"]
         self.tail = [[(token, math.exp(p)) for token, p in top] for top in recorded["tail"]]
 
     def choices(self, at, lost):
@@ -39,7 +37,7 @@ class Machine:
     steps: dict[int, float]  # ms by rows
     overhead: float  # ms for a draft call
     token: float  # and for each of its tokens
-    crowd: float  # what each further sequence adds to a call
+    per_sequence: float  # what each further sequence adds to a call
     widths: tuple[int, ...] = tuple(range(1, 9))
 
     def step(self, rows):
@@ -57,25 +55,27 @@ class Machine:
 GPU = Machine("GPU", {1: 22, 64: 25, 192: 30, 1024: 120}, 3, 2.5, 0.004, (1, 3, 5, 8))
 
 
-def replay(traces, machine, streams=1, mode="auto", confides=True, runners_up=True, **settings):
+def replay(traces, machine, streams=1, mode="auto", runners_up=True, **settings):
     """The speed-up in all and by group, after one pass in which the estimates are learned."""
-    costs = {"step": machine.step, "call": machine.call, "crowd": machine.crowd}
+    costs = {"step": machine.step, "call": machine.call, "per_sequence": machine.per_sequence}
     world = World(mode, **costs, widths=machine.widths, **settings)
-    world.confides, world.names_runners_up = confides, runners_up
+    Trace.names_runners_up = runners_up
     cycle = traces * -(-streams // len(traces))
     waves = [cycle[at : at + streams] for at in range(0, len(cycle) - streams + 1, streams)]
     for wave in waves[-1:] if streams > 1 else waves[-3:]:
         world.run(wave)
     world.spent.clear()
+    tail_seconds = sum(tail.drafting_seconds for tail in world.tails.values())
     plain, drafted, tokens = {}, {}, 0
     for wave in waves:
         made, seconds = world.run(wave)
-        lengths = [len(trace.answer) for trace in wave]
+        lengths = [len(trace.tokens) for trace in wave]
         batches = [sum(length > at for length in lengths) for at in range(1, max(lengths))]
         for group in ("all", wave[0].group):
             plain[group] = plain.get(group, 0) + sum(n * machine.step(n) for n in batches)
             drafted[group] = drafted.get(group, 0) + seconds
         tokens += made
+    world.spent["tail"] = sum(t.drafting_seconds for t in world.tails.values()) - tail_seconds
     return {group: plain[group] / drafted[group] for group in plain}, world.spent, tokens
 
 
@@ -90,7 +90,7 @@ def ladder(traces, machine, streams):
     ]
     best, length = max(fixed, key=lambda each: each[0][0]["all"])
     rungs = {
-        "length, wait and drafting ahead chosen": {"confides": False, "lookup": False},
+        "length, wait and drafting ahead chosen": {"confidences": False, "lookup": False},
         "and the drafter's confidence": {"runners_up": False, "lookup": False},
         "and lookup": {"runners_up": False},
         "and drafts for the likeliest rollbacks": {},
@@ -100,7 +100,10 @@ def ladder(traces, machine, streams):
     rows |= {name: replay(traces, machine, streams, **rung) for name, rung in rungs.items()}
     for name, (gains, spent, tokens) in rows.items():
         rounds, worst = spent["rounds"], f"{min(gains.values()):.2f}x" if streams == 1 else ""
-        figures = [f"{tokens / spent['steps']:.2f}", f"{spent['rows'] / spent['steps']:.1f}"]
+        figures = [
+            f"{tokens / spent['sequences']:.2f}",
+            f"{spent['rows'] / spent['sequences']:.1f}",
+        ]
         times = [f"{1000 * spent[part] / rounds:.0f}" for part in ("wait", "tail")]
         results.row([name, f"{gains['all']:.2f}x", worst, *figures, *times])
 
@@ -115,7 +118,7 @@ def main():
     add("--gpu-streams", nargs="*", type=int, default=[1, 32])
     args = parser.parse_args()
     traces = [Trace(each) for each in json.loads(args.traces.read_text())]
-    cpu = Machine("CPU", dict(enumerate(args.steps, 1)), *args.call, crowd=0.3)
+    cpu = Machine("CPU", dict(enumerate(args.steps, 1)), *args.call, per_sequence=0.3)
     for machine, counts in ((cpu, args.streams), (GPU, args.gpu_streams)):
         for streams in counts:
             ladder(traces, machine, streams)

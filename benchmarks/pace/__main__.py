@@ -1,39 +1,35 @@
-"""Whether one gateway core keeps up with a GPU: a real gateway between scripted engines.
+"""Simulated: a real gateway on one core, between scripted engines at a GPU's pace on another.
 
-    python -m benchmarks.pace [--streams 128] [--step 25] [--workers 1] [--tails stock plugin]
+    python -m benchmarks.pace [LOAD ...] [--repeats 5] [--against CHECKOUT] [--stock-tail]
 
-The gateway has the first cores, one for each worker, and the engines and the clients have the
-last. docs/benchmarks.md has the method and the results.
+docs/benchmarks.md has the method and the results.
 """
 
 import argparse
 import asyncio
-import contextlib
 import gc
 import logging
 import os
-import statistics
-import subprocess
-import sys
 import tempfile
-import time
 from pathlib import Path
 
-import psutil
 import uvloop
-import yaml
 from aiohttp import web
 
-from benchmarks.harness import results
-from benchmarks.harness.servers import free_port
-from benchmarks.pace.engines import Pair
+from benchmarks.harness import checkouts, results
+from benchmarks.harness.servers import LocalServer, cpu_seconds, free_port, until_async
+from benchmarks.pace.engines import Engines
+from benchmarks.pace.loads import LOADS
+from spectre.gateway.tools.demo.servers import serve_command
 
 BODY = b'{"model":"target","stream":true,"messages":[{"role":"user","content":"%b"}]}'
-BODY %= b"word " * 3200
+BODY %= b"word " * 1600
 REQUEST = b"POST /v1/chat/completions HTTP/1.1\r\nHost: pace\r\nContent-Type: application/json\r\n"
 REQUEST += b"Content-Length: %d\r\n\r\n%b" % (len(BODY), BODY)
-COLUMNS = ["Tail", "Workers", "Streams", "Rounds", "Added ms: median", "p99", "To the tail, p99"]
-COLUMNS += ["And back, p99", "On time", "Tokens a step", "CPU µs a stream and round", "Busy"]
+ARRIVAL_SECONDS = 2  # over which the streams begin
+COLUMNS = ["Load", "Side", "Speed-up", "Ideal", "Share", "Acceptance length", "Wait ms"]
+COLUMNS += ["CPU µs a sequence and round"]
+CORES = sorted(os.sched_getaffinity(0))
 
 
 class Client(asyncio.Protocol):
@@ -48,119 +44,81 @@ class Client(asyncio.Protocol):
             self.transport.write(REQUEST)
 
 
-@contextlib.contextmanager
-def gateway(args, workers, target, tail, port):
-    models = {
-        "target": {"urls": [target], "drafters": ["tail"], "compression": {"method": "none"}},
-        "tail": {"urls": [tail]},
-    }
-    models["target"]["mode"] = args.mode
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "gateway.yaml")
-        path.write_text(yaml.safe_dump({"listen": f"127.0.0.1:{port}", "models": models}))
-        command = [sys.executable, "-P", "-m", "spectre.gateway", "serve", "--config", str(path)]
-        with Path(folder, "log").open("w+") as log:
-            server = psutil.Popen(
-                [*command, "--workers", str(workers)],
-                stdout=subprocess.DEVNULL,
-                stderr=log,
-                preexec_fn=lambda: os.sched_setaffinity(0, CORES[: min(workers, len(CORES) - 1)]),
-            )
-            try:
-                yield server
-            except BaseException:
-                print(Path(log.name).read_text()[-2000:], file=sys.stderr)
-                raise
-            finally:
-                for process in (*server.children(recursive=True), server):
-                    process.kill()
-                server.wait()
+def gateway(args, folder, checkout, target, tail):
+    settings = {"drafters": ["tail"], "compression": {"method": "none"}, "mode": args.mode}
+    models = {"target": {"urls": [target], **settings}, "tail": {"urls": [tail]}}
+    port = free_port()
+    command = serve_command(folder / "gateway.yaml", {"listen": port, "models": models})
+    environment = checkouts.environment(folder, checkout)
+    return LocalServer(command, port, folder / "gateway.log", environment, CORES[:1])
 
 
-async def measure(args, tail, workers, streams):
-    call = [ms / 1000 for ms in args.call]
-    pair = Pair(args.step / 1000, call, args.context, args.tokens, tail == "plugin")
-    runner = web.AppRunner(
-        pair.application(), access_log=None, handler_cancellation=True, shutdown_timeout=0.1
-    )
+async def measure(args, load, folder, checkout):
+    """Returns the target's sums over the measured time, and the gateway's CPU seconds in it."""
+    engines = Engines(load, args.context, args.tokens, plugin=not args.stock_tail)
+    options = {"access_log": None, "handler_cancellation": True, "shutdown_timeout": 0.1}
+    runner = web.AppRunner(engines.application(), **options)
     await runner.setup()
-    *engines, port = (free_port() for _ in range(3))
-    for each in engines:
-        await web.TCPSite(runner, "127.0.0.1", each, backlog=4096).start()
+    ports = free_port(), free_port()
+    for port in ports:
+        await web.TCPSite(runner, "127.0.0.1", port, backlog=4096).start()
     loop, clients = asyncio.get_running_loop(), []
-    with gateway(args, workers, *(f"http://127.0.0.1:{each}" for each in engines), port) as server:
-        async with asyncio.timeout(60):
-            while pair.links < workers:
-                await asyncio.sleep(0.1)
-        await asyncio.sleep(2)
-        for _ in range(streams):
-            clients.append((await loop.create_connection(Client, "127.0.0.1", port))[0])
-            await asyncio.sleep(2 / streams)
+    with gateway(args, folder, checkout, *(f"http://127.0.0.1:{p}" for p in ports)) as server:
+        await until_async(lambda: engines.links)
+        await asyncio.sleep(2)  # for the tail's probe
+        for _ in range(load.streams):
+            clients.append((await loop.create_connection(Client, "127.0.0.1", server.port))[0])
+            await asyncio.sleep(ARRIVAL_SECONDS / load.streams)
         await asyncio.sleep(args.warm_up)
-        gc.collect()
         gc.disable()  # of the scripts: their pauses would count against the gateway
-        processes = [server, *server.children(recursive=True)]
-        pair.rounds.clear()
-        pair.committed = pair.stepped = 0
-        began, before = time.monotonic(), cpu_seconds(processes)
+        processes = server.family()
+        engines.spent.clear()
+        before = cpu_seconds(processes)
         await asyncio.sleep(args.seconds)
-        used, seconds = cpu_seconds(processes) - before, time.monotonic() - began
-        show([tail, workers, streams], pair, used, seconds)
+        measured = engines.spent.copy(), cpu_seconds(processes) - before
         gc.enable()
         for client in clients:
             client.abort()
     await runner.cleanup()
+    return measured
 
 
-def cpu_seconds(processes):
-    return sum(sum(process.cpu_times()[:2]) for process in processes)
+def figures(load, spent, cpu):
+    speed_up = spent["tokens"] / spent["plain_tokens"]
+    return [
+        f"{speed_up:.2f}x",
+        f"{load.ideal():.2f}x",
+        f"{speed_up / load.ideal():.1%}",
+        f"{spent['tokens'] / spent['sequences']:.2f}",
+        f"{1000 * spent['wait'] / spent['rounds']:.1f}",
+        f"{1e6 * cpu / spent['sequences']:.0f}",
+    ]
 
 
-def show(cells, pair, used, seconds):
-    rounds = [each for each in pair.rounds if each.deadline]
-    whole = [each for each in rounds if each.drafted]
-    if len(whole) < 2:
-        return results.row([*cells, len(rounds), "**it did not draft**"])
-    out = [1000 * (each.called - each.verdict) for each in whole]
-    back = [1000 * (each.drafted - each.replied) for each in whole]
-    added = list(map(sum, zip(out, back, strict=True)))
-    on_time = sum(each.drafted <= each.deadline for each in whole) / len(rounds)
-    times = (
-        statistics.median(added),
-        *(statistics.quantiles(t, n=100)[-1] for t in (added, out, back)),
-    )
-    figures = [f"{on_time:.1%}", f"{pair.committed / pair.stepped:.2f}"]
-    figures += [f"{1e6 * used / pair.stepped:.0f}", results.percent(used / seconds)]
-    results.row([*cells, len(rounds), *(f"{ms:.1f}" for ms in times), *figures])
-
-
-async def run(args):
-    os.sched_setaffinity(0, CORES[-1:])
-    results.head(f"{args.step:g} ms steps, {args.context} tokens of context (scripted)", COLUMNS)
-    for _ in range(args.repeats):
-        for workers in args.workers:
-            for streams in args.streams:
-                for tail in args.tails:
-                    await measure(args, tail, workers, streams * workers)
-
-
-CORES = sorted(os.sched_getaffinity(0))
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    results.add_parts(parser, list(LOADS))
     add = parser.add_argument
-    add("--tails", nargs="+", choices=["stock", "plugin"], default=["stock", "plugin"])
-    add("--streams", nargs="+", type=int, default=[128], help="for each worker")
-    add("--workers", nargs="+", type=int, default=[1])
-    add("--step", type=float, default=25, metavar="MS")
-    add("--call", nargs=2, type=float, default=[2, 2], metavar="MS", help="overhead, each token")
-    add("--context", type=int, default=4000)
+    add("--against", type=Path, metavar="CHECKOUT")
+    add("--stock-tail", action="store_true", help="with no drafter plugin, and no confidences")
+    add("--context", type=int, default=2000)
     add("--tokens", type=int, default=1000, help="in each answer")
     add("--mode", default="auto")
-    add("--warm-up", type=float, default=4, metavar="SECONDS")
-    add("--seconds", type=float, default=20)
+    add("--warm-up", type=float, default=3, metavar="SECONDS")
+    add("--seconds", type=float, default=15)
     add("--repeats", type=int, default=1)
+    args = parser.parse_args()
     if len(CORES) < 2:
         parser.error("it needs two cores")
     logging.getLogger("aiohttp.server").disabled = True  # of the connections cut at the end
-    uvloop.run(run(parser.parse_args()))
+    os.sched_setaffinity(0, CORES[-1:])
+    results.head("At a GPU's pace (simulated)", COLUMNS)
+    for name in args.parts:
+        for side, checkout in [*checkouts.sides(args.against).items()] * args.repeats:
+            with tempfile.TemporaryDirectory() as folder:
+                measured = uvloop.run(measure(args, LOADS[name], Path(folder), checkout))
+            results.row([name, side, *figures(LOADS[name], *measured)])
+
+
+if __name__ == "__main__":
+    main()

@@ -1,48 +1,49 @@
-"""A scripted target and tail at a GPU's pace, which time the gateway between them."""
+"""A scripted target and tail in real time, on one server."""
 
 import asyncio
 import itertools
 import random
 import time
-from collections import deque
-from dataclasses import dataclass, field
+from collections import Counter
 
 import msgspec
 from aiohttp import web
 
+from benchmarks.pace.loads import ACCEPTANCE, SECOND_CHOICE, WIDTHS
 from spectre.engine_patches import draft_protocol, protocol
 from spectre.gateway.simulation.answers import VOCAB_SIZE, WRONG
 from spectre.gateway.simulation.engine import Engine
 from tests.drafters.tail import refusal_of_bias
 
-WIDTHS = (1, 3, 5, 8)
-ACCEPTANCE = 0.76
-PREFILL_SECONDS = 0.2  # from a request's arrival to its first step; it holds up no other here
+PREFILL_SECONDS = 0.2  # from a request's arrival to its first token; it holds up no other here
 EVENT_SECONDS = 0.008  # over which a step's events leave, as they come from a detokenizer
 EVENT_BURSTS = 8
 EVENT = b'data: {"object":"chat.completion.chunk","choices":[{"delta":{"content":"%b"}}]}\n\n'
 EVENT = b"%x\r\n%b\r\n" % (len(EVENT % (b"a" * 120)), EVENT % (b"a" * 120))
 IDS = range(10_000, VOCAB_SIZE - 2)  # five digits each, so a context's length shows in its JSON
+STRATUM = 125  # tokens in which the tail is right exactly as often as it should be
 
 
 class Script:
-    """The prompt's first token names it. The tail misses a token wherever it stands."""
+    """The prompt's first token names it."""
 
-    def __init__(self, name, prompt, tokens, rand):
+    def __init__(self, name, prompt, length, rand):
         self.prompt = (name, *prompt)
-        self.tokens = rand.choices(IDS, k=tokens)
-        self.guesses = [t if rand.random() < ACCEPTANCE else WRONG for t in self.tokens]
+        self.tokens = rand.sample(IDS, length)
+        misses = round(STRATUM * (1 - ACCEPTANCE))
+        seconds = round(misses * SECOND_CHOICE)
+        stratum = [0] * (STRATUM - misses) + [1] * seconds + [2] * (misses - seconds)
+        ranks = [rank for _ in range(0, length, STRATUM) for rank in rand.sample(stratum, STRATUM)]
+        self.choices = [
+            [token if rank == choice else WRONG - choice for token, rank in zip(self.tokens, ranks)]  # noqa: B905
+            for choice in (0, 1)
+        ]
 
-
-@dataclass
-class Round:
-    verdict: float  # when it was written
-    size: int = 0  # of the largest call that followed
-    called: float = 0.0  # when the tail had all of that
-    replied: float = 0.0
-    sequences: set = field(default_factory=set)
-    drafted: float = 0.0  # when its drafts were at the target
-    deadline: float = 0.0  # when the step that they were for began
+    def draft(self, start, count, loose=()):
+        """Its first and second choices. `loose`: the last tokens before `start`, where known."""
+        if start < 0 or list(loose) != self.tokens[start - len(loose) : start]:
+            return [WRONG] * count, [WRONG - 1] * count
+        return [each[start : start + count] for each in self.choices]
 
 
 class _Generate(msgspec.Struct):
@@ -50,22 +51,18 @@ class _Generate(msgspec.Struct):
     sampling_params: list[dict]
 
 
-class Pair:
-    def __init__(self, step, call, context, tokens, plugin):
-        self.step, self.call, self.plugin = step, call, plugin
-        self.rounds, self.committed, self.stepped = [], 0, 0
-        self._rand, self._context, self._tokens = random.Random(0), context, tokens
+class Engines:
+    def __init__(self, load, context, tokens, plugin):
+        self.load, self.plugin = load, plugin
+        self.spent = Counter()  # sums over the target's steps
+        self.links = {}  # by gateway
+        self._rand, self._context, self._tokens = random.Random(), context, tokens
         self._prompt = self._rand.choices(IDS, k=context - 1)
         self._names = itertools.cycle(IDS)
         self._scripts, self._streams = {}, {}  # by name, and by the tail's stream
-        self._links = {}  # by gateway
-
-    @property
-    def links(self):
-        return len(self._links)
+        self._tail_free_at = 0.0
 
     def application(self):
-        """One server is both engines."""
         app = web.Application(client_max_size=1 << 26)
         settings = {"max_req_input_len": 1 << 15, "model_path": ""}
         fixed = {
@@ -87,15 +84,15 @@ class Pair:
 
     async def _chat(self, request):
         await request.read()
-        link = self._links[request.headers[protocol.TAG_HEADER].partition(".")[0]]
+        link = self.links[request.headers[protocol.TAG_HEADER].partition(".")[0]]
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
         await response.prepare(request)
         # The first answers are of any length, so that they do not all end together.
-        tokens = self._tokens if link.full else self._rand.randint(20, self._tokens)
-        script = Script(name := next(self._names), self._prompt, tokens, self._rand)
-        self._scripts[name] = script
+        length = self._tokens if link.full else self._rand.randint(20, self._tokens)
+        name = next(self._names)
+        self._scripts[name] = Script(name, self._prompt, length, self._rand)
         try:
-            await link.serve(script, request.transport)
+            await link.serve(self._scripts[name], request.transport)
         finally:
             del self._scripts[name]
         return response
@@ -103,7 +100,7 @@ class Pair:
     async def _link(self, request):
         response = web.StreamResponse(headers={"Content-Type": protocol.LINK_CONTENT_TYPE})
         await response.prepare(request)
-        link, frames = _Link(self, request.transport), protocol.gateway_frames()
+        link, frames = _Link(self.load, self.spent, request.transport), protocol.gateway_frames()
         stepping = asyncio.create_task(link.run())
         try:
             async for data in request.content.iter_any():
@@ -112,7 +109,7 @@ class Pair:
                     if isinstance(message, protocol.Drafts):
                         link.receive(message.drafts, now)
                     else:
-                        self._links[message.gateway] = link
+                        self.links[message.gateway] = link
         finally:
             stepping.cancel()
         return response
@@ -121,135 +118,134 @@ class Pair:
         body, now = await request.read(), time.perf_counter()
         if body.startswith(b'{"input_ids":[0],'):  # the probe of the embedding's size
             return refusal_of_bias(msgspec.json.decode(body), VOCAB_SIZE)
-        call = msgspec.json.decode(body, type=_Generate)
-        asks = [
-            (int(bytes(memoryview(ids)[1:6])), len(ids) // 6, params["max_new_tokens"])
-            for ids, params in zip(call.input_ids, call.sampling_params, strict=True)
-        ]
-
-        def reply(drafts):
-            return [
-                {"output_ids": tokens, "meta_info": {"prompt_tokens": ask[1], "cached_tokens": 0}}
-                for tokens, ask in zip(drafts, asks, strict=True)
-            ]
-
-        return await self._answer(request, asks, now, reply)
+        call, replies = msgspec.json.decode(body, type=_Generate), []
+        counts = [params["max_new_tokens"] for params in call.sampling_params]
+        for ids, count in zip(call.input_ids, counts, strict=True):
+            name, length = int(bytes(memoryview(ids)[1:6])), len(ids) // 6
+            usage = {"prompt_tokens": length, "cached_tokens": 0}
+            replies.append(
+                {"output_ids": self._choices(name, length, count)[0], "meta_info": usage}
+            )
+        return await self._answer(replies, max(counts), now)
 
     async def _draft(self, request):
         body, now = await request.read(), time.perf_counter()
-        call, asks = msgspec.json.decode(body, type=draft_protocol.Call), []
+        call, drafts = msgspec.json.decode(body, type=draft_protocol.Call), []
         for name in call.close:
             self._streams.pop(name, None)
         for update in call.updates:
             name = self._streams.setdefault(update.stream, update.keep or update.tokens[0])
-            asks.append((name, update.keep + len(update.tokens), update.count))
+            length, loose = update.keep + len(update.tokens), update.tokens if update.keep else ()
+            firsts, seconds = self._choices(name, length, update.count, loose)
+            drafts.append(drafted := draft_protocol.Drafted(firsts))
+            if not call.brief:  # its confidences say nothing
+                drafted.probabilities = [ACCEPTANCE] * len(firsts)
+                drafted.runners_up = [(each, (1 - ACCEPTANCE) * SECOND_CHOICE) for each in seconds]
+        longest = max((update.count for update in call.updates), default=0)
+        return await self._answer(draft_protocol.Reply(1, drafts), longest, now)
 
-        def reply(drafts):
-            return draft_protocol.Reply(1, [draft_protocol.Drafted(tokens) for tokens in drafts])
+    def _choices(self, name, length, count, loose=()):
+        if script := self._scripts.get(name):
+            return script.draft(length - self._context, count, loose)
+        return [WRONG] * count, [WRONG - 1] * count
 
-        return await self._answer(request, asks, now, reply)
-
-    async def _answer(self, request, asks, now, reply):
-        """Each ask: the script's name, the context's length, and a count."""
-        drafts, script, round_ = [], None, None
-        for name, length, count in asks:
-            script, start = self._scripts.get(name) or script, length - self._context
-            guesses = script.guesses[start : start + count] if script and start >= 0 else []
-            drafts.append(guesses or [WRONG] * count)
-        if (link := getattr(script, "link", None)) and link.last and len(asks) > link.last.size:
-            round_ = link.last
-            round_.size, round_.called, round_.replied, round_.drafted = len(asks), now, 0.0, 0.0
-            round_.sequences = {s.number for ask in asks if (s := self._scripts.get(ask[0]))}
-        body = msgspec.json.encode(reply(drafts))
-        if asks:
-            seconds = self.call[0] + self.call[1] * max(ask[2] for ask in asks)
-            await asyncio.sleep(now + seconds - time.perf_counter())
-        response = web.Response(body=body, content_type="application/json")
-        if round_:
-            round_.replied = time.perf_counter()
+    async def _answer(self, reply, tokens, arrived):
+        response = web.Response(body=msgspec.json.encode(reply), content_type="application/json")
+        if tokens:
+            start = max(arrived, self._tail_free_at) if self.load.serial else arrived
+            self._tail_free_at = start + self.load.call(tokens)
+            await _sleep_until(self._tail_free_at)
         return response
 
 
 class _Link:
-    """With its own batch: each worker of a gateway has one, as if it had its own target."""
+    """With its own batch. Its own work counts as part of a step's assumed time."""
 
-    def __init__(self, pair, transport):
-        self.full, self.last = False, None
-        self._pair, self._transport = pair, transport
-        self._engine, self._clients = Engine(WIDTHS), {}
-        self._prefilled, self._open = [], deque(maxlen=4)
-        self._news = asyncio.Event()
-        hello = protocol.EngineHello(
-            versions=(1,),
-            fingerprint=protocol.fingerprint([1]),
-            vocab_size=VOCAB_SIZE,
-            widths=WIDTHS,
-        )
-        self._tell([hello])
+    def __init__(self, load, spent, transport):
+        self.full = False
+        self._load, self._spent, self._transport = load, spent, transport
+        self._engine = Engine(WIDTHS, padded=True, slots=2 * load.streams)
+        self._clients, self._prefilled = {}, []  # the first by script
+        self._news, self._drafted_at = asyncio.Event(), 0.0
+        facts = {"fingerprint": protocol.fingerprint([1]), "vocab_size": VOCAB_SIZE}
+        transport.write(_chunk([protocol.EngineHello(versions=(1,), widths=WIDTHS, **facts)]))
 
     async def serve(self, script, client):
-        script.link = self
-        script.number, opened = self._engine.open(script)
-        self._tell([opened])
+        slot = self._engine.open(script)
+        self._transport.write(_chunk(self._engine.messages()))
         await asyncio.sleep(PREFILL_SECONDS)
-        self._clients[script.number] = client, (done := asyncio.Event())
-        self._prefilled.append((script.number, script))
+        done = asyncio.Event()
+        self._clients[script] = client, done
+        self._prefilled.append(slot)
         await done.wait()
         self.full = True
 
     def receive(self, drafts, now):
         self._engine.offer(drafts)
+        self._drafted_at = now
         self._news.set()
-        for round_ in self._open:
-            if round_.replied and not round_.drafted:
-                theirs = sum(draft.sequence in round_.sequences for draft in drafts)
-                round_.drafted = now if theirs and len(drafts) >= round_.size / 8 else 0.0
 
     async def run(self):
-        engine, pair, ended = self._engine, self._pair, time.perf_counter()
+        engine, load, ended = self._engine, self._load, time.perf_counter()
         while True:
-            while (patience := engine.patience(time.perf_counter() - ended)) > 0:
-                self._news.clear()
-                timer = asyncio.get_running_loop().call_later(patience, self._news.set)
-                await self._news.wait()
-                timer.cancel()
-            began = time.perf_counter()
-            for round_ in self._open:  # with no wait, a round's drafts are for the step after
-                if not round_.deadline and (round_ is not self.last or began - ended > 0.002):
-                    round_.deadline = began
-            width, rows = engine.begin()
-            batch = list(engine.streams)
-            step = protocol.Step(pair.step, len(batch), width, rows, began - ended)
-            await asyncio.sleep(began + pair.step - time.perf_counter())
-            tokens, told = engine.end(step)
-            told = told if batch else [protocol.Verdict()]
-            told += [engine.join(*each) for each in self._prefilled]
-            self._prefilled.clear()
-            ended = self._tell(told)
-            if batch:
-                self._open.append(Round(ended))
-                self.last = self._open[-1]
-                pair.rounds.append(self.last)
-                pair.committed, pair.stepped = pair.committed + tokens, pair.stepped + len(batch)
+            began = await self._wait_for_drafts(ended)
+            batch, (width, rows) = list(engine.running.values()), engine.begin()
+            step = protocol.Step(load.step(rows), len(batch), width, rows, began - ended)
+            ends = began + step.seconds
+            await asyncio.sleep(ends - 0.25 * step.seconds - time.perf_counter())
+            tokens = engine.end(step, ends) if batch else 0
+            if self._prefilled:
+                engine.prefilled(self._prefilled, ends)
+                self._prefilled.clear()
+            chunk = _chunk(engine.messages() or [protocol.Verdict()])
+            await _sleep_until(ends)
+            self._transport.write(chunk)
+            self._count(step, tokens, time.perf_counter() - ended)
+            ended = time.perf_counter()
+            running = set(engine.running.values())
             for burst in range(EVENT_BURSTS):
                 delay = 0.001 + burst * EVENT_SECONDS / EVENT_BURSTS
-                asyncio.get_running_loop().call_later(delay, self._emit, batch[burst::EVENT_BURSTS])
+                scripts = batch[burst::EVENT_BURSTS]
+                asyncio.get_running_loop().call_later(delay, self._emit, scripts, running)
 
-    def _emit(self, numbers):
-        for number in numbers:
-            if number in self._clients:
-                client, done = self._clients[number]
-                if not client.is_closing():
-                    client.write(EVENT)
-                if number not in self._engine.streams:
-                    del self._clients[number]
-                    done.set()
+    async def _wait_for_drafts(self, ended):
+        """Returns when the step begins: at once, at the last draft's arrival, or at a timeout."""
+        began = ended
+        while (timeout := self._engine.table.wait_timeout(time.perf_counter())) > 0:
+            self._news.clear()
+            try:
+                await asyncio.wait_for(self._news.wait(), timeout)
+                began = self._drafted_at
+            except TimeoutError:
+                began = time.perf_counter()
+        return began
 
-    def _tell(self, messages):
-        data = b"".join(map(protocol.frame, messages))
-        now = time.perf_counter()
-        self._transport.write(b"%x\r\n%b\r\n" % (len(data), data))
-        return now
+    def _count(self, step, tokens, seconds):
+        if step.batch:
+            plain_tokens = step.batch * seconds / self._load.step(step.batch)
+            self._spent.update(rounds=1, sequences=step.batch, tokens=tokens, wait=step.waited)
+            self._spent.update(plain_tokens=plain_tokens)
+
+    def _emit(self, scripts, running):
+        for script in scripts:
+            client, done = self._clients[script]
+            if self._load.events and not client.is_closing():
+                client.write(EVENT)
+            if script not in running:
+                del self._clients[script]
+                done.set()
+
+
+def _chunk(messages):
+    data = b"".join(map(protocol.frame, messages))
+    return b"%x\r\n%b\r\n" % (len(data), data)
+
+
+async def _sleep_until(deadline):
+    """The event loop's timers are only good to a millisecond, so the last part is polled."""
+    await asyncio.sleep(deadline - time.perf_counter() - 0.0015)
+    while time.perf_counter() < deadline:
+        await asyncio.sleep(0)
 
 
 def _always(body):

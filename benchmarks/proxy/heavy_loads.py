@@ -17,7 +17,9 @@ import zstandard
 from aiohttp import web
 from msgspec.structs import replace
 
-from benchmarks.pace.engines import IDS, WIDTHS, Pair
+from benchmarks.pace.engines import IDS, Engines
+from benchmarks.pace.loads import LOADS as PACES
+from benchmarks.pace.loads import WIDTHS
 from benchmarks.proxy.servers import CHAT
 from spectre.engine_patches import protocol
 from spectre.gateway.simulation.answers import VOCAB_SIZE
@@ -135,7 +137,7 @@ class LongPrompts(Load):
     ) -> None:
         self.max_megabytes = max_megabytes
         self._requests, self._samples, self._tail = requests, samples, tail
-        self._engine = Engine(WIDTHS)
+        self._engine = Engine(WIDTHS, padded=True, slots=requests * samples)
         self._link: asyncio.Transport | None = None
         self._tags: list[str] = []
         self._drafted: set[int] = set()
@@ -149,7 +151,7 @@ class LongPrompts(Load):
         target = {"urls": await listen(application), "lookup": "on"}
         if not self._tail:
             return {"target": target}
-        tail = Pair(STEP_SECONDS, (0.002, 0.002), PROMPT_TOKENS, STEPS, plugin=False)
+        tail = Engines(PACES["128"], PROMPT_TOKENS, STEPS, plugin=False)
         return {
             "target": target | {"drafters": "tail"},
             "tail": {"urls": await listen(tail.application())},
@@ -197,20 +199,24 @@ class LongPrompts(Load):
         return f"drafts for {len(self._drafted)} of {len(self._answers)} sequences", right
 
     async def _generate(self) -> None:
-        engine, opened, joined = self._engine, [], []
-        for index, answer in enumerate(self._answers):
-            number, message = engine.open(answer)
-            opened.append(replace(message, tag=self._tags[index // self._samples]))
-            joined.append(engine.join(number, answer))
-        self._tell([*opened, *joined])
+        # The table is not shown the prompts, so that its bound does not spare the gateway's.
+        engine, answers = self._engine, self._answers
+        slots = [engine.open(SimpleNamespace(prompt=(), tokens=each.tokens)) for each in answers]
+        opened = [
+            replace(message, tag=self._tags[index // self._samples], prompt=answers[index].prompt)
+            for index, message in enumerate(engine.messages())
+        ]
+        engine.prefilled(slots, 0.0)
+        self._tell([*opened, *engine.messages()])
         steps = 0
-        while steps < STEPS:
+        while steps < STEPS and engine.running:
             width, rows = engine.begin()
             await asyncio.sleep(STEP_SECONDS)
-            self._tell(engine.end(protocol.Step(STEP_SECONDS, len(opened), width, rows))[1])
+            engine.end(protocol.Step(STEP_SECONDS, len(engine.running), width, rows), 0.0)
+            self._tell(engine.messages())
             # Only those count that the gateway is there to hear.
             steps += not (self._link and self._link.get_write_buffer_size())
-        self._tell([protocol.Closed(sequence=each, reason="stop") for each in engine.streams])
+        self._tell([protocol.Closed(sequence=each, reason="stop") for each in engine.scripts])
 
     async def _chat(self, request: web.Request) -> web.Response:
         await request.read()

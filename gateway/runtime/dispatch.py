@@ -124,10 +124,10 @@ class DraftDispatcher:
         generated = sum([draft.usage.generated for draft in drafts])
         for kind, count in (("prompt", prompt), ("cached", cached), ("generated", generated)):
             self._metrics.tail_tokens.labels(source, kind).inc(count)
-        if not call.warm:
+        if call.prefill:
             pair.tail.prefill.observe(prompt - cached, seconds)
-        # Not every engine says what it had cached, so a warm call's prompt is taken to be.
-        return generated + (0 if call.warm else prompt - cached)
+        # Not every engine says what it had cached, so after its prefill a prompt is taken to be.
+        return generated + (prompt - cached if call.prefill else 0)
 
     def _end(self, number: int, outcome: str, written: int = 0) -> None:
         running = self._calls.pop(number)

@@ -10,7 +10,7 @@ from spectre.gateway.runtime.link import Announced
 from spectre.gateway.runtime.prompt_store import Prompt, PromptStore
 from spectre.gateway.speculation.messages import MAX_SEQUENCES
 from spectre.gateway.speculation.reasons import Reason
-from spectre.gateway.speculation.sequence import Track
+from spectre.gateway.speculation.sequence import SequenceState
 
 
 class Sequences:
@@ -46,10 +46,10 @@ class Sequences:
             del self.prompts[sequence]
             self._store.release(prompt)
 
-    def over_limit(self, tracks: dict[int, Track]) -> int | None:
+    def over_limit(self, sequences: dict[int, SequenceState]) -> int | None:
         """Counts the answers as they are now. Returns the newest sequence if they do not fit."""
-        self._store.set_answers(self, sum(len(track.output) for track in tracks.values()))
-        return next(reversed(tracks), None) if self._store.room < 0 else None
+        self._store.set_answers(self, sum(len(each.output) for each in sequences.values()))
+        return next(reversed(sequences), None) if self._store.room < 0 else None
 
     def without_drafts(self) -> Counter[Reason]:
         return Counter(self._refused.values())

@@ -60,7 +60,7 @@ class LinkSession:
 
     @property
     def sequences(self) -> int:
-        return len(self._controller.tracks)
+        return len(self._controller.sequences)
 
     def without_drafts(self) -> Counter[Reason]:
         return self._controller.without_drafts() + self._sequences.without_drafts()
@@ -127,7 +127,7 @@ class LinkSession:
         if len(self._sequences.prompts) != before:
             self._claim()
         self._handle(*events, *([] if behind else self._new_offers()), behind=behind)
-        if self._verdicts >= COUNT_EVERY or not self._controller.tracks:
+        if self._verdicts >= COUNT_EVERY or not self._controller.sequences:
             self._verdicts = 0
             self._keep_within_memory()
 
@@ -154,7 +154,7 @@ class LinkSession:
 
     def _keep_within_memory(self) -> None:
         """Gives up the newest sequence at each message, for as long as the answers do not fit."""
-        if (sequence := self._sequences.over_limit(self._controller.tracks)) is not None:
+        if (sequence := self._sequences.over_limit(self._controller.sequences)) is not None:
             self._handle(self._close(Closed(sequence=sequence, reason="memory")))
             self._sequences.refuse(sequence, "memory_limit")
             self._claim()
@@ -177,6 +177,7 @@ class LinkSession:
         events, self._posted = (*self._posted, *events), []
         try:
             self._carry_out(self._controller.handle(*events, behind=behind))
+            self._carry_out(self._controller.learn())
         except Exception:
             # The controller may be half way through a change. A new link starts anew.
             self._link.abort()
@@ -198,12 +199,12 @@ class LinkSession:
 
     def _start(self, call: Call) -> None:
         pair = self._pairs[call.tail]
-        if not call.warm:  # its sequences may have moved here, and their old seats be wanted
+        if call.prefill:  # its sequences may have moved here, and their old seats be wanted
             for other in self._pairs.values():
                 for sequence in [s for s in other.sequences if not self._is_on(s, other)]:
                     other.close(sequence)
         self._dispatcher.call(call, pair)
 
     def _is_on(self, sequence: int, pair: DrafterPair) -> bool:
-        track = self._controller.tracks.get(sequence)
-        return track is not None and track.tail == pair.tail.url
+        state = self._controller.sequences.get(sequence)
+        return state is not None and state.tail == pair.tail.url

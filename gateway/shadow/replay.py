@@ -97,7 +97,7 @@ class Replay:
         asks = tuple(walk.ask(length) for walk in walks)
         url, warm = tail.endpoint.url, walks[0].warm
         seconds = self._planner.tail(url).time.predict(len(walks), length)
-        call = Call(next(self._numbers), url, asks, warm, seconds, worth=0.0)
+        call = Call(next(self._numbers), url, asks, not warm, seconds, worth=0.0)
         # Beside a tail's own users a call is slower, so it counts only for want of any other.
         self._call = call, walks, warm and not (tail_queue.busy and self.findings.call_ms())
         self._dispatcher.call(call, pair)

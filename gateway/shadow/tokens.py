@@ -163,7 +163,5 @@ async def _copied(prompt: Sequence[int], output: Sequence[int]) -> int:
         if time.monotonic() > pause_at:
             await asyncio.sleep(0)
             pause_at = time.monotonic() + SLICE_SECONDS
-        if match := lookup.match:
-            copied += lookup.token(match) == token
-        lookup.commit(token)
+        copied += sum(run.agreed for run in lookup.commit([token]))
     return copied

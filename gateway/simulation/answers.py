@@ -1,7 +1,7 @@
 """Made-up answers, which a drafter and a lookup guess as often as a profile says."""
 
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from statistics import fmean
 from typing import NamedTuple
@@ -28,7 +28,7 @@ class _Guess(NamedTuple):
 
 class Answer:
     def __init__(self, prompt: tuple[int, ...], tokens: list[int], guesses: list[_Guess]) -> None:
-        self.prompt = prompt
+        self.prompt: Sequence[int] = prompt
         self.tokens = tokens
         pairs = list(zip(tokens, guesses, strict=True))
         self._firsts = tuple(token if guess.rank == 0 else WRONG for token, guess in pairs)
@@ -39,17 +39,17 @@ class Answer:
         )
         self._lost_seconds = tuple((WRONG - 1, chance) for _, chance in self._seconds)
 
-    def draft(self, ask: DraftRequest, count: int, confides: bool) -> DraftResult:
+    def draft(self, request: DraftRequest) -> DraftResult:
         """After a mistake a drafter is as sure as ever, and wrong."""
-        start = len(ask.continuation)
-        end = start + count
+        start = len(request.continuation)
+        end = start + request.count
         firsts = self._firsts[start:end]
-        if list(ask.continuation[ask.settled :]) != self.tokens[ask.settled : start]:
+        if list(request.continuation[request.settled :]) != self.tokens[request.settled : start]:
             kept = 0
         else:
             kept = firsts.index(WRONG) + 1 if WRONG in firsts else len(firsts)
         tokens = firsts[:kept] + (WRONG,) * (len(firsts) - kept)
-        if not confides:
+        if request.brief:
             return DraftResult(tokens)
         seconds = self._seconds[start : start + kept] + self._lost_seconds[start + kept : end]
         return DraftResult(tokens, self._confidences[start:end], seconds)

@@ -1,115 +1,95 @@
-"""A target engine's side of a link, by the rules of docs/protocol.md."""
+"""A target engine with known answers in place of a model, around the plugin's table of drafts."""
 
-import itertools
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from typing import Protocol
 
-from spectre.engine_patches.protocol import Closed, Commit, Draft, Opened, Sampling, Step, Verdict
-from spectre.gateway.simulation.answers import Answer
-from spectre.gateway.speculation.policy import is_padded
+import numpy as np
 
-Told = list[Opened | Verdict | Closed]
+from spectre.engine_patches.protocol import Draft, Message, Sampling, Step
+from spectre.engine_patches.target.draft_table import DraftTable, TrackedRequest
+from spectre.engine_patches.target.drafts import pack
+from spectre.gateway.speculation.drafts import DraftRequest, DraftResult
+from spectre.gateway.speculation.lookup import common_length
 
-WAIT_STEPS, MIN_WAIT, MAX_WAIT = 4, 0.1, 1.0  # the plugin's cap on a wait
+_GATEWAY = "gateway"
 
 
-@dataclass(slots=True)
-class _Stream:
-    answer: Answer
-    position: int
-    draft: Draft | None = None
-    rest: tuple[int, ...] = ()  # of the draft, from `position` on
-    wait: float = 0.0  # for the next draft, once there is no rest
+class Script(Protocol):
+    """One request: its answer, and what a tail would draft for it."""
 
-    def line_up(self, draft: Draft) -> None:
-        self.draft = draft
-        self.wait = draft.wait
-        passed = self.position - draft.position
-        since = tuple(self.answer.tokens[draft.position : self.position])
-        self.rest = draft.tokens[passed:] if passed >= 0 and draft.tokens[:passed] == since else ()
+    prompt: Sequence[int]
+    tokens: list[int]
 
-    @property
-    def room(self) -> int:
-        return len(self.answer.tokens) - self.position - 1
+    def draft(self, request: DraftRequest) -> DraftResult: ...
 
 
 class Engine:
-    """It keeps no time: `patience`, `begin` and `end` are one round."""
+    """It keeps no time: `table.wait_timeout`, `begin` and `end` are one step."""
 
-    def __init__(self, widths: Iterable[int]) -> None:
-        self.streams: dict[int, _Stream] = {}
-        self._widths = sorted(set(widths))
-        self._numbers = itertools.count(1)
-        self._verifying: dict[int, tuple[int, ...]] = {}
-        self._awaited: dict[int, _Stream] = {}  # those whose drafts are used up
-        self._cap = MIN_WAIT
+    def __init__(self, widths: Sequence[int], padded: bool, slots: int) -> None:
+        self.table = DraftTable(slots, max(widths))
+        self.table.link_changed(_GATEWAY, 0)
+        self.scripts: dict[int, Script] = {}  # by sequence
+        self.running: dict[int, Script] = {}  # by slot
+        self._widths, self._padded = widths, padded
+        self._free = list(reversed(range(slots)))
+        self._drafts: dict[int, list[int]] = {}  # that the running step verifies, by slot
 
-    def open(self, answer: Answer, position: int = 0) -> tuple[int, Opened]:
-        """Its prefill begins. `join` follows, with the same answer and position."""
-        number, said = next(self._numbers), tuple(answer.tokens[:position])
-        sampling = Sampling(0, len(answer.tokens))
-        return number, Opened(
-            tag="", sequence=number, prompt=answer.prompt, output=said, sampling=sampling
-        )
+    def open(self, script: Script, position: int = 0) -> int:
+        """Begins its prefill, with so many tokens of the answer made. Returns its slot."""
+        slot, sampling = self._free.pop(), Sampling(0, len(script.tokens))
+        request = TrackedRequest(f"{_GATEWAY}.1", script.prompt, script.tokens[:position], sampling)
+        if not self.table.open(slot, request):
+            raise ValueError("the table takes no drafts for this request")
+        self.scripts[request.number] = script
+        return slot
 
-    def join(self, number: int, answer: Answer, position: int = 0) -> Verdict:
-        self.streams[number] = _Stream(answer, position + 1)
-        return Verdict(commits=(Commit(number, position, (answer.tokens[position],)),))
+    def prefilled(self, slots: Iterable[int], now: float) -> None:
+        joined = {slot: self.scripts[self.table.requests[slot].number] for slot in slots}
+        self.running |= joined
+        self._commit(joined, {}, None, now)
 
     def offer(self, drafts: Iterable[Draft]) -> None:
-        for draft in drafts:
-            if stream := self.streams.get(draft.sequence):
-                stream.line_up(draft)
-                if stream.wait and not stream.rest and stream.room > 0:
-                    self._awaited[draft.sequence] = stream
-                else:
-                    self._awaited.pop(draft.sequence, None)
+        if newest := {draft.sequence: draft for draft in drafts}:
+            self.table.offer(_GATEWAY, pack(newest.values()))
 
-    def patience(self, waited: float) -> float:
-        """Seconds after which to ask again, unless a draft comes first. 0: the step may begin."""
-        for stream in self._awaited.values():
-            if (left := min(stream.wait, self._cap) - waited) > 1e-9:
-                return left
-        for stream in self._awaited.values():
-            stream.wait = 0.0  # a draft that does not come costs one wait, not one a step
-        self._awaited.clear()
-        return 0.0
+    def begin(self, max_width: int = 0) -> tuple[int, int]:
+        """Returns the step's width and its rows."""
+        self._drafts = {}
+        if plan := self.table.plan():
+            counts = np.minimum(plan.expected, (max_width or self._widths[-1]) - 1).tolist()
+            rows = zip(plan.slots.tolist(), plan.rows[:, 2:].tolist(), counts, strict=True)
+            self._drafts = {slot: row[:count] for slot, row, count in rows if slot in self.running}
+        lengths = list(map(len, self._drafts.values()))
+        width = next(width for width in self._widths if width > max(lengths, default=0))
+        batch = len(self.running)
+        return width, batch * width if self._padded else batch + sum(lengths)
 
-    def begin(self) -> tuple[int, int]:
-        """The step's width and its rows."""
-        self._verifying = drafts = {
-            number: stream.rest[
-                : min(stream.draft.limit_at(stream.position), stream.room, self._widths[-1] - 1)
-            ]
-            for number, stream in self.streams.items()
-            if stream.draft
-        }
-        longest = max(map(len, drafts.values()), default=0)
-        width = next(width for width in self._widths if width > longest)
-        if is_padded(self._widths):
-            return width, width * len(self.streams)
-        return width, len(self.streams) + sum(map(len, drafts.values()))
+    def end(self, step: Step, now: float) -> int:
+        """Returns how many tokens the step commits."""
+        return self._commit(self.running, self._drafts, step, now)
 
-    def end(self, step: Step) -> tuple[int, Told]:
-        """The tokens committed, and all that the link hears."""
-        self._cap = min(MAX_WAIT, max(MIN_WAIT, WAIT_STEPS * step.seconds))
-        commits, others = [], Told()
-        self._awaited.clear()
-        for number, stream in list(self.streams.items()):
-            draft, truth = self._verifying.get(number, ()), stream.answer.tokens
-            start = last = stream.position
-            for token in draft:
-                if token != truth[last]:
-                    break
-                last += 1
-            run = tuple(truth[start : last + 1])
-            commits.append(Commit(number, start, run, len(draft)))
-            stream.position = last + 1
-            stream.rest = stream.rest[len(run) :] if stream.rest[: len(run)] == run else ()
-            if (room := stream.room) < 0:
-                del self.streams[number]
-                others.append(Closed(sequence=number, reason="length"))
-            elif room and stream.wait and not stream.rest:
-                self._awaited[number] = stream
-        tokens = sum(len(commit.tokens) for commit in commits)
-        return tokens, [Verdict(commits=tuple(commits), step=step), *others]
+    def messages(self) -> list[Message]:
+        """Takes what the link has to be sent."""
+        return self.table.outbox.pop(_GATEWAY, [])
+
+    def _commit(
+        self, batch: dict[int, Script], drafts: dict[int, list[int]], step: Step | None, now: float
+    ) -> int:
+        width, requests = step.width if step else 1, self.table.requests
+        tokens, counts, verified, ended = [], [], [], []
+        for slot, script in batch.items():
+            start, draft = len(requests[slot].output), drafts.get(slot, [])
+            truth = script.tokens[start : start + width]
+            tokens.append(truth + [0] * (width - len(truth)))
+            counts.append(1 + common_length(draft, truth))
+            verified.append(len(draft))
+            if start + counts[-1] == len(script.tokens):
+                ended.append(slot)
+        slots = np.array(list(batch))
+        self.table.commit(slots, np.array(tokens), np.array(counts), np.array(verified), step, now)
+        for slot in ended:
+            del self.running[slot], self.scripts[requests[slot].number]
+            self.table.close(slot, "length")
+            self._free.append(slot)
+        return sum(counts)

@@ -2,12 +2,15 @@
 
 import itertools
 import random
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from spectre.gateway.simulation.answers import answers
+from spectre.gateway.simulation.answers import VOCAB_SIZE, Answer, answers
 from spectre.gateway.simulation.clock import Clock
+from spectre.gateway.simulation.costs import Costs
+from spectre.gateway.simulation.gateway import Gateway
 from spectre.gateway.simulation.tail import Tail
 from spectre.gateway.simulation.target import Target
 from spectre.gateway.speculation.lending.scheduler import LendingLimits
@@ -17,6 +20,7 @@ from spectre.gateway.speculation.profile import CallTime, Profile
 WARM_UP_ROUNDS = 60  # in which the controller learns the times, as a gateway does when it starts
 LEAST_ROUNDS, STREAM_ROUNDS = 96, 600  # for each target, and for all streams together
 NATIVE_SECONDS = 60.0  # for all tails together, so that their users come and go often enough
+ROW_BUDGET = 640  # the plugin's, for a padded step with drafts
 
 
 @dataclass(frozen=True)
@@ -46,15 +50,15 @@ def speed_up(profile: Profile, streams: int = 1) -> float:
 
 def simulate(profile: Profile, fleet: Fleet, seed: int = 0, length: float = 1.0) -> Outcome:
     """The same arguments give the same outcome. `length` scales the run."""
-    clock, profile = Clock(), _delayed(profile, fleet.delay_ms)
-    rand = random.Random(seed)
-    answer = itertools.cycle(answers(profile.acceptance, profile.copied, seed)).__next__
+    clock, rand = Clock(), random.Random(seed)
+    costs = Costs.of(_delayed(profile, fleet.delay_ms))
+    scripts = itertools.cycle(answers(profile.acceptance, profile.copied, seed))
     tails = [
-        Tail(str(number), clock, profile, fleet.terms, fleet.native_load, rand)
+        Tail(str(number), clock, costs, fleet.terms, fleet.native_load, rand)
         for number in range(fleet.tails)
     ]
     targets = [
-        Target(clock, profile, fleet.settings, _pool(tails, at, fleet), fleet.streams, answer, rand)
+        _loaded_target(clock, costs, fleet, _pool(tails, at, fleet), scripts, rand)
         for at in range(fleet.targets)
     ]
 
@@ -64,7 +68,7 @@ def simulate(profile: Profile, fleet: Fleet, seed: int = 0, length: float = 1.0)
         clock.run(until=lambda: clock.now >= seconds)
 
     run(length * WARM_UP_ROUNDS, 0)
-    began, starts = clock.now, [target.ended for target in targets]
+    began = clock.now
     for target in targets:
         target.spent.clear()
     for tail in tails:
@@ -74,10 +78,8 @@ def simulate(profile: Profile, fleet: Fleet, seed: int = 0, length: float = 1.0)
     run(length * rounds, began + length * seconds)
 
     lent = sum(tail.drafting_seconds for tail in tails) / (clock.now - began) / max(1, len(tails))
-    plain = fleet.streams / profile.step(fleet.streams) * (1 + profile.interference * lent)
-    gains = [
-        t.spent["tokens"] / (t.ended - at) / plain for t, at in zip(targets, starts, strict=True)
-    ]
+    plain_step = profile.step(fleet.streams) / (1 + profile.interference * lent)
+    gains = [t.spent["tokens"] * plain_step / t.spent["sequence_seconds"] for t in targets]
     rounds, tokens, rows = (sum(t.spent[k] for t in targets) for k in ("rounds", "tokens", "rows"))
     waited = sum(tail.native_seconds for tail in tails)
     return Outcome(
@@ -88,6 +90,34 @@ def simulate(profile: Profile, fleet: Fleet, seed: int = 0, length: float = 1.0)
         lent=lent,
         slowdown=max(0.0, 1 - sum(tail.native_work for tail in tails) / waited) if waited else None,
     )
+
+
+def _loaded_target(
+    clock: Clock,
+    costs: Costs,
+    fleet: Fleet,
+    tails: list[Tail],
+    scripts: Iterator[Answer],
+    rand: random.Random,
+) -> Target:
+    """With its gateway, and a new request for each that ends."""
+    target = Target(clock, costs, fleet.streams, rand)
+    gateway = Gateway(costs, fleet.settings, VOCAB_SIZE, tails, target.engine.scripts, target.send)
+    target.link = gateway.receive
+    if costs.padded:
+        fitting = (width for width in costs.widths if width * fleet.streams <= ROW_BUDGET)
+        target.max_width = max(fitting, default=1)
+
+    def refill(_: object) -> None:
+        for script in itertools.islice(scripts, fleet.streams - len(target.engine.running)):
+            target.submit(script)
+
+    target.after_step = refill
+    # Targets start out of step, and answers part of the way, so that they do not end together.
+    start = rand.random() * costs.step(fleet.streams)
+    for script in itertools.islice(scripts, fleet.streams):
+        clock.later(start, target.submit, script, int(rand.random() * (len(script.tokens) - 2)))
+    return target
 
 
 def _pool(tails: list[Tail], target: int, fleet: Fleet) -> list[Tail]:

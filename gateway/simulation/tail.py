@@ -1,20 +1,19 @@
-"""A tail behind the real draft scheduler. Draft calls share its steps, and hold up its own user."""
+"""A tail behind the real draft scheduler. Draft calls hold up its own user."""
 
 import random
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from functools import cache
 
 from spectre.gateway.simulation.clock import Clock
+from spectre.gateway.simulation.costs import Costs
 from spectre.gateway.speculation.lending.scheduler import (
     LENT_SHARE,
     DraftScheduler,
     LendingLimits,
     QueuedCall,
 )
-from spectre.gateway.speculation.lending.slowdown_budget import IDLE_SECONDS, NativeRequest
+from spectre.gateway.speculation.lending.slowdown_budget import NativeRequest
 from spectre.gateway.speculation.messages import TailCapacity
-from spectre.gateway.speculation.profile import Profile
 
 NATIVE_TOKENS = 64  # in each answer to its own user
 
@@ -32,19 +31,20 @@ class Tail:
         self,
         name: str,
         clock: Clock,
-        profile: Profile,
-        terms: LendingLimits,
+        costs: Costs,
+        limits: LendingLimits,
         native_load: float,
         rand: random.Random,
     ) -> None:
-        self.name, self.scheduler = name, DraftScheduler(terms)
-        self.listeners: list[Callable[[], None]] = []  # for a change in what it offers
+        self.name = name
+        self.scheduler = DraftScheduler(limits)
+        self.listeners: list[Callable[[], None]] = []  # for a change in its capacity
         self.drafting_seconds = 0.0
         self.native_seconds = self.native_work = 0.0  # that its user's tokens took, and needed
-        self.scheduler.set_size(profile.seats and round(profile.seats / LENT_SHARE), None)
-        self._clock, self._load, self._rand = clock, native_load, rand
-        self._call_seconds = cache(profile.call)
-        self._token = max(profile.call(1, 2) - profile.call(1, 1), 1e-4)
+        slots = costs.max_sequences and round(costs.max_sequences / LENT_SHARE)
+        self.scheduler.set_size(slots, None)
+        self._clock, self._costs, self._load, self._rand = clock, costs, native_load, rand
+        self._token = max(costs.call(1, 2) - costs.call(1, 1), 1e-4)
         self._answers: dict[QueuedCall, Callable[[float], None]] = {}
         self._running: dict[QueuedCall, _Call] = {}
         self._busy = False
@@ -55,9 +55,9 @@ class Tail:
         if native_load:
             clock.later(self._pause(), self._native_arrives)
 
-    def offer(self, borrower: Hashable) -> TailCapacity:
+    def capacity(self, target: Hashable) -> TailCapacity:
         busy, shared = self._state
-        return TailCapacity(self.name, *self.scheduler.room(borrower), busy=busy, shared=shared)
+        return TailCapacity(self.name, *self.scheduler.room(target), busy=busy, shared=shared)
 
     def submit(self, ticket: QueuedCall, answer: Callable[[float], None]) -> None:
         self._answers[ticket] = answer
@@ -81,7 +81,7 @@ class Tail:
         if scheduler.wake_at is not None and scheduler.wake_at < (self._wake_at or float("inf")):
             self._wake_at = scheduler.wake_at
             self._clock.later(max(0.001, scheduler.wake_at - now), self._wake)
-        state = scheduler.busy, now < scheduler.budget.last_native + IDLE_SECONDS
+        state = scheduler.busy, scheduler.shared
         if state != self._state:
             self._state = state
             for listener in self.listeners:
@@ -96,16 +96,25 @@ class Tail:
     def _serve(self) -> None:
         if self._busy:
             return
-        if batch := list(self._running.values()):
-            size = sum(call.ticket.sequences for call in batch)
-            seconds = self._call_seconds(size, 1) - self._call_seconds(size, 0)
-            if new := sum(call.ticket.sequences for call in batch if not call.steps):
-                seconds += self._call_seconds(new, 0)
-            self._busy, self.drafting_seconds = True, self.drafting_seconds + seconds
+        if batch := list(self._running.values())[: 1 if self._costs.serial else None]:
+            seconds = self._pass_seconds(batch)
+            self._busy = True
+            self.drafting_seconds += seconds
             self._clock.later(seconds, self._drafted, batch)
         elif self._native:
             self._busy = True
             self._clock.later(self._token, self._native_token, self._native)
+
+    def _pass_seconds(self, batch: list[_Call]) -> float:
+        """One token for each call. A call's first pass also has its overhead and its prefills."""
+        costs, size = self._costs, sum(call.ticket.sequences for call in batch)
+        seconds = costs.call(size, 1) - costs.call(size, 0)
+        new = [call.ticket for call in batch if not call.steps]
+        if new:
+            seconds += costs.call(sum(ticket.sequences for ticket in new), 0)
+        if prompts := sum(ticket.sequences for ticket in new if ticket.is_prefill):
+            seconds += costs.tail_prefill(prompts)
+        return seconds
 
     def _drafted(self, batch: list[_Call]) -> None:
         for call in batch:

@@ -1,58 +1,114 @@
-"""How likely a guessed token is to be right, learned from every token that the target commits.
+"""The probability that a draft token is accepted if all before it are, learned by its kind.
 
-A guess teaches as much whether or not it was verified. Each estimate starts from a coarser one.
+A kind is one byte that says what is known of a token: the drafter's confidence in it, the length
+of the lookup's match, or how the two compare. Every committed token teaches, whether or not the
+draft that predicted it was verified.
 """
 
-from bisect import bisect_left
-from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Iterable
+from itertools import product
 
-from spectre.gateway.speculation.estimates import Acceptance
+import numpy as np
+from numpy.typing import NDArray
+
 from spectre.gateway.speculation.lookup import Match
-from spectre.gateway.speculation.sequence import Hint
 
-_LENGTHS = (1, 2, 3, 4, 6, 10, 20)  # each class of match ends at one of these
-_WEIGHT = 16  # tokens that a starting value counts for
+Floats = NDArray[np.float64]
+
+FIRST_ACCEPTANCE = 0.7  # about what a small model of the target's family reaches
+MEMORY = 256  # tokens of one kind
+PRIOR_WEIGHT = 16  # tokens that a kind's starting value counts for
+ONE = 255  # a probability of 1, as a byte
+
+_priors: list[float] = []
 
 
-class Chances:
-    """Of one source, for greedy or for sampled answers."""
+def _kinds(priors: Iterable[float]) -> int:
+    """Adds a kind for each starting value, and returns the first."""
+    first = len(_priors)
+    _priors.extend(priors)
+    return first
 
-    def __init__(self, source: str) -> None:
-        self._source = source
-        self._by_kind: defaultdict[Hashable, Acceptance] = defaultdict(lambda: Acceptance(256))
 
-    def of_match(self, token: int, match: Match) -> Hint:
-        kind = bisect_left(_LENGTHS, match.length), match.resumed
-        return self._hint(token, kind, match.length / (match.length + 3))
+def _centres(bins: int) -> list[float]:
+    return [(index + 0.5) / bins for index in range(bins)]
 
-    def of_choice(self, token: int, confidence: float, second: bool = False) -> Hint:
-        """`confidence`: the probability that the drafter gave it."""
-        return self._hint(token, (second, int(10 * confidence)), confidence)
 
-    def weigh(self, choice: Hint, found: Hint) -> Hint:
-        """The better of the drafter's choice and the lookup's, with the other as its rival."""
-        mine, theirs = choice.chance, found.chance
-        kind = int(5 * mine), int(4 * theirs)
-        if choice.token == found.token:
-            odds = mine * (1 + 6 * theirs)
-            return self._refine(choice, ("agrees", kind), odds / (odds + 1 - mine))
-        either = max(1 - mine * theirs, 1e-6)
-        found = Hint(found.token, found.source, theirs)
-        self._refine(
-            choice, ("differs", kind), mine * (1 - 0.6 * theirs) / (1 - 0.6 * mine * theirs)
-        )
-        self._refine(found, ("overrides", kind), 0.6 * theirs * (1 - mine) / either)
-        best, other = (found, choice) if found.chance > choice.chance else (choice, found)
-        rivals, choice.rivals = choice.rivals, ()
-        best.rivals = (other, *rivals)
-        return best
+# The starting values only have to be in the right order: a few dozen tokens replace them.
+_CONFIDENCE_BINS, _TAIL_BINS, _LOOKUP_BINS = 10, 5, 4
+_PAIRS = list(product(_centres(_TAIL_BINS), _centres(_LOOKUP_BINS)))
+_MATCH_LENGTHS = (1, 2, 3, 4, 6, 10, 20, 40)  # each kind of match ends at one of these
 
-    def _hint(self, token: int, kind: Hashable, start: float) -> Hint:
-        estimate = self._by_kind[kind]
-        return Hint(token, self._source, estimate.rate(start, _WEIGHT), (estimate,))
+ABSENT = _kinds([0.0])  # no token
+_SECOND_CHOICE = _kinds(_centres(_CONFIDENCE_BINS))
+# The tail's first choice: with no confidence, with one, and beside the lookup's token.
+UNRATED = _kinds([FIRST_ACCEPTANCE])
+_FIRST_CHOICE = _kinds(_centres(_CONFIDENCE_BINS))
+AGREES = _kinds(tail * (1 + 6 * found) / (1 + 6 * tail * found) for tail, found in _PAIRS)
+DIFFERS = _kinds(tail * (1 - 0.6 * found) / (1 - 0.6 * tail * found) for tail, found in _PAIRS)
+# The lookup's token: against the tail's, and alone.
+OVERRIDES = _kinds(0.6 * found * (1 - tail) / (1 - tail * found) for tail, found in _PAIRS)
+_MATCH = _kinds(length / (length + 3) for length in _MATCH_LENGTHS * 2)
 
-    def _refine(self, hint: Hint, kind: Hashable, start: float) -> Hint:
-        estimate = self._by_kind[kind]
-        hint.chance, hint.estimates = estimate.rate(start, _WEIGHT), (*hint.estimates, estimate)
-        return hint
+LOOKUP_KINDS = bytes(range(OVERRIDES, len(_priors)))
+_PRIORS = np.array(_priors + [0.0] * (256 - len(_priors)))
+_EDGES = np.arange(1, _CONFIDENCE_BINS) / _CONFIDENCE_BINS
+_BY_LENGTH = [  # for matches that are not resumed, and for those that are
+    (first + np.searchsorted(_MATCH_LENGTHS, range(_MATCH_LENGTHS[-1]))).astype(np.uint8).tobytes()
+    for first in (_MATCH, _MATCH + len(_MATCH_LENGTHS))
+]
+
+
+def choice_kinds(confidences: Iterable[float], second: bool = False) -> bytes:
+    bins = _EDGES.searchsorted(np.fromiter(confidences, float), side="right")
+    return (bins + (_SECOND_CHOICE if second else _FIRST_CHOICE)).astype(np.uint8).tobytes()
+
+
+def match_kinds(match: Match, count: int) -> bytes:
+    """Of the next tokens of a match, which grows with each."""
+    kinds = _BY_LENGTH[match.resumed]
+    return kinds[match.length : match.length + count].ljust(count, kinds[-1:])
+
+
+def comparison(tail_prob: int, lookup_prob: int) -> int:
+    """What to add to AGREES, DIFFERS or OVERRIDES, for two probabilities as bytes."""
+    return tail_prob * _TAIL_BINS // 256 * _LOOKUP_BINS + lookup_prob * _LOOKUP_BINS // 256
+
+
+def as_matrix(probs: Iterable[bytes], width: int, padding: int = 0) -> Floats:
+    """A row of probabilities for each run of tokens, cut or padded to one width."""
+    pad = bytes([padding])
+    data = b"".join([row[:width].ljust(width, pad) for row in probs])
+    return np.frombuffer(data, np.uint8).reshape(-1, width) / ONE
+
+
+class Calibration:
+    """For one tail, and for either greedy or sampled answers."""
+
+    def __init__(self) -> None:
+        # The kinds of the tokens that have been judged since the last `learn`.
+        self.right = bytearray()
+        self.wrong = bytearray()
+        self._right_counts = np.zeros(256)
+        self._counts = np.zeros(256)
+        self.table = self._table()  # for `bytes.translate`: each kind's probability, as a byte
+
+    def learn(self) -> tuple[int, int]:
+        """Returns how many of the tail's first choices were right, and how many wrong."""
+        if not (self.right or self.wrong):
+            return 0, 0
+        right = np.bincount(np.frombuffer(self.right, np.uint8), minlength=256)
+        wrong = np.bincount(np.frombuffer(self.wrong, np.uint8), minlength=256)
+        self.right = bytearray()
+        self.wrong = bytearray()
+        judged = right + wrong
+        kept = (1 - 1 / MEMORY) ** judged
+        self._right_counts = self._right_counts * kept + right
+        self._counts = self._counts * kept + judged
+        self.table = self._table()
+        return sum(right[UNRATED:OVERRIDES].tolist()), sum(wrong[UNRATED:OVERRIDES].tolist())
+
+    def _table(self) -> bytes:
+        self._right_counts[ABSENT] = 0
+        probs = (self._right_counts + PRIOR_WEIGHT * _PRIORS) / (self._counts + PRIOR_WEIGHT)
+        return (ONE * probs + 0.5).astype(np.uint8).tobytes()

@@ -1,144 +1,201 @@
-"""The draft calls that are on their way, and what their replies do to the guesses."""
+"""The table of calls in flight, and what their results do to the sequences."""
 
-from collections.abc import Iterator, Sequence
+import itertools
+from array import array
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import takewhile
+from math import inf
 
-from msgspec.structs import replace
-
-from spectre.gateway.speculation import rejections
+from spectre.gateway.speculation import rejections, scoring
+from spectre.gateway.speculation.batch import Batch
 from spectre.gateway.speculation.drafts import DraftRequest, DraftResult
 from spectre.gateway.speculation.lookahead import Want
 from spectre.gateway.speculation.messages import Call, Cancel, Drafted, DraftStats
 from spectre.gateway.speculation.planner import Planner
-from spectre.gateway.speculation.sequence import Track, rest_of
+from spectre.gateway.speculation.proposal import Proposal
+from spectre.gateway.speculation.sequence import Phase, SequenceState
 
-
-@dataclass(slots=True)
-class _Part:
-    track: Track
-    want: Want
-    position: int  # of its stem's first token
-
-    def is_useless(self) -> bool:
-        since = self.track.output[self.position :]
-        passed = len(since) >= len(self.want.stem) + self.want.length
-        return passed or rest_of(self.want.stem, since) is None
+OVERDUE_STEPS = 2  # a call that outlasts these is given up, once nothing can come of it
+_NO_RESULT = DraftResult(())
 
 
 @dataclass(slots=True)
 class _Pending:
     call: Call
-    parts: list[_Part]
+    batch: Batch
+    wants: list[Want]  # one for each request
+    open: int  # how many of their sequences still want the result
     timed: bool  # its time says what the next one will take
+    awaited: bool  # the target waits for it
     steps: int = 0  # that have ended since it was made
 
 
-class Calls:
-    def __init__(self, planner: Planner, vocab_size: int, numbers: Iterator[int]) -> None:
-        self.pending: dict[int, _Pending] = {}
-        self._planner, self._vocab_size, self._numbers = planner, vocab_size, numbers
+class PendingCalls:
+    def __init__(self, planner: Planner) -> None:
+        self.pending: dict[int, _Pending] = {}  # by number
+        self._planner = planner
+        self._numbers = itertools.count(1)
 
-    def make(self, tail: str, wants: Sequence[tuple[Track, Want]], busy: bool) -> Call:
-        number = next(self._numbers)
-        record, warm = self._planner.tail(tail), wants[0][0].warm
-        asks, gain = [], 0.0
-        for track, want in wants:
-            track.call, track.reading, track.asked = number, not warm, warm
-            continuation = (*track.output, *(hint.token for hint in want.stem))
-            asks.append(DraftRequest(track.sequence, continuation, want.length, len(track.output)))
-            gain += want.chance * want.length * record.acceptance_for(track) ** (want.length / 2)
-        seconds = record.time.predict(len(asks), max(ask.count for ask in asks))
-        worth = gain * self._planner.usual_step
-        call = Call(number, tail, tuple(asks), warm, seconds, worth)
-        parts = [_Part(track, want, len(track.output)) for track, want in wants]
-        self.pending[call.call] = _Pending(call, parts, warm and not busy)
-        return call
+    def in_flight(self, batch: Batch, prefill: bool) -> int:
+        return sum(p.batch is batch and p.call.prefill == prefill for p in self.pending.values())
 
-    def prefills(self, tail: str) -> int:
-        return sum(p.call.tail == tail and not p.call.warm for p in self.pending.values())
+    def start(self, batch: Batch, wants: Iterable[Want], awaited: bool = False) -> Iterator[Call]:
+        """One call, unless a rejection has split the sequences into groups."""
+        groups = defaultdict[int, list[Want]](list)
+        for want in wants:
+            groups[want.sequence.group].append(want)
+        return (self._start(batch, group, awaited) for group in groups.values())
 
     def answered(self, drafted: Drafted) -> Iterator[DraftStats]:
-        if (pending := self.pending.get(drafted.call)) is None:
+        if (pending := self.pending.pop(drafted.call, None)) is None:
             return
-        tail, asks = pending.call.tail, pending.call.requests
-        replies = drafted.results.values()
-        if (
-            pending.timed
-            and any(r.tokens for r in replies)
-            and not any(r.prefilling for r in replies)
+        call, batch, late = pending.call, pending.batch, 0
+        results = [drafted.results.get(each.sequence, _NO_RESULT) for each in call.requests]
+        proposals = self._planner.proposer.read(results, [each.count for each in call.requests])
+        for want, request, result, proposal in zip(
+            pending.wants, call.requests, results, proposals, strict=True
         ):
-            longest = max(ask.count for ask in asks)
-            self._planner.tail(tail).answered(len(asks), longest, drafted.seconds)
-        for part in self._finish(drafted.call):
-            track, reply = part.track, drafted.results.get(part.track.sequence, DraftResult(()))
-            track.group, track.pause, track.empty_reply = 0, 0, False
-            if track.tail == tail:
-                track.warm = not reply.prefilling and (track.warm or bool(reply.tokens))
-                track.reading = reply.prefilling
-            if not reply.prefilling:
-                track.spent += drafted.seconds if pending.call.warm else 0.0
-                if late := self._take(part, tail, reply):
-                    yield DraftStats(tail, late=late)
+            sequence = want.sequence
+            if sequence.call != call.call:
+                continue
+            sequence.call = None
+            sequence.group = sequence.backoff = 0
+            batch.changed[sequence.number] = sequence
+            if call.prefill or result.prefilling:
+                self._set_phase(sequence, batch, result)
+            if not result.prefilling:
+                late += self._take(want, request.settled, proposal)
+        self._account(pending, results, drafted.seconds)
+        if late:
+            yield DraftStats(call.tail, late=late)
 
-    def failed(self, call: int, rejected: bool) -> None:
-        if pending := self.pending.get(call):
-            rejections.failed(pending.call, [part.track for part in self._finish(call)], rejected)
+    def failed(self, number: int, rejected: bool) -> list[SequenceState]:
+        """Returns the sequences that have to leave the tail."""
+        if (pending := self.pending.get(number)) is None:
+            return []
+        pending.batch.called &= not rejected  # its halves are tried at once
+        return rejections.failed(pending.call, self.end(number), rejected)
 
-    def dropped(self, call: int) -> None:
-        self._finish(call)
+    def end(self, number: int) -> list[SequenceState]:
+        """Frees a call's sequences for the next, and returns them."""
+        if (pending := self.pending.pop(number, None)) is None:
+            return []
+        pending.batch.due |= not pending.call.prefill
+        sequences = [want.sequence for want in pending.wants if want.sequence.call == number]
+        for sequence in sequences:
+            sequence.call = None
+            pending.batch.changed[sequence.number] = sequence
+        return sequences
 
     def step_ended(self) -> Iterator[Cancel]:
-        """A call that has taken over a step is given up once nothing can come of it."""
         for number, pending in list(self.pending.items()):
+            call = pending.call
             pending.steps += 1
-            if pending.call.warm and pending.steps > 2 and self._is_useless(number):
-                self._finish(number)
-                if pending.timed:  # it would have taken longer still
-                    asks, seconds = pending.call.requests, 3 * self._planner.usual_step
-                    longest = max(ask.count for ask in asks)
-                    record = self._planner.tail(pending.call.tail)
-                    record.gave_up(len(asks), longest, max(seconds, pending.call.seconds))
-                yield Cancel(number, late=True)
+            if call.prefill or pending.steps <= OVERDUE_STEPS or _is_useful(pending):
+                continue
+            self.end(number)
+            if pending.timed:  # it would have taken longer still
+                seconds = max(pending.steps * self._planner.usual_step, call.seconds)
+                self._planner.tail(call.tail).gave_up(len(call.requests), call.longest, seconds)
+            yield Cancel(number, late=True)
 
-    def forget(self, track: Track) -> Iterator[Cancel]:
-        """For a sequence that has ended or moved."""
-        number, track.call = track.call, None
-        if number is not None and all(p.track.call != number for p in self.pending[number].parts):
-            del self.pending[number]
-            yield Cancel(number)
+    def forget(self, sequence: SequenceState) -> Cancel | None:
+        """For a sequence that has ended or moved. A call ends with its last sequence."""
+        number, sequence.call = sequence.call, None
+        if number is None:
+            return None
+        self.pending[number].open -= 1
+        if self.pending[number].open:
+            return None
+        self.end(number)
+        return Cancel(number)
 
-    def _is_useless(self, number: int) -> bool:
-        return all(p.track.call != number or p.is_useless() for p in self.pending[number].parts)
+    def _start(self, batch: Batch, wants: list[Want], awaited: bool) -> Call:
+        assert batch.capacity
+        number, tail, planner = next(self._numbers), batch.capacity.tail, self._planner
+        prefill = wants[0].sequence.phase is not Phase.DRAFTING
+        brief, requests = not planner.uses_confidences, []
+        for want in wants:
+            sequence, prefix = want.sequence, want.prefix.tokens
+            sequence.call = number
+            if awaited:
+                sequence.waiting = True
+            if prefill:
+                sequence.phase = Phase.PREFILLING
+            output = sequence.output
+            continuation = output + array("q", prefix) if prefix else output[:]
+            requests.append(
+                DraftRequest(sequence.number, continuation, want.count, len(output), brief)
+            )
+        record, longest = planner.tail(tail), max([want.count for want in wants])
+        accepted = longest * record.usual_acceptance ** (longest / 2)
+        worth = sum([want.prob for want in wants]) * accepted * planner.usual_step
+        seconds = record.time.predict(len(wants), longest)
+        call = Call(number, tail, tuple(requests), prefill, seconds, worth)
+        timed = not (prefill or batch.capacity.busy)
+        self.pending[number] = _Pending(call, batch, wants, len(wants), timed, awaited)
+        batch.called |= not prefill
+        return call
 
-    def _finish(self, number: int) -> list[_Part]:
-        pending = self.pending.pop(number, None)
-        parts = [part for part in pending.parts if part.track.call == number] if pending else []
-        for part in parts:
-            part.track.call = None
-        return parts
+    def _set_phase(self, sequence: SequenceState, batch: Batch, result: DraftResult) -> None:
+        if result.tokens and not result.prefilling:
+            sequence.phase = Phase.DRAFTING
+            del batch.unprefilled[sequence.number]
+        else:
+            sequence.phase = Phase.PREFILLING if result.prefilling else Phase.NEW
+            batch.unprefilled[sequence.number] = sequence
 
-    def _take(self, part: _Part, tail: str, reply: DraftResult) -> int:
-        """Returns how many of its tokens came after their step."""
-        track, want, record = part.track, part.want, self._planner.tail(tail)
-        since = track.output[part.position :]
-        if (stem := rest_of(want.stem, since)) is None:
-            return 0  # it goes on from a guess that has been rolled back
-        # The tail's vocabulary may be padded further than the target's.
-        tokens = tuple(takewhile(self._is_token, reply.tokens[: want.length]))
-        if not tokens:
-            track.stumped = track.empty_reply = True
-            if not want.stem:
-                record.acceptance.observe(False)
-            return 0
-        seconds = tuple(takewhile(lambda pair: self._is_token(pair[0]), reply.runners_up))
-        reply, passed = replace(reply, tokens=tokens, runners_up=seconds), since[len(want.stem) :]
-        line = self._planner.proposer.weave(track, record, stem, reply, passed)
-        if want.branch and stem:
-            track.branches = [*(b for b in track.branches if b is not want.stem), line]
-        elif line:
-            track.guess = line
-        return min(len(passed), len(tokens))
+    def _take(self, want: Want, position: int, drafted: Proposal) -> int:
+        """Puts the tail's tokens after their prefix. Returns how many came after their step."""
+        sequence, prefix, late = want.sequence, want.prefix, 0
+        sequence.empty_result = not drafted.tokens
+        if len(sequence.output) > position:
+            committed = tuple(sequence.output[position:])
+            if not prefix.agrees_with(committed):
+                return 0
+            passed = committed[len(prefix.tokens) :]
+            late = min(len(passed), len(drafted.tokens))
+            if late:
+                scoring.judge(sequence, drafted, passed)
+            prefix, drafted = prefix.after(committed), drafted.after(passed)
+        if drafted.tokens:
+            draft = self._planner.proposer.merge(sequence, prefix, drafted)
+            since = len(sequence.output) - position
+            if want.fork is not None and want.fork >= since:
+                sequence.branches[want.fork - since] = draft
+            else:
+                sequence.draft = draft
+        elif sequence.empty_result:
+            sequence.no_draft_at = len(sequence.output)
+            if sequence.tail and not want.prefix.tokens:
+                self._planner.tail(sequence.tail).acceptance.observe_many(0, 1)
+        return late
 
-    def _is_token(self, token: int) -> bool:
-        return 0 <= token < self._vocab_size
+    def _account(self, pending: _Pending, results: list[DraftResult], seconds: float) -> None:
+        call, batch = pending.call, pending.batch
+        record = self._planner.tail(call.tail)
+        drafted = next((result for result in results if result.tokens), None)
+        if drafted and not call.requests[0].brief:
+            record.has_confidences = bool(drafted.confidences)
+        if call.prefill:  # its sequences join the next call, if this step has had one
+            batch.due |= not (batch.called or batch.awaited_seconds)
+            return
+        batch.due = True
+        batch.call_seconds += seconds
+        if pending.steps:  # the target has waited for an unknown part of it
+            batch.awaited_seconds = inf
+        elif pending.awaited:
+            batch.awaited_seconds += seconds
+        if pending.timed and drafted and not any([result.prefilling for result in results]):
+            record.answered(len(call.requests), call.longest, seconds)
+
+
+def _is_useful(pending: _Pending) -> bool:
+    """Whether the call may still bring a token that the target has not committed."""
+    for want, request in zip(pending.wants, pending.call.requests, strict=True):
+        committed = want.sequence.output[request.settled :]
+        ahead = len(committed) < len(want.prefix.tokens) + want.count
+        if want.sequence.call == pending.call.call and ahead and want.prefix.agrees_with(committed):
+            return True
+    return False

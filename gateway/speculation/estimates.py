@@ -9,16 +9,11 @@ LONG_MEMORY = 4096  # steps, calls or tokens, for a profile
 
 @dataclass(slots=True)
 class Acceptance:
-    """The chance that a guessed token is right, given that the guess was right up to it."""
+    """The probability that a draft token is accepted, given that all before it were."""
 
     memory: int  # in tokens
     right: float = 0.0
     judged: float = 0.0
-
-    def observe(self, right: bool) -> None:
-        keep = 1 - 1 / self.memory
-        self.right = self.right * keep + right
-        self.judged = self.judged * keep + 1
 
     def observe_many(self, right: int, wrong: int) -> None:
         keep = (1 - 1 / self.memory) ** (right + wrong)

@@ -1,100 +1,175 @@
-"""What to ask a tail for next, for one sequence."""
+"""What to ask a tail for: while the target waits, while it steps, and for new prompts."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Sequence
 from math import prod
-from typing import NamedTuple
 
-from spectre.engine_patches.protocol import MAX_DRAFT_TOKENS
+import numpy as np
+from msgspec import Struct
+
+from spectre.gateway.speculation.batch import Batch
+from spectre.gateway.speculation.calibration import ONE, as_matrix
 from spectre.gateway.speculation.messages import TailCapacity
 from spectre.gateway.speculation.planner import Planner
 from spectre.gateway.speculation.policy import profits
-from spectre.gateway.speculation.sequence import Hint, Track
+from spectre.gateway.speculation.proposal import EMPTY, Proposal
+from spectre.gateway.speculation.sequence import Phase, SequenceState
 
-PROBE_TOKENS = 4
-LEAST_CHANCE = 0.05  # of an outcome that is drafted for
-FEW = 2  # sequences
-FIT = 0.9  # of a step's time, which further calls may fill
-
-
-class Want(NamedTuple):
-    stem: list[Hint]  # the guess that the tail goes on from
-    length: int
-    chance: float = 1.0  # that the target gets to its end
-    branch: bool = False
+PROBE_TOKENS = 4  # enough to tell a call's time, and how often the tail is right
+PROBED = 4  # prompts that a tail keeps prefilled while drafting is off
+LEAST_PROB = 0.05  # of an outcome that is drafted for: below it, a call gains under 2%
+FIT = 0.9  # of a step's time, which further calls may fill; the rest is for their jitter
 
 
-def while_waiting(track: Track, planner: Planner) -> Want | None:
-    """The target stands still for this. None: it should go with the guess that there is."""
-    plan, stem, prices = planner.plan, track.firm(), planner.prices
-    room = track.room(len(prices) if prices else plan.length) - len(stem)
-    if room <= 0 or not track.tail:
+class Want(Struct, frozen=True, gc=False):
+    sequence: SequenceState
+    prefix: Proposal  # the draft that the tail goes on from
+    count: int
+    prob: float = 1.0  # that the target commits the prefix
+    fork: int | None = None  # the place in the sequence's draft at which the prefix leaves it
+
+
+def while_waiting(batch: Batch, sequences: Iterable[SequenceState], planner: Planner) -> list[Want]:
+    """The drafts that the target should stand still for."""
+    # One that begins to wait after its round's call has left goes without, and joins the next.
+    ready = [s for s in _draftable(sequences) if batch.due or s.call]
+    if planner.adaptive and planner.prices is not None and planner.batch == 1:
+        return [want for s in ready if s.waiting and (want := _next_piece(s, batch, planner))]
+    # Once the target waits for one, every draft that is short is topped up.
+    wants = _continuations(ready, planner.plan.length, planner.plan.length)
+    if any(want.sequence.waiting and not want.prefix.tokens for want in wants):
+        return wants
+    return []
+
+
+def while_stepping(batch: Batch, capacity: TailCapacity, planner: Planner) -> list[Want]:
+    """Drafts for after the running step."""
+    plan, sequences = planner.plan, batch.sequences.values()
+    if not plan.length:
+        probed = _draftable(sequences) if planner.probing and not batch.called else []
+        return [Want(s, EMPTY, count) for s in probed if (count := s.room(PROBE_TOKENS)) > 0]
+    waits = planner.wait_timeout(capacity, len(sequences)) > 0
+    has_drafts = any(s.draft.tokens or s.verifying for s in sequences)
+    if waits and has_drafts and not plan.ahead:
+        return []
+    ready = _draftable(sequences)
+    # A long shot needs a tail with time to spare, and a target that can take it up.
+    spare = planner.adaptive and planner.step_time and not (capacity.shared or capacity.busy)
+    spare = spare and ready and (waits or planner.prices is not None)
+    if not batch.called and not (spare and waits and has_drafts):
+        # The running step's own token, and the next draft.
+        if wants := _continuations(ready, plan.length + 1, plan.length + 1, past_step=True):
+            return wants
+    fitting = _fitting_tokens(batch, capacity.tail, ready, planner) if spare else 0
+    if fitting < min(2, plan.length):
+        return []
+    return _likeliest_outcomes(ready, fitting, waits, planner)
+
+
+def for_new_prompts(batch: Batch, planner: Planner) -> list[Want]:
+    """A prefill's call also brings the first draft."""
+    idle = [
+        sequence
+        for sequence in batch.unprefilled.values()
+        if sequence.call is None and sequence.no_draft_at != len(sequence.output)
+    ]
+    if length := planner.plan.length:
+        return _continuations(idle, length + 1, length + 1, past_step=True)
+    begun = [sequence for sequence in idle if sequence.phase is Phase.PREFILLING]
+    if planner.probing and not begun:
+        new = sum(sequence.phase is Phase.NEW for sequence in batch.unprefilled.values())
+        begun = idle[: max(0, PROBED - (len(batch.sequences) - new))]
+    return [Want(s, EMPTY, count) for s in begun if (count := s.room(PROBE_TOKENS)) > 0]
+
+
+def _draftable(sequences: Iterable[SequenceState]) -> list[SequenceState]:
+    drafting = Phase.DRAFTING
+    return [s for s in sequences if s.phase is drafting and s.no_draft_at != len(s.output)]
+
+
+def _continuations(
+    sequences: Iterable[SequenceState], most: int, length: int, past_step: bool = False
+) -> list[Want]:
+    """Up to `most` tokens for each draft that is short of `length`, after the running step's."""
+    wants = []
+    for sequence in sequences:
+        end = length + len(sequence.verifying) if past_step else length
+        if (drafted := len(sequence.draft.tokens)) < end:
+            if (count := min(most, sequence.room(end) - drafted)) > 0:
+                wants.append(Want(sequence, sequence.draft, count))
+    return wants
+
+
+def _next_piece(sequence: SequenceState, batch: Batch, planner: Planner) -> Want | None:
+    """A lone sequence waits call by call, while more tokens should bring more than the time."""
+    prices, draft = planner.prices, sequence.draft
+    assert prices is not None and sequence.tail
+    drafted = len(draft.tokens)
+    room = sequence.room(len(prices)) - drafted
+    if room <= 0:
         return None
-    if not (planner.free and prices and planner.batch == 1):
-        return None if stem else Want(stem, min(room, plan.length))
-    # More tokens are worth a wait while they should bring more than the time would.
-    record, chances = planner.tail(track.tail), [hint.chance for hint in stem]
-    longer = profits([*chances, *[record.acceptance_for(track)] * room], prices)[len(stem) :]
-    net = [longer[n] - plan.rate * record.time.predict(1, n) for n in range(1, room + 1)]
-    if max(net) <= max(profits((hint.chance for hint in track.guess), prices)) and (
-        track.guess or track.spent
-    ):
+    record, offered = planner.tail(sequence.tail), sequence.proposal
+    more = bytes([round(ONE * record.acceptance_for(sequence))]) * room
+    rows = sequence.accept_probs(offered.kinds), sequence.accept_probs(draft.kinds) + more
+    now, longer = profits(as_matrix(rows, len(prices)), prices).tolist()
+    net = [
+        longer[drafted + count] - planner.plan.rate * record.time.predict(1, count)
+        for count in range(1, room + 1)
+    ]
+    if max(net) <= max(now) and (offered.tokens or batch.call_seconds):
         return None
     # A shorter call lets the drafter's confidence say whether to go on, but repeats the overhead.
     one, two = record.time.predict(1, 1), record.time.predict(1, 2)
     piece = 2 + round(2 * max(0.0, 2 * one - two) / max(two - one, 1e-6))
-    return Want(stem, min(1 + net.index(max(net)), piece))
+    return Want(sequence, draft, min(1 + net.index(max(net)), piece))
 
 
-def while_stepping(
-    track: Track, offer: TailCapacity, planner: Planner, sequences: int
-) -> Want | None:
-    """Tokens for after the step that is running."""
-    plan, stem, verified = planner.plan, track.firm(), len(track.verifying or ())
-    if not plan.length:
-        return _cut(track, Want(stem, PROBE_TOKENS), MAX_DRAFT_TOKENS) if track.reading else None
-    # This step's draft, its own token, and the next draft.
-    usual = Want(stem, plan.length + 1, prod(hint.chance for hint in stem))
-    needed = _cut(track, usual, verified + 1 + plan.length)
-    if not plan.ahead and (stem or verified):
-        return None
-    if not (planner.free and track.warm and planner.step_time) or offer.shared or offer.busy:
-        return needed
-    if needed and not track.asked and not (plan.wait and (stem or verified)):
-        return needed  # nothing else would keep drafts coming
-    if track.asked and sequences > FEW:
-        return None  # a batch's second call would get in the way of its next first one
-
-    record = planner.tail(offer.tail)
-    left = FIT * planner.step(planner.batch * (1 + verified)) - track.spent
-    fitting = range(1, plan.length + 2)
-    most = max((n for n in fitting if record.time.predict(sequences, n) <= left), default=0)
-    if most < min(2, plan.length):
-        return None
-    wants = (_cut(track, want, verified + 1 + planner.longest) for want in _outcomes(track, most))
-    best = max(filter(None, wants), key=lambda want: want.chance, default=None)
-    if best is None or best.chance < LEAST_CHANCE:
-        return None
-    if best.branch and not any(best.stem is branch for branch in track.branches):
-        at = len(best.stem) - 1
-        return best._replace(stem=planner.proposer.branch(track, at, best.stem[at]))
-    return best
+def _fitting_tokens(
+    batch: Batch, tail: str, sequences: Collection[SequenceState], planner: Planner
+) -> int:
+    """The length of the longest useful call that would end within the running step."""
+    time, size = planner.tail(tail).time, len(sequences)
+    width = 1 + max([len(sequence.verifying) for sequence in sequences])
+    left = (
+        FIT * planner.step(planner.batch * width) - batch.call_seconds - planner.slack(tail, size)
+    )
+    counts = range(planner.plan.length + 1, 0, -1)
+    return next((count for count in counts if time.predict(size, count) <= left), 0)
 
 
-def _outcomes(track: Track, count: int) -> Iterator[Want]:
-    """Every way in which the running step may end and that we can name, with its chance."""
-    stem, verified = track.firm(), len(track.verifying or ())
-    yield Want(stem, count, prod(hint.chance for hint in stem))
-    for branch in track.branches:
-        yield Want(branch, count, prod(hint.chance for hint in branch), branch=True)
-    reached = 1.0
-    for at, hint in enumerate(stem[: verified + 1]):
-        begun = {branch[at].token for branch in track.branches if at < len(branch)}
-        for rival in hint.rivals:
-            if rival.token not in begun:
-                yield Want([*stem[:at], rival], count, reached * rival.chance, branch=True)
-        reached *= hint.chance
+def _likeliest_outcomes(
+    sequences: Sequence[SequenceState], most: int, waits: bool, planner: Planner
+) -> list[Want]:
+    """For each sequence, the likeliest end of the running step whose draft is missing or short.
 
-
-def _cut(track: Track, want: Want, longest: int) -> Want | None:
-    count = min(want.length, track.room(min(longest, MAX_DRAFT_TOKENS)) - len(want.stem))
-    return want._replace(length=count) if count > 0 else None
+    Column i is a rollback to the alternative at i. The last column is the whole draft's acceptance.
+    """
+    width = 1 + max([len(s.draft.tokens) for s in sequences])
+    firsts = as_matrix([s.accept_probs(s.draft.kinds) for s in sequences], width, padding=ONE)
+    # An alternative past the step's own token is not decided by this step.
+    kinds = [s.draft.alternative_kinds[: len(s.verifying) + 1] for s in sequences]
+    probs = as_matrix(map(SequenceState.accept_probs, sequences, kinds), width)
+    probs *= waits  # the engine holds one draft, so it has to wait a round trip for a branch
+    probs[:, -1] = 1
+    probs[:, 1:] *= firsts[:, :-1].cumprod(axis=1)
+    # Tokens past the plan's length are of use only where a likely draft gets a longer step.
+    length = planner.plan.length if planner.prices is None else planner.longest
+    ends = [s.room(len(s.verifying) + 1 + length) for s in sequences]
+    for row, (sequence, end) in enumerate(zip(sequences, ends, strict=True)):
+        if len(sequence.draft.tokens) >= end:
+            probs[row, -1] = 0
+        for at, branch in sequence.branches.items():
+            if at < width - 1:
+                reached = prod(sequence.accept_probs(branch.kinds)) / ONE ** len(branch.kinds)
+                probs[row, at] = reached if len(branch.tokens) < min(end, at + 1 + length) else 0
+    wants = []
+    best = zip(np.argmax(probs, axis=1).tolist(), probs.max(axis=1).tolist(), strict=True)
+    for sequence, end, (at, prob) in zip(sequences, ends, best, strict=True):
+        if prob < LEAST_PROB:
+            continue
+        if at == width - 1:
+            prefix, fork = sequence.draft, None
+        else:
+            prefix, fork = sequence.branches.get(at) or planner.proposer.branch(sequence, at), at
+        if (count := min(most, end - len(prefix.tokens))) > 0:
+            wants.append(Want(sequence, prefix, count, prob, fork))
+    return wants

@@ -1,4 +1,4 @@
-"""Free drafts: what followed the last time that a sequence's newest tokens occurred.
+"""Prompt lookup: drafts of what followed the last time that a sequence's newest tokens occurred.
 
 Tokens are held as the characters of a string, so a search is `str.rfind`: no index to build or to
 store, and about a nanosecond for each token passed.
@@ -7,6 +7,8 @@ store, and about a nanosecond for each token passed.
 from array import array
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import compress, count
+from operator import ne
 from sys import byteorder, maxunicode
 from typing import NamedTuple, Self
 
@@ -50,6 +52,11 @@ def _character(token: int) -> str:
     return chr(token if token <= maxunicode else maxunicode)
 
 
+def common_length(one: Sequence[object], other: Sequence[object]) -> int:
+    """Of the two sequences' equal start."""
+    return next(compress(count(), map(ne, one, other)), min(len(one), len(other)))
+
+
 class Match(NamedTuple):
     """`length` tokens before `at` in that text are the context's last."""
 
@@ -59,7 +66,18 @@ class Match(NamedTuple):
     resumed: bool = False  # just after the place where a long match broke
 
 
+class Run(NamedTuple):
+    """How one match fared against some tokens."""
+
+    start: int  # among those tokens
+    match: Match
+    agreed: int  # tokens that it had right
+    other: int | None  # its own token where it then differed
+
+
 class Lookup:
+    """A `draft` argument is all the tokens between the answer and the position in question."""
+
     def __init__(
         self,
         prompt: Sequence[int],
@@ -70,59 +88,86 @@ class Lookup:
         self._budget = budget
         self._served = -1  # the budget's step at the last full search
         self._texts = [as_text(output), "", as_text(prompt), history]
-        self._recent = (self._texts[PROMPT][-MAX_SOUGHT:] + self._texts[OUTPUT])[-MAX_SOUGHT:]
-        self._broke: tuple[int, int] | None = None
-        self.match = self._search(self._recent)  # for what has been committed
-
-    @property
-    def output(self) -> str:
-        return self._texts[OUTPUT]
-
-    @property
-    def predicted(self) -> bool:
-        return bool(self._texts[PREDICTION])
+        self._broke: tuple[int, int] | None = None  # the text and place of the last long match
+        self._copying_until = 0
+        self.length = len(output)  # of the answer, as far as it has been committed here
+        self.copying = False  # a long match held within the last RESUME_WITHIN tokens
+        self.match = self.search()
 
     def predict(self, tokens: Sequence[int]) -> None:
-        """What the client expects the answer to be."""
-        self._texts[PREDICTION], self._broke = as_text(tokens), (PREDICTION, 0)
-        said = self.output
-        if len(said) < len(tokens) and self._texts[PREDICTION].startswith(said):
-            self.match = Match(PREDICTION, len(said), len(said) + LONG_MATCH)
+        """Adds the text that the client expects the answer to be."""
+        self._texts[PREDICTION] = as_text(tokens)
+        self._broke = PREDICTION, 0
+        self._copying_until = len(tokens) + RESUME_WITHIN
+        self.copying = True
+        if self.length < len(tokens) and self._texts[PREDICTION].startswith(self._texts[OUTPUT]):
+            self.match = Match(PREDICTION, self.length, self.length + LONG_MATCH)
         else:
-            self.match = self._search(self._recent)
+            self.match = self.search()
 
-    def token(self, match: Match) -> int:
-        return ord(self._texts[match.text][match.at])
+    def commit(
+        self, tokens: Sequence[int], search: bool = True, every_token: bool = False
+    ) -> list[Run]:
+        """Adds to the answer. Without `search`, it only follows the match that it has."""
+        runs, self.match = self.follow(self.match, tokens, 0, every_token)
+        self._texts[OUTPUT] += as_text(tokens)
+        self.length += len(tokens)
+        for _, match, agreed, other in runs:
+            if match.length + agreed >= LONG_MATCH:
+                self._copying_until = max(self._copying_until, self.length + RESUME_WITHIN)
+                if other is not None:
+                    self._broke = match.text, match.at + agreed
+        self.copying = self.length < self._copying_until
+        if not self.match and (search or self.copying):
+            self.match = self.search()
+        return runs
 
-    def after(self, match: Match | None, guess: Sequence[int]) -> Match | None:
-        """The match once all of `guess` has followed. `match` is that before its last token."""
-        if match:
-            text, at, length, resumed = match
-            if self.token(match) == guess[-1] and at + 1 < len(self._texts[text]):
-                return Match(text, at + 1, length + 1, resumed)
-        return self._search((self._recent + "".join(map(_character, guess)))[-MAX_SOUGHT:])
+    def follow(
+        self, match: Match | None, draft: Sequence[int], start: int, every_token: bool
+    ) -> tuple[list[Run], Match | None]:
+        """The runs along `draft[start:]`, and the match at its end, if one holds to there.
 
-    def commit(self, token: int) -> None:
-        match = self.match
-        if match and match.length >= LONG_MATCH and self.token(match) != token:
-            self._broke = match.text, match.at
-        self._texts[OUTPUT] += _character(token)
-        self.match = self.after(match, (token,))
-        self._recent = (self._recent + _character(token))[-MAX_SOUGHT:]
+        `match` is that at `start`. With `every_token`, it searches wherever it has no match.
+        """
+        runs, at = list[Run](), start
+        while at < len(draft) and (match or every_token):
+            if not match:
+                at += 1
+            else:
+                expected = self.continuation(match, draft[:at], len(draft) - at)
+                agreed = common_length(expected, draft[at:])
+                other = expected[agreed] if agreed < len(expected) else None
+                runs.append(Run(at, match, agreed, other))
+                match = self.advanced(match, agreed) if other is None else None
+                at += agreed + (other is not None)
+            if not match and every_token and at < len(draft):
+                match = self.search(draft[:at])
+        return runs, match
 
-    def skip(self, tokens: Sequence[int]) -> None:
-        """Commits many at once."""
-        self._texts[OUTPUT] += (text := as_text(tokens))
-        self._recent, self._broke = (self._recent + text)[-MAX_SOUGHT:], None
-        self.match = self._search(self._recent)
+    def continuation(self, match: Match, draft: Sequence[int], most: int) -> tuple[int, ...]:
+        text = self._texts[match.text][match.at : match.at + most]
+        if len(text) < most and match.text == OUTPUT:  # the answer repeats its own end
+            text = ((self._texts[OUTPUT] + as_text(draft))[match.at :] * most)[:most]
+        return tuple(map(ord, text))
 
-    def _search(self, recent: str) -> Match | None:
+    def advanced(self, match: Match, tokens: int) -> Match | None:
+        """None at the end of its text."""
+        text, at, length, resumed = match
+        if text != OUTPUT and at + tokens >= len(self._texts[text]):
+            return None
+        return Match(text, at + tokens, length + tokens, resumed)
+
+    def search(self, draft: Sequence[int] = ()) -> Match | None:
+        """The longest match of the context's last tokens."""
+        recent = self._texts[OUTPUT][-MAX_SOUGHT:] + (as_text(draft) if draft else "")
+        recent = (self._texts[PROMPT][-MAX_SOUGHT:] + recent)[-MAX_SOUGHT:]
         best, length = None, 0
         for index, text in enumerate(self._texts):
             end = len(text) - 1  # something has to follow
-            while (
-                length < len(recent) and (at := self._find(text, recent[-length - 1 :], end)) >= 0
-            ):
+            while text and length < len(recent):
+                at = self._find(text, recent[-length - 1 :], end)
+                if at < 0:
+                    break
                 end = at + length + 1
                 length = _common_end(text, end, recent, length + 1)
                 best = Match(index, end, length)

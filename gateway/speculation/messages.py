@@ -12,8 +12,8 @@ from spectre.gateway.speculation.lending.scheduler import QueuedCall
 Mode = Literal["auto", "hybrid", "ordinary", "parallel"]
 
 MAX_SEQUENCES = 8192  # further ones are decoded without drafts
-READING_SECONDS = 0.1  # what a call that reads a prompt is taken to need
-MAX_PREFILLS = 4  # calls in flight on one tail that read prompts; further prompts share the next
+PREFILL_SECONDS = 0.1  # what a call that prefills prompts is taken to need
+MAX_PREFILLS = 4  # such calls in flight on one tail; further prompts share the next
 
 
 class Settings(Struct, frozen=True):
@@ -54,7 +54,7 @@ class TailCapacity(Struct, frozen=True):
 class TailsChanged(Struct, frozen=True):
     """The tails that can draft now."""
 
-    offers: tuple[TailCapacity, ...]
+    capacities: tuple[TailCapacity, ...]
 
 
 class Predicted(Struct, frozen=True):
@@ -75,14 +75,18 @@ class Call(Struct, frozen=True):
     call: int
     tail: str
     requests: tuple[DraftRequest, ...]
-    warm: bool = True  # False: the tail has yet to read these prompts
+    prefill: bool = False  # the tail has yet to prefill these prompts
     seconds: float = 0.0  # expected
     worth: float = 0.0  # the target's seconds that it is expected to save
 
+    @property
+    def longest(self) -> int:
+        return max([request.count for request in self.requests])
+
     def ticket(self, borrower: Hashable) -> QueuedCall:
-        steps = max([request.count for request in self.requests])
-        seconds = self.seconds if self.warm and self.seconds else READING_SECONDS
-        return QueuedCall(borrower, len(self.requests), steps, seconds, self.worth, not self.warm)
+        seconds = PREFILL_SECONDS if self.prefill or not self.seconds else self.seconds
+        size = len(self.requests)
+        return QueuedCall(borrower, size, self.longest, seconds, self.worth, self.prefill)
 
 
 class Cancel(Struct, frozen=True):
@@ -95,7 +99,7 @@ class Send(Struct, frozen=True):
 
 
 class DraftStats(Struct, frozen=True):
-    """Counts for the metrics, about one source's guesses."""
+    """Counts for the metrics, about one source's drafts."""
 
     source: str
     offered: int = 0

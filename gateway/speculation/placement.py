@@ -4,74 +4,135 @@ A sequence stays where its prefix is, since a move costs a prefill. It moves whe
 busy or overfull, or when another promises clearly more.
 """
 
-from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from zlib import crc32
 
+from spectre.gateway.speculation.batch import Batch
 from spectre.gateway.speculation.messages import TailCapacity
 from spectre.gateway.speculation.planner import Planner
-from spectre.gateway.speculation.sequence import Track
+from spectre.gateway.speculation.sequence import Phase, SequenceState
 
-SETTLE_ROUNDS = 16  # between two looks for a better tail
-CLEARLY = 1.15  # how much more a move has to promise
-ALIKE = 0.93  # tails this close to the best share its load
+REBALANCE_STEPS = 16  # between two looks for a better tail: each visits every sequence
+CLEARLY = 1.15  # how much more a move has to promise, to pay for its prefill
+ALIKE = 0.93  # tails this close to the best differ by noise, and share the load
 BUSY_SHARE = 0.25  # of a tail's yield, while its own users have it
 
 
-def place(tracks: Iterable[Track], offers: dict[str, TailCapacity], planner: Planner) -> None:
-    """Older sequences come first, and keep their seats."""
-    seats, tokens = Counter[str](), Counter[str]()
-    gains: dict[tuple[str, int, float], float] = {}  # most sequences of a large batch share theirs
+class Placement:
+    def __init__(self, planner: Planner, left: Callable[[SequenceState], None]) -> None:
+        """`left` is told of each sequence that leaves a tail."""
+        self.batches: dict[str | None, Batch] = {None: Batch(None)}  # by tail
+        self.capacities: dict[str, TailCapacity] = {}
+        self._planner, self._left = planner, left
+        self._rebalance_at = 0  # the step
+        # Most sequences of a large batch share their expected rate.
+        self._rates: dict[tuple[str, int, float], float] = {}
 
-    def size(track: Track, offer: TailCapacity) -> int:
-        return min(track.prompt_tokens + len(track.output), offer.window)
+    def set_capacities(self, capacities: Iterable[TailCapacity]) -> None:
+        self.capacities = {capacity.tail: capacity for capacity in capacities}
+        for tail, batch in list(self.batches.items()):
+            if tail is not None and tail not in self.capacities:
+                for sequence in list(batch.sequences.values()):
+                    self.move(sequence, None)
+                del self.batches[tail]
+        for tail, capacity in self.capacities.items():
+            batch = self.batches.setdefault(tail, Batch(capacity))
+            if batch.capacity != capacity:
+                batch.capacity = capacity
+                batch.changed = batch.sequences.copy()
+        self._rebalance_at = 0
 
-    def fits(track: Track, offer: TailCapacity) -> bool:
-        if track.is_barred(offer.tail) or seats[offer.tail] >= offer.max_sequences:
+    def add(self, sequence: SequenceState) -> None:
+        batch, number = self.batches[sequence.tail], sequence.number
+        batch.sequences[number] = batch.changed[number] = sequence
+        if batch.capacity:
+            batch.unprefilled[number] = sequence
+            batch.tokens += _size(sequence, batch.capacity)
+
+    def remove(self, sequence: SequenceState) -> None:
+        batch, number = self.batches[sequence.tail], sequence.number
+        del batch.sequences[number]
+        batch.changed.pop(number, None)
+        if batch.capacity:
+            batch.unprefilled.pop(number, None)
+            batch.tokens = max(0, batch.tokens - _size(sequence, batch.capacity))
+            self._left(sequence)
+
+    def move(self, sequence: SequenceState, tail: str | None) -> None:
+        self.remove(sequence)
+        sequence.tail = tail
+        sequence.phase = Phase.NEW
+        sequence.placed_at = self._planner.steps
+        sequence.calibration = self._planner.calibration(tail, sequence.sampled)
+        self.add(sequence)
+
+    def update(self) -> None:
+        """Finds a tail for those that have none, oldest first, and now and then a better one."""
+        self._rates.clear()
+        if self._planner.steps >= self._rebalance_at:
+            self._rebalance_at = self._planner.steps + REBALANCE_STEPS
+            self._rebalance()
+        unplaced = self.batches[None].sequences
+        if unplaced and any(map(self._takes_more, self.capacities.values())):
+            for number in sorted(unplaced):
+                self._choose(unplaced[number])
+
+    def _rebalance(self) -> None:
+        for tail, capacity in self.capacities.items():
+            batch, kept, tokens = self.batches[tail], 0, 0
+            for number in sorted(batch.sequences):  # the oldest keep their places
+                size = _size(batch.sequences[number], capacity)
+                if kept < capacity.max_sequences and (not kept or tokens + size <= capacity.tokens):
+                    kept += 1
+                    tokens += size
+                else:
+                    self.move(batch.sequences[number], None)
+            batch.tokens = tokens
+        if len(self.capacities) > 1:
+            for tail in self.capacities:
+                for sequence in list(self.batches[tail].sequences.values()):
+                    if sequence.placed_at + REBALANCE_STEPS <= self._planner.steps:
+                        self._choose(sequence)
+
+    def _choose(self, sequence: SequenceState) -> None:
+        free = [each for each in self.capacities.values() if self._fits(sequence, each)]
+        if not free:
+            return
+        if len(self.capacities) > 1:
+            rates = {each: self._rate(sequence, each) for each in free}
+            best = max(rates.values())
+            home = self.batches[sequence.tail].capacity
+            if home and best <= CLEARLY * self._rate(sequence, home):
+                return
+            free = [each for each in free if rates[each] >= ALIKE * best]
+        chosen = min(free, key=lambda each: (self._count(each), _draw(sequence, each)))
+        self.move(sequence, chosen.tail)
+
+    def _count(self, capacity: TailCapacity) -> int:
+        return len(self.batches[capacity.tail].sequences)
+
+    def _takes_more(self, capacity: TailCapacity) -> bool:
+        return not capacity.draining and self._count(capacity) < capacity.max_sequences
+
+    def _fits(self, sequence: SequenceState, capacity: TailCapacity) -> bool:
+        tail, batch = capacity.tail, self.batches[capacity.tail]
+        if tail == sequence.tail or sequence.is_rejected_by(tail) or not self._takes_more(capacity):
             return False
-        return not seats[offer.tail] or tokens[offer.tail] + size(track, offer) <= offer.tokens
+        return not batch.sequences or batch.tokens + _size(sequence, capacity) <= capacity.tokens
 
-    def seat(track: Track, offer: TailCapacity, sign: int = 1) -> None:
-        seats[offer.tail] += sign
-        tokens[offer.tail] += sign * size(track, offer)
-
-    def promise(track: Track, offer: TailCapacity) -> float:
-        sequences = 1 + seats[offer.tail]
-        key = offer.tail, sequences, planner.tail(offer.tail).acceptance_for(track)
-        if key not in gains:
-            gains[key] = planner.promise(track, offer.tail, sequences)
-        return gains[key] * BUSY_SHARE if offer.busy else gains[key]
-
-    restless = []
-    for track in tracks:
-        offer = offers.get(track.tail) if track.tail else None
-        if offer and fits(track, offer):
-            seat(track, offer)
-        elif track.tail:
-            _move(track, None)
-        if offers and (track.tail is None or (len(offers) > 1 and not track.unsettled)):
-            restless.append(track)
-
-    for track in restless:
-        if home := offers.get(track.tail) if track.tail else None:
-            seat(track, home, -1)
-            track.unsettled = SETTLE_ROUNDS
-        free = [o for o in offers.values() if o is not home and not o.draining and fits(track, o)]
-        if free:
-            promises = [promise(track, offer) for offer in free] if len(offers) > 1 else [1.0]
-            if home is None or max(promises) > CLEARLY * promise(track, home):
-                least = ALIKE * max(promises)
-                alike = (o for o, gain in zip(free, promises, strict=True) if gain >= least)
-                home = min(alike, key=lambda o: (seats[o.tail], _draw(track, o)))
-                _move(track, home.tail)
-        if home:
-            seat(track, home)
+    def _rate(self, sequence: SequenceState, capacity: TailCapacity) -> float:
+        tail = capacity.tail
+        sequences = self._count(capacity) + (tail != sequence.tail)
+        key = tail, sequences, self._planner.tail(tail).acceptance_for(sequence)
+        if key not in self._rates:
+            self._rates[key] = self._planner.expected_rate(*key)
+        return self._rates[key] * (BUSY_SHARE if capacity.busy else 1)
 
 
-def _draw(track: Track, offer: TailCapacity) -> int:
+def _size(sequence: SequenceState, capacity: TailCapacity) -> int:
+    return min(sequence.prompt_tokens + len(sequence.output), capacity.window)
+
+
+def _draw(sequence: SequenceState, capacity: TailCapacity) -> int:
     """Brings a conversation's next turn to the replica that had the last."""
-    return hash((crc32(offer.tail.encode()), track.affinity))
-
-
-def _move(track: Track, tail: str | None) -> None:
-    track.tail, track.warm, track.reading, track.unsettled = tail, False, False, SETTLE_ROUNDS
+    return hash((crc32(capacity.tail.encode()), sequence.affinity))

@@ -1,27 +1,38 @@
 """Keeps one target's estimates, and turns them into a plan and prices for each round."""
 
-from collections.abc import Collection, Mapping, Sequence
-from itertools import accumulate
-from operator import mul
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
+from itertools import accumulate, repeat
+from statistics import fmean
+
+import numpy as np
 
 from spectre.engine_patches.protocol import MAX_DRAFT_TOKENS, Commit, Step
 from spectre.gateway.speculation import policy
+from spectre.gateway.speculation.batch import Batch
+from spectre.gateway.speculation.calibration import (
+    FIRST_ACCEPTANCE,
+    Calibration,
+    Floats,
+    as_matrix,
+)
 from spectre.gateway.speculation.estimates import StepTime
 from spectre.gateway.speculation.history import History
 from spectre.gateway.speculation.messages import Settings, TailCapacity
 from spectre.gateway.speculation.profile import CallTime, Profile
 from spectre.gateway.speculation.proposer import Proposer
-from spectre.gateway.speculation.records import FIRST_ACCEPTANCE, TailRecord
-from spectre.gateway.speculation.search_budget import SearchBudget
-from spectre.gateway.speculation.sequence import Hint, Track
+from spectre.gateway.speculation.records import JITTER_SECONDS, PROBATION, TailRecord
+from spectre.gateway.speculation.sequence import SequenceState
 
-FIRST_LENGTH = 3
-UNTRIED = 1e9  # the promise of a tail of which too little is known, so that it gets tried
-# A width that is never used is never measured, so other ones are tried once in so many rounds.
+FIRST_LENGTH = 3  # until a step has been timed
+UNTRIED = 1e9  # the rate of a tail of which too little is known, so that it gets tried
+# A width that is never used is never measured, so other ones are tried once in so many steps.
 TRY_EVERY = 24
-PROBE_EVERY = 16  # while drafting is off, one sequence gets a draft, to see what it is worth
+PROBE_EVERY = 16  # steps between two calls while drafting is off, to see whether it should be
 FIRST_ROUND_TRIP = 0.002  # seconds from a verdict to its answer, until measured
-SPREADS = 4  # of a call's time, left free for a crowd: one late call costs all of it a step
+SPREADS = 4  # of a call's time, left free in a padded batch: one late call costs all of it a step
+LEAST_WAIT_CAP = 0.1  # seconds: an engine may cut a wait to this
+FEW = 8  # sequences, whose own acceptance can differ from their tail's on average
 
 
 def _millis(seconds: float) -> float:
@@ -31,18 +42,21 @@ def _millis(seconds: float) -> float:
 class Planner:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self.proposer, self.history, self.step_time = Proposer(), History(), StepTime()
-        self.searches = SearchBudget()
+        self.proposer = Proposer()
+        self.history = History()
+        self.step_time = StepTime()
         self.tails: dict[str, TailRecord] = {}
         self.tails_configured = False
+        self._no_tail = TailRecord("")  # it calibrates the lookup alone
         # What verifying 1, 2, ... tokens of one sequence costs, in tokens that the time is worth.
         # None where steps are padded, and all sequences have the same `limit`.
-        self.prices: tuple[float, ...] | None = None
+        self.prices: Floats | None = None
         self.batch = 1
         self.probing = False
         self.round_trip = FIRST_ROUND_TRIP
         self._lookup_profit = 0.0  # tokens a round, from matches that begin at a verdict
-        self._rounds = self._longest = 0
+        self.steps = 0
+        self._longest = 0  # of the drafts that the engine has verified
         self._max_width = MAX_DRAFT_TOKENS  # that the engine allows at its present batch size
         self._drafted_rows = 0.0  # for each sequence, lately
         self.set_widths((FIRST_LENGTH + 1,))
@@ -68,8 +82,15 @@ class Planner:
     def tail(self, name: str) -> TailRecord:
         return self.tails.get(name) or self.tails.setdefault(name, TailRecord(name))
 
+    def calibration(self, tail: str | None, sampled: bool) -> Calibration:
+        return (self.tail(tail) if tail else self._no_tail).calibrations[sampled]
+
+    def learn(self) -> None:
+        for record in (self._no_tail, *self.tails.values()):
+            record.learn()
+
     @property
-    def free(self) -> bool:
+    def adaptive(self) -> bool:
         """Whether it may do whatever pays. The forced modes are the paper's."""
         return self.settings.mode == "auto"
 
@@ -89,12 +110,18 @@ class Planner:
         return right / judged if judged else FIRST_ACCEPTANCE
 
     @property
-    def asks_first(self) -> bool:
-        """Whether the target should wait for the lookup, even where it does not for a tail.
+    def uses_confidences(self) -> bool:
+        """Whether rows are shared out, or outcomes chosen, by the drafter's confidences."""
+        return self.prices is not None or (self.adaptive and self.plan.wait and self.plan.ahead)
 
-        Otherwise a match is used from its second token on, which keeps about half its worth.
+    @property
+    def lookup_wait(self) -> float:
+        """How long the target should wait for the lookup, where it does not for a tail.
+
+        With no wait, a match is used from its second token on, which keeps about half its worth.
         """
-        return self._lookup_profit / 2 > self.batch * self.plan.rate * self.round_trip
+        pays = self._lookup_profit / 2 > self.batch * self.plan.rate * self.round_trip
+        return JITTER_SECONDS / 4 + 3 * self.round_trip if pays else 0.0
 
     def profile(self, tail: str) -> Profile | None:
         """None until enough has been measured."""
@@ -107,23 +134,20 @@ class Planner:
             call_ms={size: CallTime(*map(_millis, line)) for size, line in lines.items()},
             acceptance=round(record.usual_acceptance, 3),
             copied=round(self.proposer.copied.rate(0.0, 1), 3),
-            confidences=record.confides,
+            confidences=record.has_confidences,
             round_trip_ms=_millis(self.round_trip),
         )
 
-    def observe(self, step: Step, prompt_answer: bool) -> None:
-        """`prompt_answer`: the target waited for this step's drafts, and we had them at hand."""
+    def observe(self, step: Step) -> None:
         self.step_time.observe(step.rows, step.seconds)
         self.batch = max(1, step.batch)
         self._drafted_rows += 0.2 * (step.rows / self.batch - 1 - self._drafted_rows)
         self._longest = max(self._longest, step.width - 1)
         self._max_width = step.max_width or MAX_DRAFT_TOKENS
-        self._rounds += 1
-        if prompt_answer:
-            self.observe_round_trip(step.waited)
+        self.steps += 1
 
     def observe_padding(self, step: Step, commits: Sequence[Commit]) -> None:
-        """Corrects the guess that was made from the widths, by a step with unequal drafts."""
+        """Corrects what was assumed from the widths, by a step with unequal drafts."""
         if self._seen_ragged or self._widths[-1] > len(self._widths):
             return
         if step.rows < step.batch * step.width:
@@ -131,62 +155,70 @@ class Planner:
         elif self._ragged and any(commit.verified < step.width - 1 for commit in commits):
             self._ragged = False
 
-    def observe_round_trip(self, seconds: float, weight: float = 0.1) -> None:
-        self.round_trip += weight * (min(seconds, 3 * self.round_trip + 1e-3) - self.round_trip)
+    def observe_round_trip(self, seconds: float) -> None:
+        seconds = min(seconds, 3 * self.round_trip + 1e-3)  # a stall says little about the next
+        self.round_trip += 0.2 * (seconds - self.round_trip)
 
-    def replan(
-        self, tracks: Sequence[Track], unguessed: Sequence[Track], crowd: Mapping[str, int]
-    ) -> None:
-        """`tracks` were in the last step, beside the `crowd` on each tail. `unguessed` have only
-        what was just looked up."""
-        if not (tracks or crowd) or not self.step_time:
+    def observe_missed_wait(self, sequence: SequenceState, waited: float) -> None:
+        """A step has run with no answer from us. A tail that used up the wait goes on probation."""
+        sent = sequence.sent
+        if sequence.tail and sent and waited >= 0.8 * min(sent.wait, LEAST_WAIT_CAP) > 0:
+            self.tail(sequence.tail).probation = PROBATION
+
+    def replan(self, batches: Mapping[str | None, Batch], stepped: int) -> None:
+        """`stepped`: how many sequences the last verdict was about."""
+        if not self.step_time:
             return
-        self.batch = max(self.batch, len(tracks))
+        self.batch = max(self.batch, stepped)
+        self.prices = None
         if self.batch_too_large:
             self.plan = policy.Plan(0, False, False, 1 / self.step(self.batch))
-            self.limit, self.prices, self.probing = 0, None, False
+            self.limit = 0
+            self.probing = False
             return
         # A little further at a time: past what was measured, the step time is only a hope.
         lengths = self._lengths[: 2 + sum(length <= self._longest for length in self._lengths)]
         lengths = [length for length in lengths if length < self._max_width] or lengths[:1]
-        trying = self._rounds % TRY_EVERY == 0
-        self.plan = self._plan([track for track in tracks if track.tail], crowd, lengths, trying)
-        self.probing = not self.plan.length and self._rounds % PROBE_EVERY == 0
-        self.limit, self.prices = self.plan.length, None
+        trying = self.steps % TRY_EVERY == 0
+        placed = {tail: batch for tail, batch in batches.items() if tail and batch.sequences}
+        self.plan = self._plan(placed, lengths, trying)
+        self.probing = not self.plan.length and self.steps % PROBE_EVERY == 0
+        self.limit = self.plan.length
         if self.settings.length or self.settings.mode == "hybrid":
             self.limit = self.limit or lengths[0]
-        elif crowd and self.limit:
-            pass  # it has no chances to go by, and sets the step's width
         elif self._ragged or self.batch == 1:
             self.prices = self._prices(lengths[-1], 0.5 if trying else 1.0)
-        elif self.free:
-            self.limit = max(self.limit, self._padded_length(tracks, lengths))
-        prices = self.prices or (0.0,) * self.limit
-        profit = sum(max(policy.profits((h.chance for h in t.guess), prices)) for t in unguessed)
-        self._lookup_profit += (profit - self._lookup_profit) / 32
+        if self.adaptive and self.settings.lookup:
+            self._plan_lookups(batches.values(), lengths)
 
-    def limits(self, guess: Sequence[Hint]) -> tuple[int, ...]:
-        """For a step that starts at each token of the guess, how many to verify."""
-        if not (prices := self.prices):
-            return ()
-        chances, least = [hint.chance for hint in guess], int(not self.free)
-        return tuple(
-            max(least, policy.worth_verifying(chances[at : at + len(prices)], prices))
-            for at in range(len(chances))
-        )
+    def limits(self, sequences: Sequence[SequenceState]) -> Iterable[tuple[int, ...]]:
+        """For a step that starts at each token of a sequence's proposal, how many to verify."""
+        if (prices := self.prices) is None:
+            return repeat((), len(sequences))
+        rows = [sequence.accept_probs(sequence.proposal.kinds) for sequence in sequences]
+        if not (longest := max(map(len, rows))):
+            return repeat((), len(sequences))
+        windows = np.arange(longest)[:, None] + np.arange(len(prices))
+        probs = as_matrix(rows, longest + len(prices))[:, windows]
+        best = policy.profits(probs, prices).argmax(axis=-1)
+        if not self.adaptive:  # the paper's modes always verify
+            best = np.maximum(best, 1)
+        return [tuple(each[: len(row)]) for each, row in zip(best.tolist(), rows, strict=True)]
 
-    def wait_for(self, offer: TailCapacity, sequences: int) -> float:
-        """How long the target should wait for this tail now."""
-        if not self.plan.wait or offer.busy:
+    def wait_timeout(self, capacity: TailCapacity, sequences: int) -> float:
+        """How long the target should wait for this tail now; 0 if it should not."""
+        record, forced = self.tail(capacity.tail), self.settings.mode == "ordinary"
+        if not self.plan.wait or capacity.busy or (record.probation and not forced):
             return 0.0
-        if self.tail(offer.tail).probation and self.settings.mode != "ordinary":
-            return 0.0
-        return self.patience(offer.tail, sequences)
+        # A stale call may have to end before the fresh one, and either may be slow.
+        call = record.time.predict(sequences, self.plan.length + 1)
+        return 1.0 if forced or not call else JITTER_SECONDS + 3 * call
 
-    def patience(self, tail: str, sequences: int) -> float:
-        """How long the target may wait: a stale call may have to end before the fresh one."""
-        call = self.tail(tail).time.predict(sequences, self.plan.length + 1)
-        return 1.0 if self.settings.mode == "ordinary" or not call else 0.02 + 3 * call
+    def slack(self, tail: str, sequences: int) -> float:
+        """Seconds that a call beside a step should leave of it."""
+        if self._ragged or sequences == 1:
+            return 0.0
+        return SPREADS * self.tail(tail).time.spread(sequences)
 
     def step(self, rows: float) -> float:
         return self.step_time.predict(rows) if self.step_time else 0.0
@@ -195,59 +227,67 @@ class Planner:
     def usual_step(self) -> float:
         return self.step(self.batch * (1 + self._drafted_rows))
 
-    def promise(self, track: Track, tail: str, sequences: int) -> float:
-        """Accepted tokens a second that this tail would yield, with that many sequences."""
-        record = self.tail(tail)
+    def expected_rate(self, tail: str, sequences: int, acceptance: float) -> float:
+        """Accepted tokens a second that this tail would yield for one of that many sequences."""
+        record, step = self.tail(tail), self.usual_step
         if not record.tried or not self.step_time:
             return UNTRIED
-        right, step = record.acceptance_for(track), self.usual_step
-        gains = accumulate(right**n for n in range(1, self.longest + 1))
+        gains = accumulate(acceptance**n for n in range(1, self.longest + 1))
         return max(g / (step + record.time.predict(sequences, n)) for n, g in enumerate(gains, 1))
 
     def _plan(
-        self,
-        tracks: Sequence[Track],
-        crowd: Mapping[str, int],
-        lengths: Sequence[int],
-        trying: bool,
+        self, batches: Mapping[str, Batch], lengths: Sequence[int], trying: bool
     ) -> policy.Plan:
-        if not (tracks or crowd):  # the next sequence starts on the plan that there is
-            plan = self.plan
-            return policy.Plan(plan.length, plan.wait, plan.ahead, 1 / self.step(self.batch))
-        cost_model = self._cost_model(tracks, crowd)
-        plan = policy.choose(cost_model, lengths, self.settings.mode)
+        if not batches:  # the next sequence starts on the plan that there is
+            return replace(self.plan, rate=1 / self.step(self.batch))
+        costs = self._cost_model(batches)
+        plan = policy.choose(costs, lengths, self.settings.mode)
         if trying and plan.length:
-            at = self._lengths.index(plan.length) + (1 if self._rounds // TRY_EVERY % 2 else -1)
+            at = self._lengths.index(plan.length) + (1 if self.steps // TRY_EVERY % 2 else -1)
             length = self._lengths[min(max(at, 0), len(self._lengths) - 1)]
             if length < self._max_width:
-                plan = policy.appraise(cost_model, length, self.settings.mode)
+                plan = policy.plan_for_length(costs, length, self.settings.mode)
+            if self.adaptive:  # which shows what a call for fewer sequences takes
+                plan = replace(plan, ahead=True)
         return plan
 
-    def _prices(self, longest: int, discount: float) -> tuple[float, ...]:
-        """A row delays the whole batch. One price for all shares out the rows by their chance."""
+    def _prices(self, longest: int, discount: float) -> Floats:
+        """A row delays the whole batch. One price for all gives the rows to the likeliest."""
         others = (self.batch - 1) * (1 + self._drafted_rows)
-        worth, base = discount * self.batch * self.plan.rate, self.step(others + 1)
-        if self.batch == 1:
-            widths = (self._width(n) for n in range(1, longest + 1))
-            return tuple(worth * (self.step(width) - base) for width in widths)
+        lengths = range(1, longest + 1)
         # All sequences decide at once, so each is charged as if a few others added rows too.
-        crowd = max(1.0, self.batch / 4)
-        return tuple(
-            worth * (self.step(others + 1 + n * crowd) - base) / crowd
-            for n in range(1, longest + 1)
-        )
+        alike = max(1.0, self.batch / 4)
+        if self.batch == 1:
+            steps = [self.step(self._width(length)) for length in lengths]
+        else:
+            steps = [self.step(others + 1 + length * alike) for length in lengths]
+        worth, base = discount * self.batch * self.plan.rate / alike, self.step(others + 1)
+        return np.array([worth * (step - base) for step in steps])
 
-    def _padded_length(self, tracks: Sequence[Track], lengths: Sequence[int]) -> int:
-        """The length at which the guesses at hand give the most tokens a second."""
-        gains = [0.0] * lengths[-1]
-        for track in tracks:
-            for at, gain in enumerate(
-                accumulate((h.chance for h in track.guess[: len(gains)]), mul)
-            ):
-                gains[at] += gain
+    def _plan_lookups(self, batches: Iterable[Batch], lengths: Sequence[int]) -> None:
+        """Widens a padded step for the drafts at hand, and notes what new matches bring."""
+        sequences = [
+            sequence
+            for batch in batches
+            for sequence in batch.sequences.values()
+            if sequence.draft.match or sequence.doubtful.tokens
+        ]
+        profit = 0.0
+        if sequences:
+            probs = as_matrix([s.accept_probs(s.proposal.kinds) for s in sequences], lengths[-1])
+            if self.prices is None and not self.settings.length:
+                self.limit = max(self.limit, self._padded_length(probs, lengths))
+            prices = np.zeros(self.limit) if self.prices is None else self.prices
+            new = probs[[not sequence.offered.tokens for sequence in sequences], : len(prices)]
+            profit = float(policy.profits(new, prices[: lengths[-1]]).max(axis=1).sum())
+        self._lookup_profit += (profit - self._lookup_profit) / 32
 
-        def rate(n: int) -> float:
-            return (self.batch + sum(gains[:n])) / self.step(self.batch * self._width(n))
+    def _padded_length(self, probs: Floats, lengths: Sequence[int]) -> int:
+        """The length at which drafts with these probabilities give the most tokens a second."""
+        gains = [0.0, *probs.cumprod(axis=1).sum(axis=0).cumsum().tolist()]
+
+        def rate(length: int) -> float:
+            return (self.batch + gains[length]) / self.step(self.batch * self._width(length))
 
         best = max(lengths, key=rate)
         return best if rate(best) > policy.MARGIN * rate(0) else 0
@@ -255,23 +295,25 @@ class Planner:
     def _width(self, length: float) -> int:
         return next((w for w in self._widths if w >= 1 + length), self._widths[-1])
 
-    def _cost_model(self, tracks: Sequence[Track], crowd: Mapping[str, int]) -> policy.CostModel:
-        batch, count = self.batch, len(tracks) + sum(crowd.values())
-        ours = min(count, batch)  # some of the crowd may be in their prefill
-        times = [self.tail(tail).time for tail in {*crowd, *(t.tail for t in tracks)} if tail]
-        right = sum(self.tail(track.tail or "").acceptance_for(track) for track in tracks)
-        right += sum(size * self.tail(tail).usual_acceptance for tail, size in crowd.items())
+    def _cost_model(self, batches: Mapping[str, Batch]) -> policy.CostModel:
+        sizes = {tail: len(batch.sequences) for tail, batch in batches.items()}
+        size, records = self.batch, [self.tail(tail) for tail in batches]
+        ours = min(sum(sizes.values()), size)  # some may be in their prefill
+        if sum(sizes.values()) <= FEW:
+            acceptance = fmean(
+                record.acceptance_for(sequence)
+                for record in records
+                for sequence in batches[record.name].sequences.values()
+            )
+        else:
+            acceptance = fmean([record.usual_acceptance for record in records], [*sizes.values()])
 
         def step(length: float) -> float:
-            return self.step(batch + ours * length if self._ragged else batch * self._width(length))
+            return self.step(size + ours * length if self._ragged else size * self._width(length))
 
-        return policy.CostModel(
-            acceptance=right / count,
-            sequences=ours,
-            batch=batch,
-            step=step,
-            call=lambda size, tokens: max(t.predict(size / len(times), tokens) for t in times),
-            round_trip=self.round_trip,
-            padded=not self._ragged,
-            slack=SPREADS * max(t.spread(ours / len(times)) for t in times) if crowd else 0.0,
-        )
+        def call(sequences: float, tokens: int) -> float:
+            return max([each.time.predict(sequences / len(records), tokens) for each in records])
+
+        slack = max(map(self.slack, sizes, sizes.values()))
+        padded = not self._ragged
+        return policy.CostModel(acceptance, ours, size, step, call, self.round_trip, padded, slack)

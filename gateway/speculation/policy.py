@@ -1,15 +1,17 @@
 """How long a draft to ask for, and whether the target waits for it. Pure functions."""
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
 from math import ceil
-from operator import mul
 
+import numpy as np
+
+from spectre.gateway.speculation.calibration import Floats
 from spectre.gateway.speculation.messages import Mode
 
 MARGIN = 1.02  # drafting has to promise this much over plain decoding
 ON_TIME = 0.93  # of a step: a call that is expected to take longer often misses it
+LEAST_SAVING = 0.1  # of the target's wait, for which a second call each round is worth making
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,59 +53,63 @@ def threshold(tokens: float, ordinary_round: float, parallel_round: float) -> fl
     return tokens * (1 - parallel_round / ordinary_round) / (tokens - 1)
 
 
-def appraise(cost_model: CostModel, length: int, mode: Mode) -> Plan:
+def plan_for_length(costs: CostModel, length: int, mode: Mode) -> Plan:
     """The better way to run drafts of this length."""
-    right, ours = cost_model.acceptance, cost_model.sequences
-    gain = sum(right**depth for depth in range(1, length + 1))
-    tokens = 1 + gain * ours / cost_model.batch
-    # Drafting ahead holds if the whole draft is accepted and the step's own token was guessed.
-    holds = right ** (length + 1)
-    step = cost_model.step(length)
-    ahead_call = cost_model.call(ours, length + 1)
-    # After a rollback, the tokens of the one-token steps that pass during a call have to be
-    # guessed to get going again.
-    full = cost_model.padded and ours > 1
-    beside = ON_TIME * (step if full else cost_model.step(length * (1 - 1 / ours) / 2))
-    passing = max(1, ceil((ahead_call + cost_model.round_trip + cost_model.slack) / beside))
-    useful = right**passing / (1 - holds + right**passing) if right else 0.0  # share of the calls
+    acceptance, ours = costs.acceptance, costs.sequences
+    accepted = _accepted(acceptance, length)
+    tokens = 1 + accepted * ours / costs.batch  # the acceptance length
+    step = costs.step(length)
+    # A draft made ahead holds if this one is accepted and the step's own token was drafted too.
+    p_full_accept = acceptance ** (length + 1)
+    ahead_call = costs.call(ours, length + 1)
+
+    # Ordinary mode. Drafting ahead spares it the sequences that have no rollback.
+    wait = costs.call(ours, length) + costs.round_trip
+    rolled_back = max(1.0, ours * (1 - p_full_accept))
+    shorter = (costs.call(rolled_back, length) + costs.round_trip) * (1 - p_full_accept**ours)
+    ahead = mode == "auto" and ahead_call <= step and shorter < (1 - LEAST_SAVING) * wait
+    ordinary_round = step + (shorter if ahead else wait)
+
+    # Parallel mode. After a rollback, the one-token steps during a call have to be drafted right.
+    full_width = costs.padded and ours > 1
+    shortest_step = step if full_width else costs.step(length * (1 - 1 / ours) / 2)
+    latency = ahead_call + costs.round_trip + costs.slack
+    steps_per_call = max(1, ceil(latency / (ON_TIME * shortest_step)))
+    p_restart = acceptance**steps_per_call
+    useful = p_restart / (1 - p_full_accept + p_restart) if acceptance else 0.0  # of the calls
     # The target goes on while a slow tail drafts, and uses up the draft's first tokens.
-    kept = sum(right**depth for depth in range(1, length + 2 - passing)) / (gain or 1) / passing
-    rolled_back = 1 - useful * kept
-
-    # Where it hides behind the step, drafting ahead spares ordinary mode the wait in each round
-    # that has no rollback.
-    ahead = mode == "auto" and ahead_call <= step
-    waiting = max(1.0, ours * (1 - holds)) if ahead else ours
-    waited_share = 1 - holds**ours if ahead else 1  # of the rounds
-    wait = (cost_model.call(waiting, length) + cost_model.round_trip) * waited_share
-    ordinary_round = step + wait
+    kept = _accepted(acceptance, length + 1 - steps_per_call) / (accepted or 1) / steps_per_call
+    undrafted = 1 - useful * kept  # the share of the batch: the paper's r
     if ours == 1:
-        parallel_round = rolled_back * cost_model.step(0) + (1 - rolled_back) * step
+        parallel_round = undrafted * costs.step(0) + (1 - undrafted) * step
     else:
-        parallel_round = step if full else cost_model.step(length * (1 - rolled_back))
+        parallel_round = step if full_width else costs.step(length * (1 - undrafted))
 
-    parallel = rolled_back <= threshold(tokens, ordinary_round, parallel_round)
+    parallel = undrafted <= threshold(tokens, ordinary_round, parallel_round)
     if mode == "parallel" or (mode != "ordinary" and parallel):
-        rate = ((1 - rolled_back) * tokens + rolled_back) / parallel_round
+        rate = ((1 - undrafted) * tokens + undrafted) / parallel_round
         return Plan(length, wait=False, ahead=True, rate=rate)
     return Plan(length, wait=True, ahead=ahead, rate=tokens / ordinary_round)
 
 
-def choose(cost_model: CostModel, lengths: Sequence[int], mode: Mode) -> Plan:
-    plan = max((appraise(cost_model, n, mode) for n in lengths), key=lambda plan: plan.rate)
-    plain = 1 / cost_model.step(0)
+def _accepted(acceptance: float, length: int) -> float:
+    return sum([acceptance**depth for depth in range(1, length + 1)])
+
+
+def choose(costs: CostModel, lengths: Sequence[int], mode: Mode) -> Plan:
+    plan = max((plan_for_length(costs, n, mode) for n in lengths), key=lambda plan: plan.rate)
+    plain = 1 / costs.step(0)
     return Plan(0, False, False, plain) if mode == "auto" and plan.rate < MARGIN * plain else plan
 
 
-def profits(chances: Iterable[float], prices: Sequence[float]) -> list[float]:
-    """The accepted tokens to expect beyond their price, if 0, 1, 2, ... of a guess are verified."""
-    gains = accumulate(accumulate(chances, mul))
-    return [0.0, *(gain - price for gain, price in zip(gains, prices, strict=False))]
+def profits(probs: Floats, prices: Floats) -> Floats:
+    """The accepted tokens to expect beyond their price, if 0, 1, 2, ... of a draft are verified.
 
-
-def worth_verifying(chances: Iterable[float], prices: Sequence[float]) -> int:
-    options = profits(chances, prices)
-    return options.index(max(options))
+    The last axis of `probs` has a draft's accept probabilities, one for each price.
+    """
+    net = np.zeros((*probs.shape[:-1], len(prices) + 1))
+    net[..., 1:] = probs.cumprod(axis=-1).cumsum(axis=-1) - prices
+    return net
 
 
 def is_padded(widths: Collection[int]) -> bool:

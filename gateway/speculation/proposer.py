@@ -1,112 +1,167 @@
-"""Makes a sequence's guess from a tail's tokens and the lookup's, and keeps it in step."""
+"""Makes sequences' drafts from a tail's results and from prompt lookup."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
+from itertools import accumulate, chain, takewhile
+from operator import mul
 
-from spectre.gateway.speculation.calibration import Chances
+from msgspec.structs import replace
+
+from spectre.gateway.speculation import calibration
+from spectre.gateway.speculation.calibration import AGREES, DIFFERS, ONE, OVERRIDES, UNRATED
 from spectre.gateway.speculation.drafts import DraftResult
 from spectre.gateway.speculation.estimates import LONG_MEMORY, Acceptance
-from spectre.gateway.speculation.lookup import Match
-from spectre.gateway.speculation.records import TailRecord
-from spectre.gateway.speculation.sequence import LOOKUP, Hint, Track, judge, rest_of
+from spectre.gateway.speculation.lookup import MAX_SOUGHT, Lookup, Match
+from spectre.gateway.speculation.proposal import EMPTY, Proposal
+from spectre.gateway.speculation.search_budget import SearchBudget
+from spectre.gateway.speculation.sequence import SequenceState
 
-FIRM = 0.8  # a looked-up token this sure is not worth a tail's time
-LEAST_CHANCE = 0.15  # of a run of looked-up tokens
+CONFIDENT = 0.8  # a looked-up token this sure beats a usual tail's, so the tail is not asked
+LEAST_PROB = 0.15  # of a run of looked-up tokens: below it, hardly any row is cheap enough
 
 
 class Proposer:
     """One for each target."""
 
     def __init__(self) -> None:
-        self._lookups = Chances(LOOKUP), Chances(LOOKUP)  # for greedy and for sampled answers
         self.vocab_size = 1 << 63  # the target's; a prompt's ids can be larger, as an image's are
+        self.searches = SearchBudget()
         self.copied = Acceptance(LONG_MEMORY)  # tokens that the lookup had right
 
-    def commit(self, track: Track, tokens: Sequence[int]) -> Hint | None:
-        """Returns the hint that these tokens prove wrong."""
-        wrong = judge(track.guess, tokens)
-        lines = (rest_of(line, tokens) for line in (track.guess, *track.branches))
-        track.guess, track.branches = next(filter(None, lines), []), []
-        track.offered = rest_of(track.offered, tokens) or []
-        track.output.extend(tokens)
-        track.stumped = False
-        if lookup := track.lookup:
-            for token in tokens:
-                if found := self._found(track, lookup.match):
-                    found.judge(token)
-                self.copied.observe(bool(found and found.token == token))
-                lookup.commit(token)
-        return wrong
+    def look_up(self, sequences: Iterable[SequenceState], most: int) -> None:
+        """Extends each draft by the looked-up tokens that are likely, up to `most` in all."""
+        for sequence in sequences:
+            if lookup := sequence.lookup:
+                if lookup.length < len(sequence.output):
+                    self._catch_up(sequence, lookup)
+                sequence.doubtful = EMPTY
+                if match := sequence.draft.match if sequence.draft.tokens else lookup.match:
+                    self._extend(sequence, lookup, match, sequence.room(most))
 
-    def extend(self, track: Track, line: list[Hint], most: int) -> list[Hint]:
-        """A firm guess, and as many looked-up tokens after it as are likely."""
-        if not (lookup := track.lookup):
-            return line
-        match, run, firm = line[-1].match if line else lookup.match, 1.0, True
-        line, tokens = [*line], [hint.token for hint in line]
-        while len(line) < most and (hint := self._found(track, match)):
-            if (run := run * hint.chance) < LEAST_CHANCE:
+    def read(self, results: Sequence[DraftResult], counts: Iterable[int]) -> Iterator[Proposal]:
+        """A proposal for each of a call's results, no longer than what was asked for."""
+        firsts = seconds = b""
+        if any([result.confidences for result in results]):
+            firsts = calibration.choice_kinds(chain.from_iterable([r.confidences for r in results]))
+            probs = [prob for result in results for _, prob in result.runners_up]
+            seconds = calibration.choice_kinds(probs, second=True)
+        unrated, first, second = bytes([UNRATED]), 0, 0
+        for result, most in zip(results, counts, strict=True):
+            tokens = self._known(result.tokens[:most])
+            count = len(tokens)
+            if len(result.confidences) < count or not count:
+                yield Proposal(tokens, unrated * count, tokens, bytes(count))
+            else:
+                others = self._known(next(zip(*result.runners_up[:count], strict=True), ()))
+                yield Proposal(
+                    tokens,
+                    firsts[first : first + count],
+                    others + tokens[len(others) :],
+                    seconds[second : second + len(others)].ljust(count, b"\0"),
+                )
+            first += len(result.confidences)
+            second += len(result.runners_up)
+
+    def merge(self, sequence: SequenceState, prefix: Proposal, drafted: Proposal) -> Proposal:
+        """The prefix and the tail's tokens after it, compared with the lookup's."""
+        merged = prefix + drafted if prefix.tokens else drafted
+        if not (lookup := sequence.lookup):
+            return merged
+        every_token = self.searches.period == 1
+        if not (lookup.match or prefix.match or lookup.copying or every_token):
+            return merged
+        if lookup.length < len(sequence.output):
+            self._catch_up(sequence, lookup)
+        match = prefix.match if prefix.tokens else lookup.match
+        runs, match = lookup.follow(match, merged.tokens, len(prefix.tokens), every_token)
+        for start, found, agreed, other in runs:
+            merged = self._compare(sequence, merged, start, found, agreed, other)
+            if merged.kinds[-1] >= OVERRIDES:  # the tail went on from its own token
+                match = lookup.advanced(found, agreed + 1)
                 break
-            tokens.append(hint.token)
-            hint.match = match = lookup.after(match, tokens)
-            hint.firm = firm = firm and hint.chance >= FIRM
-            hint.estimates = ()  # `commit` judges the lookup at every token
-            line.append(hint)
-        return line
+        if not match and (every_token or lookup.copying):
+            match = lookup.search(merged.tokens)
+        return replace(merged, match=match)
 
-    def weave(
+    def branch(self, sequence: SequenceState, at: int) -> Proposal:
+        """The draft up to that place, then the alternative there."""
+        draft, lookup, match = sequence.draft, sequence.lookup, None
+        tokens = (*draft.tokens[:at], draft.alternatives[at])
+        if lookup and self.searches.period == 1:
+            match = lookup.search(tokens)
+        return Proposal.of(tokens, draft.kinds[:at] + draft.alternative_kinds[at : at + 1], match)
+
+    def _catch_up(self, sequence: SequenceState, lookup: Lookup) -> None:
+        """Gives the lookup the tokens committed since its last turn, and judges its matches."""
+        budget = self.searches
+        search = not sequence.tail or (sequence.number + budget.step) % budget.period == 0
+        if not (search or lookup.match or lookup.copying):
+            return
+        tokens = sequence.output[lookup.length :]
+        every_token = budget.period == 1 and len(tokens) <= MAX_SOUGHT  # more are a backlog
+        runs = lookup.commit(tokens, search, every_token)
+        for _, match, agreed, other in runs:
+            kinds = calibration.match_kinds(match, agreed + (other is not None))
+            sequence.calibration.right += kinds[:agreed]
+            sequence.calibration.wrong += kinds[agreed:]
+        if every_token:
+            copied = sum([run.agreed for run in runs])
+            self.copied.observe_many(copied, len(tokens) - copied)
+
+    def _extend(self, sequence: SequenceState, lookup: Lookup, match: Match, most: int) -> None:
+        draft = sequence.draft
+        kinds = calibration.match_kinds(match, max(0, most - len(draft.tokens)))
+        likely, confident = _likely_lengths(sequence.accept_probs(kinds))
+        if not likely:
+            return
+        tokens = self._known(lookup.continuation(match, draft.tokens, likely))
+        if sure := tokens[:confident]:
+            after = lookup.advanced(match, len(sure))
+            sequence.draft = draft + Proposal.of(sure, kinds[: len(sure)], after)
+        sequence.doubtful = Proposal.of(tokens[confident:], kinds[confident : len(tokens)])
+
+    def _compare(
         self,
-        track: Track,
-        tail: TailRecord,
-        stem: list[Hint],
-        reply: DraftResult,
-        passed: Sequence[int],
-    ) -> list[Hint]:
-        """The stem and the reply after it, less the tokens that the target has `passed`."""
-        choices = self._choices(track, tail, reply)
-        if judge(choices, passed):
-            return []
-        choices, lookup = choices[len(passed) :], track.lookup
-        if not lookup:
-            return stem + choices
-        chances = tail.chances[track.sampled]
-        match = stem[-1].match if stem else lookup.match
-        line, tokens = [*stem], [hint.token for hint in stem]
-        for choice in choices:
-            found = self._found(track, match)
-            hint = chances.weigh(choice, found) if found else choice
-            tokens.append(hint.token)
-            hint.match = match = lookup.after(match, tokens)
-            line.append(hint)
-            if hint is not choice:
-                break  # the tail went on from its own token
-        return line
+        sequence: SequenceState,
+        draft: Proposal,
+        start: int,
+        match: Match,
+        agreed: int,
+        other: int | None,
+    ) -> Proposal:
+        """Rates the tail's tokens along one match. Where the two differ, the likelier one stays."""
+        at, table = start + agreed, sequence.calibration.table
+        tail_probs = sequence.accept_probs(draft.kinds[start : at + 1])
+        lookup_probs = sequence.accept_probs(calibration.match_kinds(match, agreed + 1))
+        pairs = list(map(calibration.comparison, tail_probs, lookup_probs))
+        kinds = bytearray(draft.kinds)
+        kinds[start:at] = [AGREES + pair for pair in pairs[:agreed]]
+        if other is None or other >= self.vocab_size:
+            return replace(draft, kinds=bytes(kinds))
+        differs, overrides = DIFFERS + pairs[agreed], OVERRIDES + pairs[agreed]
+        kinds[at] = differs
+        draft = replace(draft, kinds=bytes(kinds))
+        if table[overrides] > table[differs]:
+            tails = draft.tokens[at : at + 1]
+            return draft.head(at) + Proposal((other,), bytes([overrides]), tails, bytes([differs]))
+        if table[overrides] < table[draft.alternative_kinds[at]]:
+            return draft
+        others, other_kinds = list(draft.alternatives), bytearray(draft.alternative_kinds)
+        others[at] = other
+        other_kinds[at] = overrides
+        return replace(draft, alternatives=tuple(others), alternative_kinds=bytes(other_kinds))
 
-    def branch(self, track: Track, at: int, rival: Hint) -> list[Hint]:
-        """The guess up to that place, then the rival."""
-        stem = track.guess[:at]
-        if lookup := track.lookup:
-            match = stem[-1].match if stem else lookup.match
-            rival.match = lookup.after(match, [*(hint.token for hint in stem), rival.token])
-        return [*stem, rival]
+    def _known(self, tokens: tuple[int, ...]) -> tuple[int, ...]:
+        """Up to the first id that the target lacks. A tail's vocabulary may be padded further."""
+        if not tokens or (min(tokens) >= 0 and max(tokens) < self.vocab_size):
+            return tokens
+        return tuple(takewhile(lambda token: 0 <= token < self.vocab_size, tokens))
 
-    def _choices(self, track: Track, tail: TailRecord, reply: DraftResult) -> list[Hint]:
-        chances, count = tail.chances[track.sampled], len(reply.tokens)
-        overall = tail.acceptance, track.acceptance.setdefault(tail.name, Acceptance(memory=32))
-        confidences = reply.confidences[:count]
-        tail.confides = len(confidences) == count and all(0 <= each <= 1 for each in confidences)
-        if not tail.confides:
-            confidences = (tail.usual_acceptance,) * count
-        hints = list(map(chances.of_choice, reply.tokens, confidences))
-        for hint in hints:
-            hint.estimates += overall
-        for hint, (token, confidence) in zip(hints, reply.runners_up, strict=False):
-            if 0 < confidence <= 1 and token != hint.token:
-                hint.rivals = (chances.of_choice(token, confidence, second=True),)
-        return hints
 
-    def _found(self, track: Track, match: Match | None) -> Hint | None:
-        if match is None or track.lookup is None:
-            return None
-        if (token := track.lookup.token(match)) >= self.vocab_size:
-            return None
-        return self._lookups[track.sampled].of_match(token, match)
+@lru_cache(maxsize=64)  # the sequences of a step have few different ones
+def _likely_lengths(probs: bytes) -> tuple[int, int]:
+    """How many of a match's tokens are worth offering, and how many of those are confident."""
+    reached = accumulate((prob / ONE for prob in probs), mul)
+    likely = sum(prob >= LEAST_PROB for prob in reached)
+    doubts = (at for at in range(likely) if probs[at] < CONFIDENT * ONE)
+    return likely, next(doubts, likely)

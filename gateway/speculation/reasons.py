@@ -5,7 +5,7 @@ from typing import Literal
 
 from spectre.gateway.speculation.messages import TailCapacity
 from spectre.gateway.speculation.planner import Planner
-from spectre.gateway.speculation.sequence import Track
+from spectre.gateway.speculation.sequence import Phase, SequenceState
 
 Reason = Literal[
     "not_announced",
@@ -28,27 +28,27 @@ RECENT_TOKENS = 16  # a sequence has drafts if one was verified within so many t
 
 
 def why_no_drafts(
-    track: Track, offers: Mapping[str, TailCapacity], planner: Planner
+    sequence: SequenceState, capacities: Mapping[str, TailCapacity], planner: Planner
 ) -> Reason | None:
     """None if it has drafts, or if nothing keeps its first one from coming."""
-    recent = len(track.output) - (track.verified_at or 0) <= RECENT_TOKENS
-    if recent and track.verified_at is not None:
+    recent = len(sequence.output) - (sequence.verified_at or 0) <= RECENT_TOKENS
+    if recent and sequence.verified_at is not None:
         return None
     if planner.batch_too_large:
         return "batch_too_large"
-    offer = offers.get(track.tail) if track.tail else None
-    if offer is None:
-        if any(map(track.is_barred, offers)):
+    capacity = capacities.get(sequence.tail) if sequence.tail else None
+    if capacity is None:
+        if any(map(sequence.is_rejected_by, capacities)):
             return "rejected"
-        if offers:
+        if capacities:
             return "no_seat"
-        return "no_match" if track.lookup and not planner.tails_configured else "no_drafter"
+        return "no_match" if sequence.lookup and not planner.tails_configured else "no_drafter"
     if not planner.plan.length:
         return "not_worth_it"
-    if offer.busy:
+    if capacity.busy:
         return "tail_busy"
-    if track.empty_reply:
+    if sequence.empty_result:
         return "no_guess"
-    if not track.warm:
+    if sequence.phase is not Phase.DRAFTING:
         return "prefilling"
     return None if recent else "late"

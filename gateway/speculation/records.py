@@ -1,24 +1,25 @@
 """What one target has learned about one tail. It outlives links, reloads and the tail's faults."""
 
-from spectre.gateway.speculation.calibration import Chances
+from spectre.gateway.speculation.calibration import FIRST_ACCEPTANCE, Calibration
 from spectre.gateway.speculation.estimates import Acceptance, DraftTime
-from spectre.gateway.speculation.sequence import Track
+from spectre.gateway.speculation.sequence import SequenceState
 
-FIRST_ACCEPTANCE = 0.7
+MEMORY = 1024  # tokens, over which acceptance is known to about 0.01
 PRIOR_WEIGHT = 24  # tokens of a sequence's own that count as much as all other sequences
 SLOW_CALLS = 2  # given up in a row, that count towards a tail's call time
 PROBATION = 4  # calls that have to be on time before a tail that was late is waited for again
+JITTER_SECONDS = 0.02  # that any call may lose to the network and the two event loops
 
 
 class TailRecord:
     def __init__(self, name: str) -> None:
         self.name = name
-        self.acceptance = Acceptance(memory=1024)
-        self.chances = Chances(name), Chances(name)  # for greedy and for sampled answers
+        self.acceptance = Acceptance(MEMORY)
+        self.calibrations = Calibration(), Calibration()  # for greedy and for sampled answers
         self.time = DraftTime()
         self.probation = 0
+        self.has_confidences = False
         self._unanswered = 0  # calls given up in a row
-        self.confides = False  # it says how sure it is
 
     @property
     def usual_acceptance(self) -> float:
@@ -28,12 +29,16 @@ class TailRecord:
     def tried(self) -> bool:
         return self.acceptance.judged >= PRIOR_WEIGHT
 
-    def acceptance_for(self, track: Track) -> float:
-        own = track.acceptance.get(self.name)
+    def acceptance_for(self, sequence: SequenceState) -> float:
+        own = sequence.acceptance.get(self.name)
         return own.rate(self.usual_acceptance, PRIOR_WEIGHT) if own else self.usual_acceptance
 
+    def learn(self) -> None:
+        for calibration in self.calibrations:
+            self.acceptance.observe_many(*calibration.learn())
+
     def answered(self, sequences: int, tokens: int, seconds: float) -> None:
-        on_time = seconds <= 0.02 + 2 * self.time.predict(sequences, tokens)
+        on_time = seconds <= JITTER_SECONDS + 2 * self.time.predict(sequences, tokens)
         if self.probation:
             self.probation = self.probation - 1 if on_time else PROBATION
         self.time.observe(sequences, tokens, seconds)
@@ -41,7 +46,8 @@ class TailRecord:
 
     def gave_up(self, sequences: int, tokens: int, seconds: float) -> None:
         """A few in a row show a slow tail. More are an outage, which says nothing of its speed."""
-        self.probation = self.probation and PROBATION
+        if self.probation:
+            self.probation = PROBATION
         if self._unanswered < SLOW_CALLS:
             self.time.observe(sequences, tokens, seconds)
         self._unanswered += 1

@@ -7,18 +7,20 @@ sequence is alone in one. It then stays off that tail for a while, and the other
 from collections.abc import Sequence
 
 from spectre.gateway.speculation.messages import Call
-from spectre.gateway.speculation.sequence import Track
+from spectre.gateway.speculation.sequence import SequenceState
 
-FIRST_PAUSE, LAST_PAUSE = 8, 512  # tokens of its answer, doubling with each rejection
+FIRST_BACKOFF, LAST_BACKOFF = 8, 512  # tokens of its answer, doubling with each rejection
 
 
-def failed(call: Call, tracks: Sequence[Track], rejected: bool) -> None:
-    """`tracks`: those of the call's sequences that are still open."""
+def failed(call: Call, sequences: Sequence[SequenceState], rejected: bool) -> list[SequenceState]:
+    """`sequences`: those of the call that are still open. Returns those that leave the tail."""
     alone = len(call.requests) == 1
-    for at, track in enumerate(tracks):
-        track.stumped = alone or not rejected
+    for at, sequence in enumerate(sequences):
+        if alone or not rejected:
+            sequence.no_draft_at = len(sequence.output)
         if rejected:
-            track.group = 2 * call.call + (2 * at >= len(tracks))
+            sequence.group = 2 * call.call + (2 * at >= len(sequences))
         if rejected and alone:
-            track.pause = min(max(2 * track.pause, FIRST_PAUSE), LAST_PAUSE)
-            track.barred[call.tail] = len(track.output) + track.pause
+            sequence.backoff = min(max(2 * sequence.backoff, FIRST_BACKOFF), LAST_BACKOFF)
+            sequence.rejected_until[call.tail] = len(sequence.output) + sequence.backoff
+    return list(sequences) if rejected and alone else []

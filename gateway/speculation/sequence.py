@@ -1,56 +1,32 @@
-"""One sequence as the gateway sees it: what the target has committed, and the guesses beyond."""
+"""One sequence as the gateway sees it: what the target has committed, and the draft beyond."""
 
 from array import array
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from dataclasses import dataclass, field
+from enum import Enum, auto
 
-from spectre.engine_patches.protocol import Draft
+from spectre.engine_patches.protocol import MAX_DRAFT_TOKENS, Draft
+from spectre.gateway.speculation.calibration import Calibration
 from spectre.gateway.speculation.estimates import Acceptance
-from spectre.gateway.speculation.lookup import Lookup, Match
+from spectre.gateway.speculation.lookup import Lookup
+from spectre.gateway.speculation.proposal import EMPTY, Proposal
 
-LOOKUP = "lookup"  # as a source; the others are tails
-LEAST_WAIT_CAP = 0.1  # seconds: an engine may cut a wait to this
-
-
-@dataclass(slots=True, eq=False)
-class Hint:
-    """One guessed token."""
-
-    token: int
-    source: str
-    chance: float  # of being right, if all before it are
-    estimates: tuple[Acceptance, ...] = ()  # those that learn from how it turns out
-    rivals: tuple["Hint", ...] = ()  # other tokens that might stand here
-    match: Match | None = None  # the lookup's, once this token has followed
-    firm: bool = True  # False: a tail's token would be the better bet
-
-    def judge(self, truth: int) -> None:
-        for hint in (self, *self.rivals):
-            for estimate in hint.estimates:
-                estimate.observe(hint.token == truth)
+LOOKUP = "lookup"  # as a source of drafts; the others are tails
 
 
-def rest_of(guess: list[Hint], truth: Sequence[int]) -> list[Hint] | None:
-    """What is left of a guess once these tokens have come. None: one of them is another."""
-    for hint, token in zip(guess, truth, strict=False):
-        if hint.token != token:
-            return None
-    return guess[len(truth) :]
+class Phase(Enum):
+    """How far the sequence's tail is with its prompt."""
 
-
-def judge(guess: Sequence[Hint], truth: Sequence[int]) -> Hint | None:
-    """Lets the estimates learn, up to the first wrong hint, which is returned."""
-    for hint, token in zip(guess, truth, strict=False):
-        hint.judge(token)
-        if hint.token != token:
-            return hint
-    return None
+    NEW = auto()
+    PREFILLING = auto()
+    DRAFTING = auto()
 
 
 @dataclass(slots=True, eq=False)
-class Track:
-    sequence: int
+class SequenceState:
+    number: int
     output: "array[int]"
+    calibration: Calibration  # of its tail
     max_tokens: int | None = None
     sampled: bool = False
     prompt_tokens: int = 0
@@ -58,58 +34,65 @@ class Track:
     lookup: Lookup | None = None
     tenant: Hashable | None = None  # whose history its answer joins
 
-    guess: list[Hint] = field(default_factory=list)
-    branches: list[list[Hint]] = field(default_factory=list)  # guesses for after a rollback
-    ahead: tuple[int, ...] = ()  # in place of both, while it is in the crowd
+    # What follows `output`.
+    draft: Proposal = EMPTY
+    doubtful: Proposal = EMPTY  # looked-up tokens after `draft`, which a tail's would replace
+    # Drafts for after a rollback, by the place in `draft` at which they take the alternative.
+    branches: dict[int, Proposal] = field(default_factory=dict)
 
+    # Its tail.
     tail: str | None = None
+    placed_at: int = 0  # the step
+    phase: Phase = Phase.NEW
+    call: int | None = None  # in flight
+    no_draft_at: int = -1  # the position at which the tail last failed, or had no token
+    empty_result: bool = False  # its last result had no token
     acceptance: dict[str, Acceptance] = field(default_factory=dict)  # by tail
-    barred: dict[str, int] = field(default_factory=dict)  # by tail: until the answer is this long
-    pause: int = 0  # tokens that its last bar lasted
+    rejected_until: dict[str, int] = field(default_factory=dict)  # by tail: the answer's length
+    backoff: int = 0  # tokens for which its last rejection kept it off a tail
     group: int = 0  # only sequences of one group share a call; not 0 after a call was rejected
-    unsettled: int = 0  # rounds before it may move to another tail
-    warm: bool = False  # the tail has the prompt in its cache
-    reading: bool = False  # it has begun on it
-    stumped: bool = False  # it had nothing to say at this position
-    empty_reply: bool = False  # likewise in its last reply, at whichever position
-    call: int | None = None  # one at a time, so a slow tail is never flooded
-    spent: float = 0.0  # seconds in calls since the engine last began to step or to wait
-    asked: bool = False  # a call has been made since then
 
-    verified_at: int | None = None  # the answer's length after the last step that verified a draft
+    # The target.
     sent: Draft | None = None
-    offered: list[Hint] = field(default_factory=list)  # what the engine has of that, unused
-    # The hints in the step that is running; None while the target waits for us.
-    verifying: list[Hint] | None = field(default_factory=list)
+    offered: Proposal = EMPTY  # what is left of `sent`
+    waiting: bool = False  # the next step waits for its draft
+    verifying: bytes = b""  # the kinds of the tokens in the running step
+    verified_at: int | None = None  # the answer's length after the last step that verified a draft
 
-    def step_begins(self) -> None:
+    def commit(self, tokens: tuple[int, ...]) -> None:
+        self.output.extend(tokens)
+        self.draft = self.draft.after(tokens)
+        if self.branches:
+            for branch in self.branches.values():
+                if not self.draft.tokens:
+                    self.draft = branch.after(tokens)
+            self.branches = {}
+        self.offered = self.offered.after(tokens)
+        self.begin_step()
+
+    def begin_step(self) -> None:
         """Works out what the engine does next, by the rule that it applies to our last draft."""
-        self.spent, self.asked = 0.0, False
-        if self.sent is None:
-            self.verifying = []
-        elif self.offered or not self.sent.wait:
-            self.verifying = self.offered[: self.sent.limit_at(len(self.output))]
+        sent, kinds = self.sent, self.offered.kinds
+        if sent and kinds:
+            self.waiting = False
+            self.verifying = kinds[: sent.limit_at(len(self.output))]
         else:
-            self.verifying = None
+            self.waiting = sent is not None and sent.wait > 0
+            self.verifying = b""
 
-    def gave_up_after(self, waited: float) -> bool:
-        """Whether the engine waited as long as it would for a draft that did not come."""
-        if self.verifying is not None or self.sent is None:
-            return False
-        return waited >= 0.8 * min(self.sent.wait, LEAST_WAIT_CAP)
+    @property
+    def proposal(self) -> Proposal:
+        """All that the target may be offered."""
+        return self.draft + self.doubtful if self.doubtful.tokens else self.draft
 
-    def is_barred(self, tail: str) -> bool:
-        return len(self.output) < self.barred.get(tail, 0)
+    def accept_probs(self, kinds: bytes) -> bytes:
+        return kinds.translate(self.calibration.table)
 
-    def firm(self) -> list[Hint]:
-        """The guess that a tail goes on from."""
-        guess = self.guess
-        if not guess or guess[-1].firm:
-            return guess
-        return guess[: next(at for at, hint in enumerate(guess) if not hint.firm)]
+    def is_rejected_by(self, tail: str) -> bool:
+        return len(self.output) < self.rejected_until.get(tail, 0)
 
     def room(self, most: int) -> int:
-        """How long a guess may be. An answer's last token is always the target's own."""
+        """How long a draft may be. An answer's last token is always the target's own."""
         if self.max_tokens is None:
-            return most
-        return min(most, self.max_tokens - 1 - len(self.output))
+            return min(most, MAX_DRAFT_TOKENS)
+        return min(most, MAX_DRAFT_TOKENS, self.max_tokens - 1 - len(self.output))

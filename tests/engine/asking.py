@@ -7,5 +7,5 @@ from spectre.gateway import cli
 from spectre.gateway.speculation.planner import Planner
 
 if __name__ == "__main__":
-    with mock.patch.object(Planner, "asks_first", True):
+    with mock.patch.object(Planner, "lookup_wait", 0.02):
         sys.exit(cli.main(sys.argv[1:]))

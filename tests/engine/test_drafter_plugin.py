@@ -399,9 +399,10 @@ def test_a_gateway_drafts_through_it_and_takes_the_stock_route_after_a_fault(sta
         start("--api-key", "") as tail,
         Engine(tail.model, *PLUGIN, log=new_log("target")) as target,
         Gateway(target.wait().url, tail.wait().url, mode="ordinary", log=new_log("gate")) as front,
+        # With a fixed length nothing reads the confidences, so its calls are brief.
         Gateway(
-            target.url, tail.url, mode="ordinary", script="crowded.py", log=new_log("crowd")
-        ) as crowded,
+            target.url, tail.url, mode="ordinary", draft_length=3, log=new_log("brief")
+        ) as brief,
     ):
         plain = target.post("/generate", body)["output_ids"]
         several = [body | {"input_ids": ids(random.Random(seed), 20)} for seed in range(4)]
@@ -413,18 +414,18 @@ def test_a_gateway_drafts_through_it_and_takes_the_stock_route_after_a_fault(sta
             return status["drafting"] and status["drafters"][0]["plugin"] == plugin
 
         def check(plugin, letter):
-            for gateway in (front.wait(), crowded.wait()):
+            for gateway in (front.wait(), brief.wait()):
                 until(functools.partial(drafts_through, gateway, plugin), "the tail's route")
             with target.patience.for_all():
-                for gateway in (front, crowded) * TRIAL_CALLS:  # a tail that has failed is on trial
+                for gateway in (front, brief) * TRIAL_CALLS:  # a tail that has failed is on trial
                     assert gateway.post("/generate", several[0])["output_ids"] == theirs[0]
-                before = front.settled().accepted(), crowded.settled().accepted()
+                before = front.settled().accepted(), brief.settled().accepted()
                 tail.trace.write_text("")
                 assert front.post("/generate", body)["output_ids"] == plain
                 assert front.settled().accepted() > before[0] and letter in tail.trace.read_text()
-                answers = crowded.post_all("/generate", several)
+                answers = brief.post_all("/generate", several)
             assert [each["output_ids"] for each in answers] == theirs
-            assert crowded.settled().accepted() > before[1] + 40
+            assert brief.settled().accepted() > before[1] + 40
 
         check(True, "d")
         tail.post(wire.PATH, {"version": 1, "updates": [update([1], cache_salt=tail_probe.FAULT)]})

@@ -12,9 +12,25 @@ from spectre.engine_patches.target.drafts import pack
 from spectre.engine_patches.target.links import Link, outgoing
 from spectre.engine_patches.verify import Accepted
 from spectre.engine_patches.verify.line_up import line_up, padded_runs
-from tests.speculation.world import commit, planned
 
 SLOT, WIDTH = 3, 5
+
+
+def planned(table):
+    """The next step's drafts by slot, with no step in flight."""
+    if (plan := table.plan()) is None:
+        return {}
+    rows = zip(plan.slots.tolist(), plan.rows[:, 2:].tolist(), plan.expected.tolist(), strict=True)
+    return {slot: tuple(tokens[:count]) for slot, tokens, count in rows if count}
+
+
+def commit(table, runs, step, now, drafts=None):
+    """`runs` and `drafts` are tokens by slot."""
+    width = max(map(len, runs.values()))
+    tokens = np.array([[*run, *[0] * (width - len(run))] for run in runs.values()])
+    counts = np.array([len(run) for run in runs.values()])
+    verified = np.array([len((drafts or {}).get(slot, ())) for slot in runs])
+    table.commit(np.array(list(runs)), tokens, counts, verified, step, now)
 
 
 def request(length=50, tag="gateway.1"):

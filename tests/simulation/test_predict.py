@@ -15,7 +15,7 @@ FLAT = Profile(step_ms={1: 100}, call_ms={1: CallTime(4, 8)}, acceptance=0.75)
 
 
 def first_choice(answer, at):
-    return answer.draft(DraftRequest(1, answer.tokens[:at], 1, at), 1, False).tokens[0]
+    return answer.draft(DraftRequest(1, answer.tokens[:at], 1, at)).tokens[0]
 
 
 def test_times_are_interpolated_and_go_on_at_the_last_slope():
@@ -30,8 +30,7 @@ def test_answers_are_guessed_as_often_as_the_profile_says(acceptance, copied):
         lookup = Lookup(answer.prompt, ())
         for at, token in enumerate(answer.tokens):
             drafted.append(first_choice(answer, at) == token)
-            found.append(bool(lookup.match) and lookup.token(lookup.match) == token)
-            lookup.commit(token)
+            found.append(sum(run.agreed for run in lookup.commit([token])))
     assert sum(drafted) / len(drafted) == pytest.approx(acceptance, abs=0.03)
     assert sum(found) / len(found) == pytest.approx(copied, rel=0.15)  # long copies are cut short
 
@@ -43,7 +42,7 @@ def test_ordinary_mode_at_a_fixed_length_gives_the_papers_rate(monkeypatch):
     assert outcome.speed_up == pytest.approx(tokens * 100 / (100 + 4 + 4 * 8 + 1), rel=0.04)
 
 
-def test_it_agrees_with_the_plugins_own_table_and_with_the_profile_that_the_core_learns():
+def test_it_agrees_with_the_profile_that_the_controller_learns():
     world = World("auto", step=FLAT.step, call=lambda n: FLAT.call(1, n), acceptance=0.75)
     measured = world.rate(1000) * FLAT.step(1)
     learned = world.planner.profile("tail")

@@ -22,6 +22,7 @@ from spectre.gateway.speculation.lookup import MAX_SOUGHT, Lookup, as_text
 from spectre.gateway.speculation.messages import Settings
 from spectre.gateway.speculation.planner import Planner
 from spectre.gateway.speculation.search_budget import SearchBudget
+from tests.speculation.test_lookup import next_token
 
 VOCAB_SIZE = 150_000
 
@@ -167,7 +168,7 @@ async def test_answers_that_outgrow_the_limit_cost_the_newest_sequences_their_dr
     for position in range(COUNT_EVERY + 4):
         await target.says(step(position, dict.fromkeys(range(4), position)))
     assert target.link_session.without_drafts()["memory_limit"] == 2
-    assert list(target.link_session._controller.tracks) == [0, 1]
+    assert list(target.link_session._controller.sequences) == [0, 1]
     await target.end()
     assert target.store.room == prompt_store.MAX_TOKENS
 
@@ -205,8 +206,8 @@ def test_searches_keep_to_a_budget_for_each_step_and_every_sequence_gets_its_tur
     for _ in range(16):
         budget.refill()
         for number, lookup in enumerate(lookups):
-            lookup.commit(7 * budget.step)  # far from the prompt's end
-            if lookup.match and lookup.token(lookup.match) == 7 * budget.step + 1:
+            lookup.commit([7 * budget.step])  # far from the prompt's end
+            if next_token(lookup) == 7 * budget.step + 1:
                 found.add(number)
         assert -MAX_SOUGHT * length <= budget.left
         assert len(found) <= 5 * budget.step

@@ -7,13 +7,35 @@ from hypothesis import strategies as st
 from spectre.engine_patches.protocol import Closed, Commit, Opened, Verdict
 from spectre.gateway.speculation import history
 from spectre.gateway.speculation.controller import Controller
-from spectre.gateway.speculation.lookup import MAX_SOUGHT, Lookup
+from spectre.gateway.speculation.lookup import MAX_SOUGHT, OUTPUT, Lookup
 from spectre.gateway.speculation.messages import Owned, Predicted, Send, Settings
 from spectre.gateway.speculation.planner import Planner
 from tests.speculation.world import Script, World
 
 # Among them, the halves of a surrogate pair.
 tokens = st.lists(st.sampled_from([1, 2, 0xD800, 0xDC00, 150_000]), max_size=40)
+
+
+def next_token(lookup):
+    return lookup.match and lookup.continuation(lookup.match, (), 1)[0]
+
+
+@settings(derandomize=True, deadline=None, max_examples=200)
+@given(tokens, st.lists(tokens.filter(bool), max_size=5), st.booleans())
+def test_a_match_stays_real_however_the_tokens_are_committed(prompt, runs, every_token):
+    lookup, output = Lookup(prompt, []), []
+    for run in runs:
+        lookup.commit(run, every_token=every_token)
+        output += run
+        if match := lookup.match:
+            text = output if match.text == OUTPUT else prompt
+            assert text[match.at - match.length : match.at] == (prompt + output)[-match.length :]
+            assert next_token(lookup) == text[match.at]
+
+
+def test_an_answer_that_loops_is_continued_past_its_own_end():
+    lookup = Lookup([9], [1, 2, 1, 2])
+    assert lookup.continuation(lookup.match, (), 5) == (1, 2, 1, 2, 1)
 
 
 @settings(derandomize=True, deadline=None, max_examples=200)
@@ -28,7 +50,7 @@ def test_a_match_is_real_and_a_fresh_search_finds_the_longest(prompt, output):
         if text[at - length : at] == context[-length:]
     ]
     if match := lookup.match:
-        assert (match.length, lookup.token(match)) in occurrences
+        assert (match.length, next_token(lookup)) in occurrences
         assert match.length == max(occurrences)[0]
     else:
         assert not occurrences
@@ -36,22 +58,22 @@ def test_a_match_is_real_and_a_fresh_search_finds_the_longest(prompt, output):
 
 def test_an_id_that_is_no_character_breaks_nothing():
     lookup = Lookup([5, 1 << 40, 6, 7], [6])
-    assert lookup.token(lookup.match) == 7
-    lookup.commit(1 << 40)
+    assert next_token(lookup) == 7
+    lookup.commit([1 << 40])
 
 
 def test_after_an_edit_it_goes_on_where_the_copy_broke():
     text = [*range(100, 120), 7, 8, 41, 42, *range(200, 220), 7, 8, 51, 52]
     lookup = Lookup(text, [])
     for token in [*range(100, 120), 9, 8]:
-        lookup.commit(token)
-    assert lookup.token(lookup.match) == 41
+        lookup.commit([token])
+    assert next_token(lookup) == 41
 
 
 def copying(length=400, every=60):
     """The answer is the prompt with a token changed now and then."""
     script = Script(length, acceptance=0.7)
-    script.prompt = [50_000 + at if at % every == 0 else t for at, t in enumerate(script.answer)]
+    script.prompt = [50_000 + at if at % every == 0 else t for at, t in enumerate(script.tokens)]
     return script
 
 
@@ -65,7 +87,7 @@ def test_a_copied_text_runs_at_nearly_full_width_with_or_without_a_tail(tails, w
     world = World("auto", step=cpu, call=lambda n: 0.012 * n, tails=tails, widths=widths)
     made, seconds = world.run([copying()])
     assert made * cpu(1) / seconds > 4
-    assert world.tally["lookup"] > 0.8 * world.accepted
+    assert world.accepted["lookup"] > 0.8 * world.accepted.total()
 
 
 def test_it_also_works_in_a_padded_batch():
@@ -78,7 +100,7 @@ def test_it_also_works_in_a_padded_batch():
 
 def test_matches_that_mislead_cost_next_to_nothing():
     script, rand = Script(600, 0.7), random.Random(0)
-    script.prompt, script.answer = ([rand.randint(1, 30) for _ in range(600)] for _ in range(2))
+    script.prompt, script.tokens = ([rand.randint(1, 30) for _ in range(600)] for _ in range(2))
     world = World("auto", step=lambda rows: 0.1 + 0.03 * rows, call=None, tails=())
     made, seconds = world.run([script])
     assert made * 0.13 / seconds > 0.98

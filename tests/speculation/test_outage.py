@@ -8,15 +8,13 @@ from tests.speculation.world import Script, World
 class Partitioned(World):
     healed = recovered = float("inf")
 
-    def _draft(self, call):
-        if not self.healed - 5 <= self.now < self.healed:
-            super()._draft(call)
+    def start(self, call):
+        if not self.healed - 5 <= self.clock.now < self.healed:
+            super().start(call)
 
-    def _commit(self, *arguments):
-        before = self.accepted
-        super()._commit(*arguments)
-        if self.now > self.healed and self.accepted > before:
-            self.recovered = min(self.recovered, self.now)
+    def stepped(self, step):
+        if self.clock.now > self.healed and step.width > 1:
+            self.recovered = min(self.recovered, self.clock.now)
 
 
 @pytest.mark.parametrize("healed", [20.2, 22.8])

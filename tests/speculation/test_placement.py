@@ -1,9 +1,10 @@
 """Which tail a sequence is drafted on."""
 
+from spectre.gateway.speculation.calibration import Calibration
 from spectre.gateway.speculation.messages import Settings, TailCapacity
-from spectre.gateway.speculation.placement import place
+from spectre.gateway.speculation.placement import REBALANCE_STEPS, Placement
 from spectre.gateway.speculation.planner import Planner
-from spectre.gateway.speculation.sequence import Track
+from spectre.gateway.speculation.sequence import Phase, SequenceState
 
 
 def planner_knowing(**tails):
@@ -11,8 +12,8 @@ def planner_knowing(**tails):
     planner = Planner(Settings())
     planner.step_time.observe(1, 0.1)
     for name, (acceptance, seconds) in tails.items():
-        for at in range(200):
-            planner.tail(name).acceptance.observe(at % 10 < 10 * acceptance)
+        for _ in range(200):
+            planner.tail(name).acceptance.observe_many(acceptance, 1 - acceptance)
         planner.tail(name).time.observe(1, 4, 4 * seconds)
     return planner
 
@@ -20,30 +21,36 @@ def planner_knowing(**tails):
 ALIKE = {"a": (0.7, 0.01), "b": (0.7, 0.01)}
 
 
-def placed(tracks, planner, *offers):
-    for track in tracks:
-        track.unsettled = 0
-    place(tracks, {offer.tail: offer for offer in offers}, planner)
-    return [track.tail for track in tracks]
+def placed(sequences, planner, *capacities):
+    placement = Placement(planner, lambda _: None)
+    placement.set_capacities(TailCapacity(each.tail) for each in sequences if each.tail)
+    for sequence in sequences:
+        placement.add(sequence)
+    planner.steps += REBALANCE_STEPS
+    placement.set_capacities(capacities)
+    placement.update()
+    return [sequence.tail for sequence in sequences]
 
 
-def on(tail, sequence=1, **fields):
-    return Track(sequence, [], tail=tail, warm=tail is not None, **fields)
+def on(tail, number=1, **fields):
+    phase = Phase.DRAFTING if tail else Phase.NEW
+    return SequenceState(number, [], Calibration(), tail=tail, phase=phase, **fields)
 
 
 def test_a_sequence_stays_with_its_prefix_though_another_replica_is_emptier():
-    tracks = [on("a", n) for n in range(3)]
+    sequences = [on("a", n) for n in range(3)]
     assert (
-        placed(tracks, planner_knowing(**ALIKE), TailCapacity("a"), TailCapacity("b")) == ["a"] * 3
+        placed(sequences, planner_knowing(**ALIKE), TailCapacity("a"), TailCapacity("b"))
+        == ["a"] * 3
     )
-    assert all(track.warm for track in tracks)
+    assert all(sequence.phase is Phase.DRAFTING for sequence in sequences)
 
 
 def test_it_moves_when_its_tail_is_busy_or_gone_and_starts_cold():
     for offers in ([TailCapacity("a", busy=True), TailCapacity("b")], [TailCapacity("b")]):
-        track = on("a")
-        assert placed([track], planner_knowing(**ALIKE), *offers) == ["b"]
-        assert not track.warm
+        sequence = on("a")
+        assert placed([sequence], planner_knowing(**ALIKE), *offers) == ["b"]
+        assert sequence.phase is Phase.NEW
     both = TailCapacity("a", busy=True), TailCapacity("b", busy=True)
     assert placed([on("a")], planner_knowing(**ALIKE), *both) == ["a"]
 
@@ -54,9 +61,9 @@ def test_the_most_accepted_tokens_a_second_win_over_the_best_guesser_and_the_fas
 
 
 def test_a_sequence_that_its_drafter_guesses_badly_tries_another():
-    planner, tracks = planner_knowing(a=(0.8, 0.01), b=(0.7, 0.01)), [on("a", 1), on("a", 2)]
-    tracks[1].acceptance["a"] = type(planner.tail("a").acceptance)(32, right=3, judged=30)
-    assert placed(tracks, planner, TailCapacity("a"), TailCapacity("b")) == ["a", "b"]
+    planner, sequences = planner_knowing(a=(0.8, 0.01), b=(0.7, 0.01)), [on("a", 1), on("a", 2)]
+    sequences[1].acceptance["a"] = type(planner.tail("a").acceptance)(32, right=3, judged=30)
+    assert placed(sequences, planner, TailCapacity("a"), TailCapacity("b")) == ["a", "b"]
 
 
 def test_a_new_drafter_gets_tried():
@@ -66,16 +73,19 @@ def test_a_new_drafter_gets_tried():
 
 
 def test_a_draining_tail_keeps_its_sequences_and_takes_no_more():
-    tracks = [on("a", 1), on(None, 2)]
-    assert placed(tracks, planner_knowing(**ALIKE), TailCapacity("a", draining=True)) == ["a", None]
+    sequences = [on("a", 1), on(None, 2)]
+    assert placed(sequences, planner_knowing(**ALIKE), TailCapacity("a", draining=True)) == [
+        "a",
+        None,
+    ]
 
 
 def test_the_oldest_keep_the_seats_and_the_cache_room():
     planner = planner_knowing(**ALIKE)
     for offer in (TailCapacity("a", max_sequences=2), TailCapacity("a", tokens=250)):
-        tracks = [on("a", n, prompt_tokens=100) for n in range(3)]
-        assert placed(tracks, planner, offer) == ["a", "a", None]
-        assert placed(tracks[1:], planner, offer) == ["a", "a"]
+        sequences = [on("a", n, prompt_tokens=100) for n in range(3)]
+        assert placed(sequences, planner, offer) == ["a", "a", None]
+        assert placed(sequences[1:], planner, offer) == ["a", "a"]
 
 
 def test_a_conversations_turns_meet_on_one_replica_and_conversations_spread():

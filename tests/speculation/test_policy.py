@@ -1,9 +1,10 @@
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from spectre.gateway.speculation.estimates import DraftTime, StepTime
-from spectre.gateway.speculation.policy import threshold, worth_verifying
+from spectre.gateway.speculation.policy import profits, threshold
 
 seconds = st.floats(0.001, 1)
 
@@ -25,7 +26,10 @@ def test_drafts_that_gain_nothing_are_not_waited_for():
     assert threshold(1.0, ordinary_round=1.1, parallel_round=1.0) == 1
 
 
-def test_a_guess_is_verified_as_far_as_it_pays():
+def test_a_draft_is_verified_as_far_as_it_pays():
+    def worth_verifying(probs, prices):
+        return profits(np.array(probs), np.array(prices)).argmax()
+
     prices = 0.4, 0.8, 1.2
     assert worth_verifying([0.9, 0.9, 0.3], prices) == 2
     assert worth_verifying([0.3, 0.9, 0.9], prices) == 0

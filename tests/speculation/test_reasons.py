@@ -34,6 +34,7 @@ def test_the_reason(events, reason):
     controller = start("parallel")
     for event in (opened(), *events):
         controller.handle(event)
+        controller.learn()
     assert controller.without_drafts() == ({reason: 1} if reason else {})
 
 
@@ -49,14 +50,13 @@ def test_the_lookup_is_blamed_only_where_the_model_has_no_tail(tails, reason):
 @pytest.mark.parametrize("streams", [2, 32])
 @pytest.mark.parametrize(("acceptance", "reason"), [(0.02, "not_worth_it"), (0.9, None)])
 def test_the_reason_in_a_steady_state(streams, acceptance, reason):
-    seen = []
+    world = World("auto", step=lambda rows: 0.02 + 0.0004 * rows, call=lambda n: 0.001 * n)
+    controller, seen = world.controller, []
 
-    class Watched(World):
-        def _tell(self, *events):
-            super()._tell(*events)
-            if len(self.controller.tracks) == streams:
-                seen.append(self.controller.without_drafts())
+    def note(_):
+        if len(controller.sequences) == streams:
+            seen.append(controller.without_drafts())
 
-    world = Watched("auto", step=lambda rows: 0.02 + 0.0004 * rows, call=lambda n: 0.001 * n)
+    world.watchers.append(note)
     world.run([Script(400, acceptance, seed) for seed in range(streams)])
     assert seen[-1] == ({reason: streams} if reason else {})

@@ -21,29 +21,28 @@ class Picky(World):
             acceptance=0.8,
             streams=streams,
         )
-        self.rejects, self.rejected, self.calls, self.kept = rejects, 0, 0, Counter()
+        self.rejects, self.rejected, self.kept = rejects, 0, Counter()
 
-    def _draft(self, call):
-        self.calls += 1
-        if not self.rejects(self, [ask.sequence for ask in call.requests]):
-            return super()._draft(call)
+    def start(self, call):
+        if not self.rejects(self, [request.sequence for request in call.requests]):
+            return super().start(call)
         self.rejected += 1
-        return self._at(self.now + 0.002, self._tell, CallFailed(call.call, rejected=True))
+        self.calls.append(call)
+        return self.clock.later(0.002, self.handle, CallFailed(call.call, rejected=True))
 
-    def _tell(self, *events):
+    def handle(self, *events):
         for commit in (c for event in events for c in getattr(event, "commits", ())):
             self.kept[commit.sequence] += len(commit.tokens) - 1
-        super()._tell(*events)
+        super().handle(*events)
 
 
-# 4 sequences are weighed token by token, and 32 are a crowd.
 sizes = pytest.mark.parametrize("streams", [1, 4, 32])
 
 
 @sizes
 @pytest.mark.parametrize("at", [1, 2, 20])
 def test_one_rejected_call_costs_no_sequence_its_drafts(streams, at):
-    world = Picky(lambda world, _: world.calls == at, streams)
+    world = Picky(lambda world, _: len(world.calls) + 1 == at, streams)
     world.rate(LENGTH)
     assert world.rejected == 1
     assert min(world.kept[sequence + 1] for sequence in range(streams)) > LENGTH / 2
@@ -60,7 +59,7 @@ def test_a_sequence_that_is_always_rejected_is_found_and_seldom_tried(streams):
 
 @sizes
 def test_drafts_return_after_the_tail_has_rejected_everything_for_a_while(streams):
-    world = Picky(lambda world, _: 1.2 < world.now < 2.2, streams)
+    world = Picky(lambda world, _: 1.2 < world.clock.now < 2.2, streams)
     world.rate(LENGTH)
     assert streams <= world.rejected <= 6 * streams
     assert min(world.kept.values()) > LENGTH / 3
@@ -96,6 +95,6 @@ def test_rows_have_prices_of_their_own_only_where_steps_are_not_padded(widths, p
 
 
 def test_rejections_far_apart_each_cost_only_a_short_pause():
-    world = Picky(lambda world, _: world.calls % 12 == 0, 1)
+    world = Picky(lambda world, _: len(world.calls) % 12 == 11, 1)
     world.rate(3 * LENGTH)
     assert world.rejected > 10 and world.kept[1] > LENGTH

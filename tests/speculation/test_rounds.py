@@ -74,13 +74,10 @@ def test_it_starts_again_once_they_do():
 
 
 def test_the_drafters_confidence_spares_rows_where_they_are_dear():
-    rates = []
-    for confides in (False, True):
-        world = World(
-            "auto", step=lambda r: 0.15 + 0.08 * r, call=lambda n: 0.03 * n, acceptance=0.75
-        )
-        world.confides = confides
-        rates.append(world.rate())
+    costs = {"step": lambda rows: 0.15 + 0.08 * rows, "call": lambda n: 0.03 * n}
+    rates = [
+        World("auto", **costs, acceptance=0.75, confidences=given).rate() for given in (False, True)
+    ]
     assert rates[1] > 1.05 * rates[0]
 
 
@@ -95,9 +92,4 @@ def test_a_forced_mode_drafts_though_it_does_not_pay():
 def test_failed_late_doubled_and_garbled_replies_leave_nothing_behind(mode, streams):
     world = World(mode, **WORLDS["good guesser"], streams=streams, faults=0.2)
     world.rate(300)
-    assert world.tally["accepted"] == world.accepted > 0
-    assert (world.controller.tracks, world.controller.calls.pending, world.table.requests) == (
-        {},
-        {},
-        {},
-    )
+    assert world.counted_every_accepted_token() and world.is_empty()

@@ -1,0 +1,102 @@
+"""A gateway in virtual time: the real controller, between one simulated link and its tails."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+
+from msgspec.structs import replace
+
+from spectre.engine_patches.protocol import Draft, Verdict
+from spectre.gateway.simulation.costs import Costs
+from spectre.gateway.simulation.engine import Script
+from spectre.gateway.simulation.tail import Tail
+from spectre.gateway.speculation.controller import Controller
+from spectre.gateway.speculation.lending.scheduler import QueuedCall
+from spectre.gateway.speculation.messages import (
+    Call,
+    Cancel,
+    Drafted,
+    DraftStats,
+    Dropped,
+    Event,
+    Send,
+    Settings,
+    TailCapacity,
+    TailsChanged,
+)
+from spectre.gateway.speculation.planner import Planner
+
+
+class Gateway:
+    def __init__(
+        self,
+        costs: Costs,
+        settings: Settings,
+        vocab_size: int,
+        tails: Sequence[Tail],
+        scripts: Mapping[int, Script],
+        send: Callable[[Sequence[Draft]], None],
+    ) -> None:
+        """`scripts`: those of the open sequences. `send` takes drafts to the target."""
+        self.planner = Planner(settings)
+        self.planner.set_widths(costs.widths)
+        self.controller = Controller(self.planner, vocab_size)
+        self.tails = {tail.name: tail for tail in tails}
+        self.accepted = Counter[str]()  # draft tokens, by source
+        self._confidences, self._scripts, self._send = costs.confidences, scripts, send
+        self._capacities: tuple[TailCapacity, ...] = ()
+        self._calls: dict[int, tuple[Tail, QueuedCall]] = {}
+        for tail in tails:
+            tail.listeners.append(self.tails_changed)
+
+    def receive(self, messages: Sequence[Event]) -> None:
+        """From the link."""
+        dropped = []
+        if any(isinstance(message, Verdict) and message.step for message in messages):
+            dropped = [n for n, (tail, call) in self._calls.items() if call in tail.scheduler.queue]
+        for number in dropped:
+            self._cancel(number)
+        for tail in self.tails.values():
+            tail.scheduler.demand(self, len(self._scripts))
+        self.handle(*map(Dropped, dropped), *messages, *self._new_capacities())
+
+    def tails_changed(self) -> None:
+        if events := self._new_capacities():
+            self.handle(*events)
+
+    def handle(self, *events: Event) -> None:
+        for command in (*self.controller.handle(*events), *self.controller.learn()):
+            match command:
+                case Send():
+                    self._send(command.drafts)
+                case Call():
+                    self.start(command)
+                case Cancel():
+                    self._cancel(command.call)
+                case DraftStats():
+                    self.accepted[command.source] += command.accepted
+
+    def start(self, call: Call) -> None:
+        tail, queued = self.tails[call.tail], call.ticket(self)
+        self._calls[call.call] = tail, queued
+        tail.submit(queued, partial(self._drafted, call, queued))
+
+    def _new_capacities(self) -> list[Event]:
+        before = self._capacities
+        self._capacities = tuple(tail.capacity(self) for tail in self.tails.values())
+        return [] if self._capacities == before else [TailsChanged(self._capacities)]
+
+    def _cancel(self, number: int) -> None:
+        if number in self._calls:
+            tail, queued = self._calls.pop(number)
+            tail.release(queued)
+
+    def _drafted(self, call: Call, queued: QueuedCall, seconds: float) -> None:
+        del self._calls[call.call]
+        results = {}
+        for request in call.requests:
+            if script := self._scripts.get(request.sequence):
+                count = min(request.count, queued.steps)
+                brief = request.brief or not self._confidences
+                results[request.sequence] = script.draft(replace(request, count=count, brief=brief))
+        self.handle(Drafted(call.call, results, seconds))

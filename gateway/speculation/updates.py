@@ -1,0 +1,52 @@
+"""What to send the target: a sequence's draft, wherever the engine's copy is no longer valid."""
+
+from collections.abc import Sequence
+
+from spectre.engine_patches.protocol import Draft
+from spectre.gateway.speculation.calibration import ABSENT
+from spectre.gateway.speculation.planner import Planner
+from spectre.gateway.speculation.proposal import EMPTY, Proposal
+from spectre.gateway.speculation.sequence import Phase, SequenceState
+
+# The engine does not wait while it has a token, and verifies none at a limit of 0. So this lets it
+# go on, and unlike an empty draft with no wait, it leaves the step after that waiting for us.
+_RELEASE = Proposal.of((0,), bytes([ABSENT]))
+
+
+def draft_updates(sequences: Sequence[SequenceState], wait: float, planner: Planner) -> list[Draft]:
+    """`wait`: how long the target may wait for their tail. It stops waiting for any of them."""
+    limit, lookup_wait, drafting, updates = planner.limit, planner.lookup_wait, Phase.DRAFTING, []
+    for sequence, limits in zip(sequences, planner.limits(sequences), strict=True):
+        if wait and sequence.phase is drafting:
+            update = _update(sequence, limit, limits, wait)
+        else:
+            update = _update(sequence, limit, limits, lookup_wait if sequence.lookup else 0.0)
+        if update:
+            updates.append(update)
+        if sequence.waiting:
+            sequence.begin_step()
+    return updates
+
+
+def _update(
+    sequence: SequenceState, limit: int, limits: tuple[int, ...], wait: float
+) -> Draft | None:
+    draft, sent = sequence.proposal, sequence.sent
+    waited = sent is not None and sent.wait > 0
+    if not wait:
+        if not (any(limits) if limits else limit):
+            draft = EMPTY
+    elif sequence.doubtful.tokens:
+        # Doubtful tokens that outlast their step would keep the target from waiting.
+        verified = (limits[0] if limits else limit) if sequence.waiting else 0
+        draft = draft.head(max(len(sequence.draft.tokens), verified))
+    if wait and not draft.tokens and (sequence.waiting or not waited):
+        draft, limits = _RELEASE, (0,)
+    tokens = draft.tokens
+    if waited == (wait > 0) and tokens == sequence.offered.tokens[: len(tokens)]:
+        if not (tokens and sent) or limits or sent.limit == limit:
+            return None
+    position = len(sequence.output)
+    sequence.offered = draft
+    sequence.sent = Draft(sequence.number, position, tokens, limit, wait, limits[: len(tokens)])
+    return sequence.sent

@@ -1,0 +1,113 @@
+"""Many streams at a GPU's pace."""
+
+import pytest
+
+from spectre.gateway.speculation.messages import Predicted
+from tests.speculation.test_lookup import copying
+from tests.speculation.world import Script, World
+
+GPU = {"step": lambda rows: 0.025 + 1e-5 * rows, "widths": (1, 3, 5, 8), "streams": 32}
+QUICK = {"call": lambda n: 0.002 + 0.002 * n, "acceptance": 0.76}
+
+
+def at_step(world, number, action):
+    def stepped(_):
+        if world.spent["rounds"] == number:
+            action()
+
+    world.watchers.append(stepped)
+
+
+@pytest.mark.parametrize("serial", [False, True])
+@pytest.mark.parametrize(("mode", "least"), [("auto", 1.9), ("ordinary", 1.9), ("parallel", 1.7)])
+def test_a_batch_makes_one_call_a_round(mode, least, serial):
+    world = World(mode, **GPU, **QUICK, serial=serial)
+    assert world.rate(300) > least / GPU["step"](32)
+    assert world.planner.usual_acceptance == pytest.approx(0.76, abs=0.04)
+    full = [call for call in world.calls if len(call.requests) > 8]
+    assert len(full) <= world.spent["rounds"]
+
+
+def test_it_learns_how_far_away_the_target_is():
+    world = World("ordinary", **GPU, **QUICK, round_trip=0.01)
+    world.rate(100)
+    assert world.planner.round_trip == pytest.approx(0.01, rel=0.1)
+
+
+@pytest.mark.parametrize("mode", ["auto", "ordinary", "parallel"])
+def test_faults_leave_nothing_behind(mode):
+    world = World(mode, **GPU, **QUICK, faults=0.1, tails=("a", "b"))
+    world.rate(120)
+    assert world.counted_every_accepted_token() and world.is_empty()
+
+
+@pytest.mark.parametrize(
+    "tail", [QUICK | {"acceptance": 0.0}, QUICK | {"call": lambda n: 5.0}], ids=["wrong", "frozen"]
+)
+def test_a_useless_tail_costs_nothing(tail):
+    assert World("auto", **GPU, **tail).rate(300) > 0.96 / GPU["step"](32)
+
+
+def test_the_target_does_not_wait_for_a_tail_that_is_gone():
+    world, waits = World("ordinary", **GPU, **QUICK), []
+    tails = world.tails
+
+    def use(these):
+        world.tails = these
+        world.tails_changed()
+
+    world.watchers.append(lambda step: waits.append(step.waited))
+    at_step(world, 20, lambda: use({}))
+    at_step(world, 40, lambda: use(tails))
+    world.rate(200)
+    assert max(waits[21:40]) == 0 < min(waits[19], waits[45])
+
+
+def test_a_prediction_is_drafted_in_a_batch():
+    world = World("auto", **GPU, **QUICK | {"acceptance": 0.5})
+    at_step(world, 10, lambda: world.handle(Predicted(1, Script(200, 0).tokens)))
+    world.rate(200)
+    assert world.accepted["lookup"] > 100
+
+
+@pytest.mark.parametrize("streams", [32, 128])
+def test_the_lookup_speeds_up_a_batch_of_edits(streams):
+    rates = []
+    for lookup in (False, True):
+        world = World("auto", **GPU, **QUICK, lookup=lookup)
+        tokens, seconds = world.run([copying(300, 40 + n % 8) for n in range(streams)])
+        rates.append(tokens / seconds)
+    assert rates[1] > 1.5 * rates[0]
+
+
+def test_confidences_share_out_the_rows_of_a_ragged_batch():
+    costs = {"step": lambda rows: 0.02 + 0.0002 * rows, "call": lambda n: 0.0005 * n, "streams": 32}
+    rates = [
+        World("auto", **costs, acceptance=0.7, confidences=given).rate(300)
+        for given in (False, True)
+    ]
+    assert rates[1] > 1.05 * rates[0]
+
+
+def test_second_choices_are_drafted_for_in_a_batch(monkeypatch):
+    """They spare the tail some sequences in the call that the target waits for."""
+    costs = GPU | {"step": lambda rows: 0.1, "call": lambda n: 0.0002 * n, "per_sequence": 1}
+    waits = []
+    for named in (False, True):
+        monkeypatch.setattr(Script, "names_runners_up", named)
+        world = World("auto", **costs | {"widths": (1, 5)}, acceptance=0.76)
+        world.rate(400)
+        waits.append(world.spent["wait"])
+    assert waits[1] < 0.9 * waits[0]
+
+
+def test_it_drafts_no_more_than_the_engine_verifies_at_this_batch_size():
+    knowing = World("auto", **GPU | {"widths": (1, 3)}, **QUICK).rate(200)
+    assert World("auto", **GPU, **QUICK, max_width=3).rate(200) > 0.98 * knowing
+
+
+@pytest.mark.parametrize("mode", ["auto", "ordinary"])
+def test_a_batch_too_large_for_drafts_gets_no_calls(mode):
+    world = World(mode, **GPU, **QUICK, max_width=1)
+    assert world.rate(200) > 0.98 / GPU["step"](32)
+    assert len(world.calls) < 10
