@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 from spectre.gateway.config.schema import Model
 from spectre.gateway.page import advice, figures
 from spectre.gateway.page.status import Status
-from spectre.gateway.runtime.step_counters import Counts
+from spectre.gateway.runtime.link_metrics import Counts
 
 GAIN = 1.05  # less than this cannot be told from noise
 LOSS = 0.95

@@ -1,7 +1,7 @@
 """From counts to figures. None wherever too little was seen to say."""
 
+from spectre.gateway.runtime.link_metrics import Counts
 from spectre.gateway.runtime.metrics import MODES
-from spectre.gateway.runtime.step_counters import Counts
 
 LEAST_STREAMS = 3  # in each arm
 LEAST_PRICED = 0.8  # of the steps

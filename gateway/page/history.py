@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 
-from spectre.gateway.runtime.step_counters import Counts, no_counts
+from spectre.gateway.runtime.link_metrics import Counts, no_counts
 
 SLOT_SECONDS, SLOTS = 10, 60
 

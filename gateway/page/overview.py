@@ -17,7 +17,7 @@ from spectre.gateway.page.history import (
     total,
 )
 from spectre.gateway.page.status import Status
-from spectre.gateway.runtime.step_counters import Counts, no_counts
+from spectre.gateway.runtime.link_metrics import Counts, no_counts
 from spectre.gateway.speculation.sequence import LOOKUP
 
 MINUTE = 60 // SLOT_SECONDS + 1  # slots, the last of which has only begun

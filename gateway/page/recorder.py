@@ -8,22 +8,16 @@ from prometheus_client import Histogram
 
 from spectre.gateway.page import history
 from spectre.gateway.page.history import History, model_key, pair_key, slot_at, tail_key
-from spectre.gateway.proxy.fleet import Fleet
 from spectre.gateway.proxy.metrics import Metrics
 from spectre.gateway.runtime.manager import SpeculationManager
-from spectre.gateway.runtime.roster import Roster
 
 _Totals = dict[str, float]
 
 
 class Recorder:
-    def __init__(
-        self, fleet: Fleet, roster: Roster, metrics: Metrics, manager: SpeculationManager
-    ) -> None:
+    def __init__(self, metrics: Metrics, manager: SpeculationManager) -> None:
         self.history = History()
         self.slot = slot_at(time.monotonic())
-        self._fleet = fleet
-        self._roster = roster
         self._metrics = metrics
         self._manager = manager
         self._totals: dict[Hashable, _Totals] = {}
@@ -35,14 +29,14 @@ class Recorder:
 
     def record(self) -> None:
         """What has happened since the last call belongs to the slot in which that was made."""
-        add, slot = self.history.add, self.slot
-        for model in self._fleet.services:
-            for replica in self._roster.target_replicas(model):
-                steps, sources = replica.step_counters.take()
-                add(model_key(model), slot, steps)
-                for source, counts in sources.items():
-                    add(model_key(model), slot, counts)
-                    add(pair_key(model, replica.target.endpoint.url, source), slot, counts)
+        add = self.history.add
+        slot = self.slot
+        for (model, url), replica in self._manager.target_replicas.items():
+            steps, sources = replica.meter.take_counts()
+            add(model_key(model), slot, steps)
+            for source, counts in sources.items():
+                add(model_key(model), slot, counts)
+                add(pair_key(model, url, source), slot, counts)
         before, self._totals = self._totals, {}
         for owner, key, totals in self._running_totals():
             self._totals[owner], last = totals, before.get(owner, {})

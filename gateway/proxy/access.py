@@ -6,11 +6,10 @@ from typing import Any
 from aiohttp import web
 
 from spectre.gateway.config.schema import Config
-from spectre.gateway.engines.base import DRAFT_PRIORITY
 from spectre.gateway.proxy.admin_routes import is_admin
-from spectre.gateway.proxy.envelope import Envelope
 from spectre.gateway.proxy.errors import GatewayError
 from spectre.gateway.proxy.routes import Kind, Route
+from spectre.gateway.proxy.routing_fields import RoutingFields
 
 KEY_HEADERS = (b"authorization", b"x-api-key")
 _PRIORITY_HEADERS = (b"x-override-priority", b"x-vllm-priority")  # SGLang's and vLLM's
@@ -85,9 +84,9 @@ def _is_preflight(request: web.BaseRequest) -> bool:
     )
 
 
-def refuse_draft_priority(request: web.BaseRequest, envelope: Envelope) -> None:
+def refuse_draft_priority(request: web.BaseRequest, routing: RoutingFields, limit: int) -> None:
     """For requests to a tail. They are refused, not rewritten: bodies pass byte for byte."""
-    claims = [*envelope.priorities]
+    claims = [*routing.priorities]
     # No engine reads these today. They count only as numbers: browsers send `Priority: u=1`.
     others = request.query.getall("priority", []) if "?" in request.raw_path else []
     for name, value in request.raw_headers:
@@ -97,8 +96,8 @@ def refuse_draft_priority(request: web.BaseRequest, envelope: Envelope) -> None:
     if not (claims or others):
         return
     ranks = [*map(_rank, claims), *(rank for rank in map(_rank, others) if not math.isnan(rank))]
-    if not all(rank < DRAFT_PRIORITY for rank in ranks):
-        message = f"priority must be a number inside ±{DRAFT_PRIORITY}; the rest is for drafts"
+    if not all(rank < limit for rank in ranks):
+        message = f"priority must be a number inside ±{limit}; the rest is for drafts"
         raise GatewayError(400, "invalid_priority", message, "priority")
 
 

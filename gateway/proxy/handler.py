@@ -15,23 +15,20 @@ from spectre.gateway.config.schema import Config
 from spectre.gateway.proxy import broadcast, catalog, headers
 from spectre.gateway.proxy.access import Access, refuse_draft_priority
 from spectre.gateway.proxy.budget import Budget
-from spectre.gateway.proxy.call import Call
 from spectre.gateway.proxy.client import Written
 from spectre.gateway.proxy.connections import Connections
-from spectre.gateway.proxy.envelope import Envelope, EnvelopeReader
 from spectre.gateway.proxy.errors import GatewayError
 from spectre.gateway.proxy.fleet import Fleet, Service
+from spectre.gateway.proxy.hooks import NO_HINTS, Hooks, RequestHints
 from spectre.gateway.proxy.metrics import Metrics
-from spectre.gateway.proxy.relay import Outcome, Relay
+from spectre.gateway.proxy.relay import Relay
 from spectre.gateway.proxy.replica import Replica
-from spectre.gateway.proxy.responses import Responses
+from spectre.gateway.proxy.request import Outcome, ProxiedRequest
+from spectre.gateway.proxy.responses import ResponseLocator
 from spectre.gateway.proxy.routes import Kind, classify
+from spectre.gateway.proxy.routing_fields import RoutingFields, RoutingReader
 from spectre.gateway.proxy.subrequest import Subrequest
 from spectre.gateway.proxy.upstream import Upstream
-from spectre.gateway.runtime.manager import SpeculationManager
-from spectre.gateway.runtime.request_hints import Note
-from spectre.gateway.shadow.exchange import MAX_BYTES as MAX_TAPPED
-from spectre.gateway.shadow.shadows import Shadows
 from spectre.gateway.shortage import shortage
 
 logger = logging.getLogger("spectre.proxy")
@@ -50,20 +47,18 @@ class Proxy:
         fleet: Fleet,
         session: aiohttp.ClientSession,
         metrics: Metrics,
-        manager: SpeculationManager,
-        shadows: Shadows,
+        hooks: Hooks,
     ) -> None:
         self.metrics = metrics
         self.access = Access(config)
         self.budget = Budget(config.limits, metrics)
-        self.responses = Responses()
+        self.responses = ResponseLocator()
         self.connections = Connections()
         self.draining = False
-        self._envelopes = EnvelopeReader()
+        self._routing_reader = RoutingReader()
         self._fleet = fleet
         self._session = session
-        self._manager = manager
-        self._shadows = shadows
+        self._hooks = hooks
 
     def apply(self, config: Config) -> None:
         self.access = Access(config)
@@ -73,131 +68,138 @@ class Proxy:
         return not (self.draining or self.connections.crowded)
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
-        call = Call(self, request)
+        proxied = ProxiedRequest(
+            request, self.budget, self.metrics, self.responses, self.keeps_alive
+        )
         try:
-            response = await self._admit(call)
+            response = await self._admit(proxied)
         except web.HTTPException as answer:
-            call.status = answer.status
+            proxied.status = answer.status
             return web.Response(status=answer.status)
         except Exception as error:
             if lack := shortage(error):
-                return _shed(call, lack)
+                return _shed(proxied, lack)
             if isinstance(error, GatewayError):
-                call.status = error.status
-                return error.response(call.path)
-            call.status = 500
+                proxied.status = error.status
+                return error.response(proxied.path)
+            proxied.status = 500
             raise
         else:
             if isinstance(response, web.Response):
-                call.status = response.status
+                proxied.status = response.status
             return response
         finally:
-            self._account(call)
+            self._account(proxied)
 
-    async def _admit(self, call: Call) -> web.StreamResponse:
-        request, access = call.request, self.access
-        if request.method == "CONNECT" or not call.target.startswith("/"):
+    async def _admit(self, proxied: ProxiedRequest) -> web.StreamResponse:
+        request, access = proxied.request, self.access
+        if request.method == "CONNECT" or not proxied.target.startswith("/"):
             raise GatewayError(400, "invalid_path", "the request's target must be a path")
         shared_headers = headers.forwarded(request, self.budget.limits.headers)
-        call.route = route = classify(call.path, request.method, call.target.partition("?")[2])
+        query = proxied.target.partition("?")[2]
+        proxied.route = route = classify(proxied.path, request.method, query)
         access.admit(request, route)
         if self.connections.capacity <= self.budget.requests < self.budget.limits.requests:
-            return _shed(call, f"its file descriptors allow {self.connections.capacity} requests")
+            lack = f"its file descriptors allow {self.connections.capacity} requests"
+            return _shed(proxied, lack)
         self.budget.open()
         try:
             if route.kind is Kind.CATALOG:
                 services = list(self._fleet.services.values())
                 subrequest = Subrequest(self._session, access, request)
                 return await catalog.answer(services, subrequest, route)
-            await call.upload.read(request)
-            service, replicas, prefix = await self._route(call, access)
+            await proxied.upload.read(request)
+            service, replicas, prefix = await self._route(proxied, access)
             if route.every_replica and len(service.replicas) > 1:
                 key = headers.lines(access.credentials(request, route, service.config.key))
-                body = call.upload.pieces
-                order = broadcast.Order(request.method, call.target, shared_headers + key, body)
+                body = proxied.upload.pieces
+                order = broadcast.Order(request.method, proxied.target, shared_headers + key, body)
                 return await broadcast.answer(self._session, service.replicas, order)
-            return await self._forward(call, access, service, replicas, prefix, shared_headers)
+            return await self._forward(proxied, access, service, replicas, prefix, shared_headers)
         finally:
-            call.upload.release()
+            proxied.upload.release()
             self.budget.close()
 
-    async def _route(self, call: Call, access: Access) -> tuple[Service, list[Replica], bytes]:
-        request = call.request
+    async def _route(
+        self, proxied: ProxiedRequest, access: Access
+    ) -> tuple[Service, list[Replica], bytes]:
+        request = proxied.request
         try:
-            envelope = await self._envelopes.read(request, call.upload)
+            routing = await self._routing_reader.read(request, proxied.upload)
         except GatewayError:
             if len(self._fleet.services) > 1 or self._fleet.find(None).is_tail:
                 raise
-            envelope = Envelope()  # with one model there is no wrong one
-        name = envelope.model or ("?" in call.target and request.query.get("model")) or None
+            routing = RoutingFields()  # with one model there is no wrong one
+        name = routing.model or ("?" in proxied.target and request.query.get("model")) or None
         service = self._fleet.find(name)
         replicas = None
-        if response := _response_id(call, envelope):
+        if response := _response_id(proxied, routing):
             services = {service.name: service} if name else self._fleet.services
             candidates = [replica for each in services.values() for replica in each.replicas]
             subrequest = Subrequest(self._session, access, request)
             if home := await self.responses.locate(response, candidates, subrequest):
                 service, replicas = services[home.model], [home]
-        call.model = service.name
-        call.note = _note(request, service, envelope)
+        proxied.model = service.name
+        proxied.hints = _hints(request, service, routing)
         if service.is_tail:
-            refuse_draft_priority(request, envelope)
-        prefix = envelope.prefix if len(service.replicas) > 1 else b""
+            refuse_draft_priority(request, routing, self._hooks.draft_priority)
+        prefix = routing.prefix if len(service.replicas) > 1 else b""
         return service, replicas or service.usable(), prefix
 
     async def _forward(
         self,
-        call: Call,
+        proxied: ProxiedRequest,
         access: Access,
         service: Service,
         replicas: list[Replica],
         prefix: bytes,
         shared_headers: bytes,
     ) -> Written:
-        request = call.request
-        generates = call.route.kind is Kind.GENERATION and request.method in ("POST", "PUT")
+        request = proxied.request
+        generates = proxied.route.kind is Kind.GENERATION and request.method in ("POST", "PUT")
         drafts = generates and _is_chosen(request, service)
         if drafts and service.config.shadow:
             drafts = False
-            body = call.upload.start(MAX_TAPPED + 1)
-            call.tap = self._shadows.tap(service.name, call.route.label, body)
-        shared_headers += headers.lines(access.credentials(request, call.route, service.config.key))
+            observe = self._hooks.observe_answer
+            proxied.observer = observe(service.name, proxied.route.label, proxied.upload.start)
+        credentials = access.credentials(request, proxied.route, service.config.key)
+        shared_headers += headers.lines(credentials)
         if request.body_exists or "Content-Length" in request.headers:
-            shared_headers += b"Content-Length: %d\r\n" % call.upload.size
-        for attempt in range(min(len(replicas), MAX_REPLICAS_TRIED)):
-            if attempt:
+            shared_headers += b"Content-Length: %d\r\n" % proxied.upload.size
+        target = proxied.target.encode(errors="surrogateescape")
+        for retries in range(min(len(replicas), MAX_REPLICAS_TRIED)):
+            if retries:
                 self.metrics.retries.labels(service.name).inc()
-            replica = call.replica = service.balancer.choose(replicas, prefix)
-            url = replica.endpoint.url
-            tag = self._manager.tag(service.name, url) if drafts else None
+            replica = proxied.replica = service.balancer.choose(replicas, prefix)
+            tag = None
             if generates:
-                call.arm = "drafts" if tag else "plain"
+                proxied.attempt = self._hooks.begin_attempt(
+                    service.name, replica.endpoint.url, proxied.hints if drafts else None
+                )
+                tag = proxied.attempt.tag if proxied.attempt else None
+                proxied.arm = "drafts" if tag else "plain"
             head = b"%b %b%b%b%b%b\r\n" % (
                 request.method.encode(),
                 replica.prefix,
-                call.target.encode(errors="surrogateescape"),
+                target,
                 replica.host_line,
                 shared_headers,
                 f"{TAG_HEADER}: {tag}\r\n".encode() if tag else b"",
             )
-            if tag:
-                call.detach = self._manager.attach(service.name, url, tag, call.note)
-            if generates and (tail_queue := self._manager.tail_queues.get(url)):
-                call.native = tail_queue, tail_queue.native_arrives()
-            if await self._send(call, replica, head):
-                return Written(call.keep_alive and call.outcome is Outcome.WHOLE)
+            if await self._send(proxied, replica, head):
+                return Written(proxied.keep_alive and proxied.outcome is Outcome.WHOLE)
             replicas = [other for other in replicas if other is not replica]
         message = f"no engine of the model {service.name!r} can be reached"
         raise GatewayError(503, "engine_unavailable", message)
 
-    async def _send(self, call: Call, replica: Replica, head: bytes) -> bool:
-        """False if the engine cannot have started, so that another may be tried."""
+    async def _send(self, proxied: ProxiedRequest, replica: Replica, head: bytes) -> bool:
+        """Make one attempt. False if the engine cannot have started, so another may be tried."""
         replica.in_flight += 1
         replica.requests += 1
         try:
             outcome = Outcome.UNSENT
             if upstream := replica.pool.reuse():
-                outcome = await Relay(call, replica, upstream).run(head)
+                outcome = await Relay(proxied, replica, upstream).run(head)
                 if outcome is Outcome.UNSENT:
                     self.metrics.retries.labels(replica.model).inc()
             if outcome is Outcome.UNSENT:
@@ -208,12 +210,15 @@ class Proxy:
                         raise
                     replica.eject(describe(error))
                     return False
-                outcome = await Relay(call, replica, upstream).run(head)
+                outcome = await Relay(proxied, replica, upstream).run(head)
         finally:
             replica.in_flight -= 1
-            call.left_engine()
+            if proxied.attempt:
+                for on_end in proxied.attempt.on_end:
+                    on_end()
+                proxied.attempt = None
         if outcome is Outcome.UNANSWERED:
-            raise GatewayError(502, "engine_failed", f"no answer: {call.problem}")
+            raise GatewayError(502, "engine_failed", f"no answer: {proxied.problem}")
         return True
 
     async def _connect(self, replica: Replica) -> Upstream:
@@ -231,45 +236,45 @@ class Proxy:
             await asyncio.sleep(pause)
         return await replica.pool.connect()
 
-    def _account(self, call: Call) -> None:
-        if call.meter:
-            call.meter.end(call.outcome is Outcome.WHOLE)
-        if call.tap:
-            call.tap.end(call.outcome is Outcome.WHOLE)
-        call.watch = None  # may be a method of the call, and so a cycle
-        self.metrics.requests(call.model, call.route.label, call.status).inc()
-        if call.outcome is Outcome.CUT:
-            self.metrics.cuts.labels(call.model).inc()
-        if call.outcome in (Outcome.CUT, Outcome.UNANSWERED):
-            logger.warning("%s", call.problem, extra=_fields(call))
+    def _account(self, proxied: ProxiedRequest) -> None:
+        if proxied.meter:
+            proxied.meter.on_end(proxied.outcome is Outcome.WHOLE)
+        if proxied.observer:
+            proxied.observer.on_end(proxied.outcome is Outcome.WHOLE)
+        proxied.on_content = None  # may be one of its own methods, and so a cycle
+        self.metrics.requests(proxied.model, proxied.route.label, proxied.status).inc()
+        if proxied.outcome is Outcome.CUT:
+            self.metrics.cuts.labels(proxied.model).inc()
+        if proxied.outcome in (Outcome.CUT, Outcome.UNANSWERED):
+            logger.warning("%s", proxied.problem, extra=_fields(proxied))
         if access_log.isEnabledFor(logging.INFO):
-            access_log.info("request", extra=_fields(call))
+            access_log.info("request", extra=_fields(proxied))
 
 
-def _shed(call: Call, lack: str) -> web.Response:
+def _shed(proxied: ProxiedRequest, lack: str) -> web.Response:
     """Closes the connection too, which gives its descriptor back."""
     error = GatewayError(503, "gateway_overloaded", f"the gateway is overloaded: {lack}")
-    call.status = error.status
-    response = error.response(call.path)
+    proxied.status = error.status
+    response = error.response(proxied.path)
     response.force_close()
     return response
 
 
-def _response_id(call: Call, envelope: Envelope) -> str | None:
-    if call.route.kind is Kind.FOLLOW_UP:
-        return call.route.subject
-    return envelope.previous_response if call.route.label.startswith("/v1/responses") else None
+def _response_id(proxied: ProxiedRequest, routing: RoutingFields) -> str | None:
+    if proxied.route.kind is Kind.FOLLOW_UP:
+        return proxied.route.subject
+    return routing.previous_response if proxied.route.label.startswith("/v1/responses") else None
 
 
-def _note(request: web.BaseRequest, service: Service, envelope: Envelope) -> Note | None:
+def _hints(request: web.BaseRequest, service: Service, routing: RoutingFields) -> RequestHints:
     if service.config.lookup == "tenant":
         keys = repr([request.headers.get(name) for name in ("Authorization", "x-api-key")])
-        return Note(envelope.prediction, blake2b(keys.encode(), digest_size=16).digest())
-    return Note(envelope.prediction) if envelope.prediction else None
+        return RequestHints(routing.prediction, blake2b(keys.encode(), digest_size=16).digest())
+    return RequestHints(routing.prediction) if routing.prediction else NO_HINTS
 
 
 def _is_chosen(request: web.BaseRequest, service: Service) -> bool:
-    """For drafts, or in shadow mode to be replayed."""
+    """Whether the request gets drafts or, in shadow mode, is replayed."""
     switch = request.headers.get("x-spectre", "on").lower()
     if switch not in ("on", "off"):
         raise GatewayError(400, "invalid_header", "the header x-spectre takes `on` or `off`")
@@ -279,19 +284,19 @@ def _is_chosen(request: web.BaseRequest, service: Service) -> bool:
     )
 
 
-def _fields(call: Call) -> dict[str, object]:
+def _fields(proxied: ProxiedRequest) -> dict[str, object]:
     """Without the query and the body, which may hold a prompt or a key."""
-    request = call.request
+    request = proxied.request
     fields = {
         "method": request.method,
-        "path": call.path[:200],
-        "status": call.status,
-        "seconds": round(monotonic() - call.start, 6),
+        "path": proxied.path[:200],
+        "status": proxied.status,
+        "seconds": round(monotonic() - proxied.start, 6),
         "client": request.remote,
-        "model": call.model,
-        "replica": call.replica and call.replica.endpoint.url,
-        "arm": call.arm,
-        "outcome": call.outcome and call.outcome.name.lower(),
+        "model": proxied.model,
+        "replica": proxied.replica and proxied.replica.endpoint.url,
+        "arm": proxied.arm,
+        "outcome": proxied.outcome and proxied.outcome.name.lower(),
         "request_id": request.headers.get("X-Request-Id", "")[:200],
         "traceparent": request.headers.get("traceparent", "")[:200],
     }

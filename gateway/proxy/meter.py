@@ -13,7 +13,7 @@ _TOKENS = re.compile(rb'"(?:completion_tokens|output_tokens|eval_count)": ?([0-9
 _TAIL = 1024  # bytes of each of the last three reads, where a stream reports its usage
 
 
-class Meter:
+class LatencyMeter:
     __slots__ = (
         "_first",
         "_last",
@@ -36,10 +36,10 @@ class Meter:
         self._first = self._last = 0.0
         self._tail = (b"", b"", b"")
 
-    def begin(self, content_type: bytes) -> None:
+    def on_head(self, content_type: bytes) -> None:
         self._streams = content_type.startswith(_STREAMS)
 
-    def saw(self, content: bytes) -> None:
+    def on_content(self, content: bytes) -> None:
         if not self._streams or content[0] == 58:  # ":" starts a keep-alive comment
             return
         now = monotonic()
@@ -54,7 +54,7 @@ class Meter:
         self._last = now
         self._tail = (self._tail[1], self._tail[2], content[-_TAIL:])
 
-    def end(self, whole: bool) -> None:
+    def on_end(self, whole: bool) -> None:
         # Many clients hang up at [DONE], just before the stream's last byte.
         if not whole and b"data: [DONE]" not in self._tail[2]:
             return

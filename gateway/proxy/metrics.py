@@ -85,7 +85,6 @@ class Metrics:
         self.buffered = total("buffered_bytes", "Bytes held for requests and slow readers.")
         self.replicas = least("replicas", "Known replicas.", "model")
         self.healthy = least("replicas_healthy", "Replicas that pass their health check.", "model")
-        self.drafting = least("drafting", "1 while every replica can get drafts.", "model")
         self.config_valid = least("config_valid", "0 while the config file is refused.")
         latencies = (
             histogram("time_to_first_token_seconds", "Of streams.", _FIRST_TOKEN_BUCKETS),

@@ -7,29 +7,17 @@ queue between. When the client falls behind, the engine's socket is no longer re
 import asyncio
 from collections import deque
 from collections.abc import Callable
-from enum import Enum, auto
-from typing import TYPE_CHECKING
 
 from aiohttp import HttpVersion11
 
 from spectre.gateway.proxy import headers
 from spectre.gateway.proxy.replica import Replica
+from spectre.gateway.proxy.request import Outcome, ProxiedRequest
 from spectre.gateway.proxy.upstream import Upstream
 from spectre.gateway.proxy.wire import Body, ChunkedBody, Head, SizedBody, WireError, split_head
 
-if TYPE_CHECKING:
-    from spectre.gateway.proxy.call import Call
-
 _ONE_WRITE = 64 << 10  # up to here, joining head and body is cheaper than a second buffer
 _LARGE_READ = 128 << 10  # after one, the loop would read on for megabytes before it turns
-
-
-class Outcome(Enum):
-    WHOLE = auto()
-    UNSENT = auto()  # the engine cannot have started
-    UNANSWERED = auto()  # it may have; the client has been sent nothing
-    CUT = auto()  # the client has been sent a part
-    ABANDONED = auto()  # by the client
 
 
 def _chunk(content: bytes) -> bytes:
@@ -37,9 +25,9 @@ def _chunk(content: bytes) -> bytes:
 
 
 class Relay:
-    def __init__(self, call: "Call", replica: Replica, upstream: Upstream) -> None:
-        self._call = call
-        self._client = call.client
+    def __init__(self, proxied: ProxiedRequest, replica: Replica, upstream: Upstream) -> None:
+        self._proxied = proxied
+        self._client = proxied.client
         self._replica = replica
         self._upstream = upstream
         self._done: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
@@ -67,7 +55,7 @@ class Relay:
             self._finish(Outcome.ABANDONED)
 
     def _send(self, head: bytes) -> None:
-        upload = self._call.upload
+        upload = self._proxied.upload
         if upload.size <= _ONE_WRITE:
             self._upstream.transport.write(b"".join((head, *upload.pieces)))
         else:
@@ -96,7 +84,7 @@ class Relay:
                 head, body, data = begun
             content = body.feed(data)
         except WireError as error:
-            self._call.problem = f"the engine's answer is not valid HTTP: {error}"
+            self._proxied.problem = f"the engine's answer is not valid HTTP: {error}"
             return self._finish(Outcome.CUT if self._body else Outcome.UNANSWERED)
         self._body = body
         if self._reframe:
@@ -105,8 +93,8 @@ class Relay:
             data = data[: -body.excess]
         if not self._write(head + data):
             return
-        if content and (watch := self._call.watch):
-            watch(content)
+        if content and (on_content := self._proxied.on_content):
+            on_content(content)
         if body.done:
             self._finish(Outcome.WHOLE)
         elif size >= _LARGE_READ:
@@ -137,7 +125,7 @@ class Relay:
 
     def _answer(self, head: Head) -> tuple[bytes, Body]:
         """The client's head, and the reader of the body that follows."""
-        call, request = self._call, self._call.request
+        proxied, request = self._proxied, self._proxied.request
         kept = headers.returned(head.headers, head.options, self._replica.bases)
         self._reusable = head.keep_alive
         body: Body
@@ -145,7 +133,7 @@ class Relay:
             if not headers.wants_websocket(request):
                 raise WireError("it switches protocols unasked")
             kept += [(b"Connection", b"Upgrade"), (b"Upgrade", b"websocket")]
-            body, self._tunnel, call.keep_alive = Body(), True, False
+            body, self._tunnel, proxied.keep_alive = Body(), True, False
             self._client.set_parser(self)  # type: ignore[arg-type]
         elif request.method == "HEAD" or head.status in (204, 304):
             body = SizedBody(0)
@@ -157,11 +145,11 @@ class Relay:
                 kept.append((b"Transfer-Encoding", b"chunked"))
                 self._reframe = None if head.chunked else _chunk
             else:
-                self._reframe, self._delimited, call.keep_alive = bytes, False, False
+                self._reframe, self._delimited, proxied.keep_alive = bytes, False, False
         if head.status != 101 and headers.wants_websocket(request):
-            call.keep_alive = False
-        call.answered(head, self._replica)
-        if not call.keep_alive and not self._tunnel:
+            proxied.keep_alive = False
+        proxied.on_head(head)
+        if not proxied.keep_alive and not self._tunnel:
             kept.append((b"Connection", b"close"))
         elif request.version < HttpVersion11:
             kept.append((b"Connection", b"keep-alive"))
@@ -173,7 +161,7 @@ class Relay:
             # The race with an engine that closes an idle connection as we reuse it.
             stale = self._upstream.idle_since and not self._heard
             unread = unread or bool(self._unsent)
-            harmless = unread or self._call.request.method in ("GET", "HEAD", "OPTIONS")
+            harmless = unread or self._proxied.request.method in ("GET", "HEAD", "OPTIONS")
             self._finish(Outcome.UNSENT if stale and harmless else Outcome.UNANSWERED)
         elif self._tunnel or (clean and type(self._body) is Body):
             if self._reframe is not _chunk or self._write(b"0\r\n\r\n"):
@@ -209,7 +197,7 @@ class Relay:
 
     def _hold(self, size: int) -> None:
         if size != self._held:
-            self._call.budget.hold(size - self._held)
+            self._proxied.budget.hold(size - self._held)
             self._held = size
 
     def _finish(self, outcome: Outcome) -> None:
@@ -219,7 +207,7 @@ class Relay:
         if self._paused:
             self.client_congested(False)
         upstream.receiver = self._client.sender = None
-        self._call.outcome = outcome
+        self._proxied.outcome = outcome
         spotless = self._reusable and self._body is not None and not self._body.excess
         sent = not self._unsent and not upstream.transport.get_write_buffer_size()
         self._unsent = None

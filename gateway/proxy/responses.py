@@ -13,7 +13,7 @@ _ID = r"[\w-]{1,200}"
 _FIRST_ID = re.compile(rb'"id": ?"(%b)"' % _ID.encode())
 
 
-class Responses:
+class ResponseLocator:
     def __init__(self) -> None:
         self._homes: OrderedDict[str, Replica] = OrderedDict()
 

@@ -1,26 +1,56 @@
-"""Turns what happens on one link into metrics."""
+"""Counts what happens on one target replica's link, for Prometheus and for the status page."""
 
 import time
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 
-from spectre.engine_patches.protocol import Closed, Opened, Verdict
+from spectre.engine_patches.protocol import Closed, Opened, Step, Verdict
 from spectre.gateway.runtime.metrics import DraftMetrics
 from spectre.gateway.speculation.messages import MAX_SEQUENCES, Drafted, Event, Tally
 from spectre.gateway.speculation.sequence import LOOKUP
 
 LEAST_PREFILL = 64  # tokens; a shorter prompt's time is mostly overhead
 
+Counts = defaultdict[str, float]
+
+
+def no_counts() -> Counts:
+    return defaultdict(float)
+
 
 class LinkMeter:
-    def __init__(self, model: str, metrics: DraftMetrics) -> None:
-        self._model, self._metrics = model, metrics
+    def __init__(
+        self,
+        model: str,
+        metrics: DraftMetrics,
+        step_time: Callable[[float], float],
+        mode: Callable[[], str],
+    ) -> None:
+        """`step_time` predicts a step's seconds from its rows; `mode` gives the present mode."""
+        self._model = model
+        self._metrics = metrics
+        self._step_time = step_time
+        self._mode = mode
         self._counters = metrics.offered, metrics.accepted, metrics.late, metrics.rollbacks
         self._sources: dict[str, str] = {}  # the drafter's name for each tail's URL
+        self._reported: tuple[int, str | None] = 0, None
+        self._fewest_rows = float("inf")
+        self._step_counts = no_counts()
+        self._draft_counts: defaultdict[str, Counts] = defaultdict(no_counts)
+
+    def begin_link(self) -> None:
+        """Forget the last link's sequences and prefill rate: the engine may be another now."""
         self._prefilling: dict[int, tuple[float, int]] = {}  # since when, and how many tokens
         self._undrafted: dict[int, float] = {}  # since when
         self._prefill_seconds = self._prefill_paces = 0.0
-        self._reported: tuple[int, str | None] = 0, None
         self.name(LOOKUP, LOOKUP)
+
+    def take_counts(self) -> tuple[Counts, dict[str, Counts]]:
+        """The counts since the last call: of steps, and of drafts by the tail's URL or LOOKUP."""
+        taken = self._step_counts, self._draft_counts
+        self._step_counts = no_counts()
+        self._draft_counts = defaultdict(no_counts)
+        return taken
 
     def name(self, source: str, name: str) -> None:
         self._sources[source] = name
@@ -55,8 +85,10 @@ class LinkMeter:
         for counter, count in zip(self._counters, counts, strict=True):
             if count:
                 counter.labels(self._model, self._sources[tally.source]).inc(count)
-        if step_counters := self._metrics.step_counters:
-            step_counters.tally(tally)
+        recent = self._draft_counts[tally.source]
+        recent["offered"] += tally.offered
+        recent["accepted"] += tally.accepted
+        recent["late"] += tally.late
 
     def report(self, sequences: int, mode: str | None) -> None:
         """The gauges sum over a model's replicas, so each link adds only its change."""
@@ -70,18 +102,34 @@ class LinkMeter:
                     self._metrics.mode.labels(self._model, name).inc(change)
 
     def _verdict(self, verdict: Verdict) -> None:
-        if step := verdict.step:
-            metrics, model, count = self._metrics, self._model, len(verdict.commits)
+        if verdict.step:
             tokens = sum(len(commit.tokens) for commit in verdict.commits)
-            metrics.steps.labels(model).inc(count)
-            metrics.tokens.labels(model).inc(tokens)
-            metrics.step_seconds.labels(model).inc(count * step.seconds)
-            metrics.wait_seconds.labels(model).inc(count * step.waited)
-            if metrics.step_counters:
-                metrics.step_counters.step(step, count, tokens)
-            return
+            return self._count_step(verdict.step, len(verdict.commits), tokens)
         for commit in verdict.commits:
             if began := self._prefilling.pop(commit.sequence, None):
                 seconds = time.monotonic() - began[0]
                 self._prefill_seconds = 0.98 * self._prefill_seconds + seconds
                 self._prefill_paces = 0.98 * self._prefill_paces + seconds * seconds / began[1]
+
+    def _count_step(self, step: Step, sequences: int, tokens: int) -> None:
+        """Before the planner sees it. A step counts once for each of our sequences in it."""
+        self._metrics.steps.labels(self._model).inc(sequences)
+        self._metrics.tokens.labels(self._model).inc(tokens)
+        self._metrics.step_seconds.labels(self._model).inc(sequences * step.seconds)
+        self._metrics.wait_seconds.labels(self._model).inc(sequences * step.waited)
+        counts = self._step_counts
+        counts["steps"] += sequences
+        counts["tokens"] += tokens
+        counts["batch"] += sequences * step.batch
+        counts[self._mode()] += sequences
+        if plain := self._plain_seconds(step):
+            counts["priced_steps"] += sequences
+            counts["plain_seconds"] += tokens * plain
+            counts["spent_seconds"] += sequences * (step.seconds + step.waited)
+        self._fewest_rows = min(self._fewest_rows, step.rows)
+
+    def _plain_seconds(self, step: Step) -> float | None:
+        """The step's time without drafts, or None if no step that small has been timed."""
+        if step.rows <= step.batch:
+            return step.seconds
+        return self._step_time(step.batch) if step.batch >= self._fewest_rows else None

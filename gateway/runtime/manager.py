@@ -1,9 +1,9 @@
-"""All that the proxy knows of speculation: tags for requests, queues for tails, a status."""
+"""Owns one worker's target replicas and tail replicas, and keeps them in step with the config."""
 
 import asyncio
 import itertools
-import secrets
-from collections.abc import Callable, Iterable
+import math
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from functools import partial
 
@@ -13,9 +13,10 @@ from prometheus_client import CollectorRegistry
 from spectre.gateway.config.schema import EngineKind
 from spectre.gateway.drafters.compressed import Compressor
 from spectre.gateway.engines.http import impatient_socket
+from spectre.gateway.proxy.hooks import Attempt, RequestHints
 from spectre.gateway.runtime.metrics import DraftMetrics
 from spectre.gateway.runtime.prompt_store import PromptStore
-from spectre.gateway.runtime.request_hints import Note
+from spectre.gateway.runtime.request_hints import TaggedRequests
 from spectre.gateway.runtime.tail_queue import TailQueue
 from spectre.gateway.runtime.tail_replica import Tail, TailReplica
 from spectre.gateway.runtime.target_replica import Target, TargetReplica
@@ -47,7 +48,8 @@ class SpeculationManager:
         self.session = aiohttp.ClientSession(
             connector=connector, cookie_jar=aiohttp.DummyCookieJar()
         )
-        self._target_replicas: dict[tuple[str, str], TargetReplica] = {}
+        self.target_replicas: dict[tuple[str, str], TargetReplica] = {}  # by model and URL
+        self._speculating: Collection[str] = ()
         self._watches: dict[object, TailReplica] = {}
         self._compressors: dict[str, Compressor] = {}
         self._prompts = PromptStore()
@@ -55,8 +57,15 @@ class SpeculationManager:
         self._requests = itertools.count(1)
         self._predicted = 0
 
-    def configure(self, targets: Iterable[Target]) -> None:
-        """Replicas that stay keep their links, and what was learned about them."""
+    def configure(self, targets: Iterable[Target], speculating: Collection[str] = ()) -> None:
+        """Replicas that stay keep their links, and what was learned about them.
+
+        `speculating` names the models that `spectre_drafting` reports, with replicas or without.
+        """
+        for model in self._speculating:
+            if model not in speculating:
+                self.metrics.drafting.labels(model).set(math.nan)  # workers cannot drop a series
+        self._speculating = ()  # no report until every replica is configured
         wanted = {(target.model, target.endpoint.url): target for target in targets}
         self._configure_tails([tail for target in wanted.values() for tail in target.tails])
         compression = {target.model: target.compression for target in wanted.values()}
@@ -66,18 +75,20 @@ class SpeculationManager:
         for model in compression.keys() - self._compressors.keys():
             self._compressors[model] = Compressor(compression[model])
         wanted = {key: each for key, each in wanted.items() if not isinstance(each, Shadowed)}
-        for key, replica in list(self._target_replicas.items()):
+        for key, replica in list(self.target_replicas.items()):
             if key not in wanted or wanted[key].endpoint != replica.target.endpoint:
-                self._stop(self._target_replicas.pop(key).task)
+                self._stop(self.target_replicas.pop(key).task)
         for key, target in wanted.items():
             compressor = self._compressors[target.model]
-            if key not in self._target_replicas:
-                # The id cannot be guessed, so nobody else can tag a request for this link.
-                gateway = secrets.token_urlsafe(12)
-                self._target_replicas[key] = TargetReplica(
-                    target, compressor, gateway, self.session, self.metrics, self._prompts
+            if key not in self.target_replicas:
+                changed = partial(self._report_drafting, target.model)
+                self.target_replicas[key] = TargetReplica(
+                    target, compressor, self.session, self.metrics, self._prompts, changed
                 )
-            self._target_replicas[key].configure(target, self.watches(target), compressor)
+            self.target_replicas[key].configure(target, self.watches(target), compressor)
+        self._speculating = speculating
+        for model in speculating:
+            self._report_drafting(model)
 
     def watches(self, target: Target) -> list[TailReplica]:
         return [self._watches[tail.identity] for tail in target.tails]
@@ -85,37 +96,45 @@ class SpeculationManager:
     def compressor(self, model: str) -> Compressor:
         return self._compressors[model]
 
-    def tag(self, model: str, url: str) -> str | None:
-        """Also while the link is down: the engine announces tagged requests once it is back."""
-        replica = self._target_replicas.get((model, url))
-        if replica is None or replica.target.paused:
-            return None
-        return f"{replica.gateway}.{next(self._requests)}"
-
-    def attach(self, model: str, url: str, tag: str, note: Note | None) -> Callable[[], object]:
-        """To a tag just made. Returns what removes it again."""
-        notes = self._target_replicas[model, url].notes
-        if note is None:
-            notes.unannounced.add(tag)
-            return partial(notes.unannounced.discard, tag)
-        fits = self._predicted + len(note.prediction) <= MAX_PREDICTED
-        note = note if fits else Note(tenant=note.tenant)
-        notes.add(tag, note)
-        self._predicted += len(note.prediction)
-
-        def detach() -> None:
-            self._predicted -= len(notes.pop(tag).prediction)
-
-        return detach
+    def begin_attempt(self, model: str, url: str, hints: RequestHints | None) -> Attempt | None:
+        """The proxy's hook: tag a request for a target, and count one for a tail as native."""
+        attempt = None
+        replica = self.target_replicas.get((model, url)) if hints else None
+        # Also while the link is down: the engine announces tagged requests once it is back.
+        if hints and replica and not replica.target.paused:
+            tag = f"{replica.gateway_id}.{next(self._requests)}"
+            self._add_hints(replica.requests, tag, hints)
+            attempt = Attempt(tag, on_end=[partial(self._remove_hints, replica.requests, tag)])
+        if tail_queue := self.tail_queues.get(url):
+            native = tail_queue.native_arrives()
+            attempt = attempt or Attempt()
+            attempt.on_token = partial(tail_queue.native_answers, native)
+            attempt.on_end.append(partial(tail_queue.native_leaves, native))
+        return attempt
 
     def status(self, model: str, url: str) -> dict[str, object] | None:
-        replica = self._target_replicas.get((model, url))
+        replica = self.target_replicas.get((model, url))
         return replica.status() if replica else None
 
     async def close(self) -> None:
         self.configure(())
         await asyncio.gather(*self._closing, return_exceptions=True)
         await self.session.close()
+
+    def _add_hints(self, requests: TaggedRequests, tag: str, hints: RequestHints) -> None:
+        if self._predicted + len(hints.prediction) > MAX_PREDICTED:
+            hints = RequestHints(tenant=hints.tenant)
+        requests.add(tag, hints)
+        self._predicted += len(hints.prediction)
+
+    def _remove_hints(self, requests: TaggedRequests, tag: str) -> None:
+        self._predicted -= len(requests.pop(tag).prediction)
+
+    def _report_drafting(self, model: str) -> None:
+        if model in self._speculating:
+            replicas = self.target_replicas.values()
+            drafting = [each.drafting for each in replicas if each.target.model == model]
+            self.metrics.drafting.labels(model).set(all(drafting) if drafting else 0)
 
     def _configure_tails(self, tails: list[Tail]) -> None:
         wanted = {tail.identity: tail for tail in tails}
@@ -139,7 +158,7 @@ class SpeculationManager:
             self.tail_queues[url].set_terms(Terms(*strictest))
 
     def _tail_changed(self, url: str) -> None:
-        for replica in self._target_replicas.values():
+        for replica in self.target_replicas.values():
             if any(tail.endpoint.url == url for tail in replica.target.tails):
                 replica.refresh()
         self.tail_changed(url)

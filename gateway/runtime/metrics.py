@@ -1,11 +1,6 @@
 """The metrics of speculation. Every label value comes from the config or from a fixed set."""
 
-from copy import copy
-from typing import Self
-
 from prometheus_client import CollectorRegistry, Counter, Gauge
-
-from spectre.gateway.runtime.step_counters import StepCounters
 
 MODES = ("ordinary", "parallel", "off")
 
@@ -40,10 +35,10 @@ class DraftMetrics:
         self.links = gauge("link_up", "Open links", "model")
         self.sequences = gauge("sequences", "Sequences that are followed", "model")
         self.mode = gauge("speculation_mode", "Open links by their last mode", "model", "mode")
-        self.step_counters: StepCounters | None = None
-
-    def with_step_counters(self, step_counters: StepCounters) -> Self:
-        """The same series, for one replica whose links also count into its own step counters."""
-        own = copy(self)
-        own.step_counters = step_counters
-        return own
+        self.drafting = Gauge(
+            "spectre_drafting",
+            "1 while every replica can get drafts.",
+            ["model"],
+            registry=registry,
+            multiprocess_mode="livemin",
+        )

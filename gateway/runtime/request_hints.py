@@ -1,32 +1,21 @@
-"""What the proxy knows of a request that its target will not tell the link."""
+"""The hints of one target replica's open requests, from the proxy to the link."""
 
-from dataclasses import dataclass, field
-
-
-@dataclass(frozen=True, slots=True)
-class Note:
-    prediction: str = field(default="", repr=False)  # what the client expects the answer to be
-    tenant: bytes = b""  # whose earlier answers it may use; empty: nobody's
+from spectre.gateway.proxy.hooks import NO_HINTS, RequestHints
 
 
-NO_NOTE = Note()
-
-
-class Notes:
-    """Those of one replica's open requests, by tag."""
-
+class TaggedRequests:
     def __init__(self) -> None:
         self.unannounced: set[str] = set()  # tags that the engine has yet to name on the link
-        self._notes: dict[str, Note] = {}
+        self._hints: dict[str, RequestHints] = {}
 
-    def add(self, tag: str, note: Note) -> None:
-        self._notes[tag] = note
+    def add(self, tag: str, hints: RequestHints) -> None:
+        self._hints[tag] = hints
         self.unannounced.add(tag)
 
-    def announced(self, tag: str) -> Note:
+    def announced(self, tag: str) -> RequestHints:
         self.unannounced.discard(tag)
-        return self._notes.get(tag, NO_NOTE)
+        return self._hints.get(tag, NO_HINTS)
 
-    def pop(self, tag: str) -> Note:
+    def pop(self, tag: str) -> RequestHints:
         self.unannounced.discard(tag)
-        return self._notes.pop(tag)
+        return self._hints.pop(tag)

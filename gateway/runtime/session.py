@@ -14,7 +14,7 @@ from spectre.gateway.runtime.metrics import DraftMetrics
 from spectre.gateway.runtime.pair import DrafterPair, PairSpec
 from spectre.gateway.runtime.predictions import Predictions
 from spectre.gateway.runtime.prompt_store import PromptStore
-from spectre.gateway.runtime.request_hints import Notes
+from spectre.gateway.runtime.request_hints import TaggedRequests
 from spectre.gateway.runtime.sequences import Sequences
 from spectre.gateway.speculation.controller import Controller
 from spectre.gateway.speculation.messages import (
@@ -38,18 +38,18 @@ COUNT_EVERY = 64  # verdicts between two counts of the answers' tokens
 class LinkSession:
     def __init__(
         self,
-        model: str,
+        meter: LinkMeter,
         link: Link,
         planner: Planner,
         metrics: DraftMetrics,
-        notes: Notes,
+        notes: TaggedRequests,
         store: PromptStore,
         vocabulary: Callable[[], Vocabulary | None],
     ) -> None:
         planner.set_widths(link.hello.widths)
         self._link, self._planner, self._notes, self._vocabulary = link, planner, notes, vocabulary
         self._controller = Controller(planner, link.hello.vocab_size)
-        self._meter = LinkMeter(model, metrics)
+        self._meter = meter
         self._sequences = Sequences(store)
         self._dispatcher = DraftDispatcher(self, self._sequences.prompts, metrics, self._post)
         self._pairs: dict[str, DrafterPair] = {}  # by the tail's URL

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import secrets
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,12 +16,12 @@ from spectre.gateway.drafters.compressed import Compressor
 from spectre.gateway.engines.endpoint import Endpoint
 from spectre.gateway.engines.probe import probe
 from spectre.gateway.runtime.link import LinkError, connect
+from spectre.gateway.runtime.link_metrics import LinkMeter
 from spectre.gateway.runtime.metrics import MODES, DraftMetrics
 from spectre.gateway.runtime.pair import PairSpec, path_reason, sharing, translating
 from spectre.gateway.runtime.prompt_store import PromptStore
-from spectre.gateway.runtime.request_hints import Notes
+from spectre.gateway.runtime.request_hints import TaggedRequests
 from spectre.gateway.runtime.session import LinkSession
-from spectre.gateway.runtime.step_counters import StepCounters
 from spectre.gateway.runtime.tail_replica import Tail, TailReplica
 from spectre.gateway.speculation.messages import Settings
 from spectre.gateway.speculation.planner import Planner
@@ -45,8 +46,6 @@ class Target:
     compression: Compression
     tokenizer: str | None = None
     paused: bool = False
-    # Called once it is configured, and when `fed` changes.
-    report: Callable[["TargetReplica"], None] = lambda _: None
 
 
 class TargetReplica:
@@ -54,18 +53,21 @@ class TargetReplica:
         self,
         target: Target,
         compressor: Compressor,
-        gateway: str,
         session: aiohttp.ClientSession,
         metrics: DraftMetrics,
         prompts: PromptStore,
+        drafting_changed: Callable[[], None],
     ) -> None:
-        self.target, self.gateway = target, gateway
-        self.notes = Notes()
-        self.fed = False  # a tail can draft for it, or lookup where it has none
+        self.target = target
+        # It cannot be guessed, so nobody else can tag a request for this link.
+        self.gateway_id = secrets.token_urlsafe(12)
+        self._drafting_changed = drafting_changed
+        self.requests = TaggedRequests()
+        self.drafting = False  # a tail can draft for it, or lookup where it has none
         self._compressor, self._session, self._prompts = compressor, session, prompts
         self._planner = Planner(target.settings)  # outlives links and reloads
-        self.step_counters = StepCounters(self._planner.step, self._mode)
-        self._metrics = metrics.with_step_counters(self.step_counters)
+        self._metrics = metrics
+        self.meter = LinkMeter(target.model, metrics, self._planner.step, self._mode)
         self._watches: list[TailReplica] = []
         self._link_session: LinkSession | None = None
         self._fingerprint: str | None = None
@@ -86,7 +88,6 @@ class TargetReplica:
         if self._link_session and target.tokenizer != before.tokenizer:
             self._watch_vocabulary()
         self.refresh()
-        target.report(self)
 
     def refresh(self) -> None:
         """After any change in the config, the link or a tail."""
@@ -103,15 +104,15 @@ class TargetReplica:
                     self._warn(f"drafter {watch.tail.name}: {spec}")
                 self._untranslatable.add(watch)
         self._link_session.use([] if self.target.paused else specs)
-        self._set_fed(bool(specs) or self._lookup_alone())
+        self._set_drafting(bool(specs) or self._lookup_alone())
 
-    def _set_fed(self, fed: bool) -> None:
-        if fed != self.fed:
-            self.fed = fed
-            self.target.report(self)
+    def _set_drafting(self, drafting: bool) -> None:
+        if drafting != self.drafting:
+            self.drafting = drafting
+            self._drafting_changed()
 
     def _mode(self) -> str:
-        return self._planner.plan.mode if self.fed and not self.target.paused else "off"
+        return self._planner.plan.mode if self.drafting and not self.target.paused else "off"
 
     def _lookup_alone(self) -> bool:
         settings = self.target.settings
@@ -136,7 +137,7 @@ class TargetReplica:
     def _without_drafts(self) -> dict[Reason, int]:
         if self._link_session is None:
             return {}
-        waiting = Counter[Reason]({"not_announced": len(self.notes.unannounced)})
+        waiting = Counter[Reason]({"not_announced": len(self.requests.unannounced)})
         return dict(self._link_session.without_drafts() + waiting)
 
     def _describe(self, watch: TailReplica) -> dict[str, object]:
@@ -185,15 +186,16 @@ class TargetReplica:
 
     async def _serve_link(self) -> None:
         model = self.target.model
-        async with connect(self._session, self.target.endpoint, self.gateway) as link:
+        async with connect(self._session, self.target.endpoint, self.gateway_id) as link:
             logger.info("linked to %s at %s", model, self.target.endpoint.url)
             self._fingerprint, self._link_error = link.hello.fingerprint, None
+            self.meter.begin_link()
             self._link_session = LinkSession(
-                model,
+                self.meter,
                 link,
                 self._planner,
                 self._metrics,
-                self.notes,
+                self.requests,
                 self._prompts,
                 self._own_vocabulary,
             )
@@ -205,7 +207,7 @@ class TargetReplica:
             finally:
                 self._metrics.links.labels(model).dec()
                 self._link_session = None
-                self._set_fed(False)
+                self._set_drafting(False)
                 if self._vocabulary:
                     self._vocabulary.task.cancel()
 

@@ -28,7 +28,7 @@ class OwnRoutes:
     def __init__(self, gateway: "Gateway", peers: Peers | None) -> None:
         self._gateway, self._peers = gateway, peers
         self._server: asyncio.Server | None = None
-        self._recorder = Recorder(gateway.fleet, gateway.roster, gateway.metrics, gateway.manager)
+        self._recorder = Recorder(gateway.metrics, gateway.manager)
         self._recording: asyncio.Task[None] | None = None
 
     async def start(self) -> None:

@@ -14,15 +14,16 @@ from aiohttp import web
 
 from spectre.gateway.config.schema import Config, Model
 from spectre.gateway.config.tls import server_context
+from spectre.gateway.engines.base import DRAFT_PRIORITY
 from spectre.gateway.proxy.acceptor import Acceptor
 from spectre.gateway.proxy.client import Client, Written
 from spectre.gateway.proxy.errors import GatewayError
 from spectre.gateway.proxy.fleet import Fleet, Service
 from spectre.gateway.proxy.handler import Proxy
 from spectre.gateway.proxy.headers import wants_websocket
+from spectre.gateway.proxy.hooks import Hooks
 from spectre.gateway.proxy.metrics import Metrics
 from spectre.gateway.runtime.manager import Shadowed, SpeculationManager, Tail, Target
-from spectre.gateway.runtime.roster import Roster
 from spectre.gateway.server.admin import OWN_PREFIX, OwnRoutes
 from spectre.gateway.server.listeners import Listeners
 from spectre.gateway.server.peers import Peers
@@ -46,7 +47,6 @@ class Gateway:
         self.config_error: str | None = None
         self.generation = 0
         self.metrics = Metrics()
-        self.roster = Roster(self.metrics.drafting)
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, force_close=True),
             cookie_jar=aiohttp.DummyCookieJar(),
@@ -54,9 +54,8 @@ class Gateway:
         self.manager = SpeculationManager(self.metrics.registry)
         self.shadows = Shadows(self.manager, self.metrics.registry)
         self.fleet = Fleet(self._session, self.metrics, self._configure_drafting)
-        self.proxy = Proxy(
-            config, self.fleet, self._session, self.metrics, self.manager, self.shadows
-        )
+        hooks = Hooks(self.manager.begin_attempt, self.shadows.tap, DRAFT_PRIORITY)
+        self.proxy = Proxy(config, self.fleet, self._session, self.metrics, hooks)
         self.own = OwnRoutes(self, peers)
         self._tls: ssl.SSLContext | None = None
         self._main = web.Server(self._handle, handler_cancellation=True)
@@ -126,19 +125,10 @@ class Gateway:
         self._acceptors.append(Acceptor(sock, tls, make_client, self.proxy.connections))
 
     def _configure_drafting(self) -> None:
-        services = self.fleet.services.values()
-        linked = [each for each in services if each.config.is_target and not each.config.shadow]
-        self.roster.expect(
-            {each.name: [replica.endpoint.url for replica in each.replicas] for each in linked},
-            speculating={each.name for each in linked if each.config.speculate},
-        )
-        targets = [
-            target
-            for service in services
-            if service.config.is_target
-            for target in self._targets(service)
-        ]
-        self.manager.configure(targets)
+        services = [each for each in self.fleet.services.values() if each.config.is_target]
+        targets = [target for service in services for target in self._targets(service)]
+        speculating = [s.name for s in services if s.config.speculate and not s.config.shadow]
+        self.manager.configure(targets, speculating)
         self.shadows.configure(target for target in targets if isinstance(target, Shadowed))
 
     def _targets(self, service: Service) -> list[Target]:
@@ -151,7 +141,7 @@ class Gateway:
         kind: Callable[..., Target] = (
             partial(Shadowed, engine=model.engine)
             if model.shadow
-            else partial(Target, paused=model.speculate == 0, report=self.roster.report)
+            else partial(Target, paused=model.speculate == 0)
         )
         common = tails, _settings(model), model.compression, model.tokenizer
         return [kind(service.name, replica.endpoint, *common) for replica in service.replicas]

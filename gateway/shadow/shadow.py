@@ -124,7 +124,7 @@ class Shadow:
         return [len(self._queues[name]) for name in self._usable]
 
     def tap(self, route: str, request: bytes) -> Tap | None:
-        """For a request that was sampled. Whatever happens, the tap's `end` has to follow."""
+        """For a request that was sampled. Whatever happens, the tap's `on_end` has to follow."""
         if route not in ROUTES:
             self.skip("route")
         elif len(request) > MAX_BYTES:

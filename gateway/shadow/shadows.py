@@ -1,13 +1,13 @@
 """All that the gateway knows of shadow mode: a tap for a sampled request, and a status."""
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from prometheus_client import CollectorRegistry
 
 from spectre.gateway.runtime.manager import Shadowed, SpeculationManager
-from spectre.gateway.shadow.exchange import Reason
+from spectre.gateway.shadow.exchange import MAX_BYTES, Reason
 from spectre.gateway.shadow.measures import TargetPace
 from spectre.gateway.shadow.metrics import ShadowMetrics
 from spectre.gateway.shadow.shadow import Shadow
@@ -44,9 +44,9 @@ class Shadows:
                 self._closing.add(task)
                 task.add_done_callback(self._closing.discard)
 
-    def tap(self, model: str, route: str, request: bytes) -> Tap | None:
+    def tap(self, model: str, route: str, read_body: Callable[[int], bytes]) -> Tap | None:
         shadow = self._shadows.get(model)
-        return shadow.tap(route, request) if shadow else None
+        return shadow.tap(route, read_body(MAX_BYTES + 1)) if shadow else None
 
     def status(self, model: str) -> list[dict[str, Any]] | None:
         """One entry for each replica of each drafter. None if the model is not shadowed."""

@@ -23,6 +23,8 @@ class Timing:
 
 
 class Tap:
+    """Shadow mode's `AnswerObserver`. It parses and times the answer, then calls `ended`."""
+
     def __init__(self, route: str, request: bytes, ended: Callable[["Tap"], None]) -> None:
         self.route, self.request = route, request
         self._reader = Reader()
@@ -33,10 +35,10 @@ class Tap:
         self._streams = False
         self._pending = bytearray()
 
-    def begin(self, content_type: bytes) -> None:
+    def on_head(self, content_type: bytes) -> None:
         self.skip, self._streams = None, content_type.startswith(b"text/event-stream")
 
-    def saw(self, content: bytes, in_flight: int) -> None:
+    def on_content(self, content: bytes, in_flight: int) -> None:
         if self.skip or self.answer.full:
             return
         self._pending += content
@@ -52,7 +54,7 @@ class Tap:
         self.timing.in_flight = in_flight
         self.timing.seconds = monotonic() - self._start
 
-    def end(self, whole: bool) -> None:
+    def on_end(self, whole: bool) -> None:
         # Many clients hang up at a stream's last event, before its last byte.
         if not (self.skip or whole or self.answer.finished or self.answer.full):
             self.skip = Skip("failed")

@@ -4,12 +4,13 @@ from collections import defaultdict
 
 import pytest
 
-from spectre.engine_patches.protocol import Step
+from spectre.engine_patches.protocol import Commit, Step, Verdict
 from spectre.gateway.config.schema import Model
 from spectre.gateway.page import figures
 from spectre.gateway.page.explain import explain
 from spectre.gateway.page.history import SLOTS, History, total
-from spectre.gateway.runtime.step_counters import StepCounters, no_counts
+from spectre.gateway.runtime.link_metrics import LinkMeter, no_counts
+from spectre.gateway.runtime.metrics import DraftMetrics
 from spectre.gateway.server import peers
 from spectre.gateway.speculation.estimates import StepTime
 
@@ -17,12 +18,13 @@ from spectre.gateway.speculation.estimates import StepTime
 def estimate(*steps):
     """Each is (rows, seconds, waited, tokens), at a batch of two."""
     time = StepTime()
-    step_counters = StepCounters(time.predict, lambda: "ordinary")
+    meter = LinkMeter("m", DraftMetrics(None), time.predict, lambda: "ordinary")
     for rows, seconds, waited, tokens in steps:
         step = Step(seconds=seconds, batch=2, width=rows // 2, rows=rows, waited=waited)
-        step_counters.step(step, 2, tokens)
+        commit = Commit(sequence=1, position=0, tokens=(7,) * (tokens // 2))
+        meter.saw(Verdict(commits=(commit, commit), step=step))
         time.observe(rows, seconds)
-    return figures.estimated(step_counters.take()[0])
+    return figures.estimated(meter.take_counts()[0])
 
 
 def test_the_estimate_counts_waits_and_wider_steps():

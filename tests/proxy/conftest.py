@@ -12,6 +12,7 @@ import uvloop
 from benchmarks.ports import free_port
 from spectre.gateway.config import loader
 from spectre.gateway.proxy import replica
+from spectre.gateway.proxy.hooks import Attempt
 from spectre.gateway.server import app
 from spectre.gateway.server.listeners import Listeners
 from tests.proxy.lookalike import Lookalike
@@ -26,18 +27,18 @@ class RecordingManager:
     """Tags every request that it is asked about. tests/engine has the real one."""
 
     def __init__(self, registry):
-        self.targets, self.tail_queues, self.notes = [], {}, {}
+        self.targets, self.target_replicas, self.tail_queues = [], {}, {}
+        self.attempts, self.open_attempts = [], []  # the URL and the hints of each
 
-    def attach(self, model, url, tag, note):
-        self.notes[tag] = note
-        return lambda: self.notes.pop(tag)
-
-    def configure(self, targets):
+    def configure(self, targets, speculating):
         self.targets = list(targets)
 
-    def tag(self, model, url):
-        known = any((t.model, t.endpoint.url) == (model, url) for t in self.targets)
-        return "gateway.1" if known else None
+    def begin_attempt(self, model, url, hints):
+        if not hints or all((t.model, t.endpoint.url) != (model, url) for t in self.targets):
+            return None
+        self.attempts.append((url, hints))
+        self.open_attempts.append((url, hints))
+        return Attempt("gateway.1", on_end=[lambda: self.open_attempts.remove((url, hints))])
 
     def status(self, model, url):
         return None

@@ -12,12 +12,12 @@ import zstandard
 from multidict import CIMultiDict
 
 from spectre.gateway.config.schema import Limits
-from spectre.gateway.proxy import envelope, relay, windows
+from spectre.gateway.proxy import relay, routing_fields, windows
 from spectre.gateway.proxy.budget import Budget, Upload
-from spectre.gateway.proxy.envelope import EnvelopeReader
 from spectre.gateway.proxy.errors import GatewayError
 from spectre.gateway.proxy.json_scanner import MAX_DEPTH
 from spectre.gateway.proxy.metrics import Metrics
+from spectre.gateway.proxy.routing_fields import RoutingReader
 from tests.proxy.scripted import answer, request
 
 MB = 1 << 20
@@ -155,7 +155,7 @@ async def read(body, headers=(), piece=1 << 18, reader=None):
     upload.pieces = [body[at : at + piece] for at in range(0, len(body), piece)]
     upload.size = len(body)
     asked = SimpleNamespace(headers=CIMultiDict(headers), path="/generate")
-    return await (reader or EnvelopeReader()).read(asked, upload)
+    return await (reader or RoutingReader()).read(asked, upload)
 
 
 KEYS = ["model", "model", "priority", "parameters", "messages", "previous_response_id", "a", ""]
@@ -198,7 +198,7 @@ def as_python_reads(body):
     fields = json.loads(body)
     inner = fields.get("parameters")
     claims = [fields.get("priority"), inner.get("priority") if isinstance(inner, dict) else None]
-    claims = [envelope._UNUSABLE if isinstance(c, list | dict) else c for c in claims]
+    claims = [routing_fields._UNUSABLE if isinstance(c, list | dict) else c for c in claims]
     priorities = tuple(claim for claim in claims if claim is not None)
     return name(fields.get("model")), name(fields.get("previous_response_id")), repr(priorities)
 
@@ -218,7 +218,7 @@ async def test_the_fields_are_those_of_pythons_parser_wherever_the_windows_end(m
 
 async def test_a_damaged_body_is_read_as_python_reads_it_or_fails_cleanly(monkeypatch):
     rand, refused = random.Random(1), 0
-    monkeypatch.setattr(envelope, "MAX_AT_ONCE", 0)
+    monkeypatch.setattr(routing_fields, "MAX_AT_ONCE", 0)
     for _ in range(1500):
         body = bytearray(random_json(rand).encode(errors="surrogatepass"))
         at = rand.randrange(1, len(body))
@@ -247,10 +247,10 @@ async def test_a_long_body_keeps_its_prefix_its_prediction_and_an_inner_priority
         "parameters": {"a": "x" * MB, "priority": 3},
     }
     got = await read(f'{{"messages": {messages}, {json.dumps(fields)[1:]}'.encode())
-    assert got.prefix == messages.encode()[: envelope.MAX_PREFIX]
+    assert got.prefix == messages.encode()[: routing_fields.MAX_PREFIX]
     assert (got.prediction, got.priorities) == ("p" * 100_000, (3,))
     tiny_until_its_end = b'{"priority": 0.%b1e200020}' % (b"0" * 200_000)
-    assert (await read(tiny_until_its_end)).priorities == (envelope._UNUSABLE,)
+    assert (await read(tiny_until_its_end)).priorities == (routing_fields._UNUSABLE,)
 
 
 async def count_turns(counts):
@@ -263,14 +263,14 @@ async def count_turns(counts):
 async def test_bodies_share_one_window_in_each_turn_of_the_loop(two, monkeypatch, case):
     """With no time for a second window, so that the test counts and does not time."""
     front, _, _ = two
-    monkeypatch.setattr(envelope, "TURN_SECONDS", 0)
-    feed, fed = envelope._Scan.feed, [0]
+    monkeypatch.setattr(routing_fields, "TURN_SECONDS", 0)
+    feed, fed = routing_fields._Scan.feed, [0]
 
     def counted(scan, window):
         fed[-1] += len(window)
         feed(scan, window)
 
-    monkeypatch.setattr(envelope._Scan, "feed", counted)
+    monkeypatch.setattr(routing_fields._Scan, "feed", counted)
     body, headers = READABLE[case]()
     counting = asyncio.create_task(count_turns(fed))
     answers = await asyncio.gather(*(front.ask(body=body, headers=headers) for _ in range(3)))
@@ -280,14 +280,14 @@ async def test_bodies_share_one_window_in_each_turn_of_the_loop(two, monkeypatch
 
 
 async def test_small_bodies_take_turns_too(monkeypatch):
-    monkeypatch.setattr(envelope, "TURN_SECONDS", 0)
-    short_cut, taken, reader = envelope._read_strict_json, [0], EnvelopeReader()
+    monkeypatch.setattr(routing_fields, "TURN_SECONDS", 0)
+    fast_path, taken, reader = routing_fields._read_strict_json, [0], RoutingReader()
 
     def counted(body):
         taken[-1] += 1
-        return short_cut(body)
+        return fast_path(body)
 
-    monkeypatch.setattr(envelope, "_read_strict_json", counted)
+    monkeypatch.setattr(routing_fields, "_read_strict_json", counted)
     counting = asyncio.create_task(count_turns(taken))
     await asyncio.gather(*(read(SMALL, reader=reader) for _ in range(20)))
     counting.cancel()
@@ -295,8 +295,8 @@ async def test_small_bodies_take_turns_too(monkeypatch):
 
 
 async def test_few_bodies_inflate_at_once_and_cost_others_no_budget(monkeypatch):
-    monkeypatch.setattr(envelope, "TURN_SECONDS", 0)
-    inflate, open_now, reader = windows._zstd, [0], EnvelopeReader()
+    monkeypatch.setattr(routing_fields, "TURN_SECONDS", 0)
+    inflate, open_now, reader = windows._zstd, [0], RoutingReader()
 
     def counted(pieces):
         open_now.append(open_now[-1] + 1)
@@ -308,7 +308,7 @@ async def test_few_bodies_inflate_at_once_and_cost_others_no_budget(monkeypatch)
     body = zstandard.compress(naming_second(text(100_000)))
     found = await asyncio.gather(*(read(body, ZSTD, reader=reader) for _ in range(20)))
     assert {got.model for got in found} == {"second"}
-    assert max(open_now) == envelope.MAX_INFLATING
+    assert max(open_now) == routing_fields.MAX_INFLATING
 
 
 async def test_a_large_body_is_never_copied_or_written_whole(front, engine, monkeypatch):
@@ -317,7 +317,7 @@ async def test_a_large_body_is_never_copied_or_written_whole(front, engine, monk
     def watched(self):
         send(self)
         queued.append(self._upstream.transport.get_write_buffer_size())
-        queued.extend(map(len, self._call.upload.pieces))
+        queued.extend(map(len, self._proxied.upload.pieces))
 
     monkeypatch.setattr(relay.Relay, "_send_piece", watched)
     body = random.Random(0).randbytes(20 * MB)

@@ -33,12 +33,12 @@ async def test_no_label_comes_from_a_request(front, engine):
 )
 def test_a_stream_is_timed_from_its_first_token(monkeypatch, route, opening, event, usage):
     metrics = Metrics()
-    timed = meter.Meter(metrics.latencies("big", "drafts"), route, 100.0, on_token=None)
-    timed.begin(b"text/event-stream; charset=utf-8")
+    timed = meter.LatencyMeter(metrics.latencies("big", "drafts"), route, 100.0, on_token=None)
+    timed.on_head(b"text/event-stream; charset=utf-8")
     for now, content in ((101, opening), (103, event), (104, event), (107, event + usage)):
         monkeypatch.setattr(meter, "monotonic", lambda now=now: now)
-        timed.saw(content)
-    timed.end(whole=True)
+        timed.on_content(content)
+    timed.on_end(whole=True)
 
     def observed(name):
         sample, labels = metrics.registry.get_sample_value, {"model": "big", "arm": "drafts"}

@@ -42,9 +42,9 @@ NO_TEXT = template(  # as Llama 3, it drops the text and ends the turn in anothe
 
 def listen(reply, stream):
     tap = Tap("", b"", lambda _: None)
-    tap.begin(b"text/event-stream" if stream else b"application/json")
-    tap.saw(reply, 1)
-    tap.end(True)
+    tap.on_head(b"text/event-stream" if stream else b"application/json")
+    tap.on_content(reply, 1)
+    tap.on_end(True)
     if tap.skip:
         raise tap.skip
     return tap

@@ -20,10 +20,10 @@ def delta(index=0, finish=None, **said):
 
 def listen(pieces, whole=True):
     tap = Tap("", b"", lambda _: None)
-    tap.begin(b"text/event-stream; charset=utf-8")
+    tap.on_head(b"text/event-stream; charset=utf-8")
     for piece in pieces:
-        tap.saw(piece, 1)
-    tap.end(whole)
+        tap.on_content(piece, 1)
+    tap.on_end(whole)
     return tap
 
 
@@ -62,11 +62,11 @@ def test_step_times_go_by_the_requests_in_flight_and_leave_out_stalls(monkeypatc
     now = [0.0]
     monkeypatch.setattr(tap_module, "monotonic", lambda: now[0])
     tap = Tap("", b"", lambda _: None)
-    tap.begin(b"text/event-stream")
+    tap.on_head(b"text/event-stream")
     steps = [(1, 0.5), *[(1, 0.02)] * 6, (4, 0.9), *[(4, 0.03)] * 6, (4, 2.0)]
     for in_flight, seconds in steps:
         now[0] += seconds * tokens_an_event
-        tap.saw(delta(content="a"), in_flight)
+        tap.on_content(delta(content="a"), in_flight)
     pace = TargetPace()
     pace.observe(Timing(seconds=60), 10, 20)  # not streamed, so it does not count
     pace.observe(tap.timing, 1000, len(steps) * tokens_an_event)

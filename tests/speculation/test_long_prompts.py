@@ -10,12 +10,14 @@ import pytest
 
 from spectre.engine_patches import protocol
 from spectre.engine_patches.protocol import Closed, Commit, Opened, Step, Verdict
+from spectre.gateway.proxy.hooks import RequestHints
 from spectre.gateway.runtime import backlog, prompt_decoding, prompt_store, sequences
 from spectre.gateway.runtime.link import Link
+from spectre.gateway.runtime.link_metrics import LinkMeter
 from spectre.gateway.runtime.metrics import DraftMetrics
 from spectre.gateway.runtime.prompt_decoding import SLICE
 from spectre.gateway.runtime.prompt_store import PromptStore
-from spectre.gateway.runtime.request_hints import Note, Notes
+from spectre.gateway.runtime.request_hints import TaggedRequests
 from spectre.gateway.runtime.session import COUNT_EVERY, LinkSession
 from spectre.gateway.speculation import search_budget
 from spectre.gateway.speculation.lookup import MAX_SOUGHT, Lookup, as_text
@@ -30,7 +32,7 @@ class Target:
     """A real link and session, with the frames of a scripted engine in place of a socket."""
 
     def __init__(self, store=None, vocabulary=None):
-        self.frames, self.drafts, self.notes = asyncio.Queue(), [], Notes()
+        self.frames, self.drafts, self.notes = asyncio.Queue(), [], TaggedRequests()
         self.link = Link("g")
         self.link.hello = protocol.EngineHello(
             versions=(1,), fingerprint="", vocab_size=VOCAB_SIZE, widths=(1, 8)
@@ -39,8 +41,10 @@ class Target:
         self.link._response = SimpleNamespace(content=content, close=self._close)
         self.link.send = self.drafts.extend
         self.planner, self.store = Planner(Settings()), store or PromptStore()
+        meter = LinkMeter("m", DraftMetrics(None), self.planner.step, lambda: "ordinary")
+        meter.begin_link()
         self.link_session = LinkSession(
-            "m",
+            meter,
             self.link,
             self.planner,
             DraftMetrics(None),
@@ -127,7 +131,7 @@ async def test_the_samples_of_a_request_share_its_prediction():
         return list(range(1, 30))
 
     target = Target(vocabulary=SimpleNamespace(encode=encode))
-    target.notes.add("g.1", Note("the answer"))
+    target.notes.add("g.1", RequestHints("the answer"))
     await target.says(opened(1, (99,)), opened(2, (99,)))
     await target.says(opened(3, (99,)))
     await target.says(opened(4, (99,)))
@@ -219,7 +223,7 @@ async def test_a_fault_in_the_controller_ends_the_link_so_that_a_new_one_starts_
         return [1, 2, 3]
 
     target = Target(vocabulary=SimpleNamespace(encode=encode))
-    target.notes.add("g.1", Note("the answer"))
+    target.notes.add("g.1", RequestHints("the answer"))
     await target.says(opened(1, (99,)))
     with pytest.raises(Exception, match="closed the link"):
         await target.task

@@ -27,7 +27,7 @@ _ABSENT = Raw()
 _UNUSABLE = "(too long, or not a scalar)"
 
 
-class Envelope(msgspec.Struct, frozen=True, gc=False):
+class RoutingFields(msgspec.Struct, frozen=True, gc=False):
     model: str | None = None
     prefix: bytes = b""  # the start of the prompt, as the client wrote it
     previous_response: str | None = None
@@ -35,7 +35,7 @@ class Envelope(msgspec.Struct, frozen=True, gc=False):
     prediction: str = ""  # OpenAI's predicted output
 
 
-class _Fields(msgspec.Struct, gc=False):
+class _RawFields(msgspec.Struct, gc=False):
     """Raw fields are checked and skipped, not built."""
 
     model: Raw = _ABSENT
@@ -60,41 +60,41 @@ class _Prediction(msgspec.Struct):
     content: str | list[_Part]
 
 
-_decode = msgspec.json.Decoder(_Fields).decode
-_JSON_LIMITS = {name: MAX_PREFIX for name in _Fields.__struct_fields__ if name != "parameters"}
+_decode = msgspec.json.Decoder(_RawFields).decode
+_JSON_LIMITS = {name: MAX_PREFIX for name in _RawFields.__struct_fields__ if name != "parameters"}
 _JSON_LIMITS["prediction"] = _MAX_PREDICTION
 _OLLAMA_LIMITS = _JSON_LIMITS | {"name": MAX_PREFIX}  # its older word for the model
 _PARAMETERS = "parameters", {"priority": _MAX_VALUE}
 _FORM_LIMITS = {"model": _MAX_VALUE, "priority": _MAX_VALUE}
 
 
-class EnvelopeReader:
+class RoutingReader:
     def __init__(self) -> None:
         self._turn = asyncio.Lock()
         self._inflating = asyncio.Semaphore(MAX_INFLATING)
-        self._spent = 0.0  # on short cuts, since they last waited for the next turn
+        self._spent = 0.0  # on fast paths, since they last waited for the next turn
 
-    async def read(self, request: web.BaseRequest, upload: Upload) -> Envelope:
+    async def read(self, request: web.BaseRequest, upload: Upload) -> RoutingFields:
         """Raises GatewayError for a body that an engine might read otherwise than we can."""
         if not upload.size:
-            return Envelope()
+            return RoutingFields()
         headers = request.headers
         encoded = _ENCODING_HEADERS[0] in headers or _ENCODING_HEADERS[1] in headers
         if upload.size <= MAX_AT_ONCE and not encoded:
             while self._spent > TURN_SECONDS:
                 await asyncio.sleep(0)
-            envelope = self._short_cut(upload)
-            if envelope and (envelope.model or not _is_for_ollama(request)):
-                return envelope
+            routing = self._fast_path(upload)
+            if routing and (routing.model or not _is_for_ollama(request)):
+                return routing
         encodings = [value for name in _ENCODING_HEADERS for value in headers.getall(name, ())]
         scan = _Scan(headers.get("Content-Type", ""), _is_for_ollama(request))
         remaining = windows(upload.pieces, encodings, upload.limit)
         async with self._inflating if encoded else contextlib.nullcontext():
             while await self._take_turn(scan, remaining):
                 pass
-        return scan.envelope()
+        return scan.result()
 
-    def _short_cut(self, upload: Upload) -> Envelope | None:
+    def _fast_path(self, upload: Upload) -> RoutingFields | None:
         start = perf_counter()
         try:
             return _read_strict_json(b"".join(upload.pieces))
@@ -122,12 +122,12 @@ def _is_for_ollama(request: web.BaseRequest) -> bool:
     return request.path.startswith("/api/")
 
 
-def _read_strict_json(body: bytes) -> Envelope:
-    """A short cut for the usual body, with the result that `_Scan` would have."""
+def _read_strict_json(body: bytes) -> RoutingFields:
+    """The fast path for the usual body, with the result that `_Scan` would have."""
     fields = _decode(body)
     if fields.parameters and memoryview(fields.parameters)[0] == ord("{"):
-        return _envelope(fields, _decode(fields.parameters).priority)
-    return _envelope(fields, _ABSENT)
+        return _from_raw(fields, _decode(fields.parameters).priority)
+    return _from_raw(fields, _ABSENT)
 
 
 class _Scan:
@@ -146,7 +146,7 @@ class _Scan:
         if self._form:
             self._form.feed(window)
 
-    def envelope(self) -> Envelope:
+    def result(self) -> RoutingFields:
         """A malformed body goes to the model that it names before its fault, to be refused."""
         if self._json.finish():
             return self._of_json()
@@ -155,35 +155,36 @@ class _Scan:
             if self._form.values or (whole and not self._json.is_object):
                 return _of_form(self._form.values)
         if self._json.is_object:
-            if not (envelope := self._of_json()).model:
+            routing = self._of_json()
+            if not routing.model:
                 raise unreadable("it is not valid JSON, and names no model before the fault")
-            return envelope
+            return routing
         if self._form:
             raise unreadable("its form is malformed, and names no model before the fault")
-        return Envelope()
+        return RoutingFields()
 
-    def _of_json(self) -> Envelope:
+    def _of_json(self) -> RoutingFields:
         values = {key: Raw(value) for key, value in self._json.values.items()}
         name = values.pop("name", None)
-        fields = _Fields(**values)
+        fields = _RawFields(**values)
         if name and bytes(fields.model) in (b"", b'""', b"null"):
             fields.model = name
         parameters = self._json.inner.values if self._json.inner else {}
         try:
-            return _envelope(fields, Raw(parameters.get("priority", b"")))
+            return _from_raw(fields, Raw(parameters.get("priority", b"")))
         except ValueError:
             raise unreadable("its model, priority or response id is not valid JSON") from None
 
 
-def _of_form(values: dict[str, bytes]) -> Envelope:
+def _of_form(values: dict[str, bytes]) -> RoutingFields:
     if max(map(len, values.values()), default=0) > _MAX_VALUE:
         raise unreadable(f"its model or priority is over {_MAX_VALUE} bytes long")
     texts = {name: value.decode(errors="replace") for name, value in values.items() if value}
     priorities = (texts["priority"],) if "priority" in texts else ()
-    return Envelope(texts.get("model"), priorities=priorities)
+    return RoutingFields(texts.get("model"), priorities=priorities)
 
 
-def _envelope(fields: _Fields, inner_priority: Raw) -> Envelope:
+def _from_raw(fields: _RawFields, inner_priority: Raw) -> RoutingFields:
     if len(fields.model) > _MAX_VALUE:
         raise unreadable(f"its model is over {_MAX_VALUE} bytes long")
     priorities: tuple[Any, ...] = ()
@@ -196,7 +197,7 @@ def _envelope(fields: _Fields, inner_priority: Raw) -> Envelope:
         prefix = (bytes(memoryview(preamble)[:MAX_PREFIX]) + prefix)[:MAX_PREFIX]
     previous = _text(fields.previous_response_id) if fields.previous_response_id else None
     predicted = _prediction(fields.prediction) if fields.prediction else ""
-    return Envelope(_text(fields.model), prefix, previous, priorities, predicted)
+    return RoutingFields(_text(fields.model), prefix, previous, priorities, predicted)
 
 
 def _prediction(raw: Raw) -> str:
