@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping
 
-from spectre.gateway.page.status import Status
+from spectre.gateway.page import Status
 
 Advice = Mapping[str, tuple[str, str]]
 

@@ -4,8 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Literal, NamedTuple
 
 from spectre.gateway.config.schema import Model
-from spectre.gateway.page import advice, figures
-from spectre.gateway.page.status import Status
+from spectre.gateway.page import Status, advice, figures
 from spectre.gateway.runtime.link_metrics import Counts
 
 GAIN = 1.05  # less than this cannot be told from noise

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 
 from spectre.gateway.config.schema import Config, Model
-from spectre.gateway.page import advice, figures
+from spectre.gateway.page import Status, advice, figures
 from spectre.gateway.page.explain import explain, faults
 from spectre.gateway.page.history import (
     SLOT_SECONDS,
@@ -16,7 +16,6 @@ from spectre.gateway.page.history import (
     tail_key,
     total,
 )
-from spectre.gateway.page.status import Status
 from spectre.gateway.runtime.link_metrics import Counts, no_counts
 from spectre.gateway.speculation.sequence import LOOKUP
 

@@ -56,7 +56,7 @@ class Proxy:
         self.connections = Connections()
         self.draining = False
         self._routing_reader = RoutingReader()
-        self._fleet = fleet
+        self.fleet = fleet
         self._session = session
         self._hooks = hooks
 
@@ -105,7 +105,7 @@ class Proxy:
         self.budget.open()
         try:
             if route.kind is Kind.CATALOG:
-                services = list(self._fleet.services.values())
+                services = list(self.fleet.services.values())
                 subrequest = Subrequest(self._session, access, request)
                 return await catalog.answer(services, subrequest, route)
             await proxied.upload.read(request)
@@ -127,14 +127,14 @@ class Proxy:
         try:
             routing = await self._routing_reader.read(request, proxied.upload)
         except GatewayError:
-            if len(self._fleet.services) > 1 or self._fleet.find(None).is_tail:
+            if len(self.fleet.services) > 1 or self.fleet.find(None).is_tail:
                 raise
             routing = RoutingFields()  # with one model there is no wrong one
         name = routing.model or ("?" in proxied.target and request.query.get("model")) or None
-        service = self._fleet.find(name)
+        service = self.fleet.find(name)
         replicas = None
         if response := _response_id(proxied, routing):
-            services = {service.name: service} if name else self._fleet.services
+            services = {service.name: service} if name else self.fleet.services
             candidates = [replica for each in services.values() for replica in each.replicas]
             subrequest = Subrequest(self._session, access, request)
             if home := await self.responses.locate(response, candidates, subrequest):
@@ -230,7 +230,7 @@ class Proxy:
                 if not shortage(error):
                     raise
             self.connections.close_idle(_IDLE_CLOSED_AT_ONCE)
-            for service in self._fleet.services.values():
+            for service in self.fleet.services.values():
                 for each in service.replicas:
                     each.pool.trim(0)
             await asyncio.sleep(pause)

@@ -24,7 +24,7 @@ from spectre.gateway.proxy.headers import wants_websocket
 from spectre.gateway.proxy.hooks import Hooks
 from spectre.gateway.proxy.metrics import Metrics
 from spectre.gateway.runtime.manager import Shadowed, SpeculationManager, Tail, Target
-from spectre.gateway.server.admin import OWN_PREFIX, OwnRoutes
+from spectre.gateway.server.admin import ROUTE_PREFIX, AppliedConfig, GatewayRoutes
 from spectre.gateway.server.listeners import Listeners
 from spectre.gateway.server.peers import Peers
 from spectre.gateway.shadow.shadows import Shadows
@@ -43,9 +43,7 @@ def _settings(model: Model) -> Settings:
 
 class Gateway:
     def __init__(self, config: Config, peers: Peers | None = None) -> None:
-        self.config = config
-        self.config_error: str | None = None
-        self.generation = 0
+        self.applied = AppliedConfig(config)
         self.metrics = Metrics()
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, force_close=True),
@@ -56,51 +54,52 @@ class Gateway:
         self.fleet = Fleet(self._session, self.metrics, self._configure_drafting)
         hooks = Hooks(self.manager.begin_attempt, self.shadows.tap, DRAFT_PRIORITY)
         self.proxy = Proxy(config, self.fleet, self._session, self.metrics, hooks)
-        self.own = OwnRoutes(self, peers)
+        self.routes = GatewayRoutes(self.applied, self.proxy, self.manager, self.shadows, peers)
         self._tls: ssl.SSLContext | None = None
         self._main = web.Server(self._handle, handler_cancellation=True)
         self._status = web.Server(self._handle_status, handler_cancellation=True)
         self._acceptors: list[Acceptor] = []  # the main one first
 
     async def start(self, listeners: Listeners) -> None:
-        await self.apply(self.config)
+        config = self.applied.config
+        await self.apply(config)
         front = None
-        if self.config.tls:
-            front = server_context(self.config.tls)
+        if config.tls:
+            front = server_context(config.tls)
             # Each handshake moves to the newest context, which is how certificates are renewed.
             front.sni_callback = lambda connection, *_: setattr(connection, "context", self._tls)
         self._listen(self._main, listeners.main, front)
         if listeners.status:
             self._listen(self._status, listeners.status, None)
-        await self.own.start()
+        await self.routes.start()
 
     async def apply(self, config: Config) -> None:
         await self.fleet.prepare(config)
         self._tls = server_context(config.tls) if config.tls else None
         # Nothing is awaited from here on, so no request sees half of each config.
-        self.config = config
+        self.applied.config = config
         self.proxy.apply(config)
         self.fleet.apply(config)
-        self.generation += 1
+        self.applied.generation += 1
         self.report(None)
 
     def report(self, config_error: str | None) -> None:
-        self.config_error = config_error
+        self.applied.error = config_error
         self.metrics.config_valid.set(config_error is None)
 
     async def drain(self) -> None:
         """Turns readiness off, accepts for a moment longer, and waits for open requests."""
         self.proxy.draining = True
-        await asyncio.sleep(self.config.shutdown.delay)
+        await asyncio.sleep(self.applied.config.shutdown.delay)
         self._acceptors[0].close()
         await asyncio.sleep(_DRAIN_POLL_SECONDS)  # for requests on connections just accepted
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(self.config.shutdown.drain):
+            async with asyncio.timeout(self.applied.config.shutdown.drain):
                 while self.proxy.budget.requests or self._unsent():
                     await asyncio.sleep(_DRAIN_POLL_SECONDS)
 
     async def close(self) -> None:
-        self.own.close()
+        self.routes.close()
         for acceptor in self._acceptors:
             acceptor.close()
         if self.proxy.budget.requests:
@@ -120,7 +119,7 @@ class Gateway:
 
     def _listen(self, server: web.Server, sock: socket.socket, tls: ssl.SSLContext | None) -> None:
         def make_client() -> Client:
-            return Client(server, self.config.limits.headers, self.proxy.connections)
+            return Client(server, self.applied.config.limits.headers, self.proxy.connections)
 
         self._acceptors.append(Acceptor(sock, tls, make_client, self.proxy.connections))
 
@@ -132,7 +131,8 @@ class Gateway:
         self.shadows.configure(target for target in targets if isinstance(target, Shadowed))
 
     def _targets(self, service: Service) -> list[Target]:
-        model, services = service.config, self.fleet.services
+        model = service.config
+        services = self.fleet.services
         tails = tuple(
             Tail.of(name, services[name].config, tail.endpoint)
             for name in model.drafters
@@ -147,11 +147,11 @@ class Gateway:
         return [kind(service.name, replica.endpoint, *common) for replica in service.replicas]
 
     def _handle(self, request: web.BaseRequest) -> Awaitable[web.StreamResponse]:
-        own = request.raw_path.startswith(OWN_PREFIX)
-        return self._respond(request, self.own.public if own else self.proxy.handle)
+        own = request.raw_path.startswith(ROUTE_PREFIX)
+        return self._respond(request, self.routes.public if own else self.proxy.handle)
 
     async def _handle_status(self, request: web.BaseRequest) -> web.StreamResponse:
-        return await self._respond(request, self.own.private)
+        return await self._respond(request, self.routes.private)
 
     async def _respond(self, request: web.BaseRequest, handler: Handler) -> web.StreamResponse:
         try:

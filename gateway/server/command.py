@@ -16,6 +16,7 @@ from spectre.gateway.config.reload import ConfigSource
 from spectre.gateway.config.schema import Address, Config, ConfigError, Model
 from spectre.gateway.proxy.client import check_aiohttp
 from spectre.gateway.server import listeners, logs, supervisor
+from spectre.gateway.server.signals import SIGNALS
 
 T = TypeVar("T")
 
@@ -103,7 +104,7 @@ def main(argv: list[str]) -> int:
         source = ConfigSource(args.config) if args.config else None
         config = source.config if source else config_from_flags(args)
         # Held until there are handlers: an early SIGHUP would otherwise end the process.
-        signal.pthread_sigmask(signal.SIG_BLOCK, supervisor.SIGNALS)
+        signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
         sockets = listeners.bind(config, args.workers)
     except ConfigError as error:
         print(f"spectre serve: {error}", file=sys.stderr)

@@ -10,7 +10,7 @@ BACKLOG = 4096
 
 
 class Listeners(NamedTuple):
-    """One worker's."""
+    """One worker's sockets."""
 
     main: socket.socket
     status: socket.socket | None

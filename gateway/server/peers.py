@@ -8,13 +8,15 @@ from pathlib import Path
 
 import msgspec
 
-from spectre.gateway.page.status import Status
+from spectre.gateway.page import Status
 
 _PEER_SECONDS = 2.0
 _LOADS = ("idle", "busy", "saturated")
 
 
 class View(msgspec.Struct):
+    """One worker's status and, if asked for, its history."""
+
     status: Status
     history: dict[str, dict[int, dict[str, float]]] = {}
 
@@ -34,7 +36,7 @@ class Peers:
         return await asyncio.start_unix_server(tell, self._own)
 
     async def views(self, with_history: bool) -> list[View]:
-        """Of those that answer: one may be restarting."""
+        """The other workers' views, of those that answer: one may be restarting."""
         views = await asyncio.gather(*(_ask(path, with_history) for path in self._others))
         return [view for view in views if view]
 
@@ -70,11 +72,11 @@ def _sum(ours: dict[str, int], theirs: dict[str, int]) -> dict[str, int]:
 def _add_each(
     totals: list[Status], others: list[Status], add_one: Callable[[Status, Status], None]
 ) -> None:
-    twins = {(other.get("name"), other["url"]): other for other in others}
+    by_key = {(other.get("name"), other["url"]): other for other in others}
     for total in totals:
-        if twin := twins.get((total.get("name"), total["url"])):
-            add_one(total, twin)
-            total["problem"] = total["problem"] or twin["problem"]
+        if match := by_key.get((total.get("name"), total["url"])):
+            add_one(total, match)
+            total["problem"] = total["problem"] or match["problem"]
 
 
 def _add_replica(total: Status, other: Status) -> None:

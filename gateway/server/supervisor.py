@@ -11,10 +11,10 @@ from pathlib import Path
 from spectre.gateway.config.reload import POLL_SECONDS, ConfigSource
 from spectre.gateway.config.schema import Config
 from spectre.gateway.server.listeners import Listeners
+from spectre.gateway.server.signals import SIGNALS
 
 logger = logging.getLogger("spectre.gateway")
 
-SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 _TICK_SECONDS = 0.05
 _RESTART_SECONDS = 1.0  # between starts of one worker, so that a crash at start does not spin
 

@@ -17,7 +17,7 @@ from spectre.gateway.config.schema import Config
 from spectre.gateway.server.app import Gateway
 from spectre.gateway.server.listeners import Listeners
 from spectre.gateway.server.peers import Peers
-from spectre.gateway.server.supervisor import SIGNALS
+from spectre.gateway.server.signals import SIGNALS
 from spectre.gateway.shortage import shortage
 
 logger = logging.getLogger("spectre.gateway")
@@ -116,4 +116,4 @@ async def keep_current(gateway: Gateway, source: ConfigSource, hangup: asyncio.E
         if error:
             logger.error("config refused, the previous one stays: %s", error)
         else:
-            logger.info("config reloaded", extra={"generation": gateway.generation})
+            logger.info("config reloaded", extra={"generation": gateway.applied.generation})

@@ -74,7 +74,7 @@ async def test_history_is_kept_while_nobody_looks(serve, lookalikes, stepper, mo
     account = gateway.manager.tail_queues[tail.url].scheduler.allowance
     account.native_seconds, account.delay_seconds = 20.0, 1.0
     await stepper.steps(front, 5, tokens=1, seconds=0.02)
-    await until(lambda: "steps" in str(gateway.own._recorder.history.series))
+    await until(lambda: "steps" in str(gateway.routes._recorder.history.series))
 
     for _ in range(2):  # looking changes nothing
         page = await shown(front)

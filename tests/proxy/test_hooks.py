@@ -2,7 +2,6 @@
 
 import pytest
 
-from benchmarks.ports import free_port
 from spectre.gateway.proxy.balance import Balancer
 from spectre.gateway.proxy.fleet import Service
 from spectre.gateway.proxy.hooks import NO_HINTS, RequestHints
@@ -43,13 +42,15 @@ async def test_a_tenant_is_a_key_and_only_where_the_operator_asks(serve, pair):
     assert b"one" not in one.tenant
 
 
-async def test_a_retry_is_an_attempt_of_its_own(serve, pair, engine, monkeypatch):
+async def test_a_retry_is_an_attempt_of_its_own(serve, pair, engine, engines, monkeypatch):
+    gone = await engines()
+    gone.stop()
     monkeypatch.setattr(Service, "usable", lambda service: [*service.replicas])
     monkeypatch.setattr(Balancer, "choose", lambda _, replicas, prefix: replicas[0])
-    pair["big"]["urls"] = urls = [f"http://127.0.0.1:{free_port()}", engine.url]
+    pair["big"]["urls"] = [gone.url, engine.url]
     front = await serve(wait=False, models=pair)
     await hints_of(front, {})
-    assert [url for url, _ in front.gateway.manager.attempts] == urls
+    assert [url for url, _ in front.gateway.manager.attempts] == [gone.url, engine.url]
 
 
 async def test_an_attempt_can_be_both_tagged_and_native(serve, lookalikes, monkeypatch):

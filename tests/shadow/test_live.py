@@ -165,7 +165,7 @@ async def test_what_cannot_be_replayed_is_counted(front, target):
     reasons = "route", "stored", "media", "unreadable", "batch", "too_short", "failed"
     await until(lambda: all(front.metric("skipped", reason=each) == 1 for each in reasons))
     assert not front.tail.drafts
-    assert front.gateway.own.status()["models"]["big"]["shadow_skipped"] == dict.fromkeys(
+    assert front.gateway.routes.status()["models"]["big"]["shadow_skipped"] == dict.fromkeys(
         reasons, 1
     )
 
