@@ -98,7 +98,7 @@ def without_drafts(replicas: Iterable[Status]) -> Counter[str]:
 
 
 def rows(counts: Mapping[str, int], advice: Advice) -> list[Status]:
-    """The commonest first."""
+    """A table row for each reason, the commonest first."""
     return [
         {
             "reason": reason,

@@ -33,18 +33,21 @@ def explain(config: Model, model: Status, minute: Counts, tails: Mapping[str, Co
         return _in_shadow(config, model)
     if not config.speculate:
         return Finding("quiet", "Paused", ["The config sets speculate to 0."])
-    found, fed = [*faults(replicas)], [replica for replica in replicas if _is_fed(replica)]
-    if not fed:
+    found = [*faults(replicas)]
+    drafting = [replica for replica in replicas if _is_drafting(replica)]
+    if not drafting:
         if minute["accepted"] and any(replica["speculation"]["linked"] for replica in replicas):
             return Finding("fault", "No tail is drafting for it", found)
         return Finding("fault", "Not sped up: it cannot get drafts", found)
-    drafters = [each for r in fed for each in r["speculation"]["drafters"] if not each["problem"]]
+    links = [replica["speculation"] for replica in drafting]
+    drafters = [each for link in links for each in link["drafters"] if not each["problem"]]
     if minute["steps"]:
-        state, headline, reasons = _at_work(config, minute, drafters, tails, _kept_out(fed))
+        state, headline, reasons = _when_busy(config, minute, drafters, tails, _kept_out(drafting))
     else:
-        state, headline, reasons = _at_rest(config, minute, fed)
-    if len(fed) < len(replicas):
-        state, headline = "warning", f"Only {len(fed)} of {len(replicas)} replicas can get drafts"
+        state, headline, reasons = _when_idle(config, minute, drafting)
+    if len(drafting) < len(replicas):
+        state = "warning"
+        headline = f"Only {len(drafting)} of {len(replicas)} replicas can get drafts"
     if config.speculate < 1:
         reasons.append(f"Only {config.speculate * 100:g}% of requests get drafts (speculate).")
     return Finding(state, headline, found + reasons)
@@ -61,18 +64,18 @@ def _in_shadow(config: Model, model: Status) -> Finding:
 
 
 def _kept_out(replicas: list[Status]) -> bool:
-    """Whether most sequences are."""
+    """Whether most sequences are kept from getting drafts."""
     counts = advice.without_drafts(replicas)
     sequences: int = sum(replica["speculation"]["sequences"] for replica in replicas)
     return 2 * sum(counts[reason] for reason in _KEPT_OUT) > sequences
 
 
-def _is_fed(replica: Status) -> bool:
+def _is_drafting(replica: Status) -> bool:
     return bool(replica["healthy"] and replica["speculation"]["drafting"])
 
 
 def faults(replicas: list[Status]) -> Iterator[str]:
-    """Replicas that have the same one share a line."""
+    """A line for each problem, with the replicas that have it."""
     if not replicas:
         yield "None of its host names has an address."
     urls: dict[str, list[str]] = {}
@@ -89,7 +92,7 @@ def faults(replicas: list[Status]) -> Iterator[str]:
         yield f"{first}{f' and {len(more)} more' if more else ''}: {problem}"
 
 
-def _at_rest(config: Model, minute: Counts, replicas: list[Status]) -> Finding:
+def _when_idle(config: Model, minute: Counts, replicas: list[Status]) -> Finding:
     if any(replica["speculation"]["sequences"] for replica in replicas):
         return Finding("quiet", "Ready", ["Its requests have not begun to decode yet."])
     if minute["plain_answers"]:
@@ -103,7 +106,7 @@ def _at_rest(config: Model, minute: Counts, replicas: list[Status]) -> Finding:
     return Finding("quiet", "Ready, with no traffic", [reason])
 
 
-def _at_work(
+def _when_busy(
     config: Model,
     minute: Counts,
     drafters: list[Status],
@@ -114,7 +117,7 @@ def _at_work(
     known = {basis: speed for basis, speed in speeds.items() if speed is not None}
     said = ", ".join(f"{speed:.2f}\u00d7 {basis}" for basis, speed in known.items())
     reasons = [f"In the last minute: {said}."] if known else []
-    busy = [*_busy(drafters, tails)]
+    busy = [*_busy_tails(drafters, tails)]
     if known and min(known.values()) >= GAIN:
         return Finding("good", "Sped up", reasons + busy)
     if not known and minute["tokens"] >= GAIN * minute["steps"]:
@@ -139,7 +142,7 @@ def _at_work(
     return Finding("warning", f"{verdict}: drafting does not pay", reasons)
 
 
-def _busy(drafters: list[Status], tails: Mapping[str, Counts]) -> Iterator[str]:
+def _busy_tails(drafters: list[Status], tails: Mapping[str, Counts]) -> Iterator[str]:
     for url, each in {each["url"]: each for each in drafters}.items():
         if each["load"] == "saturated":
             yield f"{each['name']} at {url} is full of its own requests, so it is left alone."

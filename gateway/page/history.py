@@ -10,7 +10,7 @@ Series = dict[int, dict[str, float]]  # by slot; one in which nothing happened i
 
 
 def slot_at(monotonic: float) -> int:
-    """The workers of a gateway share this clock."""
+    """The slot of a time. The workers of a gateway share this clock."""
     return int(monotonic // SLOT_SECONDS)
 
 
@@ -45,7 +45,7 @@ class History:
                 kept[name] = kept.get(name, 0.0) + count
 
     def merge(self, key: str, series: Series) -> None:
-        """Another worker's. A tail's `native` seconds are the same seconds for all who see them."""
+        """Add another worker's series. A tail's `native` seconds are shared, so count once."""
         for slot, counts in series.items():
             seen = self.series.get(key, {}).get(slot, {}).get("native", 0.0)
             self.add(key, slot, counts | {"native": counts.get("native", 0.0) - seen})
@@ -58,6 +58,6 @@ class History:
                 del self.series[key]
 
     def slots(self, key: str, now: int) -> list[dict[str, float]]:
-        """The oldest first."""
+        """The counts of each slot up to `now`, the oldest first."""
         series = self.series.get(key, {})
         return [series.get(slot, {}) for slot in range(now - SLOTS + 1, now + 1)]

@@ -26,7 +26,7 @@ Slots = list[dict[str, float]]
 
 
 async def overview(config: Config, status: Status, history: History, now: int) -> Status:
-    """It yields after each target and tail, or a large fleet's page would make drafts late."""
+    """The page's data. It yields after each target and tail, so that it makes no draft late."""
 
     def slots(key: str) -> Slots:
         return history.slots(key, now)

@@ -49,8 +49,8 @@ class Access:
         if not self._keys:
             return _offered(request)
         # An engine may echo a TRACE, key and all.
-        unvouched = request.method == "TRACE" or _is_preflight(request)
-        if key and not unvouched and self._lends_on(route):
+        unchecked = request.method == "TRACE" or _is_preflight(request)
+        if key and not unchecked and self._lends_on(route):
             return [(b"Authorization", b"Bearer " + key.encode())]
         return [header for header in _offered(request) if not self._is_client_key(header)]
 
@@ -75,7 +75,7 @@ def _offered(request: web.BaseRequest) -> Headers:
 
 
 def _is_preflight(request: web.BaseRequest) -> bool:
-    """A browser's CORS question, which never carries a key."""
+    """A browser's CORS preflight, which never carries a key."""
     return (
         request.method == "OPTIONS"
         and "Access-Control-Request-Method" in request.headers

@@ -22,46 +22,48 @@ class Loaded(Protocol):
 R = TypeVar("R", bound=Loaded)
 
 
-def _marks(prefix: bytes) -> list[int]:
+def _prefix_hashes(prefix: bytes) -> list[int]:
     """A checksum of the first 64, 96, 144, ... bytes: few for a long prompt, and never more than
     a third short of what two prompts share."""
-    marks, start, end, checksum = [], 0, _SHORTEST, 0
+    hashes = []
+    start, end = 0, _SHORTEST
+    checksum = 0
     while end <= len(prefix):
         checksum = crc32(prefix[start:end], checksum)
-        marks.append(end << 32 | checksum)
+        hashes.append(end << 32 | checksum)
         start, end = end, end + end // 2
-    return marks
+    return hashes
 
 
 class Balancer:
     def __init__(self) -> None:
-        self._homes: OrderedDict[int, str] = OrderedDict()  # mark: URL, least recently used first
+        self._replica_of: OrderedDict[int, str] = OrderedDict()  # URLs by hash, oldest use first
 
     def choose(self, replicas: Sequence[R], prefix: bytes) -> R:
         if len(replicas) == 1:
             return replicas[0]
         least = min(replica.in_flight for replica in replicas)
-        marks = _marks(prefix)
-        chosen = self._warm(replicas, marks, least * _SLACK + 1)
+        hashes = _prefix_hashes(prefix)
+        chosen = self._with_cache(replicas, hashes, least * _SLACK + 1)
         if chosen is None:
             idlest = [replica for replica in replicas if replica.in_flight == least]
-            chosen = _settle(idlest, prefix) if marks else random.choice(idlest)
-        for mark in marks:
-            self._homes[mark] = chosen.endpoint.url
-            self._homes.move_to_end(mark)
-        while len(self._homes) > _MAX_PREFIXES:
-            self._homes.popitem(last=False)
+            chosen = _rendezvous(idlest, prefix) if hashes else random.choice(idlest)
+        for key in hashes:
+            self._replica_of[key] = chosen.endpoint.url
+            self._replica_of.move_to_end(key)
+        while len(self._replica_of) > _MAX_PREFIXES:
+            self._replica_of.popitem(last=False)
         return chosen
 
-    def _warm(self, replicas: Sequence[R], marks: list[int], ceiling: float) -> R | None:
-        for mark in reversed(marks):
-            if home := self._homes.get(mark):
-                fit = (r for r in replicas if r.endpoint.url == home and r.in_flight <= ceiling)
+    def _with_cache(self, replicas: Sequence[R], hashes: list[int], ceiling: float) -> R | None:
+        for key in reversed(hashes):
+            if url := self._replica_of.get(key):
+                fit = (r for r in replicas if r.endpoint.url == url and r.in_flight <= ceiling)
                 return next(fit, None)
         return None
 
 
-def _settle(replicas: Sequence[R], prefix: bytes) -> R:
+def _rendezvous(replicas: Sequence[R], prefix: bytes) -> R:
     """By rendezvous hashing, so that gateways, which share nothing, tend to agree."""
     start = prefix[:_SHORTEST]
     return max(replicas, key=lambda r: blake2b(start + r.endpoint.url.encode()).digest())

@@ -19,7 +19,7 @@ _MAX_QUOTED = 200
 _TIMEOUT = aiohttp.ClientTimeout(sock_connect=TIMEOUT_SECONDS)  # loading weights takes minutes
 
 
-class Order(NamedTuple):
+class PoolRequest(NamedTuple):
     """The client's request, as each replica is sent it."""
 
     method: str
@@ -34,10 +34,10 @@ class _Result(NamedTuple):
 
 
 async def answer(
-    session: aiohttp.ClientSession, replicas: Sequence[Replica], order: Order
+    session: aiohttp.ClientSession, replicas: Sequence[Replica], sent: PoolRequest
 ) -> web.Response:
     """An engine's own answer if all succeed or all refuse alike, else an error that names each."""
-    results = await asyncio.gather(*(_send(session, replica, order) for replica in replicas))
+    results = await asyncio.gather(*(_send(session, replica, sent) for replica in replicas))
     problems = [
         f"{replica.endpoint.url}: {result.problem}"
         for replica, result in zip(replicas, results, strict=True)
@@ -51,21 +51,21 @@ async def answer(
     raise GatewayError(502, "replicas_failed", message)
 
 
-async def _send(session: aiohttp.ClientSession, replica: Replica, order: Order) -> _Result:
+async def _send(session: aiohttp.ClientSession, replica: Replica, sent: PoolRequest) -> _Result:
     endpoint = replica.endpoint
     pairs = (
-        line.decode(errors="replace").partition(": ") for line in order.header_lines.splitlines()
+        line.decode(errors="replace").partition(": ") for line in sent.header_lines.splitlines()
     )
     # The answer is read here, so its encoding is for aiohttp to choose.
     headers = [(name, value) for name, _, value in pairs if name.lower() != "accept-encoding"]
-    headers += [("Host", replica.host), ("Content-Length", str(sum(map(len, order.body))))]
+    headers += [("Host", replica.host), ("Content-Length", str(sum(map(len, sent.body))))]
     options = endpoint.options()
     options["headers"] = headers  # in place of those with the engine's key
     try:
         async with session.request(
-            order.method,
-            endpoint.url + order.target,
-            data=_pieces(order.body) if any(order.body) else None,
+            sent.method,
+            endpoint.url + sent.target,
+            data=_pieces(sent.body) if any(sent.body) else None,
             timeout=_TIMEOUT,
             skip_auto_headers=("Content-Type", "User-Agent", "Accept"),
             **options,

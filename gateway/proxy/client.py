@@ -59,7 +59,7 @@ class Client(web.RequestHandler):
         self._answered = 0  # requests that were read to their end and answered
         self._connections = connections
         self.handshake: asyncio.Task[None] | None = None  # until the connection is made
-        self._grace = asyncio.get_running_loop().call_later(_GRACE_SECONDS, self._rest)
+        self._grace = asyncio.get_running_loop().call_later(_GRACE_SECONDS, self._end_grace)
         self._lingers = False
         self._max_head = max_head
         self._head_size = 0
@@ -71,12 +71,12 @@ class Client(web.RequestHandler):
 
     def answered(self) -> None:
         self._answered += 1
-        self._connections.rests(self)
+        self._connections.mark_idle(self)
 
     def refused_upload(self) -> None:
         """aiohttp reads on for 10 s, so that the answer is not lost. Others may need the room."""
         self._grace.cancel()
-        self._grace = asyncio.get_running_loop().call_later(_GRACE_SECONDS, self._rest, True)
+        self._grace = asyncio.get_running_loop().call_later(_GRACE_SECONDS, self._end_grace, True)
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.handshake = None
@@ -87,10 +87,10 @@ class Client(web.RequestHandler):
             self.handshake.cancel()
         super().force_close()
 
-    def _rest(self, lingers: bool = False) -> None:
+    def _end_grace(self, lingers: bool = False) -> None:
         self._lingers = lingers
         if lingers or not self._request_count:
-            self._connections.rests(self)
+            self._connections.mark_idle(self)
             self._connections.trim()
 
     def data_received(self, data: bytes) -> None:
@@ -176,7 +176,7 @@ class Client(web.RequestHandler):
             self.transport.abort()
 
 
-class Written(web.StreamResponse):
+class RelayedResponse(web.StreamResponse):
     """Tells aiohttp that the answer has gone out already."""
 
     def __init__(self, keep_alive: bool) -> None:

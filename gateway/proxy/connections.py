@@ -22,7 +22,7 @@ def _capacity() -> int:
 class Connections:
     def __init__(self) -> None:
         self.capacity = _capacity()  # in open requests
-        self.crowded = False  # while it is, no connection is kept alive
+        self.over_capacity = False  # while it is, no connection is kept alive
         self._open: set[Connection] = set()
         # The longest idle first. One may have begun another request since it was put here.
         self._idle: OrderedDict[Connection, None] = OrderedDict()
@@ -39,7 +39,7 @@ class Connections:
         self._open.add(connection)
         self.trim()
 
-    def rests(self, connection: Connection) -> None:
+    def mark_idle(self, connection: Connection) -> None:
         if connection in self._open:
             self._idle[connection] = None
             self._idle.move_to_end(connection)
@@ -47,13 +47,13 @@ class Connections:
     def closed(self, connection: Connection) -> None:
         self._open.discard(connection)
         self._idle.pop(connection, None)
-        self.crowded = len(self._open) > self.capacity
+        self.over_capacity = len(self._open) > self.capacity
         while self._waiting and not self.is_full():
             self._waiting.pop()()
 
     def trim(self) -> None:
         self.close_idle(len(self._open) - self.capacity)
-        self.crowded = len(self._open) > self.capacity
+        self.over_capacity = len(self._open) > self.capacity
 
     def close_idle(self, count: int) -> None:
         while count > 0 and self._idle:

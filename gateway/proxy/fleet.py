@@ -79,7 +79,8 @@ class Fleet:
             await asyncio.wait(waits, timeout=_FIRST_RESOLVE_SECONDS)
 
     def apply(self, config: Config) -> None:
-        self._config, self._fallback = config, config.fallback
+        self._config = config
+        self._fallback = config.fallback
         for host in self._resolvers.keys() - _hosts(config):
             self._resolvers.pop(host).cancel()
             self._addresses.pop(host, None)
@@ -110,7 +111,8 @@ class Fleet:
 
     def _rebuild(self) -> None:
         before, self._replicas = self._replicas, {}
-        services, tails = {}, self._config.tails
+        services = {}
+        tails = self._config.tails
         for name, model in self._config.models.items():
             replicas: dict[str, Replica] = {}
             for url in model.urls:

@@ -15,7 +15,7 @@ from spectre.gateway.config.schema import Config
 from spectre.gateway.proxy import broadcast, catalog, headers
 from spectre.gateway.proxy.access import Access, refuse_draft_priority
 from spectre.gateway.proxy.budget import Budget
-from spectre.gateway.proxy.client import Written
+from spectre.gateway.proxy.client import RelayedResponse
 from spectre.gateway.proxy.connections import Connections
 from spectre.gateway.proxy.errors import GatewayError
 from spectre.gateway.proxy.fleet import Fleet, Service
@@ -65,7 +65,7 @@ class Proxy:
         self.budget.limits = config.limits
 
     def keeps_alive(self) -> bool:
-        return not (self.draining or self.connections.crowded)
+        return not (self.draining or self.connections.over_capacity)
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
         proxied = ProxiedRequest(
@@ -92,7 +92,8 @@ class Proxy:
             self._account(proxied)
 
     async def _admit(self, proxied: ProxiedRequest) -> web.StreamResponse:
-        request, access = proxied.request, self.access
+        request = proxied.request
+        access = self.access  # a reload replaces it
         if request.method == "CONNECT" or not proxied.target.startswith("/"):
             raise GatewayError(400, "invalid_path", "the request's target must be a path")
         shared_headers = headers.forwarded(request, self.budget.limits.headers)
@@ -111,10 +112,11 @@ class Proxy:
             await proxied.upload.read(request)
             service, replicas, prefix = await self._route(proxied, access)
             if route.every_replica and len(service.replicas) > 1:
-                key = headers.lines(access.credentials(request, route, service.config.key))
+                credentials = access.credentials(request, route, service.config.key)
+                lines = shared_headers + headers.lines(credentials)
                 body = proxied.upload.pieces
-                order = broadcast.Order(request.method, proxied.target, shared_headers + key, body)
-                return await broadcast.answer(self._session, service.replicas, order)
+                sent = broadcast.PoolRequest(request.method, proxied.target, lines, body)
+                return await broadcast.answer(self._session, service.replicas, sent)
             return await self._forward(proxied, access, service, replicas, prefix, shared_headers)
         finally:
             proxied.upload.release()
@@ -137,8 +139,9 @@ class Proxy:
             services = {service.name: service} if name else self.fleet.services
             candidates = [replica for each in services.values() for replica in each.replicas]
             subrequest = Subrequest(self._session, access, request)
-            if home := await self.responses.locate(response, candidates, subrequest):
-                service, replicas = services[home.model], [home]
+            if holder := await self.responses.locate(response, candidates, subrequest):
+                service = services[holder.model]
+                replicas = [holder]
         proxied.model = service.name
         proxied.hints = _hints(request, service, routing)
         if service.is_tail:
@@ -154,7 +157,7 @@ class Proxy:
         replicas: list[Replica],
         prefix: bytes,
         shared_headers: bytes,
-    ) -> Written:
+    ) -> RelayedResponse:
         request = proxied.request
         generates = proxied.route.kind is Kind.GENERATION and request.method in ("POST", "PUT")
         drafts = generates and _is_chosen(request, service)
@@ -187,7 +190,7 @@ class Proxy:
                 f"{TAG_HEADER}: {tag}\r\n".encode() if tag else b"",
             )
             if await self._send(proxied, replica, head):
-                return Written(proxied.keep_alive and proxied.outcome is Outcome.WHOLE)
+                return RelayedResponse(proxied.keep_alive and proxied.outcome is Outcome.WHOLE)
             replicas = [other for other in replicas if other is not replica]
         message = f"no engine of the model {service.name!r} can be reached"
         raise GatewayError(503, "engine_unavailable", message)
@@ -252,7 +255,7 @@ class Proxy:
 
 
 def _shed(proxied: ProxiedRequest, lack: str) -> web.Response:
-    """Closes the connection too, which gives its descriptor back."""
+    """A 503 for lack of resources. It closes the connection, which gives its descriptor back."""
     error = GatewayError(503, "gateway_overloaded", f"the gateway is overloaded: {lack}")
     proxied.status = error.status
     response = error.response(proxied.path)
@@ -285,7 +288,7 @@ def _is_chosen(request: web.BaseRequest, service: Service) -> bool:
 
 
 def _fields(proxied: ProxiedRequest) -> dict[str, object]:
-    """Without the query and the body, which may hold a prompt or a key."""
+    """A log line's fields: not the query or the body, which may hold a prompt or a key."""
     request = proxied.request
     fields = {
         "method": request.method,

@@ -33,7 +33,7 @@ class Latencies(NamedTuple):
     request: Histogram
 
 
-class Level:
+class DeferredGauge:
     """A gauge that changes with every request. A write takes microseconds, so writes are put
     off, and other workers see it up to `LAG_SECONDS` late."""
 
@@ -68,9 +68,9 @@ class Metrics:
             labels = ("model", "arm")
             return Histogram(f"spectre_{name}", text, labels, registry=registry, buckets=buckets)
 
-        def total(name: str, text: str) -> Level:
+        def total(name: str, text: str) -> DeferredGauge:
             name = f"spectre_{name}"
-            return Level(Gauge(name, text, registry=registry, multiprocess_mode="livesum"))
+            return DeferredGauge(Gauge(name, text, registry=registry, multiprocess_mode="livesum"))
 
         def least(name: str, text: str, *labels: str) -> Gauge:
             name = f"spectre_{name}"

@@ -32,7 +32,7 @@ class Relay:
         self._upstream = upstream
         self._done: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
         self._pending = b""
-        self._heard = False
+        self._received_any = False
         self._body: Body | None = None
         self._reframe: Callable[[bytes], bytes] | None = None  # None: as the engine framed it
         self._reusable = False
@@ -63,7 +63,7 @@ class Relay:
             self._send_piece()
 
     def _send_piece(self) -> None:
-        """One in each turn of the loop: TLS would encrypt all that it is given at once."""
+        """Send one piece a turn of the loop: TLS would encrypt all that it is given at once."""
         self._sending = False
         transport = self._upstream.transport
         if self._unsent and not self._engine_full and not transport.is_closing():
@@ -76,7 +76,8 @@ class Relay:
             asyncio.get_running_loop().call_soon(self._send_piece)
 
     def engine_sent(self, data: bytes) -> None:
-        head, size = b"", len(data)
+        head = b""
+        size = len(data)
         try:
             if (body := self._body) is None:
                 if (begun := self._begin(data)) is None:
@@ -114,7 +115,7 @@ class Relay:
         return True
 
     def _begin(self, data: bytes) -> tuple[bytes, Body, bytes] | None:
-        self._heard = True
+        self._received_any = True
         self._pending += data
         while split := split_head(self._pending):
             head, self._pending = split
@@ -125,7 +126,8 @@ class Relay:
 
     def _answer(self, head: Head) -> tuple[bytes, Body]:
         """The client's head, and the reader of the body that follows."""
-        proxied, request = self._proxied, self._proxied.request
+        proxied = self._proxied
+        request = proxied.request
         kept = headers.returned(head.headers, head.options, self._replica.bases)
         self._reusable = head.keep_alive
         body: Body
@@ -133,7 +135,9 @@ class Relay:
             if not headers.wants_websocket(request):
                 raise WireError("it switches protocols unasked")
             kept += [(b"Connection", b"Upgrade"), (b"Upgrade", b"websocket")]
-            body, self._tunnel, proxied.keep_alive = Body(), True, False
+            body = Body()
+            self._tunnel = True
+            proxied.keep_alive = False
             self._client.set_parser(self)  # type: ignore[arg-type]
         elif request.method == "HEAD" or head.status in (204, 304):
             body = SizedBody(0)
@@ -145,7 +149,8 @@ class Relay:
                 kept.append((b"Transfer-Encoding", b"chunked"))
                 self._reframe = None if head.chunked else _chunk
             else:
-                self._reframe, self._delimited, proxied.keep_alive = bytes, False, False
+                self._reframe = bytes
+                self._delimited = proxied.keep_alive = False
         if head.status != 101 and headers.wants_websocket(request):
             proxied.keep_alive = False
         proxied.on_head(head)
@@ -159,7 +164,7 @@ class Relay:
         self._reusable = False
         if self._body is None:
             # The race with an engine that closes an idle connection as we reuse it.
-            stale = self._upstream.idle_since and not self._heard
+            stale = self._upstream.idle_since and not self._received_any
             unread = unread or bool(self._unsent)
             harmless = unread or self._proxied.request.method in ("GET", "HEAD", "OPTIONS")
             self._finish(Outcome.UNSENT if stale and harmless else Outcome.UNANSWERED)
@@ -208,10 +213,10 @@ class Relay:
             self.client_congested(False)
         upstream.receiver = self._client.sender = None
         self._proxied.outcome = outcome
-        spotless = self._reusable and self._body is not None and not self._body.excess
+        reusable = self._reusable and self._body is not None and not self._body.excess
         sent = not self._unsent and not upstream.transport.get_write_buffer_size()
         self._unsent = None
-        if outcome is Outcome.WHOLE and spotless and sent:
+        if outcome is Outcome.WHOLE and reusable and sent:
             self._replica.pool.release(upstream)
         else:
             upstream.transport.abort()  # which is how the engine learns of a disconnect

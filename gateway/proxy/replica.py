@@ -99,7 +99,9 @@ class Replica:
         self._ejected = asyncio.Event()
 
     def eject(self, problem: str) -> None:
-        was_healthy, self.healthy, self.problem = self.healthy, False, problem
+        was_healthy = self.healthy
+        self.healthy = False
+        self.problem = problem
         if was_healthy or not self._checked:
             self._checked = True
             logger.warning("replica is down: %s", problem, extra=self._fields())
@@ -133,7 +135,8 @@ class Replica:
             return failures + 1
         if not self.healthy:
             self.served_names = await self._names(session)
-            self.healthy, self.problem, self._checked = True, None, True
+            self.healthy = self._checked = True
+            self.problem = None
             logger.info("replica is up", extra=self._fields())
             self._changed(self, False)
         return 0

@@ -15,7 +15,7 @@ _FIRST_ID = re.compile(rb'"id": ?"(%b)"' % _ID.encode())
 
 class ResponseLocator:
     def __init__(self) -> None:
-        self._homes: OrderedDict[str, Replica] = OrderedDict()
+        self._replica_of: OrderedDict[str, Replica] = OrderedDict()
 
     def remember(self, opening: bytes, replica: Replica) -> bool:
         """Takes the start of an answer, streamed or not. False until its id has come."""
@@ -27,8 +27,8 @@ class ResponseLocator:
         self, response: str, replicas: Sequence[Replica], subrequest: Subrequest
     ) -> Replica | None:
         """Asks the replicas about an id that another worker or gateway saw, or that is old."""
-        if (home := self._homes.get(response)) and home in replicas:
-            return home
+        if (replica := self._replica_of.get(response)) and replica in replicas:
+            return replica
         if len(replicas) < 2 or not re.fullmatch(_ID, response, re.ASCII):
             return None
 
@@ -36,18 +36,18 @@ class ResponseLocator:
             reply = await subrequest.get(replica, f"/v1/responses/{response}")
             return replica if reply.status == 200 else None
 
-        questions = [asyncio.create_task(holder(r)) for r in replicas if r.healthy]
+        probes = [asyncio.create_task(holder(r)) for r in replicas if r.healthy]
         try:
-            for question in asyncio.as_completed(questions):
-                if home := await question:
-                    self._store(response, home)
-                    return home
+            for probe in asyncio.as_completed(probes):
+                if replica := await probe:
+                    self._store(response, replica)
+                    return replica
         finally:
-            for task in questions:
+            for task in probes:
                 task.cancel()
         return None
 
     def _store(self, response: str, replica: Replica) -> None:
-        self._homes[response] = replica
-        if len(self._homes) > _MAX_REMEMBERED:
-            self._homes.popitem(last=False)
+        self._replica_of[response] = replica
+        if len(self._replica_of) > _MAX_REMEMBERED:
+            self._replica_of.popitem(last=False)

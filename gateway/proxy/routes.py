@@ -105,7 +105,8 @@ def classify(path: str, method: str = "GET", query: str = "") -> Route:
         raise GatewayError(403, "route_closed", f"{PATH} is not open to clients")
     if ".." in segments:
         raise GatewayError(400, "invalid_path", "the path may not hold a `..` segment")
-    plain, writes = unquote(path), method not in _READS
+    plain = unquote(path)
+    writes = method not in _READS
     if route := _INFERENCE.get(plain) or _with_subject(plain, method):
         return route
     query = _decoded(query) if "models" in segments else ""

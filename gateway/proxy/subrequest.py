@@ -1,4 +1,4 @@
-"""A question that the gateway puts to an engine for a client, with that client's rights."""
+"""A GET that the gateway sends to an engine for a client, with that client's rights."""
 
 import asyncio
 from typing import NamedTuple

@@ -91,7 +91,7 @@ class LinkMeter:
         recent["late"] += tally.late
 
     def report(self, sequences: int, mode: str | None) -> None:
-        """The gauges sum over a model's replicas, so each link adds only its change."""
+        """Set the link's gauges. They sum over a model's replicas, so it adds only its change."""
         before, old_mode = self._reported
         self._reported = sequences, mode
         if sequences != before:

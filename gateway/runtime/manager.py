@@ -23,14 +23,14 @@ from spectre.gateway.runtime.target_replica import Target, TargetReplica
 from spectre.gateway.speculation.lending.scheduler import LendingLimits
 from spectre.gateway.tasks import spawn
 
-__all__ = ["Shadowed", "SpeculationManager", "Tail", "Target"]
+__all__ = ["ShadowTarget", "SpeculationManager", "Tail", "Target"]
 
 KEEP_ALIVE_SECONDS = 3  # under SGLang's 5, so that the engine never closes a connection first
 MAX_PREDICTED = 16 << 20  # characters in all open requests' predictions; further ones are unused
 
 
 @dataclass(frozen=True)
-class Shadowed(Target):
+class ShadowTarget(Target):
     """A replica in shadow mode. Its tails are watched and lent, but it gets no link and no tags."""
 
     engine: EngineKind = "auto"
@@ -39,7 +39,7 @@ class Shadowed(Target):
 class SpeculationManager:
     def __init__(self, registry: CollectorRegistry | None) -> None:
         self.tail_queues: dict[str, TailQueue] = {}  # by the tail's URL, whatever names it has
-        self.tail_changed: Callable[[str], None] = lambda url: None  # for other borrowers
+        self.tail_changed: Callable[[str], None] = lambda url: None  # for shadow mode
         self.metrics = DraftMetrics(registry)
         # No limit on connections: the controller has at most one call in flight for each sequence.
         connector = aiohttp.TCPConnector(
@@ -50,7 +50,7 @@ class SpeculationManager:
         )
         self.target_replicas: dict[tuple[str, str], TargetReplica] = {}  # by model and URL
         self._speculating: Collection[str] = ()
-        self._watches: dict[object, TailReplica] = {}
+        self._tail_replicas: dict[object, TailReplica] = {}
         self._compressors: dict[str, Compressor] = {}
         self._prompts = PromptStore()
         self._closing: set[asyncio.Task[None]] = set()
@@ -74,7 +74,7 @@ class SpeculationManager:
                 self._await_at_close(spawn(self._compressors.pop(model).close(), "compression"))
         for model in compression.keys() - self._compressors.keys():
             self._compressors[model] = Compressor(compression[model])
-        wanted = {key: each for key, each in wanted.items() if not isinstance(each, Shadowed)}
+        wanted = {key: each for key, each in wanted.items() if not isinstance(each, ShadowTarget)}
         for key, replica in list(self.target_replicas.items()):
             if key not in wanted or wanted[key].endpoint != replica.target.endpoint:
                 self._stop(self.target_replicas.pop(key).task)
@@ -85,13 +85,13 @@ class SpeculationManager:
                 self.target_replicas[key] = TargetReplica(
                     target, compressor, self.session, self.metrics, self._prompts, changed
                 )
-            self.target_replicas[key].configure(target, self.watches(target), compressor)
+            self.target_replicas[key].configure(target, self.tail_replicas(target), compressor)
         self._speculating = speculating
         for model in speculating:
             self._report_drafting(model)
 
-    def watches(self, target: Target) -> list[TailReplica]:
-        return [self._watches[tail.identity] for tail in target.tails]
+    def tail_replicas(self, target: Target) -> list[TailReplica]:
+        return [self._tail_replicas[tail.identity] for tail in target.tails]
 
     def compressor(self, model: str) -> Compressor:
         return self._compressors[model]
@@ -138,8 +138,8 @@ class SpeculationManager:
 
     def _configure_tails(self, tails: list[Tail]) -> None:
         wanted = {tail.identity: tail for tail in tails}
-        for identity in self._watches.keys() - wanted.keys():
-            self._stop(self._watches.pop(identity).task)
+        for identity in self._tail_replicas.keys() - wanted.keys():
+            self._stop(self._tail_replicas.pop(identity).task)
         for url in self.tail_queues.keys() - {tail.endpoint.url for tail in tails}:
             self._stop(self.tail_queues.pop(url).task)
         terms: dict[str, list[LendingLimits]] = {}
@@ -148,10 +148,10 @@ class SpeculationManager:
             changed = partial(self._tail_changed, url)
             if url not in self.tail_queues:
                 self.tail_queues[url] = TailQueue(tail.name, self.metrics, changed)
-            if identity not in self._watches:
+            if identity not in self._tail_replicas:
                 tail_queue = self.tail_queues[url]
-                self._watches[identity] = TailReplica(tail, tail_queue, self.session, changed)
-            self._watches[identity].tail = tail
+                self._tail_replicas[identity] = TailReplica(tail, tail_queue, self.session, changed)
+            self._tail_replicas[identity].tail = tail
             terms.setdefault(url, []).append(tail.terms)
         for url, each in terms.items():  # an engine under two names gets the stricter of each
             strictest = min(t.max_slowdown for t in each), min(t.draft_steps for t in each)

@@ -64,11 +64,13 @@ class TargetReplica:
         self._drafting_changed = drafting_changed
         self.requests = TaggedRequests()
         self.drafting = False  # a tail can draft for it, or lookup where it has none
-        self._compressor, self._session, self._prompts = compressor, session, prompts
+        self._compressor = compressor
+        self._session = session
+        self._prompts = prompts
         self._planner = Planner(target.settings)  # outlives links and reloads
         self._metrics = metrics
         self.meter = LinkMeter(target.model, metrics, self._planner.step, self._mode)
-        self._watches: list[TailReplica] = []
+        self._drafters: list[TailReplica] = []
         self._link_session: LinkSession | None = None
         self._fingerprint: str | None = None
         self._vocabulary: VocabularyLoader | None = None
@@ -80,29 +82,32 @@ class TargetReplica:
             metrics.mode.labels(target.model, mode)
         self.task = tasks.keep_running(self._run, "link")
 
-    def configure(self, target: Target, watches: list[TailReplica], compressor: Compressor) -> None:
+    def configure(
+        self, target: Target, drafters: list[TailReplica], compressor: Compressor
+    ) -> None:
         before, self.target = self.target, target
-        self._watches, self._compressor = watches, compressor
-        self._untranslatable &= set(watches)
+        self._drafters = drafters
+        self._compressor = compressor
+        self._untranslatable &= set(drafters)
         self._planner.configure(target.settings, {tail.endpoint.url for tail in target.tails})
         if self._link_session and target.tokenizer != before.tokenizer:
-            self._watch_vocabulary()
+            self._load_vocabulary()
         self.refresh()
 
     def refresh(self) -> None:
-        """After any change in the config, the link or a tail."""
+        """Pair the link with the tails that can draft for it, after any change in either."""
         if self._link_session is None:
             return
         specs = []
-        for watch in self._watches:
-            spec = self._pair(watch)
+        for drafter in self._drafters:
+            spec = self._pair(drafter)
             if isinstance(spec, PairSpec):
                 specs.append(spec)
-                self._untranslatable.discard(watch)
-            elif watch.engine and watch.tail.lend != "off" and not spec.endswith(LOADING):
-                if watch not in self._untranslatable:
-                    self._warn(f"drafter {watch.tail.name}: {spec}")
-                self._untranslatable.add(watch)
+                self._untranslatable.discard(drafter)
+            elif drafter.engine and drafter.tail.lend != "off" and not spec.endswith(LOADING):
+                if drafter not in self._untranslatable:
+                    self._warn(f"drafter {drafter.tail.name}: {spec}")
+                self._untranslatable.add(drafter)
         self._link_session.use([] if self.target.paused else specs)
         self._set_drafting(bool(specs) or self._lookup_alone())
 
@@ -116,10 +121,11 @@ class TargetReplica:
 
     def _lookup_alone(self) -> bool:
         settings = self.target.settings
-        return not self._watches and settings.lookup and settings.mode == "auto"
+        return not self._drafters and settings.lookup and settings.mode == "auto"
 
     def status(self) -> dict[str, object]:
-        planner, problem = self._planner, self._problem()
+        planner = self._planner
+        problem = self._problem()
         return {
             "linked": self._link_session is not None,
             "drafting": problem is None,
@@ -127,7 +133,7 @@ class TargetReplica:
             "mode": planner.plan.mode if problem is None else "off",
             "sequences": self._link_session.sequences if self._link_session else 0,
             "without_drafts": self._without_drafts(),
-            "drafters": [self._describe(watch) for watch in self._watches],
+            "drafters": [self._describe(drafter) for drafter in self._drafters],
             "estimates": {
                 "acceptance": round(planner.usual_acceptance, 3),
                 "draft_length": planner.plan.length,
@@ -140,29 +146,30 @@ class TargetReplica:
         waiting = Counter[Reason]({"not_announced": len(self.requests.unannounced)})
         return dict(self._link_session.without_drafts() + waiting)
 
-    def _describe(self, watch: TailReplica) -> dict[str, object]:
-        spec, facts = self._pair(watch), watch.engine and watch.engine.facts
+    def _describe(self, drafter: TailReplica) -> dict[str, object]:
+        spec = self._pair(drafter)
+        facts = drafter.engine.facts if drafter.engine else None
         return {
-            "name": watch.tail.name,
-            "url": watch.tail.endpoint.url,
+            "name": drafter.tail.name,
+            "url": drafter.tail.endpoint.url,
             "problem": spec if isinstance(spec, str) else None,
-            "engine": facts and facts.kind,
+            "engine": facts.kind if facts else None,
             "plugin": bool(facts and facts.plugin),
             "path": spec.path if isinstance(spec, PairSpec) else None,
             "path_reason": path_reason(spec) if isinstance(spec, PairSpec) else None,
             "hazards": list(facts.hazards) if facts else [],
-            "lend": watch.tail.lend,
-            "max_slowdown": watch.tail.terms.max_slowdown,
-            **watch.tail_queue.status(),
-            "profile": self._profile(watch),
+            "lend": drafter.tail.lend,
+            "max_slowdown": drafter.tail.terms.max_slowdown,
+            **drafter.tail_queue.status(),
+            "profile": self._profile(drafter),
         }
 
-    def _profile(self, watch: TailReplica) -> object:
-        if (profile := self._planner.profile(watch.tail.endpoint.url)) is None:
+    def _profile(self, drafter: TailReplica) -> object:
+        if (profile := self._planner.profile(drafter.tail.endpoint.url)) is None:
             return None
-        slots = watch.engine and watch.engine.facts.slots
-        seats = watch.tail_queue.scheduler.room(self._link_session)[0] if slots else None
-        names = {"target": self.target.model, "tail": watch.tail.name}
+        slots = drafter.engine and drafter.engine.facts.slots
+        seats = drafter.tail_queue.scheduler.room(self._link_session)[0] if slots else None
+        names = {"target": self.target.model, "tail": drafter.tail.name}
         profile = msgspec.structs.replace(profile, seats=seats, **names)
         return msgspec.to_builtins(profile, str_keys=True)
 
@@ -188,7 +195,8 @@ class TargetReplica:
         model = self.target.model
         async with connect(self._session, self.target.endpoint, self.gateway_id) as link:
             logger.info("linked to %s at %s", model, self.target.endpoint.url)
-            self._fingerprint, self._link_error = link.hello.fingerprint, None
+            self._fingerprint = link.hello.fingerprint
+            self._link_error = None
             self.meter.begin_link()
             self._link_session = LinkSession(
                 self.meter,
@@ -201,7 +209,7 @@ class TargetReplica:
             )
             self._metrics.links.labels(model).inc()
             try:
-                self._watch_vocabulary()
+                self._load_vocabulary()
                 self.refresh()
                 await self._link_session.run()
             finally:
@@ -211,8 +219,8 @@ class TargetReplica:
                 if self._vocabulary:
                     self._vocabulary.task.cancel()
 
-    def _watch_vocabulary(self) -> None:
-        """For each link anew: the engine may have come back with another model."""
+    def _load_vocabulary(self) -> None:
+        """Load it for each link anew: the engine may have come back with another model."""
 
         async def load() -> Vocabulary:
             engine = await probe(self._session, self.target.endpoint, "sglang", self.target.model)
@@ -225,31 +233,32 @@ class TargetReplica:
     def _own_vocabulary(self) -> Vocabulary | None:
         return self._vocabulary.vocabulary if self._vocabulary else None
 
-    def _pair(self, watch: TailReplica) -> PairSpec | str:
+    def _pair(self, drafter: TailReplica) -> PairSpec | str:
         """How this tail drafts for the target, or why it does not."""
-        engine, ours = watch.engine, self._vocabulary
-        if watch.tail.lend == "off":
+        engine = drafter.engine
+        ours = self._vocabulary
+        if drafter.tail.lend == "off":
             return "lend is off"
         if engine is None:
-            return watch.problem or ""
+            return drafter.problem or ""
         fingerprint = engine.facts.fingerprint
         if ours is None or fingerprint == self._fingerprint:
-            return sharing(watch, engine, self._compressor, self._own_vocabulary())
+            return sharing(drafter, engine, self._compressor, self._own_vocabulary())
         if ours.vocabulary is None:
             return f"translating for it needs the target's vocabulary: {ours.problem}"
-        return translating(watch, engine, self._compressor, ours.vocabulary)
+        return translating(drafter, engine, self._compressor, ours.vocabulary)
 
     def _problem(self) -> str | None:
         if self.target.paused:
             return "speculate is 0"
         if self._link_session is None:
             return str(self._link_error or "the link is not open yet")
-        specs = {watch: self._pair(watch) for watch in self._watches}
+        specs = {drafter: self._pair(drafter) for drafter in self._drafters}
         if any(isinstance(spec, PairSpec) for spec in specs.values()):
             return None
         if not specs:
             return None if self._lookup_alone() else "it has no drafter"
-        return "; ".join(f"drafter {watch.tail.name}: {why}" for watch, why in specs.items())
+        return "; ".join(f"drafter {drafter.tail.name}: {why}" for drafter, why in specs.items())
 
     def _warn(self, problem: str) -> None:
         target = self.target

@@ -18,7 +18,7 @@ from spectre.gateway.proxy.fleet import Service
 from spectre.gateway.proxy.handler import Proxy
 from spectre.gateway.runtime.manager import SpeculationManager
 from spectre.gateway.server.peers import Peers, View, add
-from spectre.gateway.shadow.shadows import Shadows
+from spectre.gateway.shadow.manager import ShadowManager
 
 ROUTE_PREFIX = "/spectre/"
 _METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -38,7 +38,7 @@ class GatewayRoutes:
         applied: AppliedConfig,
         proxy: Proxy,
         manager: SpeculationManager,
-        shadows: Shadows,
+        shadows: ShadowManager,
         peers: Peers | None,
     ) -> None:
         self._applied = applied

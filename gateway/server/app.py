@@ -16,18 +16,18 @@ from spectre.gateway.config.schema import Config, Model
 from spectre.gateway.config.tls import server_context
 from spectre.gateway.engines.base import DRAFT_PRIORITY
 from spectre.gateway.proxy.acceptor import Acceptor
-from spectre.gateway.proxy.client import Client, Written
+from spectre.gateway.proxy.client import Client, RelayedResponse
 from spectre.gateway.proxy.errors import GatewayError
 from spectre.gateway.proxy.fleet import Fleet, Service
 from spectre.gateway.proxy.handler import Proxy
 from spectre.gateway.proxy.headers import wants_websocket
 from spectre.gateway.proxy.hooks import Hooks
 from spectre.gateway.proxy.metrics import Metrics
-from spectre.gateway.runtime.manager import Shadowed, SpeculationManager, Tail, Target
+from spectre.gateway.runtime.manager import ShadowTarget, SpeculationManager, Tail, Target
 from spectre.gateway.server.admin import ROUTE_PREFIX, AppliedConfig, GatewayRoutes
 from spectre.gateway.server.listeners import Listeners
 from spectre.gateway.server.peers import Peers
-from spectre.gateway.shadow.shadows import Shadows
+from spectre.gateway.shadow.manager import ShadowManager
 from spectre.gateway.speculation.messages import Settings
 
 logger = logging.getLogger("spectre.gateway")
@@ -50,7 +50,7 @@ class Gateway:
             cookie_jar=aiohttp.DummyCookieJar(),
         )
         self.manager = SpeculationManager(self.metrics.registry)
-        self.shadows = Shadows(self.manager, self.metrics.registry)
+        self.shadows = ShadowManager(self.manager, self.metrics.registry)
         self.fleet = Fleet(self._session, self.metrics, self._configure_drafting)
         hooks = Hooks(self.manager.begin_attempt, self.shadows.tap, DRAFT_PRIORITY)
         self.proxy = Proxy(config, self.fleet, self._session, self.metrics, hooks)
@@ -128,7 +128,7 @@ class Gateway:
         targets = [target for service in services for target in self._targets(service)]
         speculating = [s.name for s in services if s.config.speculate and not s.config.shadow]
         self.manager.configure(targets, speculating)
-        self.shadows.configure(target for target in targets if isinstance(target, Shadowed))
+        self.shadows.configure(target for target in targets if isinstance(target, ShadowTarget))
 
     def _targets(self, service: Service) -> list[Target]:
         model = service.config
@@ -139,7 +139,7 @@ class Gateway:
             for tail in services[name].replicas
         )
         kind: Callable[..., Target] = (
-            partial(Shadowed, engine=model.engine)
+            partial(ShadowTarget, engine=model.engine)
             if model.shadow
             else partial(Target, paused=model.speculate == 0)
         )
@@ -162,9 +162,10 @@ class Gateway:
         unread = not request.content.is_eof()
         unusable = unread or wants_websocket(request)
         # A relayed answer has told its client already whether the connection stays.
-        crowded = self.proxy.connections.crowded and not isinstance(response, Written)
+        relayed = isinstance(response, RelayedResponse)
+        over_capacity = self.proxy.connections.over_capacity and not relayed
         client = cast(Client, request.protocol)
-        if unusable or crowded or self.proxy.draining:
+        if unusable or over_capacity or self.proxy.draining:
             response.force_close()
         else:
             client.answered()

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from spectre.gateway.shadow.exchange import MAX_CHARACTERS, MAX_TOKENS
+from spectre.gateway.shadow.limits import MAX_CHARACTERS, MAX_TOKENS
 
 MAX_CALLS = 64
 
@@ -14,7 +14,7 @@ class ToolCall:
 
 
 class Answer:
-    """Of the first choice. It keeps the first MAX_CHARACTERS, and counts the rest."""
+    """An answer's first choice. It keeps the first MAX_CHARACTERS, and counts the rest."""
 
     def __init__(self) -> None:
         self.text = self.reasoning = ""
@@ -26,7 +26,7 @@ class Answer:
 
     @property
     def full(self) -> bool:
-        """More of it would not be replayed."""
+        """Whether it has all that would be replayed."""
         return self.characters >= MAX_CHARACTERS or len(self.ids) >= MAX_TOKENS
 
     def timed_share(self, streamed: bool) -> float:

@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Raw, Struct
 
 from spectre.gateway.shadow.answer import Answer
-from spectre.gateway.shadow.exchange import MAX_CHARACTERS, MAX_TOKENS, Ids, Skip
+from spectre.gateway.shadow.limits import MAX_CHARACTERS, MAX_TOKENS, Ids, Skip
 from spectre.gateway.shadow.responses import custom_arguments
 
 _FAILED = ("abort", "error", "failed", "cancelled")
@@ -36,7 +36,7 @@ class _Call(Struct):
     function: _Function | None = None
 
 
-class _Said(Struct):
+class _Message(Struct):
     content: str | list[_Part] | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
@@ -45,8 +45,8 @@ class _Said(Struct):
 
 class _Choice(Struct):
     index: int | None = None
-    message: _Said | None = None
-    delta: _Said | None = None
+    message: _Message | None = None
+    delta: _Message | None = None
     text: str | None = None
     token_ids: Ids | None = None
     finish_reason: str | None = None
@@ -116,7 +116,7 @@ class _Event(Struct):
 _decode = msgspec.json.Decoder(_Event | list[_Event], strict=False).decode
 
 
-class Reader:
+class AnswerReader:
     """Each method raises Skip, or says whether the event held a step's tokens.
 
     Those of a tool call do not count as one, since an engine's parser holds them back.
@@ -165,13 +165,13 @@ class Reader:
             if choice.index:
                 self._several = True
                 continue
-            said = choice.message or choice.delta or _Said(choice.text)
-            answer.add_reasoning(said.reasoning_content or said.reasoning)
-            if isinstance(said.content, list):
-                self._read_blocks(said.content)
+            message = choice.message or choice.delta or _Message(choice.text)
+            answer.add_reasoning(message.reasoning_content or message.reasoning)
+            if isinstance(message.content, list):
+                self._read_blocks(message.content)
             else:
-                answer.add_text(said.content)
-            for place, call in enumerate(said.tool_calls or ()):
+                answer.add_text(message.content)
+            for place, call in enumerate(message.tool_calls or ()):
                 function = call.function or _Function()
                 # In a whole message, some parsers give the index of the tool, not of the call.
                 index = call.index if choice.delta and call.index is not None else place

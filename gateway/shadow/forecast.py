@@ -45,7 +45,7 @@ async def predict(profile: Profile, streams: int) -> float | None:
 
 
 class Forecast:
-    """Of one pair: the last prediction, renewed now and then."""
+    """One candidate's predicted speed-up, renewed now and then."""
 
     def __init__(self, turns: asyncio.Lock | None) -> None:
         """`turns` lets only one simulation run at a time. Without it, none is ever due."""
@@ -53,7 +53,8 @@ class Forecast:
         self.streams = 1  # that it is for
         self.task: asyncio.Task[None] | None = None
         self._turns = turns
-        self._tokens, self._at = 0, time.monotonic()
+        self._tokens = 0
+        self._at = time.monotonic()
 
     def is_due(self, tokens: int) -> bool:
         if not self._turns or tokens < LEAST_TOKENS or (self.task and not self.task.done()):

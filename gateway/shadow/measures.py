@@ -20,8 +20,8 @@ def _load(in_flight: int) -> int:
     return max(1, in_flight >> shift << shift)
 
 
-class TargetPace:
-    """Medians, which leave out the stalls that other requests' prefills cause."""
+class TargetTimes:
+    """A target's step and prefill times: medians, which leave out stalls for others' prefills."""
 
     def __init__(self, stated: Mapping[int, float] | None = None) -> None:
         """`stated`: milliseconds by rows, in place of a measurement."""
@@ -79,19 +79,19 @@ class TargetPace:
             yield f"Past {max(rows)} rows, a step's time keeps its last slope."
 
 
-class Findings:
-    """Of one target with one tail."""
+class ReplayStats:
+    """What the replays of one target's answers on one tail have measured."""
 
     def __init__(self) -> None:
-        self.answers = self.tokens = self.right = self.copied = 0
+        self.answers = self.tokens = self.accepted = self.copied = 0
         self.confidences = False
-        self.seats: int | None = None
+        self.max_sequences: int | None = None
         self._calls: defaultdict[int, deque[tuple[int, float]]]
         self._calls = defaultdict(lambda: deque(maxlen=KEPT))
 
     @property
     def acceptance(self) -> float | None:
-        return self.right / self.tokens if self.tokens else None
+        return self.accepted / self.tokens if self.tokens else None
 
     def timed(self, sequences: int, tokens: int, seconds: float) -> None:
         self._calls[sequences].append((tokens, seconds))
@@ -101,9 +101,9 @@ class Findings:
         enough = [size for size in sizes if len(self._calls[size]) >= LEAST_CALLS] or sizes[:1]
         return {size: _fit(self._calls[size]) for size in enough}
 
-    def profile(self, target: str, tail: str, pace: TargetPace, lookup: bool) -> Profile | None:
+    def profile(self, target: str, tail: str, times: TargetTimes, lookup: bool) -> Profile | None:
         """None until there is enough for one."""
-        step_ms, call_ms = pace.step_ms(), self.call_ms()
+        step_ms, call_ms = times.step_ms(), self.call_ms()
         if not (step_ms and call_ms and self.tokens):
             return None
         calls = "is as quick for any number" if len(call_ms) == 1 else "keeps its last slope"
@@ -112,12 +112,12 @@ class Findings:
             tail=tail,
             step_ms=step_ms,
             call_ms=call_ms,
-            seats=self.seats,
-            acceptance=round(self.right / self.tokens, 4),
+            seats=self.max_sequences,
+            acceptance=round(self.accepted / self.tokens, 4),
             copied=round(self.copied / self.tokens, 4) if lookup else 0.0,
             confidences=self.confidences,
             assumptions=(
-                *pace.assumptions(),
+                *times.assumptions(),
                 f"Past a batch of {max(call_ms)}, a draft call {calls}.",
                 "The target can verify 1 to 8 tokens of a request, and is 1 ms from the gateway.",
             ),

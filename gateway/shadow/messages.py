@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from spectre.gateway.shadow.exchange import Skip
+from spectre.gateway.shadow.limits import Skip
 
 Json = dict[str, Any]
 
@@ -10,7 +10,7 @@ _MEDIA = ("image", "audio", "video", "file", "document")  # in a part's type, or
 
 
 def text_of(content: Any, between: str = "") -> str:
-    """Of a message. Parts that are neither text nor media, such as a refusal, add nothing."""
+    """A message's text. Parts that are neither text nor media, such as a refusal, add nothing."""
     if content is None or isinstance(content, str):
         return content or ""
     if not isinstance(content, list) or not all(isinstance(part, dict) for part in content):

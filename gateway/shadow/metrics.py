@@ -11,5 +11,5 @@ class ShadowMetrics:
         pair = "model", "source"
         self.answers = counter("answers", "Answers that were replayed to their end", *pair)
         self.tokens = counter("tokens", "Tokens of those that the drafter had to guess", *pair)
-        self.right = counter("tokens_right", "Tokens that it guessed right", *pair)
+        self.accepted = counter("tokens_right", "Tokens that it guessed right", *pair)
         self.skipped = counter("skipped", "Sampled answers not replayed", "model", "reason")

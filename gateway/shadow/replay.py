@@ -1,7 +1,7 @@
-"""Walks finished answers with one tail, as a target that waits for each draft would.
+"""Replays finished answers with one tail, as a target that waits for each draft would.
 
-The tail drafts from the answer so far. Its tokens are judged up to the first wrong one, and the
-next draft starts after that. So every token of an answer but the first is judged exactly once.
+The tail drafts from the answer so far. Its tokens are verified up to the first wrong one, and the
+next draft starts after that. So every token of an answer but the first is verified exactly once.
 """
 
 import itertools
@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from spectre.gateway.runtime.dispatch import DraftDispatcher
 from spectre.gateway.runtime.metrics import DraftMetrics
 from spectre.gateway.runtime.pair import DrafterPair, PairSpec
-from spectre.gateway.shadow.measures import Findings, TargetPace
+from spectre.gateway.shadow.measures import ReplayStats, TargetTimes
 from spectre.gateway.shadow.tokens import Sample
 from spectre.gateway.speculation.drafts import DraftRequest, DraftResult
 from spectre.gateway.speculation.messages import Call, CallFailed, Drafted, Event, Settings
@@ -25,155 +25,158 @@ MAX_FAILURES = 3  # of one answer, after which it is given up
 
 
 @dataclass(eq=False, repr=False)
-class Walk:
+class ReplayedAnswer:
     sequence: int
     sample: Sample
     position: int = 1  # the first token comes out of the prefill
-    right: int = 0
-    warm: bool = False  # the tail has read the prompt
+    accepted: int = 0
+    prefilled: bool = False  # on the tail
 
     @property
-    def left(self) -> int:
+    def remaining(self) -> int:
         return len(self.sample.output) - self.position
 
-    def ask(self, count: int) -> DraftRequest:
-        return DraftRequest(
-            self.sequence, tuple(self.sample.output[: self.position]), count, self.position
-        )
+    def request(self, count: int) -> DraftRequest:
+        output = tuple(self.sample.output[: self.position])
+        return DraftRequest(self.sequence, output, count, self.position)
 
-    def judge(self, guess: Sequence[int]) -> None:
-        """An empty guess is a wrong one, as in real drafting."""
-        truth = self.sample.output[self.position : self.position + max(1, len(guess))]
-        right = shared(guess, truth)
-        self.position += min(right + 1, len(truth))
-        self.right += right
+    def verify(self, draft: Sequence[int]) -> None:
+        """An empty draft is a wrong one, as in real drafting."""
+        truth = self.sample.output[self.position : self.position + max(1, len(draft))]
+        accepted = shared(draft, truth)
+        self.position += min(accepted + 1, len(truth))
+        self.accepted += accepted
 
 
 class Replay:
-    """One call at a time, with the least worth that the tail's draft scheduler knows."""
+    """Replays answers on one tail replica: one call at a time, at the lowest priority."""
 
     def __init__(
         self,
         queue: deque[Sample],
-        pace: TargetPace,
+        times: TargetTimes,
         metrics: DraftMetrics,
-        ended: Callable[[Walk | None], None],
+        ended: Callable[[ReplayedAnswer | None], None],
     ) -> None:
         """The replicas of a drafter share a `queue`. `ended` gets None for one given up."""
-        self.findings = Findings()
-        self.walks: deque[Walk] = deque()
-        self._queue, self._pace, self._ended = queue, pace, ended
+        self.stats = ReplayStats()
+        self.answers: deque[ReplayedAnswer] = deque()
+        self._queue = queue
+        self._times = times
+        self._ended = ended
         self._planner = Planner(Settings())  # by its estimates, a pair shortens long prompts
         self._prompts: dict[int, tuple[Sequence[int], str | None]] = {}
         self._dispatcher = DraftDispatcher(self, self._prompts, metrics, self._handle)
         self._pair: DrafterPair | None = None
-        self._call: tuple[Call, list[Walk], bool] | None = None  # and whether its time counts
-        self._numbers, self._turns = itertools.count(1), itertools.count()
+        # The call in flight, its answers, and whether its time counts.
+        self._call: tuple[Call, list[ReplayedAnswer], bool] | None = None
+        self._numbers = itertools.count(1)
+        self._turns = itertools.count()
         self._calls_by_size = Counter[int]()
 
     def use(self, spec: PairSpec | None) -> None:
-        """After any change in the config, the tail or the queue."""
+        """Replay with this pair, or stop. Call it after a change in the config, tail or queue."""
         if self._pair and self._pair.spec != spec:
-            pair, self._pair, self._call = self._pair, None, None
+            pair = self._pair
+            self._pair = self._call = None
             self._dispatcher.close()
             pair.end()
-            for walk in list(self.walks):
-                self._end(walk)
+            for answer in list(self.answers):
+                self._end(answer)
         if spec and not self._pair:
-            self._pair = DrafterPair(spec, self._planner, self, self._pace.prefill_rate)
-        self._go_on()
+            self._pair = DrafterPair(spec, self._planner, self, self._times.prefill_rate)
+        self._call_next()
 
-    def _go_on(self) -> None:
+    def _call_next(self) -> None:
         if (pair := self._pair) is None or self._call:
             return
         self._admit(pair)
-        if not self.walks:
+        if not self.answers:
             return
         tail, tail_queue = pair.watch.tail, pair.watch.tail_queue
-        walks = [walk for walk in self.walks if not walk.warm][:1] or self._batch()
-        self._calls_by_size[len(walks)] += 1
-        length = LENGTHS[self._calls_by_size[len(walks)] % len(LENGTHS)]
-        length = min(length, tail.terms.draft_steps, max(walk.left for walk in walks))
-        asks = tuple(walk.ask(length) for walk in walks)
-        url, warm = tail.endpoint.url, walks[0].warm
-        seconds = self._planner.tail(url).time.predict(len(walks), length)
-        call = Call(next(self._numbers), url, asks, warm, seconds, worth=0.0)
+        answers = [answer for answer in self.answers if not answer.prefilled][:1] or self._batch()
+        self._calls_by_size[len(answers)] += 1
+        length = LENGTHS[self._calls_by_size[len(answers)] % len(LENGTHS)]
+        length = min(length, tail.terms.draft_steps, max(answer.remaining for answer in answers))
+        requests = tuple(answer.request(length) for answer in answers)
+        url, prefilled = tail.endpoint.url, answers[0].prefilled
+        seconds = self._planner.tail(url).time.predict(len(answers), length)
+        call = Call(next(self._numbers), url, requests, prefilled, seconds, worth=0.0)
         # Beside a tail's own users a call is slower, so it counts only for want of any other.
-        self._call = call, walks, warm and not (tail_queue.busy and self.findings.call_ms())
+        self._call = call, answers, prefilled and not (tail_queue.busy and self.stats.call_ms())
         self._dispatcher.call(call, pair)
 
     def _admit(self, pair: DrafterPair) -> None:
         if not self._queue:
             return
-        offer, tail_queue, before = pair.offer(), pair.watch.tail_queue, len(self.walks)
+        offer, tail_queue, before = pair.offer(), pair.watch.tail_queue, len(self.answers)
         alone = not (offer.shared or tail_queue.scheduler.borrowers - {self})
-        seats = 0 if offer.draining else min(offer.max_sequences, MAX_BATCH) if alone else 1
+        max_sequences = 0 if offer.draining else min(offer.max_sequences, MAX_BATCH) if alone else 1
         if slots := pair.spec.engine.facts.slots:
-            self.findings.seats = max(
-                self.findings.seats or 1, min(offer.max_sequences, slots, 1 << 20)
-            )
-        while self._queue and len(self.walks) < seats:
-            samples = (*(walk.sample for walk in self.walks), self._queue[0])
+            lent = min(offer.max_sequences, slots, 1 << 20)
+            self.stats.max_sequences = max(self.stats.max_sequences or 1, lent)
+        while self._queue and len(self.answers) < max_sequences:
+            samples = (*(answer.sample for answer in self.answers), self._queue[0])
             tokens = sum(min(len(s.prompt) + len(s.output), offer.window) for s in samples)
-            if self.walks and tokens > offer.tokens:
+            if self.answers and tokens > offer.tokens:
                 break
             sample, sequence = self._queue.popleft(), next(self._numbers)
             self._prompts[sequence] = sample.prompt, sample.cache_salt
-            self.walks.append(Walk(sequence, sample))
-            for rows, milliseconds in self._pace.step_ms().items():
+            self.answers.append(ReplayedAnswer(sequence, sample))
+            for rows, milliseconds in self._times.step_ms().items():
                 self._planner.step_time.observe(rows, milliseconds / 1000)
-        if len(self.walks) != before:
-            tail_queue.demand(self, len(self.walks))
+        if len(self.answers) != before:
+            tail_queue.demand(self, len(self.answers))
 
-    def _batch(self) -> list[Walk]:
+    def _batch(self) -> list[ReplayedAnswer]:
         """Mostly the largest power of two. The smaller ones take turns, to be timed as well."""
-        doublings, turn = len(self.walks).bit_length() - 1, next(self._turns)
+        doublings, turn = len(self.answers).bit_length() - 1, next(self._turns)
         size = 1 << (turn // 3 % doublings if doublings and not turn % 3 else doublings)
-        self.walks.rotate(size)
-        return list(self.walks)[:size]
+        self.answers.rotate(size)
+        return list(self.answers)[:size]
 
     def _handle(self, event: Event) -> None:
         if not (isinstance(event, Drafted | CallFailed) and self._call):
             return
-        call, walks, timed = self._call
+        call, answers, timed = self._call
         if event.call != call.call:
             return
         if isinstance(event, Drafted):
-            if timed and all(reply.tokens for reply in event.results.values()):
-                timing = len(walks), call.requests[0].count, event.seconds
-                self.findings.timed(*timing)
+            if timed and all(result.tokens for result in event.results.values()):
+                timing = len(answers), call.requests[0].count, event.seconds
+                self.stats.timed(*timing)
                 self._planner.tail(call.tail).time.observe(*timing)
-            for walk in walks:
-                self._take(walk, event.results.get(walk.sequence, DraftResult(())))
-        for walk in walks:
-            if isinstance(event, CallFailed) and event.rejected and len(walks) > 1:
-                walk.warm = False  # so its next call is its own, and shows whose fault it was
-            elif isinstance(event, CallFailed) or not walk.left:
-                self._end(walk)
+            for answer in answers:
+                self._take(answer, event.results.get(answer.sequence, DraftResult(())))
+        for answer in answers:
+            if isinstance(event, CallFailed) and event.rejected and len(answers) > 1:
+                answer.prefilled = False  # so it is called alone, which shows whose fault it was
+            elif isinstance(event, CallFailed) or not answer.remaining:
+                self._end(answer)
         self._call = None
-        self._go_on()
+        self._call_next()
 
-    def _take(self, walk: Walk, reply: DraftResult) -> None:
-        walk.warm = not reply.prefilling and (walk.warm or bool(reply.tokens))
-        if not reply.prefilling:
-            walk.judge(reply.tokens)
-            self.findings.confidences |= bool(reply.confidences)
+    def _take(self, answer: ReplayedAnswer, result: DraftResult) -> None:
+        answer.prefilled = not result.prefilling and (answer.prefilled or bool(result.tokens))
+        if not result.prefilling:
+            answer.verify(result.tokens)
+            self.stats.confidences |= bool(result.confidences)
 
-    def _end(self, walk: Walk) -> None:
-        """Only whole answers count: their starts are harder to guess than their ends."""
-        self.walks.remove(walk)
-        del self._prompts[walk.sequence]
+    def _end(self, answer: ReplayedAnswer) -> None:
+        """Only whole answers count: their starts are harder to predict than their ends."""
+        self.answers.remove(answer)
+        del self._prompts[answer.sequence]
         if pair := self._pair:
-            pair.close(walk.sequence)
-            pair.watch.tail_queue.demand(self, len(self.walks))
-        if not walk.left:
-            findings = self.findings
-            findings.answers += 1
-            findings.tokens += walk.position - 1
-            findings.right += walk.right
-            findings.copied += walk.sample.copied
-            self._ended(walk)
-        elif (failures := walk.sample.failures + 1) < MAX_FAILURES:
-            self._queue.appendleft(replace(walk.sample, failures=failures))
+            pair.close(answer.sequence)
+            pair.watch.tail_queue.demand(self, len(self.answers))
+        if not answer.remaining:
+            stats = self.stats
+            stats.answers += 1
+            stats.tokens += answer.position - 1
+            stats.accepted += answer.accepted
+            stats.copied += answer.sample.copied
+            self._ended(answer)
+        elif (failures := answer.sample.failures + 1) < MAX_FAILURES:
+            self._queue.appendleft(replace(answer.sample, failures=failures))
         else:
             self._ended(None)

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from itertools import groupby
 
-from spectre.gateway.shadow.exchange import Skip
+from spectre.gateway.shadow.limits import Skip
 from spectre.gateway.shadow.messages import (
     Json,
     content_of,

@@ -6,13 +6,13 @@ from dataclasses import dataclass, field
 from time import monotonic
 
 from spectre.gateway.shadow.answer import Answer
-from spectre.gateway.shadow.events import Reader
-from spectre.gateway.shadow.exchange import MAX_BYTES, MAX_TOKENS, Skip
+from spectre.gateway.shadow.events import AnswerReader
+from spectre.gateway.shadow.limits import MAX_BYTES, MAX_TOKENS, Skip
 
 
 @dataclass
 class Timing:
-    """Of one answer."""
+    """When one answer's tokens came."""
 
     # Seconds between two events that had tokens, by the requests in flight.
     gaps: defaultdict[int, list[float]] = field(default_factory=lambda: defaultdict(list))
@@ -26,9 +26,11 @@ class Tap:
     """Shadow mode's `AnswerObserver`. It parses and times the answer, then calls `ended`."""
 
     def __init__(self, route: str, request: bytes, ended: Callable[["Tap"], None]) -> None:
-        self.route, self.request = route, request
-        self._reader = Reader()
-        self.answer, self.timing = self._reader.answer, Timing()
+        self.route = route
+        self.request = request
+        self._reader = AnswerReader()
+        self.answer = self._reader.answer
+        self.timing = Timing()
         self.skip: Skip | None = Skip("failed")  # until an engine begins to answer
         self._ended = ended
         self._start = self._last = monotonic()
@@ -36,14 +38,16 @@ class Tap:
         self._pending = bytearray()
 
     def on_head(self, content_type: bytes) -> None:
-        self.skip, self._streams = None, content_type.startswith(b"text/event-stream")
+        self.skip = None
+        self._streams = content_type.startswith(b"text/event-stream")
 
     def on_content(self, content: bytes, in_flight: int) -> None:
         if self.skip or self.answer.full:
             return
         self._pending += content
         if len(self._pending) > MAX_BYTES:
-            self.skip, self._pending = Skip("too_large"), bytearray()
+            self.skip = Skip("too_large")
+            self._pending = bytearray()
         elif self._streams and b"\n" in content:
             *lines, rest = bytes(self._pending).split(b"\n")
             self._pending = bytearray(rest)

@@ -12,10 +12,10 @@ from msgspec import Raw
 from spectre.gateway.engines.base import DraftRejected, Engine
 from spectre.gateway.engines.endpoint import Endpoint
 from spectre.gateway.engines.http import NotOffered, fetch, read
-from spectre.gateway.shadow.exchange import Skip
-from spectre.gateway.shadow.helper import Helper
+from spectre.gateway.shadow.limits import Skip
 from spectre.gateway.shadow.messages import Json, text_of
-from spectre.gateway.shadow.question import parse_ids
+from spectre.gateway.shadow.parser_process import ParserProcess
+from spectre.gateway.shadow.prompt import parse_ids
 from spectre.gateway.vocabulary.base import Vocabulary
 
 REFUSALS = DraftRejected, NotOffered
@@ -40,14 +40,16 @@ class Template:
         vocabulary: Vocabulary,
         session: aiohttp.ClientSession,
         served: tuple[Engine, Endpoint] | None,
-        helper: Helper,
+        parser: ParserProcess,
     ) -> None:
-        self.vocabulary, self._session, self._served = vocabulary, session, served
-        self._helper = helper
+        self.vocabulary = vocabulary
+        self._session = session
+        self._served = served
+        self._parser = parser
         self._kind = served[0].facts.kind if served else None
 
     async def plain_ids(self, text: str) -> "array[int]":
-        """Of a prompt that is no chat."""
+        """The token ids of a prompt that is no chat."""
         if self._kind == "sglang":
             with contextlib.suppress(*REFUSALS):
                 return await self._tokenize({"prompt": text})
@@ -60,7 +62,7 @@ class Template:
         return array("I", await self.vocabulary.tokenize(await self._render(chat)))
 
     async def text(self, chat: Json) -> str:
-        """Of a short chat."""
+        """The rendered text of a short chat."""
         if self._served and self._kind in ("sglang", "vllm"):
             with contextlib.suppress(*REFUSALS):
                 return (await self._served[0].detokenize([list(await self._tokenize(chat))]))[0]
@@ -69,7 +71,7 @@ class Template:
     async def _tokenize(self, body: object) -> "array[int]":
         assert self._served
         reply = await read(self._session, self._served[1], "/tokenize", body)
-        return await self._helper.parse(parse_ids, bytes(reply))
+        return await self._parser.parse(parse_ids, bytes(reply))
 
     async def _render(self, chat: bytes) -> str:
         if self._served and self._kind == "llama.cpp":

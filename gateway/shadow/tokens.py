@@ -15,10 +15,10 @@ from spectre.gateway.engines.endpoint import Endpoint
 from spectre.gateway.engines.http import ServerFault
 from spectre.gateway.engines.probe import probe
 from spectre.gateway.shadow.answer import Answer
-from spectre.gateway.shadow.exchange import MAX_TOKENS, Skip
-from spectre.gateway.shadow.helper import Helper
-from spectre.gateway.shadow.question import Question
-from spectre.gateway.shadow.spelling import Speller
+from spectre.gateway.shadow.answer_encoder import AnswerEncoder
+from spectre.gateway.shadow.limits import MAX_TOKENS, Skip
+from spectre.gateway.shadow.parser_process import ParserProcess
+from spectre.gateway.shadow.prompt import Prompt
 from spectre.gateway.shadow.template import Template
 from spectre.gateway.speculation.lookup import Lookup
 from spectre.gateway.vocabulary.base import Vocabulary, VocabularyError
@@ -40,7 +40,7 @@ class Sample:
 
 
 @dataclass(frozen=True)
-class Source:
+class TokenizerSource:
     """Where one target's vocabulary and chat template come from."""
 
     model: str
@@ -52,44 +52,47 @@ class Source:
 class TargetTokens:
     def __init__(
         self,
-        source: Source,
+        source: TokenizerSource,
         session: aiohttp.ClientSession,
-        helper: Helper,
+        parser: ParserProcess,
         changed: Callable[[], None],
     ) -> None:
         self.source = source
         self.fingerprint: str | None = None
-        self._session, self._helper, self._changed = session, helper, changed
+        self._session = session
+        self._parser = parser
+        self._changed = changed
         self._engine: tuple[Engine, Endpoint] | None = None
-        self._writers: tuple[Template, Speller] | None = None
-        self._checked, self._tries = 0.0, 0
-        self.watch = VocabularyLoader(self._load, changed)
+        self._encoders: tuple[Template, AnswerEncoder] | None = None
+        self._checked = 0.0
+        self._tries = 0
+        self.loader = VocabularyLoader(self._load, changed)
 
     @property
     def served(self) -> tuple[str | None, str]:
         """Changes when the target comes back with another model."""
         return self.fingerprint, self._engine[0].facts.model if self._engine else ""
 
-    def configure(self, source: Source) -> None:
-        """For a change of replicas."""
+    def configure(self, source: TokenizerSource) -> None:
+        """Follow a change of replicas."""
         self.source = source
         if self._engine and self._engine[1] not in source.endpoints:
             self._reload()
 
-    async def sample(self, question: Question, answer: Answer) -> tuple[Sample, int]:
-        """Also gives the length of all that was kept of the answer. Raises Skip."""
-        prompt, output = await self._persist(question, answer)
-        if len(output) < 2 or not prompt:
+    async def sample(self, prompt: Prompt, answer: Answer) -> tuple[Sample, int]:
+        """The sample, and the tokens in all that was kept of the answer. Raises Skip."""
+        prompt_ids, output = await self._retrying(prompt, answer)
+        if len(output) < 2 or not prompt_ids:
             raise Skip("too_short")
         replayed = array("I", output[:MAX_TOKENS])
-        copied = await _copied(prompt, replayed)
-        return Sample(prompt, replayed, question.cache_salt, copied), len(output)
+        copied = await _copied(prompt_ids, replayed)
+        return Sample(prompt_ids, replayed, prompt.cache_salt, copied), len(output)
 
-    async def _persist(self, question: Question, answer: Answer) -> tuple[Sequence[int], list[int]]:
+    async def _retrying(self, prompt: Prompt, answer: Answer) -> tuple[Sequence[int], list[int]]:
         pauses = iter(RETRY_SECONDS)
         while True:
             try:
-                return await self._tokenize(question, answer)
+                return await self._tokenize(prompt, answer)
             except (DraftRejected, VocabularyError, UnicodeError, TypeError):
                 # `tokenizers` raises TypeError at half of a surrogate pair.
                 raise Skip("untokenized", "the target's tokenizer refuses it") from None
@@ -101,24 +104,23 @@ class TargetTokens:
                     raise Skip("untokenized", f"the target does not tokenize: {error}") from None
             await asyncio.sleep(pause)
 
-    async def _tokenize(
-        self, question: Question, answer: Answer
-    ) -> tuple[Sequence[int], list[int]]:
+    async def _tokenize(self, prompt: Prompt, answer: Answer) -> tuple[Sequence[int], list[int]]:
         await self._recheck()
-        if self._writers is None:
+        if self._encoders is None:
             raise Skip("untokenized")
-        template, speller = self._writers
-        if question.chat:
-            prompt = await template.ids(question.chat)
-            return prompt, answer.ids or await speller.ids(answer, prompt)
-        if isinstance(question.prompt, str):
-            prompt = await template.plain_ids(question.prompt)
+        template, encoder = self._encoders
+        if prompt.chat:
+            ids = await template.ids(prompt.chat)
+            return ids, answer.ids or await encoder.ids(answer, ids)
+        if isinstance(prompt.content, str):
+            ids = await template.plain_ids(prompt.content)
         else:
-            prompt = question.prompt
-        return prompt, answer.ids or await template.vocabulary.encode(_new_text(question, answer))
+            ids = prompt.content
+        return ids, answer.ids or await template.vocabulary.encode(_new_text(prompt, answer))
 
     async def _load(self) -> Vocabulary:
-        source, served = self.source, None
+        source = self.source
+        served = None
         if not source.endpoints:
             vocabulary = await load_files(source.tokenizer or "")
         else:
@@ -129,15 +131,17 @@ class TargetTokens:
             served = engine, endpoint
         known = served[0].facts.fingerprint if served else None
         self.fingerprint = known or fingerprint(await vocabulary.tokenize(FINGERPRINT_TEXT))
-        self._engine, self._checked = served, time.monotonic()
-        template = Template(vocabulary, self._session, served, self._helper)
-        self._writers = template, Speller(template, served[0].facts.settings if served else {})
+        self._engine = served
+        self._checked = time.monotonic()
+        template = Template(vocabulary, self._session, served, self._parser)
+        settings = served[0].facts.settings if served else {}
+        self._encoders = template, AnswerEncoder(template, settings)
         return vocabulary
 
     def _reload(self) -> None:
-        self.watch.task.cancel()
-        self._engine = self._writers = None
-        self.watch = VocabularyLoader(self._load, self._changed)
+        self.loader.task.cancel()
+        self._engine = self._encoders = None
+        self.loader = VocabularyLoader(self._load, self._changed)
 
     async def _recheck(self) -> None:
         if self._engine and time.monotonic() > self._checked + RECHECK_SECONDS:
@@ -148,17 +152,19 @@ class TargetTokens:
             self._checked = time.monotonic()
 
 
-def _new_text(question: Question, answer: Answer) -> str:
-    if not question.echo:
+def _new_text(prompt: Prompt, answer: Answer) -> str:
+    if not prompt.echo:
         return answer.text
-    if not isinstance(question.prompt, str) or not answer.text.startswith(question.prompt):
+    if not isinstance(prompt.content, str) or not answer.text.startswith(prompt.content):
         raise Skip("too_large" if answer.full else "unreadable", "its echo cannot be taken off")
-    return answer.text.removeprefix(question.prompt)
+    return answer.text.removeprefix(prompt.content)
 
 
 async def _copied(prompt: Sequence[int], output: Sequence[int]) -> int:
-    """Each token may cost a search of the whole prompt."""
-    lookup, copied, pause_at = Lookup(prompt, output[:1]), 0, 0.0
+    """How many tokens prompt lookup would get right. Each may cost a search of the prompt."""
+    lookup = Lookup(prompt, output[:1])
+    copied = 0
+    pause_at = 0.0
     for token in output[1:]:
         if time.monotonic() > pause_at:
             await asyncio.sleep(0)

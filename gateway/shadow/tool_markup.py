@@ -12,7 +12,7 @@ from typing import Any
 
 from spectre.gateway.engines.http import ServerFault
 from spectre.gateway.shadow.answer import ToolCall
-from spectre.gateway.shadow.exchange import Skip
+from spectre.gateway.shadow.limits import Skip
 from spectre.gateway.shadow.messages import Json, function, tool_call, tool_result
 from spectre.gateway.shadow.template import Template
 from spectre.gateway.vocabulary.base import shared

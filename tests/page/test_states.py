@@ -10,7 +10,7 @@ from benchmarks.ports import free_port
 from spectre.gateway.page import advice
 from spectre.gateway.runtime.manager import SpeculationManager
 from spectre.gateway.server import app
-from spectre.gateway.shadow import exchange
+from spectre.gateway.shadow import limits
 from spectre.gateway.speculation import reasons
 from tests.page.test_gateway import shown
 from tests.proxy.scripted import until
@@ -66,4 +66,4 @@ async def test_no_librarys_text_is_shown_for_a_server_that_is_down(
 
 def test_every_reason_has_advice():
     assert tuple(advice.WITHOUT_DRAFTS) == get_args(reasons.Reason)
-    assert tuple(advice.SKIPPED) == get_args(exchange.Reason)
+    assert tuple(advice.SKIPPED) == get_args(limits.Reason)

@@ -179,7 +179,7 @@ def test_the_table_of_prefixes_is_bounded(monkeypatch):
     balancer = balance.Balancer()
     for number in range(100):
         balancer.choose(fakes(0, 0), b"%d" % number * 500)
-    assert len(balancer._homes) == 50
+    assert len(balancer._replica_of) == 50
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -8,11 +8,11 @@ import pytest
 
 from spectre.gateway.engines.endpoint import Endpoint
 from spectre.gateway.shadow import tokens
-from spectre.gateway.shadow.exchange import MAX_CHARACTERS, MAX_TOKENS, Skip
-from spectre.gateway.shadow.helper import Helper
-from spectre.gateway.shadow.question import parse_question, read_question
+from spectre.gateway.shadow.limits import MAX_CHARACTERS, MAX_TOKENS, Skip
+from spectre.gateway.shadow.parser_process import ParserProcess
+from spectre.gateway.shadow.prompt import parse_prompt, read_prompt
 from spectre.gateway.shadow.tap import Tap
-from spectre.gateway.shadow.tokens import Source, TargetTokens
+from spectre.gateway.shadow.tokens import TargetTokens, TokenizerSource
 from tests.shadow import wires
 from tests.shadow.servers import event
 from tests.shadow.wires import CHAT, MESSAGES, PATHS, RESPONSES
@@ -54,15 +54,15 @@ def listen(reply, stream):
 async def written(servers):
     """What would be replayed of a reply from a target with these traits."""
     async with aiohttp.ClientSession() as session:
-        helper = Helper()
+        helper = ParserProcess()
 
         async def write(reply, stream=False, **traits):
             target = await servers(**traits)
-            source = Source("big", (Endpoint(target.url, None),))
+            source = TokenizerSource("big", (Endpoint(target.url, None),))
             reader = TargetTokens(source, session, helper, lambda: None)
-            await reader.watch.task
-            question = read_question(CHAT, wires.request(CHAT, "Tide?"))
-            sample, _ = await reader.sample(question, listen(reply, stream).read())
+            await reader.loader.task
+            prompt = read_prompt(CHAT, wires.request(CHAT, "Tide?"))
+            sample, _ = await reader.sample(prompt, listen(reply, stream).read())
             return target.text(sample.output)
 
         yield write
@@ -186,7 +186,7 @@ def test_a_conversation_with_tools_is_the_same_chat_in_every_api():
     responses = wires.request(RESPONSES) | {"input": items, "instructions": "Be brief."}
     responses |= {"tool_choice": "required", "chat_template_kwargs": {"enable_thinking": False}}
     for path, body in ((MESSAGES, anthropic), (RESPONSES, responses)):
-        chat = json.loads(read_question(path, body).chat)
+        chat = json.loads(read_prompt(path, body).chat)
         assert chat["messages"] == expected
         assert chat["tools"][0]["function"]["parameters"] == wires.SCHEMA
         assert chat["tool_choice"] == "required"
@@ -216,7 +216,7 @@ def result_of(*content):
 )
 def test_a_request_that_cannot_be_replayed_names_its_reason(path, body, reason):
     with pytest.raises(Skip) as caught:
-        parse_question(path, json.dumps(body).encode())
+        parse_prompt(path, json.dumps(body).encode())
     assert caught.value.reason == reason
 
 

@@ -15,8 +15,8 @@ from spectre.gateway.config import loader
 from spectre.gateway.config.schema import ConfigError
 from spectre.gateway.server import app
 from spectre.gateway.server.listeners import Listeners
-from spectre.gateway.shadow import forecast, question, shadow, tokens
-from spectre.gateway.shadow.exchange import MAX_BYTES
+from spectre.gateway.shadow import forecast, tokens
+from spectre.gateway.shadow.limits import MAX_BYTES
 from spectre.gateway.speculation.profile import Profile
 from tests.proxy.scripted import until
 from tests.shadow import wires
@@ -114,18 +114,18 @@ async def test_an_agents_tool_call_is_replayed(front, target, tail, path, stream
 
 async def test_a_large_request_is_parsed_in_another_process(front, tail, monkeypatch):
     """Which ends with the gateway, and is replaced if it dies."""
-    monkeypatch.setattr(question, "json", None)
+    monkeypatch.setattr("spectre.gateway.shadow.prompt.json", None)
     shadowed = front.gateway.shadows._shadows["big"]
     await front.ask(padding=[[]] * 100_000)
     await front.replayed(1)
-    shadowed._helper._child.kill()
+    shadowed._parser._child.kill()
     await front.ask(padding=[[]] * 100_000)
     await front.replayed(2)
     assert tail.text(tail.drafts[-1]["input_ids"][0]).startswith(f"user: {SECRET}")
     await front.ask(padding=[[]] * 100_000, image_data="a")
     await front.ask(padding="a" * MAX_BYTES)
     await until(lambda: shadowed.skipped == {"media": 1, "too_large": 1})
-    child = shadowed._helper._child
+    child = shadowed._parser._child
     await front.reload(big={"shadow": 0})
     await until(lambda: child.returncode is not None)
 
@@ -180,7 +180,7 @@ async def test_tools_reach_the_template_and_tenants_keep_their_own_cache(front, 
 
 
 async def test_a_tails_own_user_comes_first_and_the_queue_is_bounded(front, tail, monkeypatch):
-    monkeypatch.setattr(shadow, "MAX_QUEUED", 2)
+    monkeypatch.setattr("spectre.gateway.shadow.model.MAX_QUEUED", 2)
     monkeypatch.setattr("spectre.gateway.speculation.lending.slowdown_budget.MAX_DEBT", 1e9)
     await front.reload(small={"max_slowdown": 0})
     tail.open.clear()
@@ -245,7 +245,7 @@ async def test_a_refused_batch_costs_none_of_its_answers(front, tail):
 
 
 async def test_no_answer_waits_for_a_tail_that_stays_down(front, tail, monkeypatch):
-    monkeypatch.setattr(shadow, "PATIENCE_SECONDS", 0.05)
+    monkeypatch.setattr("spectre.gateway.shadow.model.FAILED_TAIL_SECONDS", 0.05)
     await tail.stop()
     await front.ask()
     await until(lambda: front.gateway.shadows.skipped("big"))

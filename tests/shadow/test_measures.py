@@ -7,8 +7,8 @@ from typing import get_args
 import pytest
 
 from spectre.gateway.shadow import tap as tap_module
-from spectre.gateway.shadow.exchange import MAX_BYTES, Reason
-from spectre.gateway.shadow.measures import Findings, TargetPace
+from spectre.gateway.shadow.limits import MAX_BYTES, Reason
+from spectre.gateway.shadow.measures import ReplayStats, TargetTimes
 from spectre.gateway.shadow.tap import Tap, Timing
 from spectre.gateway.speculation.profile import CallTime
 from tests.shadow.servers import event
@@ -67,7 +67,7 @@ def test_step_times_go_by_the_requests_in_flight_and_leave_out_stalls(monkeypatc
     for in_flight, seconds in steps:
         now[0] += seconds * tokens_an_event
         tap.on_content(delta(content="a"), in_flight)
-    pace = TargetPace()
+    pace = TargetTimes()
     pace.observe(Timing(seconds=60), 10, 20)  # not streamed, so it does not count
     pace.observe(tap.timing, 1000, len(steps) * tokens_an_event)
     assert pace.step_ms() == {1: 20, 4: 30}
@@ -75,12 +75,12 @@ def test_step_times_go_by_the_requests_in_flight_and_leave_out_stalls(monkeypatc
 
 
 def test_call_times_tell_overhead_from_tokens_despite_a_stall():
-    findings = Findings()
+    stats = ReplayStats()
     for tokens in (2, 3, 5) * 3:
-        findings.timed(1, tokens, 0.004 + 0.002 * tokens)
-    findings.timed(1, 5, 3.0)
-    findings.timed(8, 5, 3.0)  # too few
-    assert findings.call_ms() == {1: CallTime(4, 2)}
+        stats.timed(1, tokens, 0.004 + 0.002 * tokens)
+    stats.timed(1, 5, 3.0)
+    stats.timed(8, 5, 3.0)  # too few
+    assert stats.call_ms() == {1: CallTime(4, 2)}
 
 
 def test_the_manual_has_every_reason():

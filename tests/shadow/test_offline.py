@@ -66,7 +66,7 @@ def test_the_shapes_of_a_line(log, record):
     log.write_text(json.dumps(record))
     ((_, entry),) = answer_log.read(log)
     assert entry.answer.text == ANSWER
-    assert entry.question.prompt == "Secret?" or json.loads(entry.question.chat) == CHAT
+    assert entry.prompt.content == "Secret?" or json.loads(entry.prompt.chat) == CHAT
 
 
 @pytest.mark.parametrize("stream", [True, False])
@@ -75,7 +75,7 @@ def test_an_agents_log(log, path, stream):
     reply = wires.reply(path, stream, "Hm", "Look.", [("tide", '{"port": "Tromsø"}')]).decode()
     log.write_text(json.dumps({"request": wires.request(path, "Secret?"), "response": reply}))
     ((_, entry),) = answer_log.read(log)
-    answer, chat = entry.answer, json.loads(entry.question.chat)
+    answer, chat = entry.answer, json.loads(entry.prompt.chat)
     (call,) = answer.calls.values()
     assert (answer.reasoning, answer.text) == ("Hm", "Look.")
     assert (call.name, call.arguments) == ("tide", '{"port": "Tromsø"}')
@@ -86,7 +86,7 @@ def test_a_chat_with_a_key_of_anthropics_keeps_its_tools(log):
     request = wires.request(wires.CHAT, "Secret?") | {"thinking": {"type": "enabled"}}
     log.write_text(json.dumps({"request": request, "response": REPLY}))
     ((_, entry),) = answer_log.read(log)
-    assert json.loads(entry.question.chat)["tools"] == request["tools"]
+    assert json.loads(entry.prompt.chat)["tools"] == request["tools"]
 
 
 @pytest.mark.parametrize(

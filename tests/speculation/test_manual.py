@@ -6,7 +6,7 @@ from typing import get_args
 
 from spectre.gateway.config.schema import Config
 from spectre.gateway.server.app import Gateway
-from spectre.gateway.shadow.exchange import Reason
+from spectre.gateway.shadow.limits import Reason
 from spectre.gateway.speculation import reasons
 
 ROOT = Path(__file__).parents[2]

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from spectre.gateway.shadow.answer import Answer
-from spectre.gateway.shadow.events import Reader
-from spectre.gateway.shadow.exchange import MAX_BYTES, Skip
-from spectre.gateway.shadow.question import Question, read_question
+from spectre.gateway.shadow.events import AnswerReader
+from spectre.gateway.shadow.limits import MAX_BYTES, Skip
+from spectre.gateway.shadow.prompt import Prompt, read_prompt
 from spectre.gateway.tools.terminal import ToolError
 
 MAX_LINE = 4 * MAX_BYTES  # characters
@@ -29,7 +29,7 @@ _SHAPES = (
 @dataclass(frozen=True, repr=False)
 class Entry:
     model: str | None
-    question: Question
+    prompt: Prompt
     answer: Answer
 
 
@@ -102,13 +102,13 @@ def _entry(record: Any) -> Entry:
         response = _body(response)
     model = request.get("model") or record.get("model")
     try:
-        question = read_question(_route(request, "request" in record), request)
+        prompt = read_prompt(_route(request, "request" in record), request)
         answer = _answer(response)
     except RecursionError:
         raise Skip("unreadable", "its JSON is nested too deeply") from None
     if not (answer.characters or answer.ids):
         raise Skip("too_short", "its answer has no text")
-    return Entry(model if isinstance(model, str) else None, question, answer)
+    return Entry(model if isinstance(model, str) else None, prompt, answer)
 
 
 def _route(request: dict[str, Any], is_body: bool) -> str:
@@ -158,7 +158,7 @@ def _conversation(request: dict[str, Any]) -> list[Any]:
 
 
 def _answer(response: Any) -> Answer:
-    reader = Reader()
+    reader = AnswerReader()
     match response:
         case str() if _STREAM.match(response):
             for line in response.encode(errors="replace").splitlines():

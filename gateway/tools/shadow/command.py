@@ -14,8 +14,8 @@ import msgspec
 from spectre.gateway.config import loader, values
 from spectre.gateway.config.schema import Config, ConfigError, Model
 from spectre.gateway.server.command import flag_type, url_flag
-from spectre.gateway.shadow.exchange import Skip
 from spectre.gateway.shadow.forecast import predict
+from spectre.gateway.shadow.limits import Skip
 from spectre.gateway.speculation.profile import Profile
 from spectre.gateway.tools.formatting import format_milliseconds, format_percent, format_table
 from spectre.gateway.tools.shadow import answer_log
@@ -144,7 +144,7 @@ async def _print(results: list[Result]) -> None:
     rows = [["target", "drafter", "answers", "tokens", "acceptance", "lookup", "call ms"]]
     rows[0] += ["ms a token", "predicted"]
     for result in results:
-        found = result.findings
+        found = result.stats
         call = next(iter(found.call_ms().values()), None)
         rows.append(
             [
@@ -197,7 +197,7 @@ def _run(args: argparse.Namespace) -> int:
             note(f"spectre shadow: {result.target} with {result.tail}: {result.problem}")
     if signal:
         return 128 + signal
-    if not any(result.findings.tokens or result.problem for result in results):
+    if not any(result.stats.tokens or result.problem for result in results):
         raise ToolError(f"{args.log} has no answer that can be replayed")
     return int(any(result.problem for result in results))
 

@@ -12,13 +12,13 @@ from spectre.gateway.causes import describe
 from spectre.gateway.config.schema import Config
 from spectre.gateway.proxy.replica import endpoint_of
 from spectre.gateway.proxy.resolve import resolve
-from spectre.gateway.runtime.manager import Shadowed, SpeculationManager, Tail
+from spectre.gateway.runtime.manager import ShadowTarget, SpeculationManager, Tail
 from spectre.gateway.runtime.tail_replica import NOT_PROBED
-from spectre.gateway.shadow.exchange import Skip
-from spectre.gateway.shadow.measures import Findings, TargetPace
+from spectre.gateway.shadow.limits import Skip
+from spectre.gateway.shadow.measures import ReplayStats, TargetTimes
 from spectre.gateway.shadow.metrics import ShadowMetrics
-from spectre.gateway.shadow.shadow import MAX_QUEUED, PATIENCE_SECONDS, Pair, Shadow
-from spectre.gateway.shadow.tokens import Source
+from spectre.gateway.shadow.model import FAILED_TAIL_SECONDS, MAX_QUEUED, Candidate, ShadowedModel
+from spectre.gateway.shadow.tokens import TokenizerSource
 from spectre.gateway.speculation.messages import Settings
 from spectre.gateway.speculation.profile import Profile
 from spectre.gateway.tools.shadow.answer_log import Entry
@@ -32,7 +32,7 @@ POLL_SECONDS = 0.02
 class Result:
     target: str
     tail: str
-    findings: Findings
+    stats: ReplayStats
     profile: Profile | None
     problem: str | None
 
@@ -50,21 +50,23 @@ async def replay(
     endpoints = tuple(endpoint_of(model, url, url.address.host) for url in model.urls)
     tails = tuple([await _tail(config, drafter) for drafter in model.drafters])
     settings = Settings(lookup=model.lookup != "off")
-    target = Shadowed(name, endpoints[0], tails, settings, model.compression)
-    source = Source(name, () if model.tokenizer else endpoints, model.engine, model.tokenizer)
+    target = ShadowTarget(name, endpoints[0], tails, settings, model.compression)
+    source = TokenizerSource(
+        name, () if model.tokenizer else endpoints, model.engine, model.tokenizer
+    )
     logging.getLogger("spectre").addHandler(logging.NullHandler())  # the results name each fault
     manager = SpeculationManager(None)
     manager.configure([target])
-    shadow = Shadow(target, source, manager, ShadowMetrics(None), TargetPace(step_ms))
+    shadow = ShadowedModel(target, source, manager, ShadowMetrics(None), TargetTimes(step_ms))
     manager.tail_changed = lambda _: shadow.refresh()
     try:
         await _feed(shadow, entries, skipped)
     finally:
-        for pair in shadow.pairs.values():
-            findings, problem = pair.replay.findings, shadow.problem(pair)
-            if shadow.skipped["interrupted"] and not findings.answers:
+        for each in shadow.candidates.values():
+            stats, problem = each.replay.stats, shadow.problem(each)
+            if shadow.skipped["interrupted"] and not stats.answers:
                 problem = problem or "it failed or refused the draft calls"
-            report(Result(name, pair.watch.tail.name, findings, shadow.profile(pair), problem))
+            report(Result(name, each.replica.tail.name, stats, shadow.profile(each), problem))
         for reason in shadow.skipped.elements():
             skipped(0, Skip(reason))
         await asyncio.gather(*shadow.close(), return_exceptions=True)
@@ -83,32 +85,36 @@ async def _tail(config: Config, name: str) -> Tail:
 
 
 async def _feed(
-    shadow: Shadow, entries: Sequence[tuple[int, Entry]], skipped: Callable[[int, Skip], None]
+    shadow: ShadowedModel,
+    entries: Sequence[tuple[int, Entry]],
+    skipped: Callable[[int, Skip], None],
 ) -> None:
-    pairs = list(shadow.pairs.values())
+    candidates = list(shadow.candidates.values())
 
-    def is_starting(pair: Pair) -> bool:
-        return (shadow.problem(pair) or "").endswith((LOADING, NOT_PROBED))
+    def is_starting(candidate: Candidate) -> bool:
+        return (shadow.problem(candidate) or "").endswith((LOADING, NOT_PROBED))
 
     async def wait_while(condition: Callable[[], object]) -> None:
         while condition():
-            bar.update(max(pair.replay.findings.answers for pair in pairs) - bar.n)
+            bar.update(max(each.replay.stats.answers for each in candidates) - bar.n)
             await asyncio.sleep(POLL_SECONDS)
 
     async def has_drafter(patience: float) -> bool:
         deadline = time.monotonic() + patience
-        await wait_while(lambda: all(map(shadow.problem, pairs)) and time.monotonic() < deadline)
+        await wait_while(
+            lambda: all(map(shadow.problem, candidates)) and time.monotonic() < deadline
+        )
         shadow.refresh()
         return bool(shadow.backlog)
 
     with tqdm(total=len(entries), unit="answer", disable=None, leave=False) as bar:
-        await wait_while(lambda: any(map(is_starting, pairs)))
+        await wait_while(lambda: any(map(is_starting, candidates)))
         for done, (number, entry) in enumerate(entries):
             await wait_while(lambda: max(shadow.backlog, default=0) >= MAX_QUEUED)
-            if not await has_drafter(PATIENCE_SECONDS if done else 0):
+            if not await has_drafter(FAILED_TAIL_SECONDS if done else 0):
                 return
             try:
-                await shadow.add(entry.question, entry.answer)
+                await shadow.add(entry.prompt, entry.answer)
             except Skip as skip:
                 skipped(number, skip)
         await wait_while(lambda: shadow.pending)

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from spectre.gateway.shadow import anthropic, responses
-from spectre.gateway.shadow.exchange import Ids, Skip
+from spectre.gateway.shadow.limits import Ids, Skip
 from spectre.gateway.shadow.messages import Json, text_of
 
 _AS_CHAT = {"/v1/messages": anthropic.as_chat, "/v1/responses": responses.as_chat}
@@ -22,10 +22,10 @@ _MEDIA = ("image_data", "video_data", "audio_data", "input_embeds")
 
 
 @dataclass(frozen=True, repr=False)
-class Question:
-    """It has few objects however large the request is, so it is quick to pass between processes."""
+class Prompt:
+    """Text, ids or a chat. It has few objects at any size, so it is quick to pickle."""
 
-    prompt: "str | array[int]" = ""  # counts where there is no chat
+    content: "str | array[int]" = ""  # counts where there is no chat
     chat: bytes = b""  # a JSON object: the messages, and the options of the chat template
     cache_salt: str | None = None
     echo: bool = False  # the answer starts with the prompt
@@ -36,22 +36,22 @@ class _Tokens(msgspec.Struct):
 
 
 def parse_ids(reply: bytes) -> "array[int]":
-    """Of /tokenize."""
+    """The token ids in a reply of /tokenize."""
     try:
         return array("I", msgspec.json.decode(reply, type=_Tokens).tokens)
     except (msgspec.DecodeError, UnicodeError, RecursionError):
         raise Skip("untokenized", "the target's /tokenize gave no token ids") from None
 
 
-def parse_question(route: str, body: bytes) -> Question:
+def parse_prompt(route: str, body: bytes) -> Prompt:
     """Raises Skip. Engines use Python's parser too, which takes more than strict JSON."""
     try:
-        return read_question(route, json.loads(body))
+        return read_prompt(route, json.loads(body))
     except (ValueError, RecursionError):
         raise Skip("unreadable", "the request is not JSON") from None
 
 
-def read_question(route: str, body: Any) -> Question:
+def read_prompt(route: str, body: Any) -> Prompt:
     if not isinstance(body, dict):
         raise Skip("unreadable", "the request is not a JSON object")
     if any(body.get(key) for key in _MEDIA):
@@ -66,8 +66,8 @@ def read_question(route: str, body: Any) -> Question:
         except (TypeError, KeyError, AttributeError):
             raise Skip("unreadable", f"the request is no body of {route}") from None
     if body.get("messages") is not None and not body.get("input_ids"):
-        return Question(chat=_chat(body), cache_salt=salt)
-    return Question(_prompt(body), cache_salt=salt, echo=bool(body.get("echo")))
+        return Prompt(chat=_chat(body), cache_salt=salt)
+    return Prompt(_prompt(body), cache_salt=salt, echo=bool(body.get("echo")))
 
 
 def _chat(body: Json) -> bytes:

@@ -1,4 +1,4 @@
-"""All that the gateway knows of shadow mode: a tap for a sampled request, and a status."""
+"""Owns one worker's shadowed models, and keeps them in step with the config."""
 
 import asyncio
 from collections.abc import Callable, Iterable
@@ -6,38 +6,40 @@ from typing import Any
 
 from prometheus_client import CollectorRegistry
 
-from spectre.gateway.runtime.manager import Shadowed, SpeculationManager
-from spectre.gateway.shadow.exchange import MAX_BYTES, Reason
-from spectre.gateway.shadow.measures import TargetPace
+from spectre.gateway.runtime.manager import ShadowTarget, SpeculationManager
+from spectre.gateway.shadow.limits import MAX_BYTES, Reason
+from spectre.gateway.shadow.measures import TargetTimes
 from spectre.gateway.shadow.metrics import ShadowMetrics
-from spectre.gateway.shadow.shadow import Shadow
+from spectre.gateway.shadow.model import ShadowedModel
 from spectre.gateway.shadow.tap import Tap
-from spectre.gateway.shadow.tokens import Source
+from spectre.gateway.shadow.tokens import TokenizerSource
 
 
-class Shadows:
+class ShadowManager:
     def __init__(self, manager: SpeculationManager, registry: CollectorRegistry | None) -> None:
-        self._manager, self._metrics = manager, ShadowMetrics(registry)
-        self._shadows: dict[str, Shadow] = {}
+        self._manager = manager
+        self._metrics = ShadowMetrics(registry)
+        self._shadows: dict[str, ShadowedModel] = {}
         self._simulating = asyncio.Lock()
         self._closing: set[asyncio.Task[None]] = set()
         manager.tail_changed = self._tail_changed
 
-    def configure(self, replicas: Iterable[Shadowed]) -> None:
-        """Right after the speculation manager has been given the same replicas."""
-        wanted: dict[str, list[Shadowed]] = {}
+    def configure(self, replicas: Iterable[ShadowTarget]) -> None:
+        """Call it right after the speculation manager has been given the same replicas."""
+        wanted: dict[str, list[ShadowTarget]] = {}
         for replica in replicas:
             wanted.setdefault(replica.model, []).append(replica)
         before, self._shadows = self._shadows, {}
         for model, group in wanted.items():
-            target, endpoints = group[0], tuple(replica.endpoint for replica in group)
-            source = Source(model, endpoints, target.engine, target.tokenizer)
+            target = group[0]
+            endpoints = tuple(replica.endpoint for replica in group)
+            source = TokenizerSource(model, endpoints, target.engine, target.tokenizer)
             if model in before and _is_same_model(before[model].tokens.source, source):
                 self._shadows[model] = before.pop(model)
                 self._shadows[model].configure(target, source)
             else:
-                self._shadows[model] = Shadow(
-                    target, source, self._manager, self._metrics, TargetPace(), self._simulating
+                self._shadows[model] = ShadowedModel(
+                    target, source, self._manager, self._metrics, TargetTimes(), self._simulating
                 )
         for shadow in before.values():
             for task in shadow.close():
@@ -67,7 +69,7 @@ class Shadows:
                 shadow.refresh()
 
 
-def _is_same_model(old: Source, new: Source) -> bool:
+def _is_same_model(old: TokenizerSource, new: TokenizerSource) -> bool:
     """Replicas may come and go, as long as one stays."""
     stays = {each.url for each in old.endpoints} & {each.url for each in new.endpoints}
     return bool(stays) and (old.engine, old.tokenizer) == (new.engine, new.tokenizer)

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable
 from typing import TypeVar, cast
 
-from spectre.gateway.shadow.exchange import Skip
+from spectre.gateway.shadow.limits import Skip
 
 INLINE_BYTES = 16 << 10  # of any JSON: about a millisecond
 RUN_SECONDS = 60.0
@@ -17,7 +17,7 @@ _LENGTH_BYTES = 4
 T = TypeVar("T")
 
 
-class Helper:
+class ParserProcess:
     """Takes one job at a time. The process starts at the first large one, and after a failure."""
 
     def __init__(self) -> None:

@@ -23,18 +23,19 @@ _BY_PARSER = {
 _PROMPT_END = 16  # tokens, in which a template may have opened the reasoning
 
 
-class Speller:
+class AnswerEncoder:
     def __init__(self, template: Template, settings: Mapping[str, Any]) -> None:
         """`settings` are the engine's, where it gives them."""
-        self._vocabulary, self._parser = template.vocabulary, str(settings.get("reasoning_parser"))
+        self._vocabulary = template.vocabulary
+        self._parser = str(settings.get("reasoning_parser"))
         self._tools = ToolMarkup(template, settings.get("tool_call_parser"))
         self._marks: Marks | None = None
 
     async def ids(self, answer: Answer, prompt: Sequence[int]) -> list[int]:
-        """Of a chat's answer. Where there is doubt, the engine's count of tokens decides."""
+        """A chat answer's token ids. Where there is doubt, the engine's token count decides."""
         best: list[int] = []
         counted = answer.tokens if not answer.full else None
-        for text in dict.fromkeys(await self._spellings(answer, prompt)):
+        for text in dict.fromkeys(await self._possible_texts(answer, prompt)):
             ids = await self._vocabulary.encode(text)
             if not counted or len(ids) in (counted, counted - 1):  # the stop token has no text
                 return ids
@@ -42,16 +43,17 @@ class Speller:
                 best = ids
         return best
 
-    async def _spellings(self, answer: Answer, prompt: Sequence[int]) -> list[str]:
-        """The likeliest first."""
-        marks, calls = await self._find_marks(), list(answer.calls.values())
+    async def _possible_texts(self, answer: Answer, prompt: Sequence[int]) -> list[str]:
+        """What the model may have written, the likeliest first."""
+        marks = await self._find_marks()
+        calls = list(answer.calls.values())
         if marks is _HARMONY:
             return list(_with_arguments(_harmony(answer), calls))[::-1]  # it writes compact JSON
-        said = answer.text
+        reply = answer.text
         if calls:
             written = await self._tools.write(calls)
-            said += written if said and not said[-1].isspace() else written.lstrip()
-        bodies = list(_with_arguments(said, calls))
+            reply += written if reply and not reply[-1].isspace() else written.lstrip()
+        bodies = list(_with_arguments(reply, calls))
         if not answer.reasoning:
             return bodies
         end = b"".join(await self._vocabulary.look_up(prompt[-_PROMPT_END:]))
@@ -72,13 +74,15 @@ class Speller:
         return self._marks
 
 
-def _with_reasoning(marks: Marks, opens: bool, reasoning: str, said: str) -> str:
+def _with_reasoning(marks: Marks, opens: bool, reasoning: str, reply: str) -> str:
     """Some parsers strip the newlines that models write around <think>, and some keep them."""
-    if marks is THINK and said and reasoning == reasoning.strip() and said == said.lstrip():
-        reasoning, said = "\n" * opens + reasoning + "\n", "\n\n" + said
-    elif marks is THINK and reasoning.endswith("\n") and said[:1].strip():
-        said = "\n\n" + said
-    return marks.open.decode() * opens + reasoning + (marks.close.decode() + said if said else "")
+    stripped = reasoning == reasoning.strip() and reply == reply.lstrip()
+    if marks is THINK and reply and stripped:
+        reasoning, reply = "\n" * opens + reasoning + "\n", "\n\n" + reply
+    elif marks is THINK and reasoning.endswith("\n") and reply[:1].strip():
+        reply = "\n\n" + reply
+    rest = marks.close.decode() + reply if reply else ""
+    return marks.open.decode() * opens + reasoning + rest
 
 
 def _harmony(answer: Answer) -> str:

@@ -1,0 +1,292 @@
+"""One shadowed model: its sampled answers, on their way to each of its candidate tails."""
+
+import asyncio
+import logging
+from collections import Counter, deque
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import msgspec
+
+from spectre.gateway import tasks
+from spectre.gateway.runtime.manager import ShadowTarget, SpeculationManager
+from spectre.gateway.runtime.pair import PairSpec, sharing, translating
+from spectre.gateway.runtime.tail_replica import TailReplica
+from spectre.gateway.shadow.answer import Answer
+from spectre.gateway.shadow.forecast import Forecast
+from spectre.gateway.shadow.limits import MAX_BYTES, Reason, Skip
+from spectre.gateway.shadow.measures import ReplayStats, TargetTimes
+from spectre.gateway.shadow.metrics import ShadowMetrics
+from spectre.gateway.shadow.parser_process import ParserProcess
+from spectre.gateway.shadow.prompt import ROUTES, Prompt, parse_prompt
+from spectre.gateway.shadow.replay import Replay, ReplayedAnswer
+from spectre.gateway.shadow.tap import Tap, Timing
+from spectre.gateway.shadow.tokens import Sample, TargetTokens, TokenizerSource
+from spectre.gateway.speculation.profile import Profile
+from spectre.gateway.vocabulary.loader import LOADING
+
+logger = logging.getLogger(__name__)
+
+MAX_TAPS = 32  # answers that are being listened to, or wait to be tokenized
+MAX_QUEUED = 32  # for each drafter
+FAILED_TAIL_SECONDS = 10.0  # for which answers wait for a drafter that has failed
+
+
+@dataclass
+class Candidate:
+    """A tail replica that is tried as the model's drafter."""
+
+    replica: TailReplica
+    replay: Replay
+    forecast: Forecast
+    models: object = None  # what the two engines served while the stats were gathered
+
+
+class ShadowedModel:
+    def __init__(
+        self,
+        target: ShadowTarget,
+        source: TokenizerSource,
+        manager: SpeculationManager,
+        metrics: ShadowMetrics,
+        times: TargetTimes,
+        simulating: asyncio.Lock | None = None,
+    ) -> None:
+        """Without `simulating` it predicts nothing by itself."""
+        self.target = target
+        self.times = times
+        self.candidates: dict[object, Candidate] = {}  # by the tail's identity
+        self.skipped = Counter[Reason]()
+        self._parser = ParserProcess()
+        self.tokens = TargetTokens(source, manager.session, self._parser, self.refresh)
+        self._manager = manager
+        self._metrics = metrics
+        self._simulating = simulating
+        self._queues: dict[str, deque[Sample]] = {}  # by the drafter's name
+        self._usable: set[str] = set()  # drafters with a replica that takes new answers
+        self._giving_up: dict[str, asyncio.TimerHandle] = {}  # on those that have failed
+        self._taps = 0
+        self._finished_taps = asyncio.Queue[Tap]()
+        self._task = tasks.keep_running(self._tokenize, "shadow reader")
+        self._warned: str | None = None
+        self.configure(target, source)
+
+    def configure(self, target: ShadowTarget, source: TokenizerSource) -> None:
+        """Candidates that stay keep what was learned about them."""
+        before, self.candidates = self.candidates, {}
+        self.target = target
+        self.tokens.configure(source)
+        for tail in target.tails:
+            self._queues.setdefault(tail.name, deque())
+        for replica in self._manager.tail_replicas(target):
+            key = replica.tail.identity, target.compression
+            kept = before.pop(key, None)
+            self.candidates[key] = kept or self._new_candidate(key, replica)
+        for candidate in before.values():
+            _stop(candidate)
+        self.refresh()
+        self._queues = {tail.name: self._queues[tail.name] for tail in target.tails}
+
+    def refresh(self) -> None:
+        """Start or stop each replay, after a change in the config, the vocabulary or a tail."""
+        specs = [(each, self._spec(each.replica)) for each in self.candidates.values()]
+        self._usable = {
+            candidate.replica.tail.name
+            for candidate, spec in specs
+            if isinstance(spec, PairSpec) and candidate.replica.tail.lend == "on"
+        }
+        for candidate, spec in specs:  # first, since their answers go back to the queues
+            if not isinstance(spec, PairSpec):
+                self._use(candidate, None)
+        for candidate, spec in sorted(specs, key=lambda each: each[0].replay.stats.answers):
+            if isinstance(spec, PairSpec):
+                self._use(candidate, spec)
+        self._review_queues()
+        problem = self.tokens.loader.problem
+        if problem not in (None, LOADING, self._warned):
+            self._warned = problem
+            logger.warning("cannot shadow %s yet: %s", self.target.model, problem)
+
+    def close(self) -> list[asyncio.Task[None]]:
+        """Stop everything. Returns the tasks that have yet to end."""
+        candidates, self.candidates = list(self.candidates.values()), {}
+        self._queues.clear()
+        self._usable.clear()
+        for timer in self._giving_up.values():
+            timer.cancel()
+        running = [self._task, self.tokens.loader.task, *filter(None, map(_stop, candidates))]
+        for task in running:
+            task.cancel()
+        return [*running, tasks.spawn(self._parser.close(), "shadow helper")]
+
+    @property
+    def pending(self) -> bool:
+        """Whether any answer has yet to be replayed, or given up."""
+        return any(self._queues.values()) or any(p.replay.answers for p in self.candidates.values())
+
+    @property
+    def backlog(self) -> list[int]:
+        """The answers that wait for each usable drafter."""
+        return [len(self._queues[name]) for name in self._usable]
+
+    def tap(self, route: str, request: bytes) -> Tap | None:
+        """A tap for a sampled request, or None if it is skipped. Its `on_end` has to follow."""
+        if route not in ROUTES:
+            self.skip("route")
+        elif len(request) > MAX_BYTES:
+            self.skip("too_large")
+        elif not self._usable:
+            self.skip("no_drafter")
+        elif self._taps >= MAX_TAPS or min(self.backlog) >= MAX_QUEUED:
+            self.skip("backlog")
+        else:
+            self._taps += 1
+            return Tap(route, request, self._finished_taps.put_nowait)
+        return None
+
+    async def add(self, prompt: Prompt, answer: Answer, timing: Timing | None = None) -> None:
+        """Tokenize an answer and queue it for each usable drafter. Raises Skip."""
+        sample, tokens = await self.tokens.sample(prompt, answer)
+        if timing:
+            timed = tokens * answer.timed_share(streamed=timing.first_token is not None)
+            if timing.first_token is None and answer.tokens:
+                timed = answer.tokens
+            self.times.observe(timing, len(sample.prompt), round(timed))
+        queues = [self._queues[name] for name in self._usable]
+        if not (free := [queue for queue in queues if len(queue) < MAX_QUEUED]):
+            raise Skip("backlog" if queues else "no_drafter")
+        for queue in free:
+            queue.append(sample)
+        self.refresh()
+
+    def skip(self, reason: Reason) -> None:
+        self.skipped[reason] += 1
+        self._metrics.skipped.labels(self.target.model, reason).inc()
+
+    def problem(self, candidate: Candidate) -> str | None:
+        spec = self._spec(candidate.replica)
+        if isinstance(spec, str):
+            return spec
+        return "lend is drain" if candidate.replica.tail.lend == "drain" else None
+
+    def profile(self, candidate: Candidate) -> Profile | None:
+        names = self.target.model, candidate.replica.tail.name
+        return candidate.replay.stats.profile(*names, self.times, self.target.settings.lookup)
+
+    def status(self) -> list[dict[str, Any]]:
+        return [self._describe(candidate) for candidate in self.candidates.values()]
+
+    def _describe(self, candidate: Candidate) -> dict[str, Any]:
+        stats = candidate.replay.stats
+        engine = candidate.replica.engine
+        return {
+            "name": candidate.replica.tail.name,
+            "url": candidate.replica.tail.endpoint.url,
+            "problem": self.problem(candidate),
+            "hazards": list(engine.facts.hazards) if engine else [],
+            **candidate.replica.tail_queue.status(),
+            "answers": stats.answers,
+            "tokens": stats.tokens,
+            "acceptance": stats.acceptance and round(stats.acceptance, 3),
+            "predicted_speed_up": candidate.forecast.speed_up,
+            "streams": candidate.forecast.streams,
+            "profile": msgspec.to_builtins(self.profile(candidate), str_keys=True),
+        }
+
+    def _new_candidate(self, key: object, replica: TailReplica) -> Candidate:
+        queue = self._queues[replica.tail.name]
+        replay = Replay(queue, self.times, self._manager.metrics, partial(self._ended, key))
+        return Candidate(replica, replay, Forecast(self._simulating))
+
+    def _use(self, candidate: Candidate, spec: PairSpec | None) -> None:
+        if spec:
+            models = (
+                self.tokens.served,
+                spec.engine.facts.fingerprint,
+                spec.engine.facts.model,
+            )
+            if models != candidate.models:
+                _stop(candidate)
+                candidate.models = models
+                candidate.replay.stats = ReplayStats()
+                candidate.forecast = Forecast(self._simulating)
+        candidate.replay.use(spec)
+
+    def _review_queues(self) -> None:
+        """Answers wait a while for a tail that has failed, and not at all for any other."""
+        lent = {tail.name for tail in self.target.tails if tail.lend == "on"}
+        for name, queue in self._queues.items():
+            if name in self._usable:
+                if timer := self._giving_up.pop(name, None):
+                    timer.cancel()
+            elif name not in lent or self.tokens.loader.vocabulary is None:
+                self._give_up(name)
+            elif queue and name not in self._giving_up:
+                later = asyncio.get_running_loop().call_later
+                self._giving_up[name] = later(FAILED_TAIL_SECONDS, self._give_up, name)
+
+    def _give_up(self, name: str) -> None:
+        if timer := self._giving_up.pop(name, None):
+            timer.cancel()
+        queue = self._queues[name]
+        while queue:
+            self.skip("interrupted" if queue.pop().failures else "no_drafter")
+
+    def _ended(self, key: object, answer: ReplayedAnswer | None) -> None:
+        if answer is None:
+            return self.skip("interrupted")
+        candidate = self.candidates[key]
+        metrics = self._metrics
+        labels = self.target.model, candidate.replica.tail.name
+        tokens = candidate.replay.stats.tokens
+        metrics.answers.labels(*labels).inc()
+        metrics.tokens.labels(*labels).inc(answer.position - 1)
+        metrics.accepted.labels(*labels).inc(answer.accepted)
+        if candidate.forecast.is_due(tokens) and (profile := self.profile(candidate)):
+            candidate.forecast.renew(profile, self.times.streams, tokens)
+
+    def _spec(self, replica: TailReplica) -> PairSpec | str:
+        """How this tail would draft for the target, or why it would not."""
+        engine = replica.engine
+        ours = self.tokens.loader
+        if replica.tail.lend == "off":
+            return "lend is off"
+        if engine is None:
+            return replica.problem or ""
+        if ours.vocabulary is None:
+            return f"replaying needs the target's vocabulary: {ours.problem}"
+        compressor = self._manager.compressor(self.target.model)
+        fingerprint = engine.facts.fingerprint
+        if fingerprint == self.tokens.fingerprint:
+            return sharing(replica, engine, compressor, ours.vocabulary)
+        return translating(replica, engine, compressor, ours.vocabulary)
+
+    async def _tokenize(self) -> None:
+        while True:
+            tap = await self._finished_taps.get()
+            try:
+                await self._read(tap)
+            finally:
+                self._taps -= 1
+                del tap  # its text must not stay until the next one comes
+            await asyncio.sleep(0)
+
+    async def _read(self, tap: Tap) -> None:
+        if tap.skip:
+            return self.skip(tap.skip.reason)
+        try:
+            prompt = await self._parser.parse(partial(parse_prompt, tap.route), tap.request)
+            await self.add(prompt, tap.read(), tap.timing)
+        except Skip as skip:
+            self.skip(skip.reason)
+        except Exception as error:  # its text may quote the prompt
+            logger.error("reading an answer to replay broke: %s", type(error).__name__)
+            self.skip("unreadable")
+
+
+def _stop(candidate: Candidate) -> asyncio.Task[None] | None:
+    candidate.replay.use(None)
+    if task := candidate.forecast.task:
+        task.cancel()
+    return task
