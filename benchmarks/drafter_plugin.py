@@ -21,9 +21,9 @@ from pathlib import Path
 import aiohttp
 
 from spectre.engine_patches.draft_protocol import common_length
+from spectre.gateway.config.endpoint import Endpoint
 from spectre.gateway.engines import sglang, sglang_plugin
 from spectre.gateway.engines.base import Drafter
-from spectre.gateway.engines.endpoint import Endpoint
 from spectre.gateway.engines.http import DRAFT_TIMEOUT, fetch
 from spectre.gateway.speculation.drafts import DraftRequest
 from spectre.gateway.tools.bench.prompts import load as load_prompts

@@ -15,7 +15,7 @@ import psutil
 from benchmarks import results, rig
 from benchmarks.results import milliseconds, number
 from benchmarks.sides import TAILS, Gateway, Servers, Tail
-from spectre.gateway.engines.endpoint import Endpoint
+from spectre.gateway.config.endpoint import Endpoint
 from spectre.gateway.tools import stream
 from spectre.gateway.tools.bench.figures import figures
 from spectre.gateway.tools.bench.prompts import Prompt

@@ -10,7 +10,7 @@ import aiohttp
 import psutil
 
 from benchmarks.ports import free_port
-from spectre.gateway.engines.endpoint import Endpoint
+from spectre.gateway.config.endpoint import Endpoint
 from spectre.gateway.engines.probe import probe
 from spectre.gateway.speculation.drafts import DraftRequest
 from spectre.gateway.tools.demo.gguf import convert

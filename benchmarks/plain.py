@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import aiohttp
 
 from benchmarks import rig
-from spectre.gateway.engines.endpoint import Endpoint
+from spectre.gateway.config.endpoint import Endpoint
 from spectre.gateway.tools import stream
 from spectre.gateway.tools.bench import counters
 from spectre.gateway.tools.bench.prompts import Prompt

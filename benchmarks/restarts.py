@@ -23,7 +23,7 @@ from benchmarks import results, rig
 from benchmarks.plain import PROMPTS, Asker, accepted
 from benchmarks.results import milliseconds, number
 from benchmarks.sides import GATEWAY, TAILS, Gateway, Servers
-from spectre.gateway.engines.endpoint import Endpoint
+from spectre.gateway.config.endpoint import Endpoint
 from spectre.gateway.tools import stream
 from spectre.gateway.tools.bench.figures import divide, percentile
 from spectre.gateway.tools.bench.native_load import NativeUser

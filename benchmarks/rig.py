@@ -21,7 +21,7 @@ from pathlib import Path
 import aiohttp
 import psutil
 
-from spectre.gateway.engines.endpoint import Endpoint
+from spectre.gateway.config.endpoint import Endpoint
 from spectre.gateway.tools import stream
 from spectre.gateway.tools.bench.prompts import Prompt
 from spectre.gateway.tools.demo import command as demo

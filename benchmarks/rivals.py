@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from benchmarks import rig
-from spectre.gateway.engines.endpoint import Endpoint
+from spectre.gateway.config.endpoint import Endpoint
 from spectre.gateway.tools.demo import command as demo
 from spectre.gateway.tools.demo import gguf, llama_cpp, machine, models
 from spectre.gateway.tools.demo.launch import ENGINE_BYTES, GIB, SGLANG

@@ -16,7 +16,7 @@ import psutil
 import yaml
 
 from benchmarks.rig import BODY, SALT, Rig, await_ready
-from spectre.gateway.engines.endpoint import Endpoint
+from spectre.gateway.config.endpoint import Endpoint
 from spectre.gateway.tools import stream
 from spectre.gateway.tools.bench import counters
 from spectre.gateway.tools.bench.prompts import Prompt

@@ -25,7 +25,7 @@ from spectre.gateway.tools.terminal import ToolError
 ROOT = Path(__file__).parents[1]
 SOURCES = {
     "gateway/speculation/history.py": ("tenant", "owner"),
-    "gateway/engines/endpoint.py": ("credentials", "authorization"),
+    "gateway/config/endpoint.py": ("credentials", "authorization"),
 }
 USELESS = [*PYTHON, str(Path(__file__).with_name("useless.py"))]
 COLUMNS = ["Work", "Side", "Tokens/s", "Decode rate (95%)", "Worst group", "Tokens a step"]

@@ -15,9 +15,9 @@ from pathlib import Path
 
 import aiohttp
 
+from spectre.gateway.config.endpoint import Endpoint
 from spectre.gateway.engines import sglang
 from spectre.gateway.engines.base import Drafter
-from spectre.gateway.engines.endpoint import Endpoint
 from spectre.gateway.speculation.drafts import DraftRequest
 from tests.engine.miniature import families, models
 from tests.engine.servers import Engine

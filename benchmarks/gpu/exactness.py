@@ -17,7 +17,7 @@ from benchmarks.gpu import client, host, model, report
 from benchmarks.gpu.client import Answer
 from benchmarks.gpu.servers import Pair, start_pair
 from benchmarks.gpu.tail import Tail
-from spectre.gateway.engines.endpoint import Endpoint
+from spectre.gateway.config.endpoint import Endpoint
 from spectre.gateway.tools.bench import counters
 
 KV_TOKENS = 32_768

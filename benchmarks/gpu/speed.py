@@ -8,7 +8,7 @@ from benchmarks import results
 from benchmarks.gpu import client, host, model, report
 from benchmarks.gpu.servers import Pair, start_pair
 from benchmarks.gpu.tail import Tail
-from spectre.gateway.engines.endpoint import Endpoint
+from spectre.gateway.config.endpoint import Endpoint
 from spectre.gateway.tools.bench import counters
 
 ACCEPTANCE = 0.76

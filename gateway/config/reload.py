@@ -8,7 +8,7 @@ from pathlib import Path
 
 from spectre.gateway.config.loader import load, read_file
 from spectre.gateway.config.schema import Config, ConfigError
-from spectre.gateway.shortage import shortage
+from spectre.gateway.failures.shortage import shortage
 
 POLL_SECONDS = 0.5
 

@@ -10,9 +10,9 @@ from spectre.compression.head_tail import head_and_tail
 from spectre.gateway.drafters.compressor import Compressor
 from spectre.gateway.drafters.prompt_budget import LADDER, SHORT, Pace, allowance
 from spectre.gateway.engines.base import Drafter
+from spectre.gateway.failures.tasks import spawn
 from spectre.gateway.speculation.drafts import DraftRequest, DraftResult
 from spectre.gateway.speculation.lookup import SharedTokens
-from spectre.gateway.tasks import spawn
 from spectre.gateway.vocabulary.base import Vocabulary
 
 __all__ = ["Compressed", "Compressor", "Pace"]

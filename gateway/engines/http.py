@@ -10,9 +10,9 @@ from typing import Annotated, TypeVar
 import aiohttp
 import msgspec
 
-from spectre.gateway.causes import describe
+from spectre.gateway.config.endpoint import Endpoint
 from spectre.gateway.engines.base import DrafterError, DraftRejected
-from spectre.gateway.engines.endpoint import Endpoint
+from spectre.gateway.failures.causes import describe
 
 PROBE_TIMEOUT = aiohttp.ClientTimeout(total=10)
 DRAFT_TIMEOUT = aiohttp.ClientTimeout(total=30, sock_connect=5)  # a first call holds the prefill

@@ -12,6 +12,7 @@ from typing import Any
 import aiohttp
 import msgspec
 
+from spectre.gateway.config.endpoint import Endpoint
 from spectre.gateway.engines.base import (
     Completion,
     Drafter,
@@ -22,7 +23,6 @@ from spectre.gateway.engines.base import (
     Messages,
 )
 from spectre.gateway.engines.common import completion, counted
-from spectre.gateway.engines.endpoint import Endpoint
 from spectre.gateway.engines.http import DRAFT_TIMEOUT, NotOffered, fetch, positive
 from spectre.gateway.engines.openai import DEFAULT_WINDOW
 

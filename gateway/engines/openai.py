@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import aiohttp
 import msgspec
 
+from spectre.gateway.config.endpoint import Endpoint
 from spectre.gateway.engines.base import (
     Completion,
     Drafter,
@@ -17,7 +18,6 @@ from spectre.gateway.engines.base import (
     Messages,
 )
 from spectre.gateway.engines.common import completion, counted, salt
-from spectre.gateway.engines.endpoint import Endpoint
 from spectre.gateway.engines.http import DRAFT_TIMEOUT, NotOffered, fetch, positive
 from spectre.gateway.speculation.drafts import Usage
 

@@ -8,10 +8,10 @@ from collections.abc import Awaitable, Callable
 
 import aiohttp
 
+from spectre.gateway.config.endpoint import Endpoint
 from spectre.gateway.config.schema import EngineKind
 from spectre.gateway.engines import llama_cpp, ollama, openai, sglang, vllm
 from spectre.gateway.engines.base import DrafterError, DraftRejected, Engine
-from spectre.gateway.engines.endpoint import Endpoint
 from spectre.gateway.engines.http import NotOffered
 from spectre.gateway.engines.text_only import TextOnly
 

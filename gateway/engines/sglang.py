@@ -12,6 +12,7 @@ import aiohttp
 import msgspec
 
 from spectre.engine_patches import protocol
+from spectre.gateway.config.endpoint import Endpoint
 from spectre.gateway.engines import sglang_settings
 from spectre.gateway.engines.base import (
     Completion,
@@ -31,7 +32,6 @@ from spectre.gateway.engines.common import (
     known,
     salt,
 )
-from spectre.gateway.engines.endpoint import Endpoint
 from spectre.gateway.engines.http import (
     DRAFT_TIMEOUT,
     LOAD_TIMEOUT,
@@ -48,8 +48,8 @@ from spectre.gateway.engines.ranks import Ranked, Ranks
 from spectre.gateway.engines.sglang_load import VisibleDraftCalls
 from spectre.gateway.engines.sglang_plugin import StreamDrafter, detect
 from spectre.gateway.engines.vocab_size import IMPOSSIBLE_BIAS, find_valid_ids, number_in_refusal
+from spectre.gateway.failures.tasks import spawn
 from spectre.gateway.speculation.drafts import DraftRequest, DraftResult, Usage
-from spectre.gateway.tasks import spawn
 
 MAX_ABORTS = 64  # on their way at once; the others' requests end by themselves, a little later
 _LAST_ID = re.compile(rb"logit_bias [a-z ]+ \[0, (\d{1,9})\]")

@@ -14,13 +14,13 @@ import numpy as np
 
 from spectre.engine_patches import draft_protocol as wire
 from spectre.engine_patches.protocol import MAX_DRAFT_TOKENS, link_key
+from spectre.gateway.config.endpoint import Endpoint
 from spectre.gateway.engines.base import DrafterError, DraftRejected, EngineFacts
 from spectre.gateway.engines.common import believed, counted, known, salt, shared
-from spectre.gateway.engines.endpoint import Endpoint
 from spectre.gateway.engines.http import DRAFT_TIMEOUT, PROBE_TIMEOUT, NotOffered, fetch
 from spectre.gateway.engines.ranks import Ranked, Ranks
+from spectre.gateway.failures.tasks import spawn
 from spectre.gateway.speculation.drafts import DraftRequest, DraftResult
-from spectre.gateway.tasks import spawn
 
 CLOSE_DELAY = 0.2  # seconds that a close waits for a draft call to carry it
 CALL_TOKENS = 1 << 17  # of new prompts; the streams after them go in a further call

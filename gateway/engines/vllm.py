@@ -11,6 +11,7 @@ import aiohttp
 import msgspec
 
 from spectre.engine_patches import protocol
+from spectre.gateway.config.endpoint import Endpoint
 from spectre.gateway.engines.base import (
     DRAFT_PRIORITY,
     Completion,
@@ -22,7 +23,6 @@ from spectre.gateway.engines.base import (
     Messages,
 )
 from spectre.gateway.engines.common import chat_body, known, salt, together
-from spectre.gateway.engines.endpoint import Endpoint
 from spectre.gateway.engines.http import (
     DRAFT_TIMEOUT,
     LOAD_TIMEOUT,

@@ -9,10 +9,10 @@ import socket
 import ssl
 from collections.abc import Callable
 
+from spectre.gateway.failures.shortage import shortage
+from spectre.gateway.failures.tasks import spawn
 from spectre.gateway.proxy.client import Client
 from spectre.gateway.proxy.connections import Connections
-from spectre.gateway.shortage import shortage
-from spectre.gateway.tasks import spawn
 
 _AT_ONCE = 16  # in one turn of the loop
 _RETRY_SECONDS = 0.05

@@ -7,7 +7,7 @@ from hashlib import blake2b
 from typing import Protocol, TypeVar
 from zlib import crc32
 
-from spectre.gateway.engines.endpoint import Endpoint
+from spectre.gateway.config.endpoint import Endpoint
 
 _SHORTEST = 64  # bytes; below this a prefix is mostly the request's JSON
 _MAX_PREFIXES = 1 << 16

@@ -8,11 +8,11 @@ from typing import NamedTuple
 import aiohttp
 from aiohttp import web
 
-from spectre.gateway.causes import describe
+from spectre.gateway.failures.causes import describe
+from spectre.gateway.failures.shortage import shortage
 from spectre.gateway.proxy.errors import GatewayError
 from spectre.gateway.proxy.replica import Replica
 from spectre.gateway.proxy.subrequest import TIMEOUT_SECONDS, cors_headers
-from spectre.gateway.shortage import shortage
 
 _MAX_KEPT = 1 << 20  # of one replica's answer
 _MAX_QUOTED = 200

@@ -12,9 +12,9 @@ from aiohttp import web
 from aiohttp.http_exceptions import LineTooLong
 
 from spectre.gateway.config.schema import ConfigError
+from spectre.gateway.failures.shortage import shortage
 from spectre.gateway.proxy.connections import Connections
 from spectre.gateway.proxy.errors import GatewayError, headers_too_large
-from spectre.gateway.shortage import shortage
 
 logger = logging.getLogger("spectre.proxy")
 

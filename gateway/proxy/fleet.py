@@ -8,15 +8,15 @@ from functools import partial
 
 import aiohttp
 
-from spectre.gateway.causes import describe
+from spectre.gateway.config.endpoint import Endpoint
 from spectre.gateway.config.schema import Config, Model
-from spectre.gateway.engines.endpoint import Endpoint
+from spectre.gateway.failures.causes import describe
+from spectre.gateway.failures.tasks import keep_running
 from spectre.gateway.proxy.balance import Balancer
 from spectre.gateway.proxy.errors import unknown_model
 from spectre.gateway.proxy.metrics import Metrics
 from spectre.gateway.proxy.replica import Replica, endpoint_of
 from spectre.gateway.proxy.resolve import is_address, resolve
-from spectre.gateway.tasks import keep_running
 
 logger = logging.getLogger("spectre.proxy")
 

@@ -10,8 +10,9 @@ import aiohttp
 from aiohttp import web
 
 from spectre.engine_patches.protocol import TAG_HEADER
-from spectre.gateway.causes import describe
 from spectre.gateway.config.schema import Config
+from spectre.gateway.failures.causes import describe
+from spectre.gateway.failures.shortage import shortage
 from spectre.gateway.proxy import broadcast, catalog, headers
 from spectre.gateway.proxy.access import Access, refuse_draft_priority
 from spectre.gateway.proxy.budget import Budget
@@ -29,7 +30,6 @@ from spectre.gateway.proxy.routes import Kind, classify
 from spectre.gateway.proxy.routing_fields import RoutingFields, RoutingReader
 from spectre.gateway.proxy.subrequest import Subrequest
 from spectre.gateway.proxy.upstream import Upstream
-from spectre.gateway.shortage import shortage
 
 logger = logging.getLogger("spectre.proxy")
 access_log = logging.getLogger("spectre.access")

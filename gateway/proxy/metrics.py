@@ -16,7 +16,7 @@ from prometheus_client import (
     multiprocess,
 )
 
-from spectre.gateway import tasks
+from spectre.gateway.failures import tasks
 
 # SGLang's buckets, so that its panels and ours compare, with finer ones for a fast first token.
 _FIRST_TOKEN = (0.02, 0.04, 0.06, 0.08, 0.1, 0.2, 0.4, 0.6, 0.8, 1, 2, 4, 6, 8, 10, 20, 40, 60, 80)

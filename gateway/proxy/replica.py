@@ -7,12 +7,12 @@ from collections.abc import Callable
 import aiohttp
 import msgspec
 
-from spectre.gateway.causes import describe
+from spectre.gateway.config.endpoint import Endpoint
 from spectre.gateway.config.schema import Address, Model, Url
 from spectre.gateway.config.tls import client_context
-from spectre.gateway.engines.endpoint import Endpoint
+from spectre.gateway.failures.causes import describe
+from spectre.gateway.failures.shortage import shortage
 from spectre.gateway.proxy.upstream import Pool
-from spectre.gateway.shortage import shortage
 
 logger = logging.getLogger("spectre.proxy")
 

@@ -6,10 +6,10 @@ from typing import NamedTuple
 import aiohttp
 from aiohttp import web
 
+from spectre.gateway.failures.shortage import shortage
 from spectre.gateway.proxy.access import Access
 from spectre.gateway.proxy.replica import Replica, read_some
 from spectre.gateway.proxy.routes import Kind, Route
-from spectre.gateway.shortage import shortage
 
 TIMEOUT_SECONDS = 5.0
 _ORDINARY = Route("other", Kind.PLAIN)

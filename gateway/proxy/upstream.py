@@ -8,8 +8,8 @@ import termios
 import time
 from typing import Protocol, cast
 
+from spectre.gateway.config.endpoint import Endpoint
 from spectre.gateway.config.schema import Address
-from spectre.gateway.engines.endpoint import Endpoint
 
 CONNECT_SECONDS = 5.0
 IDLE_SECONDS = 2.0  # engines close an idle connection after 5

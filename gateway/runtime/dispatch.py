@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from msgspec import structs
 
-from spectre.gateway import causes, tasks
 from spectre.gateway.engines.base import DrafterError, DraftRejected
+from spectre.gateway.failures import causes, tasks
 from spectre.gateway.runtime.metrics import DraftMetrics
 from spectre.gateway.runtime.pair import DrafterPair
 from spectre.gateway.speculation.drafts import DraftResult

@@ -20,8 +20,8 @@ from spectre.engine_patches.protocol import (
     Verdict,
     frame,
 )
-from spectre.gateway.causes import describe
-from spectre.gateway.engines.endpoint import Endpoint
+from spectre.gateway.config.endpoint import Endpoint
+from spectre.gateway.failures.causes import describe
 
 MAX_BACKLOG = 8 << 20  # bytes that the engine may leave unread
 DRAFTS_PER_FRAME = 512  # keeps a frame under the engine's limit

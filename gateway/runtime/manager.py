@@ -13,6 +13,7 @@ from prometheus_client import CollectorRegistry
 from spectre.gateway.config.schema import EngineKind
 from spectre.gateway.drafters.compressed import Compressor
 from spectre.gateway.engines.http import impatient_socket
+from spectre.gateway.failures.tasks import spawn
 from spectre.gateway.proxy.hooks import Attempt, RequestHints
 from spectre.gateway.runtime.metrics import DraftMetrics
 from spectre.gateway.runtime.prompt_store import PromptStore
@@ -21,7 +22,6 @@ from spectre.gateway.runtime.tail_queue import TailQueue
 from spectre.gateway.runtime.tail_replica import Tail, TailReplica
 from spectre.gateway.runtime.target_replica import Target, TargetReplica
 from spectre.gateway.speculation.lending.scheduler import LendingLimits
-from spectre.gateway.tasks import spawn
 
 __all__ = ["ShadowTarget", "SpeculationManager", "Tail", "Target"]
 

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from spectre.gateway.engines.base import DrafterError
+from spectre.gateway.failures.tasks import spawn
 from spectre.gateway.speculation.lookup import SharedTokens
 from spectre.gateway.speculation.messages import Predicted
-from spectre.gateway.tasks import spawn
 from spectre.gateway.vocabulary.base import Vocabulary, VocabularyError
 
 

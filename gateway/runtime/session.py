@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 
 from spectre.engine_patches.protocol import Closed, Verdict
-from spectre.gateway import tasks
+from spectre.gateway.failures import tasks
 from spectre.gateway.runtime import backlog
 from spectre.gateway.runtime.dispatch import DraftDispatcher
 from spectre.gateway.runtime.link import Announced, Link

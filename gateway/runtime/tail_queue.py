@@ -6,11 +6,11 @@ import time
 from collections.abc import Callable, Hashable
 
 from spectre.gateway.engines.base import DrafterError, Engine, Load
+from spectre.gateway.failures.tasks import keep_running
 from spectre.gateway.runtime.metrics import DraftMetrics
 from spectre.gateway.speculation.lending.direct_load import DirectLoadEstimator
 from spectre.gateway.speculation.lending.scheduler import DraftScheduler, LendingLimits, QueuedCall
 from spectre.gateway.speculation.lending.slowdown_budget import IDLE_SECONDS, NativeRequest
-from spectre.gateway.tasks import keep_running
 
 # Between two looks at the engine's load, while a target has sequences.
 POLL_SECONDS, WARY_POLL_SECONDS = 0.25, 0.1

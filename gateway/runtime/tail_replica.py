@@ -10,13 +10,13 @@ from functools import partial
 
 import aiohttp
 
-from spectre.gateway import causes, tasks
+from spectre.gateway.config.endpoint import Endpoint
 from spectre.gateway.config.schema import EngineKind, Lend, Model
 from spectre.gateway.drafters.chunked_prefill import Reading
 from spectre.gateway.engines.base import DrafterError, Engine
-from spectre.gateway.engines.endpoint import Endpoint
 from spectre.gateway.engines.probe import probe
 from spectre.gateway.engines.vocab_size import UNKNOWN_EMBEDDING
+from spectre.gateway.failures import causes, tasks
 from spectre.gateway.runtime.tail_queue import TailQueue
 from spectre.gateway.speculation.lending.breaker import Breaker
 from spectre.gateway.speculation.lending.scheduler import LendingLimits

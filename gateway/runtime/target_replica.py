@@ -10,11 +10,11 @@ from dataclasses import dataclass
 import aiohttp
 import msgspec
 
-from spectre.gateway import causes, tasks
+from spectre.gateway.config.endpoint import Endpoint
 from spectre.gateway.config.schema import Compression
 from spectre.gateway.drafters.compressed import Compressor
-from spectre.gateway.engines.endpoint import Endpoint
 from spectre.gateway.engines.probe import probe
+from spectre.gateway.failures import causes, tasks
 from spectre.gateway.runtime.link import LinkError, connect
 from spectre.gateway.runtime.link_metrics import LinkMeter
 from spectre.gateway.runtime.metrics import MODES, DraftMetrics

@@ -6,8 +6,8 @@ from importlib.metadata import version
 
 from aiohttp import web
 
-from spectre.gateway import tasks
 from spectre.gateway.config.schema import Config
+from spectre.gateway.failures import tasks
 from spectre.gateway.page import Status
 from spectre.gateway.page.document import page
 from spectre.gateway.page.history import History

@@ -10,15 +10,15 @@ from typing import Any
 
 import uvloop
 
-from spectre.gateway.causes import describe
 from spectre.gateway.config import reload
 from spectre.gateway.config.reload import ConfigSource
 from spectre.gateway.config.schema import Config
+from spectre.gateway.failures.causes import describe
+from spectre.gateway.failures.shortage import shortage
 from spectre.gateway.server.app import Gateway
 from spectre.gateway.server.listeners import Listeners
 from spectre.gateway.server.peers import Peers
 from spectre.gateway.server.signals import SIGNALS
-from spectre.gateway.shortage import shortage
 
 logger = logging.getLogger("spectre.gateway")
 

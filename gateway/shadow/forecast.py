@@ -12,7 +12,7 @@ import time
 
 import msgspec
 
-from spectre.gateway import tasks
+from spectre.gateway.failures import tasks
 from spectre.gateway.speculation.profile import Profile
 
 logger = logging.getLogger(__name__)

@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from spectre.gateway import tasks
+from spectre.gateway.failures import tasks
 from spectre.gateway.runtime.manager import ShadowTarget, SpeculationManager
 from spectre.gateway.runtime.pair import PairSpec, sharing, translating
 from spectre.gateway.runtime.tail_replica import TailReplica

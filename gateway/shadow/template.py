@@ -9,8 +9,8 @@ import aiohttp
 import msgspec
 from msgspec import Raw
 
+from spectre.gateway.config.endpoint import Endpoint
 from spectre.gateway.engines.base import DraftRejected, Engine
-from spectre.gateway.engines.endpoint import Endpoint
 from spectre.gateway.engines.http import NotOffered, fetch, read
 from spectre.gateway.shadow.limits import Skip
 from spectre.gateway.shadow.messages import Json, text_of

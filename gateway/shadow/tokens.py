@@ -9,9 +9,9 @@ from dataclasses import dataclass
 import aiohttp
 
 from spectre.engine_patches.protocol import FINGERPRINT_TEXT, fingerprint
+from spectre.gateway.config.endpoint import Endpoint
 from spectre.gateway.config.schema import EngineKind
 from spectre.gateway.engines.base import DrafterError, DraftRejected, Engine
-from spectre.gateway.engines.endpoint import Endpoint
 from spectre.gateway.engines.http import ServerFault
 from spectre.gateway.engines.probe import probe
 from spectre.gateway.shadow.answer import Answer

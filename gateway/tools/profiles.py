@@ -7,7 +7,7 @@ import aiohttp
 import msgspec
 from msgspec.structs import replace
 
-from spectre.gateway.engines.endpoint import Endpoint
+from spectre.gateway.config.endpoint import Endpoint
 from spectre.gateway.speculation.profile import FORMAT, Profile
 from spectre.gateway.tools.bench import counters
 from spectre.gateway.tools.bench.figures import figures

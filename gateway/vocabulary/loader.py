@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable
 
 from spectre.gateway.engines.base import DrafterError
-from spectre.gateway.tasks import keep_running, report
+from spectre.gateway.failures.tasks import keep_running, report
 from spectre.gateway.vocabulary.base import Vocabulary, VocabularyError
 
 FIRST_RETRY, LAST_RETRY = 1.0, 60.0  # seconds

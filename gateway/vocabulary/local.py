@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import msgspec
 
-from spectre.gateway.causes import describe
+from spectre.gateway.failures.causes import describe
 from spectre.gateway.vocabulary import files
 from spectre.gateway.vocabulary.base import Message, VocabularyError
 from spectre.gateway.vocabulary.encoders import Encoder, open_encoder

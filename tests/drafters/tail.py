@@ -6,7 +6,7 @@ import json
 import aiohttp
 from aiohttp import web
 
-from spectre.gateway.engines.endpoint import Endpoint
+from spectre.gateway.config.endpoint import Endpoint
 from spectre.gateway.engines.probe import probe
 
 BY_ID = ("sglang", "llama.cpp", "vllm")

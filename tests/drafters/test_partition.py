@@ -11,7 +11,7 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 
-from spectre.gateway.engines.endpoint import Endpoint
+from spectre.gateway.config.endpoint import Endpoint
 from spectre.gateway.engines.http import DRAFT_TIMEOUT, UNHEARD_SECONDS, fetch, impatient_socket
 
 SO_ATTACH_FILTER, RETURN = 26, 0x06

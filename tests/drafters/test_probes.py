@@ -11,9 +11,9 @@ from aiohttp import web
 
 from spectre.engine_patches import draft_protocol as wire
 from spectre.engine_patches.protocol import LINK_KEY_VARIABLE
+from spectre.gateway.config.endpoint import Endpoint
 from spectre.gateway.engines import vocab_size
 from spectre.gateway.engines.base import DrafterError, DraftRejected
-from spectre.gateway.engines.endpoint import Endpoint
 from spectre.gateway.engines.sglang_settings import hazards
 from spectre.gateway.runtime import tail_replica
 from spectre.gateway.runtime.metrics import DraftMetrics

@@ -12,7 +12,7 @@ import aiohttp
 import msgspec
 
 from spectre.engine_patches.protocol import TAG_HEADER, Closed, Draft, Opened, Verdict
-from spectre.gateway.engines.endpoint import Endpoint
+from spectre.gateway.config.endpoint import Endpoint
 from spectre.gateway.runtime.link import LinkError, connect
 from tests.engine import patience
 

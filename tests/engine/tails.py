@@ -5,8 +5,8 @@ import secrets
 from dataclasses import replace
 
 from spectre.engine_patches import draft_protocol as wire
+from spectre.gateway.config.endpoint import Endpoint
 from spectre.gateway.engines import sglang
-from spectre.gateway.engines.endpoint import Endpoint
 from spectre.gateway.engines.sglang_plugin import StreamDrafter
 from tests.engine.miniature.models import VOCAB_SIZE
 

@@ -17,9 +17,9 @@ import pytest
 from spectre.engine_patches import draft_protocol as wire
 from spectre.engine_patches.protocol import LINK_KEY_VARIABLE
 from spectre.engine_patches.sglang_tail.limits import limits_of
+from spectre.gateway.config.endpoint import Endpoint
 from spectre.gateway.engines import sglang
 from spectre.gateway.engines.base import DraftRejected
-from spectre.gateway.engines.endpoint import Endpoint
 from spectre.gateway.engines.sglang_plugin import detect
 from spectre.gateway.proxy.errors import GatewayError
 from spectre.gateway.proxy.routes import classify

@@ -7,8 +7,8 @@ from pathlib import Path
 import aiohttp
 import pytest
 
+from spectre.gateway.config.endpoint import Endpoint
 from spectre.gateway.drafters.mapped import Mapped
-from spectre.gateway.engines.endpoint import Endpoint
 from spectre.gateway.engines.probe import probe
 from spectre.gateway.speculation.drafts import DraftRequest
 from spectre.gateway.vocabulary.load import load_vocabulary

@@ -11,8 +11,8 @@ import torch
 import transformers
 
 from spectre.engine_patches import draft_protocol as wire
+from spectre.gateway.config.endpoint import Endpoint
 from spectre.gateway.engines import sglang
-from spectre.gateway.engines.endpoint import Endpoint
 from spectre.gateway.engines.probe import probe
 from spectre.gateway.speculation.drafts import DraftRequest
 from spectre.gateway.tools.demo.launch import TAIL_FLAGS

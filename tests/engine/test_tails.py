@@ -12,9 +12,9 @@ import aiohttp
 import pytest
 
 from benchmarks.ports import free_port
+from spectre.gateway.config.endpoint import Endpoint
 from spectre.gateway.engines import openai
 from spectre.gateway.engines.base import DraftRejected, Load
-from spectre.gateway.engines.endpoint import Endpoint
 from spectre.gateway.engines.probe import probe
 from spectre.gateway.engines.sglang import SglangEngine
 from spectre.gateway.speculation.drafts import DraftRequest

@@ -5,9 +5,9 @@ from dataclasses import replace
 import aiohttp
 import pytest
 
+from spectre.gateway.config.endpoint import Endpoint
 from spectre.gateway.drafters.by_text import ByText
 from spectre.gateway.engines import openai
-from spectre.gateway.engines.endpoint import Endpoint
 from spectre.gateway.engines.probe import probe
 from spectre.gateway.speculation.drafts import DraftRequest
 from spectre.gateway.vocabulary.load import load_vocabulary

@@ -7,7 +7,7 @@ import aiohttp
 import pytest
 
 from benchmarks.ports import free_port
-from spectre.gateway.causes import describe
+from spectre.gateway.failures.causes import describe
 
 
 async def cause_of(url):

@@ -6,9 +6,9 @@ import signal
 import aiohttp
 import pytest
 
-from spectre.gateway import tasks
+from spectre.gateway.config.endpoint import Endpoint
 from spectre.gateway.engines.base import DrafterError
-from spectre.gateway.engines.endpoint import Endpoint
+from spectre.gateway.failures import tasks
 from spectre.gateway.runtime import tail_replica
 from spectre.gateway.runtime.metrics import DraftMetrics
 from spectre.gateway.runtime.tail_queue import TailQueue

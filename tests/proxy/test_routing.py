@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from spectre.gateway.engines.endpoint import Endpoint
+from spectre.gateway.config.endpoint import Endpoint
 from spectre.gateway.proxy import balance, fleet
 from spectre.gateway.proxy.resolve import resolve
 from spectre.gateway.proxy.routes import GENERATION

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from spectre.gateway import tasks
+from spectre.gateway.failures import tasks
 from spectre.gateway.proxy.metrics import Metrics
 
 

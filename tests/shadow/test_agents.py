@@ -6,7 +6,7 @@ import json
 import aiohttp
 import pytest
 
-from spectre.gateway.engines.endpoint import Endpoint
+from spectre.gateway.config.endpoint import Endpoint
 from spectre.gateway.shadow import tokens
 from spectre.gateway.shadow.limits import MAX_CHARACTERS, MAX_TOKENS, Skip
 from spectre.gateway.shadow.parser_process import ParserProcess

@@ -1,6 +1,6 @@
 import pytest
 
-from spectre.gateway.engines.endpoint import Endpoint
+from spectre.gateway.config.endpoint import Endpoint
 from spectre.gateway.tools.bench import counters
 from spectre.gateway.tools.bench.figures import figures
 from spectre.gateway.tools.bench.prompts import Prompt

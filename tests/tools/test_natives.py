@@ -7,7 +7,7 @@ from itertools import islice
 import pytest
 from aiohttp.test_utils import TestServer
 
-from spectre.gateway.engines.endpoint import Endpoint
+from spectre.gateway.config.endpoint import Endpoint
 from spectre.gateway.tools import stream
 from spectre.gateway.tools.bench import command as bench
 from spectre.gateway.tools.bench import native_load

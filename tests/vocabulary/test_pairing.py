@@ -6,11 +6,11 @@ from types import SimpleNamespace
 import pytest
 
 from spectre.gateway.config import schema
+from spectre.gateway.config.endpoint import Endpoint
 from spectre.gateway.drafters.by_text import ByText
 from spectre.gateway.drafters.compressed import Compressor
 from spectre.gateway.drafters.translated import Translated
 from spectre.gateway.engines.base import Completion, DrafterError
-from spectre.gateway.engines.endpoint import Endpoint
 from spectre.gateway.engines.http import ServerFault
 from spectre.gateway.runtime.pair import DrafterPair, path_reason, sharing
 from spectre.gateway.runtime.tail_replica import Tail

@@ -15,7 +15,7 @@ from urllib.parse import urlsplit
 import msgspec
 from tqdm import tqdm
 
-from spectre.gateway.engines.endpoint import Endpoint
+from spectre.gateway.config.endpoint import Endpoint
 from spectre.gateway.speculation.profile import Profile
 from spectre.gateway.tools import profiles, stream
 from spectre.gateway.tools.bench import prompts

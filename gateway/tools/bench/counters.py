@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
 
-from spectre.gateway.engines.endpoint import Endpoint
+from spectre.gateway.config.endpoint import Endpoint
 
 Series = tuple[str, tuple[tuple[str, str], ...]]  # name and labels
 Counters = dict[Series, float]

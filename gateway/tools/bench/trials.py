@@ -8,7 +8,7 @@ from typing import Any
 
 import aiohttp
 
-from spectre.gateway.engines.endpoint import Endpoint
+from spectre.gateway.config.endpoint import Endpoint
 from spectre.gateway.tools.bench import counters
 from spectre.gateway.tools.bench.native_load import NativeUser, Spell
 from spectre.gateway.tools.bench.prompts import Messages, Prompt

@@ -6,9 +6,9 @@ from dataclasses import replace
 
 import aiohttp
 
-from spectre.gateway.causes import describe
 from spectre.gateway.config import loader
 from spectre.gateway.config.schema import Config, ConfigError, Url
+from spectre.gateway.failures.causes import describe
 from spectre.gateway.proxy.replica import endpoint_of
 from spectre.gateway.proxy.resolve import resolve
 from spectre.gateway.server import command as serve

@@ -10,12 +10,12 @@ from typing import Any
 import aiohttp
 
 from spectre.engine_patches import protocol, sglang_support
-from spectre.gateway.causes import describe
+from spectre.gateway.config.endpoint import Endpoint
 from spectre.gateway.config.schema import Config, Url
 from spectre.gateway.engines import sglang
 from spectre.gateway.engines.base import DrafterError, Engine
-from spectre.gateway.engines.endpoint import Endpoint
 from spectre.gateway.engines.probe import probe
+from spectre.gateway.failures.causes import describe
 from spectre.gateway.proxy.replica import health, read_some
 from spectre.gateway.runtime.link import LinkError, probe_link
 from spectre.gateway.tools.check.model_size import ModelSize, size_of

@@ -9,7 +9,7 @@ from typing import Any
 
 import aiohttp
 
-from spectre.gateway.engines.endpoint import Endpoint
+from spectre.gateway.config.endpoint import Endpoint
 from spectre.gateway.tools.stream import Answer, ask
 from spectre.gateway.tools.terminal import note, printable
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 from tqdm import tqdm
 
-from spectre.gateway.causes import describe
 from spectre.gateway.config.schema import Config
+from spectre.gateway.failures.causes import describe
 from spectre.gateway.proxy.replica import endpoint_of
 from spectre.gateway.proxy.resolve import resolve
 from spectre.gateway.runtime.manager import ShadowTarget, SpeculationManager, Tail

@@ -4,7 +4,7 @@ import aiohttp
 import pytest
 
 from spectre.engine_patches.protocol import LINK_KEY_VARIABLE
-from spectre.gateway.engines.endpoint import Endpoint
+from spectre.gateway.config.endpoint import Endpoint
 from spectre.gateway.runtime.link import LinkError, probe_link
 from tests.engine.miniature.checks import HardCases, fault_turns_speculation_off
 from tests.engine.scripted import Scripted

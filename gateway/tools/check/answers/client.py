@@ -8,8 +8,8 @@ import aiohttp
 import msgspec
 from msgspec import Struct
 
-from spectre.gateway.causes import describe
-from spectre.gateway.engines.endpoint import Endpoint
+from spectre.gateway.config.endpoint import Endpoint
+from spectre.gateway.failures.causes import describe
 from spectre.gateway.proxy.replica import read_some
 from spectre.gateway.tools.stream import AnswerError, error_message
 

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
+from spectre.gateway.config.endpoint import Endpoint
 from spectre.gateway.config.schema import Url
-from spectre.gateway.engines.endpoint import Endpoint
 from spectre.gateway.runtime import link
 from spectre.gateway.tools import stream
 from spectre.gateway.tools.check.answers import cases, compare

@@ -1,0 +1,1 @@
+"""Names what went wrong, and keeps a failed task or child process from harming the gateway."""
