@@ -4,22 +4,13 @@ import random
 from collections import OrderedDict
 from collections.abc import Sequence
 from hashlib import blake2b
-from typing import Protocol, TypeVar
 from zlib import crc32
 
-from spectre.gateway.config.endpoint import Endpoint
+from spectre.gateway.proxy.replica import Replica
 
 _SHORTEST = 64  # bytes; below this a prefix is mostly the request's JSON
 _MAX_PREFIXES = 1 << 16
 _SLACK = 1.25  # a warm cache is worth a quarter more load, and one request
-
-
-class Loaded(Protocol):
-    in_flight: int
-    endpoint: Endpoint
-
-
-R = TypeVar("R", bound=Loaded)
 
 
 def _prefix_hashes(prefix: bytes) -> list[int]:
@@ -39,7 +30,7 @@ class Balancer:
     def __init__(self) -> None:
         self._replica_of: OrderedDict[int, str] = OrderedDict()  # URLs by hash, oldest use first
 
-    def choose(self, replicas: Sequence[R], prefix: bytes) -> R:
+    def choose(self, replicas: Sequence[Replica], prefix: bytes) -> Replica:
         if len(replicas) == 1:
             return replicas[0]
         least = min(replica.in_flight for replica in replicas)
@@ -55,7 +46,9 @@ class Balancer:
             self._replica_of.popitem(last=False)
         return chosen
 
-    def _with_cache(self, replicas: Sequence[R], hashes: list[int], ceiling: float) -> R | None:
+    def _with_cache(
+        self, replicas: Sequence[Replica], hashes: list[int], ceiling: float
+    ) -> Replica | None:
         for key in reversed(hashes):
             if url := self._replica_of.get(key):
                 fit = (r for r in replicas if r.endpoint.url == url and r.in_flight <= ceiling)
@@ -63,7 +56,7 @@ class Balancer:
         return None
 
 
-def _rendezvous(replicas: Sequence[R], prefix: bytes) -> R:
+def _rendezvous(replicas: Sequence[Replica], prefix: bytes) -> Replica:
     """By rendezvous hashing, so that gateways, which share nothing, tend to agree."""
     start = prefix[:_SHORTEST]
     return max(replicas, key=lambda r: blake2b(start + r.endpoint.url.encode()).digest())

@@ -4,13 +4,11 @@ import asyncio
 import itertools
 import math
 from collections.abc import Callable, Collection, Iterable
-from dataclasses import dataclass
 from functools import partial
 
 import aiohttp
 from prometheus_client import CollectorRegistry
 
-from spectre.gateway.config.schema import EngineKind
 from spectre.gateway.drafters.compressed import Compressor
 from spectre.gateway.engines.http import impatient_socket
 from spectre.gateway.failures.tasks import spawn
@@ -23,17 +21,8 @@ from spectre.gateway.runtime.tail_replica import Tail, TailReplica
 from spectre.gateway.runtime.target_replica import Target, TargetReplica
 from spectre.gateway.speculation.lending.scheduler import LendingLimits
 
-__all__ = ["ShadowTarget", "SpeculationManager", "Tail", "Target"]
-
 KEEP_ALIVE_SECONDS = 3  # under SGLang's 5, so that the engine never closes a connection first
 MAX_PREDICTED = 16 << 20  # characters in all open requests' predictions; further ones are unused
-
-
-@dataclass(frozen=True)
-class ShadowTarget(Target):
-    """A replica in shadow mode. Its tails are watched and lent, but it gets no link and no tags."""
-
-    engine: EngineKind = "auto"
 
 
 class SpeculationManager:
@@ -71,13 +60,13 @@ class SpeculationManager:
         compression = {target.model: target.compression for target in wanted.values()}
         for model, compressor in list(self._compressors.items()):
             if compression.get(model) != compressor.settings:
-                self._await_at_close(spawn(self._compressors.pop(model).close(), "compression"))
+                self.await_at_close(spawn(self._compressors.pop(model).close(), "compression"))
         for model in compression.keys() - self._compressors.keys():
             self._compressors[model] = Compressor(compression[model])
-        wanted = {key: each for key, each in wanted.items() if not isinstance(each, ShadowTarget)}
+        wanted = {key: each for key, each in wanted.items() if not each.shadow}
         for key, replica in list(self.target_replicas.items()):
             if key not in wanted or wanted[key].endpoint != replica.target.endpoint:
-                self._stop(self.target_replicas.pop(key).task)
+                self.stop(self.target_replicas.pop(key).task)
         for key, target in wanted.items():
             compressor = self._compressors[target.model]
             if key not in self.target_replicas:
@@ -116,6 +105,14 @@ class SpeculationManager:
         replica = self.target_replicas.get((model, url))
         return replica.status() if replica else None
 
+    def stop(self, task: asyncio.Task[None]) -> None:
+        task.cancel()
+        self.await_at_close(task)
+
+    def await_at_close(self, task: asyncio.Task[None]) -> None:
+        self._closing.add(task)
+        task.add_done_callback(self._closing.discard)
+
     async def close(self) -> None:
         self.configure(())
         await asyncio.gather(*self._closing, return_exceptions=True)
@@ -139,9 +136,9 @@ class SpeculationManager:
     def _configure_tails(self, tails: list[Tail]) -> None:
         wanted = {tail.identity: tail for tail in tails}
         for identity in self._tail_replicas.keys() - wanted.keys():
-            self._stop(self._tail_replicas.pop(identity).task)
+            self.stop(self._tail_replicas.pop(identity).task)
         for url in self.tail_queues.keys() - {tail.endpoint.url for tail in tails}:
-            self._stop(self.tail_queues.pop(url).task)
+            self.stop(self.tail_queues.pop(url).task)
         terms: dict[str, list[LendingLimits]] = {}
         for identity, tail in wanted.items():
             url = tail.endpoint.url
@@ -162,11 +159,3 @@ class SpeculationManager:
             if any(tail.endpoint.url == url for tail in replica.target.tails):
                 replica.refresh()
         self.tail_changed(url)
-
-    def _stop(self, task: asyncio.Task[None]) -> None:
-        task.cancel()
-        self._await_at_close(task)
-
-    def _await_at_close(self, task: asyncio.Task[None]) -> None:
-        self._closing.add(task)
-        task.add_done_callback(self._closing.discard)

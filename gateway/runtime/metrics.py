@@ -1,8 +1,11 @@
-"""The metrics of speculation. Every label value comes from the config or from a fixed set."""
+"""The metrics of speculation and shadow mode. Label values come from the config or a fixed set."""
+
+from typing import Literal
 
 from prometheus_client import CollectorRegistry, Counter, Gauge
 
 MODES = ("ordinary", "parallel", "off")
+_OverWorkers = Literal["livesum", "livemin"]
 
 
 class DraftMetrics:
@@ -10,10 +13,8 @@ class DraftMetrics:
         def counter(name: str, text: str, *labels: str) -> Counter:
             return Counter(f"spectre_{name}", text, labels, registry=registry)
 
-        def gauge(name: str, text: str, *labels: str) -> Gauge:
-            return Gauge(
-                f"spectre_{name}", text, labels, registry=registry, multiprocess_mode="livesum"
-            )
+        def gauge(name: str, text: str, *labels: str, mode: _OverWorkers = "livesum") -> Gauge:
+            return Gauge(f"spectre_{name}", text, labels, registry=registry, multiprocess_mode=mode)
 
         pair = "model", "source"
         self.offered = counter("draft_tokens_offered", "Draft tokens that were verified", *pair)
@@ -32,13 +33,18 @@ class DraftMetrics:
         self.step_seconds = counter("target_step_seconds", "Time in those steps", "model")
         self.wait_seconds = counter("target_wait_seconds", "Waiting before those steps", "model")
         self.link_failures = counter("link_failures", "Links refused or lost", "model", "cause")
+        self.shadow_answers = counter(
+            "shadow_answers", "Answers that were replayed to their end", *pair
+        )
+        self.shadow_tokens = counter(
+            "shadow_tokens", "Tokens of those that the drafter had to guess", *pair
+        )
+        self.shadow_accepted = counter("shadow_tokens_right", "Tokens that it guessed right", *pair)
+        self.shadow_skipped = counter(
+            "shadow_skipped", "Sampled answers not replayed", "model", "reason"
+        )
         self.links = gauge("link_up", "Open links", "model")
         self.sequences = gauge("sequences", "Sequences that are followed", "model")
         self.mode = gauge("speculation_mode", "Open links by their last mode", "model", "mode")
-        self.drafting = Gauge(
-            "spectre_drafting",
-            "1 while every replica can get drafts.",
-            ["model"],
-            registry=registry,
-            multiprocess_mode="livemin",
-        )
+        text = "1 while every replica can get drafts."
+        self.drafting = gauge("drafting", text, "model", mode="livemin")

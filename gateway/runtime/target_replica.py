@@ -11,7 +11,7 @@ import aiohttp
 import msgspec
 
 from spectre.gateway.config.endpoint import Endpoint
-from spectre.gateway.config.schema import Compression
+from spectre.gateway.config.schema import Compression, EngineKind
 from spectre.gateway.drafters.compressed import Compressor
 from spectre.gateway.engines.probe import probe
 from spectre.gateway.failures import causes, tasks
@@ -37,7 +37,7 @@ FIRST_RETRY, LAST_RETRY = 0.1, 2.0  # seconds
 
 @dataclass(frozen=True)
 class Target:
-    """One replica of a model that gets drafts."""
+    """One replica of a model that gets drafts, or is in shadow mode."""
 
     model: str
     endpoint: Endpoint
@@ -46,6 +46,8 @@ class Target:
     compression: Compression
     tokenizer: str | None = None
     paused: bool = False
+    shadow: bool = False  # its tails are probed and lent, but it gets no link and no tags
+    engine: EngineKind = "auto"
 
 
 class TargetReplica:

@@ -145,12 +145,13 @@ class GatewayRoutes:
         }
 
     def _describe(self, service: Service) -> Status:
+        shadow = self._shadows.models.get(service.name)
         return {
             "aliases": service.config.aliases,
             "drafters": service.config.drafters,
             "speculate": service.config.speculate,
-            "shadow": self._shadows.status(service.name),
-            "shadow_skipped": self._shadows.skipped(service.name),
+            "shadow": shadow.status() if shadow else None,
+            "shadow_skipped": dict(shadow.skipped) if shadow else None,
             "replicas": [
                 {
                     "url": replica.endpoint.url,

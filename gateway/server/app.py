@@ -6,13 +6,12 @@ import logging
 import socket
 import ssl
 from collections.abc import Awaitable, Callable
-from functools import partial
 from typing import cast
 
 import aiohttp
 from aiohttp import web
 
-from spectre.gateway.config.schema import Config, Model
+from spectre.gateway.config.schema import Config
 from spectre.gateway.config.tls import server_context
 from spectre.gateway.engines.base import DRAFT_PRIORITY
 from spectre.gateway.proxy.acceptor import Acceptor
@@ -23,7 +22,9 @@ from spectre.gateway.proxy.handler import Proxy
 from spectre.gateway.proxy.headers import wants_websocket
 from spectre.gateway.proxy.hooks import Hooks
 from spectre.gateway.proxy.metrics import Metrics
-from spectre.gateway.runtime.manager import ShadowTarget, SpeculationManager, Tail, Target
+from spectre.gateway.runtime.manager import SpeculationManager
+from spectre.gateway.runtime.tail_replica import Tail
+from spectre.gateway.runtime.target_replica import Target
 from spectre.gateway.server.admin import ROUTE_PREFIX, AppliedConfig, GatewayRoutes
 from spectre.gateway.server.listeners import Listeners
 from spectre.gateway.server.peers import Peers
@@ -37,10 +38,6 @@ _DRAIN_POLL_SECONDS = 0.05
 Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
 
 
-def _settings(model: Model) -> Settings:
-    return Settings(model.mode, model.draft_length, lookup=model.lookup != "off")
-
-
 class Gateway:
     def __init__(self, config: Config, peers: Peers | None = None) -> None:
         self.applied = AppliedConfig(config)
@@ -50,7 +47,7 @@ class Gateway:
             cookie_jar=aiohttp.DummyCookieJar(),
         )
         self.manager = SpeculationManager(self.metrics.registry)
-        self.shadows = ShadowManager(self.manager, self.metrics.registry)
+        self.shadows = ShadowManager(self.manager)
         self.fleet = Fleet(self._session, self.metrics, self._configure_drafting)
         hooks = Hooks(self.manager.begin_attempt, self.shadows.tap, DRAFT_PRIORITY)
         self.proxy = Proxy(config, self.fleet, self._session, self.metrics, hooks)
@@ -108,8 +105,7 @@ class Gateway:
             client = cast(Client, connection)
             client.reset() if client.sender else client.force_close()
         await asyncio.gather(self._main.shutdown(1), self._status.shutdown(1))
-        await self.fleet.close()
-        await self.shadows.close()
+        await self.fleet.close()  # which configures no targets, and so ends shadow mode too
         await self.manager.close()
         await self._session.close()
 
@@ -128,7 +124,7 @@ class Gateway:
         targets = [target for service in services for target in self._targets(service)]
         speculating = [s.name for s in services if s.config.speculate and not s.config.shadow]
         self.manager.configure(targets, speculating)
-        self.shadows.configure(target for target in targets if isinstance(target, ShadowTarget))
+        self.shadows.configure(target for target in targets if target.shadow)
 
     def _targets(self, service: Service) -> list[Target]:
         model = service.config
@@ -138,13 +134,21 @@ class Gateway:
             for name in model.drafters
             for tail in services[name].replicas
         )
-        kind: Callable[..., Target] = (
-            partial(ShadowTarget, engine=model.engine)
-            if model.shadow
-            else partial(Target, paused=model.speculate == 0)
-        )
-        common = tails, _settings(model), model.compression, model.tokenizer
-        return [kind(service.name, replica.endpoint, *common) for replica in service.replicas]
+        settings = Settings(model.mode, model.draft_length, lookup=model.lookup != "off")
+        return [
+            Target(
+                service.name,
+                replica.endpoint,
+                tails,
+                settings,
+                model.compression,
+                model.tokenizer,
+                paused=model.speculate == 0,
+                shadow=bool(model.shadow),
+                engine=model.engine,
+            )
+            for replica in service.replicas
+        ]
 
     def _handle(self, request: web.BaseRequest) -> Awaitable[web.StreamResponse]:
         own = request.raw_path.startswith(ROUTE_PREFIX)

@@ -10,14 +10,14 @@ from typing import Any
 import msgspec
 
 from spectre.gateway.failures import tasks
-from spectre.gateway.runtime.manager import ShadowTarget, SpeculationManager
+from spectre.gateway.runtime.manager import SpeculationManager
 from spectre.gateway.runtime.pair import PairSpec, sharing, translating
 from spectre.gateway.runtime.tail_replica import TailReplica
+from spectre.gateway.runtime.target_replica import Target
 from spectre.gateway.shadow.answer import Answer
 from spectre.gateway.shadow.forecast import Forecast
 from spectre.gateway.shadow.limits import MAX_BYTES, Reason, Skip
 from spectre.gateway.shadow.measures import ReplayStats, TargetTimes
-from spectre.gateway.shadow.metrics import ShadowMetrics
 from spectre.gateway.shadow.parser_process import ParserProcess
 from spectre.gateway.shadow.prompt import ROUTES, Prompt, parse_prompt
 from spectre.gateway.shadow.replay import Replay, ReplayedAnswer
@@ -46,10 +46,9 @@ class Candidate:
 class ShadowedModel:
     def __init__(
         self,
-        target: ShadowTarget,
+        target: Target,
         source: TokenizerSource,
         manager: SpeculationManager,
-        metrics: ShadowMetrics,
         times: TargetTimes,
         simulating: asyncio.Lock | None = None,
     ) -> None:
@@ -61,7 +60,6 @@ class ShadowedModel:
         self._parser = ParserProcess()
         self.tokens = TargetTokens(source, manager.session, self._parser, self.refresh)
         self._manager = manager
-        self._metrics = metrics
         self._simulating = simulating
         self._queues: dict[str, deque[Sample]] = {}  # by the drafter's name
         self._usable: set[str] = set()  # drafters with a replica that takes new answers
@@ -72,7 +70,7 @@ class ShadowedModel:
         self._warned: str | None = None
         self.configure(target, source)
 
-    def configure(self, target: ShadowTarget, source: TokenizerSource) -> None:
+    def configure(self, target: Target, source: TokenizerSource) -> None:
         """Candidates that stay keep what was learned about them."""
         before, self.candidates = self.candidates, {}
         self.target = target
@@ -84,7 +82,7 @@ class ShadowedModel:
             kept = before.pop(key, None)
             self.candidates[key] = kept or self._new_candidate(key, replica)
         for candidate in before.values():
-            _stop(candidate)
+            self._stop(candidate)
         self.refresh()
         self._queues = {tail.name: self._queues[tail.name] for tail in target.tails}
 
@@ -108,17 +106,18 @@ class ShadowedModel:
             self._warned = problem
             logger.warning("cannot shadow %s yet: %s", self.target.model, problem)
 
-    def close(self) -> list[asyncio.Task[None]]:
-        """Stop everything. Returns the tasks that have yet to end."""
+    def close(self) -> None:
+        """Stop everything. The speculation manager awaits the tasks when it closes."""
         candidates, self.candidates = list(self.candidates.values()), {}
         self._queues.clear()
         self._usable.clear()
         for timer in self._giving_up.values():
             timer.cancel()
-        running = [self._task, self.tokens.loader.task, *filter(None, map(_stop, candidates))]
-        for task in running:
-            task.cancel()
-        return [*running, tasks.spawn(self._parser.close(), "shadow helper")]
+        for candidate in candidates:
+            self._stop(candidate)
+        self._manager.stop(self._task)
+        self._manager.stop(self.tokens.loader.task)
+        self._manager.await_at_close(tasks.spawn(self._parser.close(), "shadow helper"))
 
     @property
     def pending(self) -> bool:
@@ -162,7 +161,7 @@ class ShadowedModel:
 
     def skip(self, reason: Reason) -> None:
         self.skipped[reason] += 1
-        self._metrics.skipped.labels(self.target.model, reason).inc()
+        self._manager.metrics.shadow_skipped.labels(self.target.model, reason).inc()
 
     def problem(self, candidate: Candidate) -> str | None:
         spec = self._spec(candidate.replica)
@@ -201,17 +200,18 @@ class ShadowedModel:
 
     def _use(self, candidate: Candidate, spec: PairSpec | None) -> None:
         if spec:
-            models = (
-                self.tokens.served,
-                spec.engine.facts.fingerprint,
-                spec.engine.facts.model,
-            )
+            models = (self.tokens.served, spec.engine.facts.fingerprint, spec.engine.facts.model)
             if models != candidate.models:
-                _stop(candidate)
+                self._stop(candidate)
                 candidate.models = models
                 candidate.replay.stats = ReplayStats()
                 candidate.forecast = Forecast(self._simulating)
         candidate.replay.use(spec)
+
+    def _stop(self, candidate: Candidate) -> None:
+        candidate.replay.use(None)
+        if candidate.forecast.task:
+            self._manager.stop(candidate.forecast.task)
 
     def _review_queues(self) -> None:
         """Answers wait a while for a tail that has failed, and not at all for any other."""
@@ -237,12 +237,12 @@ class ShadowedModel:
         if answer is None:
             return self.skip("interrupted")
         candidate = self.candidates[key]
-        metrics = self._metrics
+        metrics = self._manager.metrics
         labels = self.target.model, candidate.replica.tail.name
         tokens = candidate.replay.stats.tokens
-        metrics.answers.labels(*labels).inc()
-        metrics.tokens.labels(*labels).inc(answer.position - 1)
-        metrics.accepted.labels(*labels).inc(answer.accepted)
+        metrics.shadow_answers.labels(*labels).inc()
+        metrics.shadow_tokens.labels(*labels).inc(answer.position - 1)
+        metrics.shadow_accepted.labels(*labels).inc(answer.accepted)
         if candidate.forecast.is_due(tokens) and (profile := self.profile(candidate)):
             candidate.forecast.renew(profile, self.times.streams, tokens)
 
@@ -283,10 +283,3 @@ class ShadowedModel:
         except Exception as error:  # its text may quote the prompt
             logger.error("reading an answer to replay broke: %s", type(error).__name__)
             self.skip("unreadable")
-
-
-def _stop(candidate: Candidate) -> asyncio.Task[None] | None:
-    candidate.replay.use(None)
-    if task := candidate.forecast.task:
-        task.cancel()
-    return task

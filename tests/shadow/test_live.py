@@ -53,7 +53,7 @@ class Front:
             return await response.read()
 
     def pair(self, at=0):
-        return self.gateway.shadows.status("big")[at]
+        return self.gateway.shadows.models["big"].status()[at]
 
     async def replayed(self, answers, at=0):
         await until(lambda: self.pair(at)["answers"] == answers)
@@ -115,7 +115,7 @@ async def test_an_agents_tool_call_is_replayed(front, target, tail, path, stream
 async def test_a_large_request_is_parsed_in_another_process(front, tail, monkeypatch):
     """Which ends with the gateway, and is replaced if it dies."""
     monkeypatch.setattr("spectre.gateway.shadow.prompt.json", None)
-    shadowed = front.gateway.shadows._shadows["big"]
+    shadowed = front.gateway.shadows.models["big"]
     await front.ask(padding=[[]] * 100_000)
     await front.replayed(1)
     shadowed._parser._child.kill()
@@ -214,7 +214,7 @@ async def test_a_reload_keeps_what_was_learned_of_unchanged_pairs(front, servers
 
     await front.reload(big={"shadow": 0})
     await front.ask()
-    assert front.gateway.shadows.status("big") is None and TAG_HEADER in front.target.seen[-1]
+    assert front.gateway.shadows.models == {} and TAG_HEADER in front.target.seen[-1]
 
 
 @pytest.mark.parametrize("status", [400, 500])
@@ -234,7 +234,7 @@ async def test_an_answer_outlasts_a_passing_fault_of_the_tail(front, tail, statu
     tail.faults = {"/generate": [200, 200, status]}
     await front.ask()
     assert (await front.replayed(1))["acceptance"] == RIGHT / TOKENS
-    assert not tail.faults["/generate"] and not front.gateway.shadows.skipped("big")
+    assert not tail.faults["/generate"] and not front.gateway.shadows.models["big"].skipped
 
 
 async def test_a_refused_batch_costs_none_of_its_answers(front, tail):
@@ -248,8 +248,8 @@ async def test_no_answer_waits_for_a_tail_that_stays_down(front, tail, monkeypat
     monkeypatch.setattr("spectre.gateway.shadow.model.FAILED_TAIL_SECONDS", 0.05)
     await tail.stop()
     await front.ask()
-    await until(lambda: front.gateway.shadows.skipped("big"))
-    assert not front.gateway.shadows._shadows["big"].pending
+    await until(lambda: front.gateway.shadows.models["big"].skipped)
+    assert not front.gateway.shadows.models["big"].pending
 
 
 @pytest.mark.parametrize("status", [429, 500, 503])

@@ -12,11 +12,11 @@ from spectre.gateway.config.schema import Config
 from spectre.gateway.failures.causes import describe
 from spectre.gateway.proxy.replica import endpoint_of
 from spectre.gateway.proxy.resolve import resolve
-from spectre.gateway.runtime.manager import ShadowTarget, SpeculationManager, Tail
-from spectre.gateway.runtime.tail_replica import NOT_PROBED
+from spectre.gateway.runtime.manager import SpeculationManager
+from spectre.gateway.runtime.tail_replica import NOT_PROBED, Tail
+from spectre.gateway.runtime.target_replica import Target
 from spectre.gateway.shadow.limits import Skip
 from spectre.gateway.shadow.measures import ReplayStats, TargetTimes
-from spectre.gateway.shadow.metrics import ShadowMetrics
 from spectre.gateway.shadow.model import FAILED_TAIL_SECONDS, MAX_QUEUED, Candidate, ShadowedModel
 from spectre.gateway.shadow.tokens import TokenizerSource
 from spectre.gateway.speculation.messages import Settings
@@ -50,14 +50,14 @@ async def replay(
     endpoints = tuple(endpoint_of(model, url, url.address.host) for url in model.urls)
     tails = tuple([await _tail(config, drafter) for drafter in model.drafters])
     settings = Settings(lookup=model.lookup != "off")
-    target = ShadowTarget(name, endpoints[0], tails, settings, model.compression)
+    target = Target(name, endpoints[0], tails, settings, model.compression, shadow=True)
     source = TokenizerSource(
         name, () if model.tokenizer else endpoints, model.engine, model.tokenizer
     )
     logging.getLogger("spectre").addHandler(logging.NullHandler())  # the results name each fault
     manager = SpeculationManager(None)
     manager.configure([target])
-    shadow = ShadowedModel(target, source, manager, ShadowMetrics(None), TargetTimes(step_ms))
+    shadow = ShadowedModel(target, source, manager, TargetTimes(step_ms))
     manager.tail_changed = lambda _: shadow.refresh()
     try:
         await _feed(shadow, entries, skipped)
@@ -69,7 +69,7 @@ async def replay(
             report(Result(name, each.replica.tail.name, stats, shadow.profile(each), problem))
         for reason in shadow.skipped.elements():
             skipped(0, Skip(reason))
-        await asyncio.gather(*shadow.close(), return_exceptions=True)
+        shadow.close()
         await manager.close()
 
 
