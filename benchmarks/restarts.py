@@ -24,7 +24,7 @@ from benchmarks.harness.plain import PROMPTS, Asker, accepted
 from benchmarks.harness.results import milliseconds, number
 from benchmarks.harness.servers import until_async
 from benchmarks.harness.sides import TAILS, Gateway, Servers
-from spectre.gateway.engines.endpoint import Endpoint
+from spectre.gateway.config.endpoint import Endpoint
 from spectre.gateway.tools import stream
 from spectre.gateway.tools.bench.figures import decode_rate, divide, percentile
 from spectre.gateway.tools.bench.native_load import NativeUser

@@ -41,7 +41,7 @@ SCHEMA = {
 JSON = {"type": "json_schema", "json_schema": {"name": "reply", "schema": SCHEMA}}
 RENAMES = {
     "gateway/speculation/history.py": ("tenant", "owner"),
-    "gateway/engines/endpoint.py": ("credentials", "authorization"),
+    "gateway/config/endpoint.py": ("credentials", "authorization"),
 }
 USELESS = [*PYTHON, str(ROOT / "benchmarks/harness/useless.py")]
 

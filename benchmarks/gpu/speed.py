@@ -8,7 +8,7 @@ from benchmarks.gpu import client, host, model
 from benchmarks.gpu.servers import Pair, start_pair
 from benchmarks.gpu.tail import Tail
 from benchmarks.harness import results
-from spectre.gateway.engines.endpoint import Endpoint
+from spectre.gateway.config.endpoint import Endpoint
 from spectre.gateway.tools.bench import counters
 
 ACCEPTANCE = 0.76

@@ -16,7 +16,7 @@ from benchmarks.harness import results, rig
 from benchmarks.harness.plain import PROMPTS
 from benchmarks.harness.results import milliseconds, number
 from benchmarks.harness.sides import TAILS, Gateway, Servers, Tail
-from spectre.gateway.engines.endpoint import Endpoint
+from spectre.gateway.config.endpoint import Endpoint
 from spectre.gateway.tools import stream
 from spectre.gateway.tools.bench.figures import figures
 from spectre.gateway.tools.bench.prompts import Prompt

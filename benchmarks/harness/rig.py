@@ -17,7 +17,7 @@ import aiohttp
 import psutil
 
 from benchmarks.harness.servers import free_port, until_async
-from spectre.gateway.engines.endpoint import Endpoint
+from spectre.gateway.config.endpoint import Endpoint
 from spectre.gateway.tools import stream
 from spectre.gateway.tools.bench.prompts import Prompt
 from spectre.gateway.tools.demo import command as demo

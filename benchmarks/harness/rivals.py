@@ -8,7 +8,7 @@ from pathlib import Path
 
 from benchmarks.harness import rig
 from benchmarks.harness.servers import free_port
-from spectre.gateway.engines.endpoint import Endpoint
+from spectre.gateway.config.endpoint import Endpoint
 from spectre.gateway.tools.demo import command as demo
 from spectre.gateway.tools.demo import gguf, llama_cpp, machine, models
 from spectre.gateway.tools.demo.launch import ENGINE_BYTES, GIB, SGLANG

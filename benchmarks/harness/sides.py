@@ -14,7 +14,7 @@ import psutil
 
 from benchmarks.harness.rig import Rig, await_ready, body
 from benchmarks.harness.servers import cpu_seconds, free_port
-from spectre.gateway.engines.endpoint import Endpoint
+from spectre.gateway.config.endpoint import Endpoint
 from spectre.gateway.tools import stream
 from spectre.gateway.tools.bench import counters
 from spectre.gateway.tools.bench.figures import decode_rate

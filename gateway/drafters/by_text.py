@@ -11,8 +11,8 @@ from spectre.gateway.engines.base import (
     DraftRejected,
     Engine,
 )
+from spectre.gateway.failures.tasks import gather_or_cancel
 from spectre.gateway.speculation.drafts import DraftRequest, DraftResult
-from spectre.gateway.tasks import gather_or_cancel
 from spectre.gateway.vocabulary.base import Vocabulary, as_drafter_error
 from spectre.gateway.vocabulary.bridge import Bridge, to_text, to_vocabulary, turn_end
 from spectre.gateway.vocabulary.excerpt import Excerpt

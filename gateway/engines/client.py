@@ -7,6 +7,7 @@ from functools import partial
 import aiohttp
 
 from spectre.engine_patches import protocol
+from spectre.gateway.config.endpoint import Endpoint
 from spectre.gateway.engines import common, http
 from spectre.gateway.engines.base import (
     Drafter,
@@ -17,7 +18,6 @@ from spectre.gateway.engines.base import (
     Load,
     Messages,
 )
-from spectre.gateway.engines.endpoint import Endpoint
 
 
 class HttpEngine:

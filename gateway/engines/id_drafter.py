@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from spectre.gateway.engines.base import NO_DRAFT
 from spectre.gateway.engines.json_context import JsonContext
+from spectre.gateway.failures.tasks import gather_or_cancel
 from spectre.gateway.speculation.drafts import DraftRequest, DraftResult
-from spectre.gateway.tasks import gather_or_cancel
 
 TOKENS_A_TURN = 1 << 17  # of contexts, that are sent before other tasks get a turn
 

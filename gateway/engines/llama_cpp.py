@@ -10,6 +10,7 @@ import aiohttp
 import msgspec
 
 from spectre.engine_patches import protocol
+from spectre.gateway.config.endpoint import Endpoint
 from spectre.gateway.engines import common
 from spectre.gateway.engines.base import (
     Completion,
@@ -22,7 +23,6 @@ from spectre.gateway.engines.base import (
     Messages,
 )
 from spectre.gateway.engines.client import HttpEngine
-from spectre.gateway.engines.endpoint import Endpoint
 from spectre.gateway.engines.http import (
     DRAFT_TIMEOUT,
     LOAD_TIMEOUT,

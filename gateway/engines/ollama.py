@@ -10,6 +10,7 @@ from typing import Any
 import aiohttp
 import msgspec
 
+from spectre.gateway.config.endpoint import Endpoint
 from spectre.gateway.engines import common
 from spectre.gateway.engines.base import (
     Completion,
@@ -19,7 +20,6 @@ from spectre.gateway.engines.base import (
     Messages,
 )
 from spectre.gateway.engines.client import TextEngine
-from spectre.gateway.engines.endpoint import Endpoint
 from spectre.gateway.engines.http import DRAFT_TIMEOUT, NotOffered, fetch, positive
 from spectre.gateway.engines.openai import DEFAULT_WINDOW
 

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import aiohttp
 import msgspec
 
+from spectre.gateway.config.endpoint import Endpoint
 from spectre.gateway.engines import common
 from spectre.gateway.engines.base import (
     Completion,
@@ -15,7 +16,6 @@ from spectre.gateway.engines.base import (
     Messages,
 )
 from spectre.gateway.engines.client import TextEngine
-from spectre.gateway.engines.endpoint import Endpoint
 from spectre.gateway.engines.http import DRAFT_TIMEOUT, NotOffered, fetch, positive
 from spectre.gateway.speculation.drafts import Usage
 

@@ -9,6 +9,7 @@ from dataclasses import replace
 
 import aiohttp
 
+from spectre.gateway.config.endpoint import Endpoint
 from spectre.gateway.config.schema import EngineKind
 from spectre.gateway.engines import llama_cpp, ollama, openai, sglang, vllm
 from spectre.gateway.engines.base import (
@@ -19,7 +20,6 @@ from spectre.gateway.engines.base import (
     Engine,
     Load,
 )
-from spectre.gateway.engines.endpoint import Endpoint
 from spectre.gateway.engines.http import NotOffered
 
 _KNOWN: dict[str, Callable[[aiohttp.ClientSession, Endpoint, str], Awaitable[Engine]]] = {

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 
 from spectre.gateway.engines.base import Drafter
 from spectre.gateway.engines.common import draft_by_sequence
+from spectre.gateway.failures.tasks import gather_or_cancel
 from spectre.gateway.speculation.drafts import DraftRequest, DraftResult
-from spectre.gateway.tasks import gather_or_cancel
 
 MAX_PREFIXES = 1 << 14
 SAMPLED = 64  # tokens or characters, at a prefix's end, that stand for all of it

@@ -10,6 +10,7 @@ from typing import Any
 import aiohttp
 import msgspec
 
+from spectre.gateway.config.endpoint import Endpoint
 from spectre.gateway.engines import common
 from spectre.gateway.engines.base import (
     DRAFT_PRIORITY,
@@ -22,7 +23,6 @@ from spectre.gateway.engines.base import (
     Load,
 )
 from spectre.gateway.engines.client import TokenizingEngine, probe_fingerprint
-from spectre.gateway.engines.endpoint import Endpoint
 from spectre.gateway.engines.http import (
     DRAFT_TIMEOUT,
     LOAD_TIMEOUT,
@@ -37,8 +37,8 @@ from spectre.gateway.engines.json_context import JsonContext
 from spectre.gateway.engines.openai import Reply, model_card
 from spectre.gateway.engines.ranks import Ranked, Ranks
 from spectre.gateway.engines.vocab_size import IMPOSSIBLE_BIAS, find_valid_ids, number_in_refusal
+from spectre.gateway.failures.tasks import gather_or_cancel
 from spectre.gateway.speculation.drafts import DraftRequest, DraftResult
-from spectre.gateway.tasks import gather_or_cancel
 
 RUNS_AT_ONCE = 8  # /detokenize takes one a call
 # Its /metrics has hundreds of lines, and a full parse of them would hold up the event loop.

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping
 
-from spectre.gateway.page.status import Status
+from spectre.gateway.page import Status
 
 Advice = Mapping[str, tuple[str, str]]
 
@@ -98,7 +98,7 @@ def without_drafts(replicas: Iterable[Status]) -> Counter[str]:
 
 
 def rows(counts: Mapping[str, int], advice: Advice) -> list[Status]:
-    """The commonest first."""
+    """A table row for each reason, the commonest first."""
     return [
         {
             "reason": reason,

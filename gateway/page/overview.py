@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 
 from spectre.gateway.config.schema import Config, Model
-from spectre.gateway.page import advice, figures
+from spectre.gateway.page import Status, advice, figures
 from spectre.gateway.page.explain import explain, faults
 from spectre.gateway.page.history import (
     SLOT_SECONDS,
@@ -16,8 +16,7 @@ from spectre.gateway.page.history import (
     tail_key,
     total,
 )
-from spectre.gateway.page.status import Status
-from spectre.gateway.runtime.step_counters import Counts, no_counts
+from spectre.gateway.runtime.link_metrics import Counts, no_counts
 from spectre.gateway.speculation.sequence import LOOKUP
 
 MINUTE = 60 // SLOT_SECONDS + 1  # slots, the last of which has only begun
@@ -27,7 +26,7 @@ Slots = list[dict[str, float]]
 
 
 async def overview(config: Config, status: Status, history: History, now: int) -> Status:
-    """It yields after each target and tail, or a large fleet's page would make drafts late."""
+    """The page's data. It yields after each target and tail, so that it makes no draft late."""
 
     def slots(key: str) -> Slots:
         return history.slots(key, now)

@@ -8,15 +8,15 @@ from functools import partial
 
 import aiohttp
 
-from spectre.gateway.causes import describe
+from spectre.gateway.config.endpoint import Endpoint
 from spectre.gateway.config.schema import Config, Model
-from spectre.gateway.engines.endpoint import Endpoint
+from spectre.gateway.failures.causes import describe
+from spectre.gateway.failures.tasks import keep_running
 from spectre.gateway.proxy.balance import Balancer
 from spectre.gateway.proxy.errors import unknown_model
 from spectre.gateway.proxy.metrics import Metrics
 from spectre.gateway.proxy.replica import Replica, endpoint_of
 from spectre.gateway.proxy.resolve import is_address, resolve
-from spectre.gateway.tasks import keep_running
 
 logger = logging.getLogger("spectre.proxy")
 
@@ -79,7 +79,8 @@ class Fleet:
             await asyncio.wait(waits, timeout=_FIRST_RESOLVE_SECONDS)
 
     def apply(self, config: Config) -> None:
-        self._config, self._fallback = config, config.fallback
+        self._config = config
+        self._fallback = config.fallback
         for host in self._resolvers.keys() - _hosts(config):
             self._resolvers.pop(host).cancel()
             self._addresses.pop(host, None)
@@ -110,7 +111,8 @@ class Fleet:
 
     def _rebuild(self) -> None:
         before, self._replicas = self._replicas, {}
-        services, tails = {}, self._config.tails
+        services = {}
+        tails = self._config.tails
         for name, model in self._config.models.items():
             replicas: dict[str, Replica] = {}
             for url in model.urls:

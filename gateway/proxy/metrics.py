@@ -16,7 +16,7 @@ from prometheus_client import (
     multiprocess,
 )
 
-from spectre.gateway import tasks
+from spectre.gateway.failures import tasks
 
 # SGLang's buckets, so that its panels and ours compare, with finer ones for a fast first token.
 _FIRST_TOKEN = (0.02, 0.04, 0.06, 0.08, 0.1, 0.2, 0.4, 0.6, 0.8, 1, 2, 4, 6, 8, 10, 20, 40, 60, 80)
@@ -33,7 +33,7 @@ class Latencies(NamedTuple):
     request: Histogram
 
 
-class Level:
+class DeferredGauge:
     """A gauge that changes with every request. A write takes microseconds, so writes are put
     off, and other workers see it up to `LAG_SECONDS` late."""
 
@@ -68,9 +68,9 @@ class Metrics:
             labels = ("model", "arm")
             return Histogram(f"spectre_{name}", text, labels, registry=registry, buckets=buckets)
 
-        def total(name: str, text: str) -> Level:
+        def total(name: str, text: str) -> DeferredGauge:
             name = f"spectre_{name}"
-            return Level(Gauge(name, text, registry=registry, multiprocess_mode="livesum"))
+            return DeferredGauge(Gauge(name, text, registry=registry, multiprocess_mode="livesum"))
 
         def least(name: str, text: str, *labels: str) -> Gauge:
             name = f"spectre_{name}"
@@ -85,7 +85,6 @@ class Metrics:
         self.buffered = total("buffered_bytes", "Bytes held for requests and slow readers.")
         self.replicas = least("replicas", "Known replicas.", "model")
         self.healthy = least("replicas_healthy", "Replicas that pass their health check.", "model")
-        self.drafting = least("drafting", "1 while every replica can get drafts.", "model")
         self.config_valid = least("config_valid", "0 while the config file is refused.")
         latencies = (
             histogram("time_to_first_token_seconds", "Of streams.", _FIRST_TOKEN_BUCKETS),

@@ -7,29 +7,17 @@ queue between. When the client falls behind, the engine's socket is no longer re
 import asyncio
 from collections import deque
 from collections.abc import Callable
-from enum import Enum, auto
-from typing import TYPE_CHECKING
 
 from aiohttp import HttpVersion11
 
 from spectre.gateway.proxy import headers
 from spectre.gateway.proxy.replica import Replica
+from spectre.gateway.proxy.request import Outcome, ProxiedRequest
 from spectre.gateway.proxy.upstream import Upstream
 from spectre.gateway.proxy.wire import Body, ChunkedBody, Head, SizedBody, WireError, split_head
 
-if TYPE_CHECKING:
-    from spectre.gateway.proxy.call import Call
-
 _ONE_WRITE = 64 << 10  # up to here, joining head and body is cheaper than a second buffer
 _LARGE_READ = 128 << 10  # after one, the loop would read on for megabytes before it turns
-
-
-class Outcome(Enum):
-    WHOLE = auto()
-    UNSENT = auto()  # the engine cannot have started
-    UNANSWERED = auto()  # it may have; the client has been sent nothing
-    CUT = auto()  # the client has been sent a part
-    ABANDONED = auto()  # by the client
 
 
 def _chunk(content: bytes) -> bytes:
@@ -37,14 +25,14 @@ def _chunk(content: bytes) -> bytes:
 
 
 class Relay:
-    def __init__(self, call: "Call", replica: Replica, upstream: Upstream) -> None:
-        self._call = call
-        self._client = call.client
+    def __init__(self, proxied: ProxiedRequest, replica: Replica, upstream: Upstream) -> None:
+        self._proxied = proxied
+        self._client = proxied.client
         self._replica = replica
         self._upstream = upstream
         self._done: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
         self._pending = b""
-        self._heard = False
+        self._received_any = False
         self._body: Body | None = None
         self._reframe: Callable[[bytes], bytes] | None = None  # None: as the engine framed it
         self._reusable = False
@@ -67,7 +55,7 @@ class Relay:
             self._finish(Outcome.ABANDONED)
 
     def _send(self, head: bytes) -> None:
-        upload = self._call.upload
+        upload = self._proxied.upload
         if upload.size <= _ONE_WRITE:
             self._upstream.transport.write(b"".join((head, *upload.pieces)))
         else:
@@ -75,7 +63,7 @@ class Relay:
             self._send_piece()
 
     def _send_piece(self) -> None:
-        """One in each turn of the loop: TLS would encrypt all that it is given at once."""
+        """Send one piece a turn of the loop: TLS would encrypt all that it is given at once."""
         self._sending = False
         transport = self._upstream.transport
         if self._unsent and not self._engine_full and not transport.is_closing():
@@ -88,7 +76,8 @@ class Relay:
             asyncio.get_running_loop().call_soon(self._send_piece)
 
     def engine_sent(self, data: bytes) -> None:
-        head, size = b"", len(data)
+        head = b""
+        size = len(data)
         try:
             if (body := self._body) is None:
                 if (begun := self._begin(data)) is None:
@@ -96,7 +85,7 @@ class Relay:
                 head, body, data = begun
             content = body.feed(data)
         except WireError as error:
-            self._call.problem = f"the engine's answer is not valid HTTP: {error}"
+            self._proxied.problem = f"the engine's answer is not valid HTTP: {error}"
             return self._finish(Outcome.CUT if self._body else Outcome.UNANSWERED)
         self._body = body
         if self._reframe:
@@ -105,8 +94,8 @@ class Relay:
             data = data[: -body.excess]
         if not self._write(head + data):
             return
-        if content and (watch := self._call.watch):
-            watch(content)
+        if content and (on_content := self._proxied.on_content):
+            on_content(content)
         if body.done:
             self._finish(Outcome.WHOLE)
         elif size >= _LARGE_READ:
@@ -126,7 +115,7 @@ class Relay:
         return True
 
     def _begin(self, data: bytes) -> tuple[bytes, Body, bytes] | None:
-        self._heard = True
+        self._received_any = True
         self._pending += data
         while split := split_head(self._pending):
             head, self._pending = split
@@ -137,7 +126,8 @@ class Relay:
 
     def _answer(self, head: Head) -> tuple[bytes, Body]:
         """The client's head, and the reader of the body that follows."""
-        call, request = self._call, self._call.request
+        proxied = self._proxied
+        request = proxied.request
         kept = headers.returned(head.headers, head.options, self._replica.bases)
         self._reusable = head.keep_alive
         body: Body
@@ -145,7 +135,9 @@ class Relay:
             if not headers.wants_websocket(request):
                 raise WireError("it switches protocols unasked")
             kept += [(b"Connection", b"Upgrade"), (b"Upgrade", b"websocket")]
-            body, self._tunnel, call.keep_alive = Body(), True, False
+            body = Body()
+            self._tunnel = True
+            proxied.keep_alive = False
             self._client.set_parser(self)  # type: ignore[arg-type]
         elif request.method == "HEAD" or head.status in (204, 304):
             body = SizedBody(0)
@@ -157,11 +149,12 @@ class Relay:
                 kept.append((b"Transfer-Encoding", b"chunked"))
                 self._reframe = None if head.chunked else _chunk
             else:
-                self._reframe, self._delimited, call.keep_alive = bytes, False, False
+                self._reframe = bytes
+                self._delimited = proxied.keep_alive = False
         if head.status != 101 and headers.wants_websocket(request):
-            call.keep_alive = False
-        call.answered(head, self._replica)
-        if not call.keep_alive and not self._tunnel:
+            proxied.keep_alive = False
+        proxied.on_head(head)
+        if not proxied.keep_alive and not self._tunnel:
             kept.append((b"Connection", b"close"))
         elif request.version < HttpVersion11:
             kept.append((b"Connection", b"keep-alive"))
@@ -171,9 +164,9 @@ class Relay:
         self._reusable = False
         if self._body is None:
             # The race with an engine that closes an idle connection as we reuse it.
-            stale = self._upstream.idle_since and not self._heard
+            stale = self._upstream.idle_since and not self._received_any
             unread = unread or bool(self._unsent)
-            harmless = unread or self._call.request.method in ("GET", "HEAD", "OPTIONS")
+            harmless = unread or self._proxied.request.method in ("GET", "HEAD", "OPTIONS")
             self._finish(Outcome.UNSENT if stale and harmless else Outcome.UNANSWERED)
         elif self._tunnel or (clean and type(self._body) is Body):
             if self._reframe is not _chunk or self._write(b"0\r\n\r\n"):
@@ -209,7 +202,7 @@ class Relay:
 
     def _hold(self, size: int) -> None:
         if size != self._held:
-            self._call.budget.hold(size - self._held)
+            self._proxied.budget.hold(size - self._held)
             self._held = size
 
     def _finish(self, outcome: Outcome) -> None:
@@ -219,11 +212,11 @@ class Relay:
         if self._paused:
             self.client_congested(False)
         upstream.receiver = self._client.sender = None
-        self._call.outcome = outcome
-        spotless = self._reusable and self._body is not None and not self._body.excess
+        self._proxied.outcome = outcome
+        reusable = self._reusable and self._body is not None and not self._body.excess
         sent = not self._unsent and not upstream.transport.get_write_buffer_size()
         self._unsent = None
-        if outcome is Outcome.WHOLE and spotless and sent:
+        if outcome is Outcome.WHOLE and reusable and sent:
             self._replica.pool.release(upstream)
         else:
             upstream.transport.abort()  # which is how the engine learns of a disconnect

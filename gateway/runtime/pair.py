@@ -87,7 +87,7 @@ class DrafterPair:
             throughputs=self._throughputs,
         )
 
-    def offer(self) -> TailCapacity:
+    def capacity(self) -> TailCapacity:
         tail = self.tail
         tail_queue = self.tail.tail_queue
         max_sequences, tokens = tail_queue.scheduler.room(self._target)

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 
 from spectre.engine_patches.protocol import Closed, Verdict
-from spectre.gateway import tasks
+from spectre.gateway.failures import tasks
 from spectre.gateway.runtime import backlog
 from spectre.gateway.runtime.dispatch import DraftDispatcher
 from spectre.gateway.runtime.link import Announced, Link
@@ -14,7 +14,7 @@ from spectre.gateway.runtime.metrics import DraftMetrics
 from spectre.gateway.runtime.pair import DrafterPair, PairSpec
 from spectre.gateway.runtime.predictions import Predictions
 from spectre.gateway.runtime.prompt_store import PromptStore
-from spectre.gateway.runtime.request_hints import Notes
+from spectre.gateway.runtime.request_hints import TaggedRequests
 from spectre.gateway.runtime.sequences import Sequences
 from spectre.gateway.speculation.controller import Controller
 from spectre.gateway.speculation.messages import (
@@ -33,29 +33,36 @@ from spectre.gateway.speculation.reasons import Reason
 from spectre.gateway.vocabulary.base import Vocabulary
 
 COUNT_EVERY = 64  # verdicts between two counts of the answers' tokens
+LEARN_DELAY = 0.002  # seconds, in which a round's call or drafts have left
 
 
 class LinkSession:
     def __init__(
         self,
-        model: str,
+        meter: LinkMeter,
         link: Link,
         planner: Planner,
         metrics: DraftMetrics,
-        notes: Notes,
+        tagged: TaggedRequests,
         store: PromptStore,
         vocabulary: Callable[[], Vocabulary | None],
     ) -> None:
         planner.set_widths(link.hello.widths)
-        self._link, self._planner, self._notes, self._vocabulary = link, planner, notes, vocabulary
+        self._link, self._planner, self._tagged, self._vocabulary = (
+            link,
+            planner,
+            tagged,
+            vocabulary,
+        )
         self._controller = Controller(planner, link.hello.vocab_size)
-        self._meter = LinkMeter(model, metrics)
+        self._meter = meter
         self._sequences = Sequences(store)
         self._dispatcher = DraftDispatcher(self, self._sequences.prompts, metrics, self._post)
         self._pairs: dict[str, DrafterPair] = {}  # by the tail's URL
-        self._offers: tuple[TailCapacity, ...] = ()
+        self._capacities: tuple[TailCapacity, ...] = ()
         self._predictions = Predictions(self._post)
         self._posted: list[Event] = []
+        self._learning: asyncio.TimerHandle | None = None
         self._verdicts = 0
 
     @property
@@ -81,6 +88,7 @@ class LinkSession:
             self._sequences.end()
             for pair in self._pairs.values():
                 pair.end()
+            self._learn()
             self._meter.report(0, None)
 
     def use(self, specs: Sequence[PairSpec]) -> None:
@@ -94,7 +102,7 @@ class LinkSession:
                 pair.end()
         # In two steps: a sequence on a pair that is replaced has to start over on it.
         if len(self._pairs) < len(before):
-            self._handle(*self._new_offers())
+            self._handle(*self._new_capacities())
         if new := wanted.keys() - self._pairs.keys():
             for url in new:
                 self._pairs[url] = DrafterPair(
@@ -102,16 +110,19 @@ class LinkSession:
                 )
                 self._meter.name(url, wanted[url].tail.name)
             self._claim()
-        if events := self._new_offers():
+        if events := self._new_capacities():
             self._handle(*events)
 
     def _claim(self) -> None:
         for pair in self._pairs.values():
             pair.tail.tail_queue.demand(self, len(self._sequences.prompts))
 
-    def _new_offers(self) -> list[Event]:
-        before, self._offers = self._offers, tuple(pair.offer() for pair in self._pairs.values())
-        return [] if self._offers == before else [TailsChanged(self._offers)]
+    def _new_capacities(self) -> list[Event]:
+        before, self._capacities = (
+            self._capacities,
+            tuple(pair.capacity() for pair in self._pairs.values()),
+        )
+        return [] if self._capacities == before else [TailsChanged(self._capacities)]
 
     async def _receive(self, messages: Sequence[backlog.Message], behind: bool) -> None:
         before, events = len(self._sequences.prompts), list[Event]()
@@ -126,7 +137,7 @@ class LinkSession:
                 events += await self._open(message)
         if len(self._sequences.prompts) != before:
             self._claim()
-        self._handle(*events, *([] if behind else self._new_offers()), behind=behind)
+        self._handle(*events, *([] if behind else self._new_capacities()), behind=behind)
         if self._verdicts >= COUNT_EVERY or not self._controller.sequences:
             self._verdicts = 0
             self._keep_within_memory()
@@ -135,13 +146,13 @@ class LinkSession:
         sequence, events = announced.sequence, list[Event]()
         if sequence in self._sequences.prompts:
             events.append(self._close(Closed(sequence=sequence, reason="replaced")))
-        note = self._notes.announced(announced.tag)
+        hints = self._tagged.announced(announced.tag)
         if (opened := await self._sequences.admit(announced)) is None:
             return events
         self._meter.saw(opened)
-        events += [Owned(sequence, note.tenant), opened] if note.tenant else [opened]
-        if note.prediction and (vocabulary := self._vocabulary()):
-            events += self._predictions.open(sequence, opened.tag, note.prediction, vocabulary)
+        events += [Owned(sequence, hints.tenant), opened] if hints.tenant else [opened]
+        if hints.prediction and (vocabulary := self._vocabulary()):
+            events += self._predictions.open(sequence, opened.tag, hints.prediction, vocabulary)
         return events
 
     def _close(self, closed: Closed) -> Closed:
@@ -177,12 +188,21 @@ class LinkSession:
         events, self._posted = (*self._posted, *events), []
         try:
             self._carry_out(self._controller.handle(*events, behind=behind))
-            self._carry_out(self._controller.learn())
         except Exception:
             # The controller may be half way through a change. A new link starts anew.
             self._link.abort()
             raise
         self._meter.drafted(events)
+        if not self._controller.sequences:
+            self._learn()
+        elif self._learning is None:
+            self._learning = asyncio.get_running_loop().call_later(LEARN_DELAY, self._learn)
+
+    def _learn(self) -> None:
+        if self._learning:
+            self._learning.cancel()
+            self._learning = None
+        self._carry_out(self._controller.learn())
         self._meter.report(self.sequences, self._planner.plan.mode)
 
     def _carry_out(self, commands: Sequence[Command]) -> None:
@@ -199,7 +219,7 @@ class LinkSession:
 
     def _start(self, call: Call) -> None:
         pair = self._pairs[call.tail]
-        if call.prefill:  # its sequences may have moved here, and their old seats be wanted
+        if call.prefill:  # its sequences may have moved here, and their old places be wanted
             for other in self._pairs.values():
                 for sequence in [s for s in other.sequences if not self._is_on(s, other)]:
                     other.close(sequence)

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import secrets
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,18 +10,18 @@ from dataclasses import dataclass
 import aiohttp
 import msgspec
 
-from spectre.gateway import causes, tasks
-from spectre.gateway.config.schema import Compression
+from spectre.gateway.config.endpoint import Endpoint
+from spectre.gateway.config.schema import Compression, EngineKind
 from spectre.gateway.drafters.compressed import Compressor
-from spectre.gateway.engines.endpoint import Endpoint
 from spectre.gateway.engines.probe import probe
+from spectre.gateway.failures import causes, tasks
 from spectre.gateway.runtime.link import LinkError, connect
+from spectre.gateway.runtime.link_metrics import LinkMeter
 from spectre.gateway.runtime.metrics import MODES, DraftMetrics
 from spectre.gateway.runtime.pair import PairSpec, path_reason, sharing, translating
 from spectre.gateway.runtime.prompt_store import PromptStore
-from spectre.gateway.runtime.request_hints import Notes
+from spectre.gateway.runtime.request_hints import TaggedRequests
 from spectre.gateway.runtime.session import LinkSession
-from spectre.gateway.runtime.step_counters import StepCounters
 from spectre.gateway.runtime.tail_replica import Tail, TailReplica
 from spectre.gateway.speculation.messages import Settings
 from spectre.gateway.speculation.planner import Planner
@@ -36,7 +37,7 @@ FIRST_RETRY, LAST_RETRY = 0.1, 2.0  # seconds
 
 @dataclass(frozen=True)
 class Target:
-    """One replica of a model that gets drafts."""
+    """One replica of a model that gets drafts, or is in shadow mode."""
 
     model: str
     endpoint: Endpoint
@@ -45,8 +46,8 @@ class Target:
     compression: Compression
     tokenizer: str | None = None
     paused: bool = False
-    # Called once it is configured, and when `fed` changes.
-    report: Callable[["TargetReplica"], None] = lambda _: None
+    shadow: bool = False  # its tails are probed and lent, but it gets no link and no tags
+    engine: EngineKind = "auto"
 
 
 class TargetReplica:
@@ -54,19 +55,24 @@ class TargetReplica:
         self,
         target: Target,
         compressor: Compressor,
-        gateway: str,
         session: aiohttp.ClientSession,
         metrics: DraftMetrics,
         prompts: PromptStore,
+        drafting_changed: Callable[[], None],
     ) -> None:
-        self.target, self.gateway = target, gateway
-        self.notes = Notes()
-        self.fed = False  # a tail can draft for it, or lookup where it has none
-        self._compressor, self._session, self._prompts = compressor, session, prompts
+        self.target = target
+        # It cannot be guessed, so nobody else can tag a request for this link.
+        self.gateway_id = secrets.token_urlsafe(12)
+        self._drafting_changed = drafting_changed
+        self.requests = TaggedRequests()
+        self.drafting = False  # a tail can draft for it, or lookup where it has none
+        self._compressor = compressor
+        self._session = session
+        self._prompts = prompts
         self._planner = Planner(target.settings)  # outlives links and reloads
-        self.step_counters = StepCounters(self._planner.step, self._mode)
-        self._metrics = metrics.with_step_counters(self.step_counters)
-        self._watches: list[TailReplica] = []
+        self._metrics = metrics
+        self.meter = LinkMeter(target.model, metrics, self._planner.step, self._mode)
+        self._drafters: list[TailReplica] = []
         self._link_session: LinkSession | None = None
         self._fingerprint: str | None = None
         self._vocabulary: VocabularyLoader | None = None
@@ -78,47 +84,50 @@ class TargetReplica:
             metrics.mode.labels(target.model, mode)
         self.task = tasks.keep_running(self._run, "link")
 
-    def configure(self, target: Target, watches: list[TailReplica], compressor: Compressor) -> None:
+    def configure(
+        self, target: Target, drafters: list[TailReplica], compressor: Compressor
+    ) -> None:
         before, self.target = self.target, target
-        self._watches, self._compressor = watches, compressor
-        self._untranslatable &= set(watches)
+        self._drafters = drafters
+        self._compressor = compressor
+        self._untranslatable &= set(drafters)
         self._planner.configure(target.settings, {tail.endpoint.url for tail in target.tails})
         if self._link_session and target.tokenizer != before.tokenizer:
-            self._watch_vocabulary()
+            self._load_vocabulary()
         self.refresh()
-        target.report(self)
 
     def refresh(self) -> None:
-        """After any change in the config, the link or a tail."""
+        """Pair the link with the tails that can draft for it, after any change in either."""
         if self._link_session is None:
             return
         specs = []
-        for watch in self._watches:
-            spec = self._pair(watch)
+        for drafter in self._drafters:
+            spec = self._pair(drafter)
             if isinstance(spec, PairSpec):
                 specs.append(spec)
-                self._untranslatable.discard(watch)
-            elif watch.engine and watch.tail.lend != "off" and not spec.endswith(LOADING):
-                if watch not in self._untranslatable:
-                    self._warn(f"drafter {watch.tail.name}: {spec}")
-                self._untranslatable.add(watch)
+                self._untranslatable.discard(drafter)
+            elif drafter.engine and drafter.tail.lend != "off" and not spec.endswith(LOADING):
+                if drafter not in self._untranslatable:
+                    self._warn(f"drafter {drafter.tail.name}: {spec}")
+                self._untranslatable.add(drafter)
         self._link_session.use([] if self.target.paused else specs)
-        self._set_fed(bool(specs) or self._lookup_alone())
+        self._set_drafting(bool(specs) or self._lookup_alone())
 
-    def _set_fed(self, fed: bool) -> None:
-        if fed != self.fed:
-            self.fed = fed
-            self.target.report(self)
+    def _set_drafting(self, drafting: bool) -> None:
+        if drafting != self.drafting:
+            self.drafting = drafting
+            self._drafting_changed()
 
     def _mode(self) -> str:
-        return self._planner.plan.mode if self.fed and not self.target.paused else "off"
+        return self._planner.plan.mode if self.drafting and not self.target.paused else "off"
 
     def _lookup_alone(self) -> bool:
         settings = self.target.settings
-        return not self._watches and settings.lookup and settings.mode == "auto"
+        return not self._drafters and settings.lookup and settings.mode == "auto"
 
     def status(self) -> dict[str, object]:
-        planner, problem = self._planner, self._problem()
+        planner = self._planner
+        problem = self._problem()
         return {
             "linked": self._link_session is not None,
             "drafting": problem is None,
@@ -126,7 +135,7 @@ class TargetReplica:
             "mode": planner.plan.mode if problem is None else "off",
             "sequences": self._link_session.sequences if self._link_session else 0,
             "without_drafts": self._without_drafts(),
-            "drafters": [self._describe(watch) for watch in self._watches],
+            "drafters": [self._describe(drafter) for drafter in self._drafters],
             "estimates": {
                 "acceptance": round(planner.usual_acceptance, 3),
                 "draft_length": planner.plan.length,
@@ -136,32 +145,33 @@ class TargetReplica:
     def _without_drafts(self) -> dict[Reason, int]:
         if self._link_session is None:
             return {}
-        waiting = Counter[Reason]({"not_announced": len(self.notes.unannounced)})
+        waiting = Counter[Reason]({"not_announced": len(self.requests.unannounced)})
         return dict(self._link_session.without_drafts() + waiting)
 
-    def _describe(self, watch: TailReplica) -> dict[str, object]:
-        spec, facts = self._pair(watch), watch.engine and watch.engine.facts
+    def _describe(self, drafter: TailReplica) -> dict[str, object]:
+        spec = self._pair(drafter)
+        facts = drafter.engine.facts if drafter.engine else None
         return {
-            "name": watch.tail.name,
-            "url": watch.tail.endpoint.url,
+            "name": drafter.tail.name,
+            "url": drafter.tail.endpoint.url,
             "problem": spec if isinstance(spec, str) else None,
-            "engine": facts and facts.kind,
+            "engine": facts.kind if facts else None,
             "plugin": bool(facts and facts.plugin),
             "path": spec.path if isinstance(spec, PairSpec) else None,
             "path_reason": path_reason(spec) if isinstance(spec, PairSpec) else None,
             "hazards": list(facts.hazards) if facts else [],
-            "lend": watch.tail.lend,
-            "max_slowdown": watch.tail.limits.max_slowdown,
-            **watch.tail_queue.status(),
-            "profile": self._profile(watch),
+            "lend": drafter.tail.lend,
+            "max_slowdown": drafter.tail.limits.max_slowdown,
+            **drafter.tail_queue.status(),
+            "profile": self._profile(drafter),
         }
 
-    def _profile(self, watch: TailReplica) -> object:
-        if (profile := self._planner.profile(watch.tail.endpoint.url)) is None:
+    def _profile(self, drafter: TailReplica) -> object:
+        if (profile := self._planner.profile(drafter.tail.endpoint.url)) is None:
             return None
-        slots = watch.engine and watch.engine.facts.slots
-        seats = watch.tail_queue.scheduler.room(self._link_session)[0] if slots else None
-        names = {"target": self.target.model, "tail": watch.tail.name}
+        slots = drafter.engine and drafter.engine.facts.slots
+        seats = drafter.tail_queue.scheduler.room(self._link_session)[0] if slots else None
+        names = {"target": self.target.model, "tail": drafter.tail.name}
         profile = msgspec.structs.replace(profile, seats=seats, **names)
         return msgspec.to_builtins(profile, str_keys=True)
 
@@ -185,32 +195,34 @@ class TargetReplica:
 
     async def _serve_link(self) -> None:
         model = self.target.model
-        async with connect(self._session, self.target.endpoint, self.gateway) as link:
+        async with connect(self._session, self.target.endpoint, self.gateway_id) as link:
             logger.info("linked to %s at %s", model, self.target.endpoint.url)
-            self._fingerprint, self._link_error = link.hello.fingerprint, None
+            self._fingerprint = link.hello.fingerprint
+            self._link_error = None
+            self.meter.begin_link()
             self._link_session = LinkSession(
-                model,
+                self.meter,
                 link,
                 self._planner,
                 self._metrics,
-                self.notes,
+                self.requests,
                 self._prompts,
                 self._own_vocabulary,
             )
             self._metrics.links.labels(model).inc()
             try:
-                self._watch_vocabulary()
+                self._load_vocabulary()
                 self.refresh()
                 await self._link_session.run()
             finally:
                 self._metrics.links.labels(model).dec()
                 self._link_session = None
-                self._set_fed(False)
+                self._set_drafting(False)
                 if self._vocabulary:
                     self._vocabulary.task.cancel()
 
-    def _watch_vocabulary(self) -> None:
-        """For each link anew: the engine may have come back with another model."""
+    def _load_vocabulary(self) -> None:
+        """Load it for each link anew: the engine may have come back with another model."""
 
         async def load() -> Vocabulary:
             engine = await probe(self._session, self.target.endpoint, "sglang", self.target.model)
@@ -223,31 +235,32 @@ class TargetReplica:
     def _own_vocabulary(self) -> Vocabulary | None:
         return self._vocabulary.vocabulary if self._vocabulary else None
 
-    def _pair(self, watch: TailReplica) -> PairSpec | str:
+    def _pair(self, drafter: TailReplica) -> PairSpec | str:
         """How this tail drafts for the target, or why it does not."""
-        engine, ours = watch.engine, self._vocabulary
-        if watch.tail.lend == "off":
+        engine = drafter.engine
+        ours = self._vocabulary
+        if drafter.tail.lend == "off":
             return "lend is off"
         if engine is None:
-            return watch.problem or ""
+            return drafter.problem or ""
         fingerprint = engine.facts.fingerprint
         if ours is None or fingerprint == self._fingerprint:
-            return sharing(watch, engine, self._compressor, self._own_vocabulary())
+            return sharing(drafter, engine, self._compressor, self._own_vocabulary())
         if ours.vocabulary is None:
             return f"translating for it needs the target's vocabulary: {ours.problem}"
-        return translating(watch, engine, self._compressor, ours.vocabulary)
+        return translating(drafter, engine, self._compressor, ours.vocabulary)
 
     def _problem(self) -> str | None:
         if self.target.paused:
             return "speculate is 0"
         if self._link_session is None:
             return str(self._link_error or "the link is not open yet")
-        specs = {watch: self._pair(watch) for watch in self._watches}
+        specs = {drafter: self._pair(drafter) for drafter in self._drafters}
         if any(isinstance(spec, PairSpec) for spec in specs.values()):
             return None
         if not specs:
             return None if self._lookup_alone() else "it has no drafter"
-        return "; ".join(f"drafter {watch.tail.name}: {why}" for watch, why in specs.items())
+        return "; ".join(f"drafter {drafter.tail.name}: {why}" for drafter, why in specs.items())
 
     def _warn(self, problem: str) -> None:
         target = self.target

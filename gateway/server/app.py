@@ -6,27 +6,29 @@ import logging
 import socket
 import ssl
 from collections.abc import Awaitable, Callable
-from functools import partial
 from typing import cast
 
 import aiohttp
 from aiohttp import web
 
-from spectre.gateway.config.schema import Config, Model
+from spectre.gateway.config.schema import Config
 from spectre.gateway.config.tls import server_context
+from spectre.gateway.engines.base import DRAFT_PRIORITY
 from spectre.gateway.proxy.acceptor import Acceptor
-from spectre.gateway.proxy.client import Client, Written
+from spectre.gateway.proxy.client import Client, RelayedResponse
 from spectre.gateway.proxy.errors import GatewayError
 from spectre.gateway.proxy.fleet import Fleet, Service
 from spectre.gateway.proxy.handler import Proxy
 from spectre.gateway.proxy.headers import wants_websocket
+from spectre.gateway.proxy.hooks import Hooks
 from spectre.gateway.proxy.metrics import Metrics
-from spectre.gateway.runtime.manager import Shadowed, SpeculationManager, Tail, Target
-from spectre.gateway.runtime.roster import Roster
-from spectre.gateway.server.admin import OWN_PREFIX, OwnRoutes
+from spectre.gateway.runtime.manager import SpeculationManager
+from spectre.gateway.runtime.tail_replica import Tail
+from spectre.gateway.runtime.target_replica import Target
+from spectre.gateway.server.admin import ROUTE_PREFIX, AppliedConfig, GatewayRoutes
 from spectre.gateway.server.listeners import Listeners
 from spectre.gateway.server.peers import Peers
-from spectre.gateway.shadow.shadows import Shadows
+from spectre.gateway.shadow.manager import ShadowManager
 from spectre.gateway.speculation.messages import Settings
 
 logger = logging.getLogger("spectre.gateway")
@@ -36,72 +38,65 @@ _DRAIN_POLL_SECONDS = 0.05
 Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
 
 
-def _settings(model: Model) -> Settings:
-    return Settings(model.mode, model.draft_length, lookup=model.lookup != "off")
-
-
 class Gateway:
     def __init__(self, config: Config, peers: Peers | None = None) -> None:
-        self.config = config
-        self.config_error: str | None = None
-        self.generation = 0
+        self.applied = AppliedConfig(config)
         self.metrics = Metrics()
-        self.roster = Roster(self.metrics.drafting)
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, force_close=True),
             cookie_jar=aiohttp.DummyCookieJar(),
         )
         self.manager = SpeculationManager(self.metrics.registry)
-        self.shadows = Shadows(self.manager, self.metrics.registry)
+        self.shadows = ShadowManager(self.manager)
         self.fleet = Fleet(self._session, self.metrics, self._configure_drafting)
-        self.proxy = Proxy(
-            config, self.fleet, self._session, self.metrics, self.manager, self.shadows
-        )
-        self.own = OwnRoutes(self, peers)
+        hooks = Hooks(self.manager.begin_attempt, self.shadows.tap, DRAFT_PRIORITY)
+        self.proxy = Proxy(config, self.fleet, self._session, self.metrics, hooks)
+        self.routes = GatewayRoutes(self.applied, self.proxy, self.manager, self.shadows, peers)
         self._tls: ssl.SSLContext | None = None
         self._main = web.Server(self._handle, handler_cancellation=True)
         self._status = web.Server(self._handle_status, handler_cancellation=True)
         self._acceptors: list[Acceptor] = []  # the main one first
 
     async def start(self, listeners: Listeners) -> None:
-        await self.apply(self.config)
+        config = self.applied.config
+        await self.apply(config)
         front = None
-        if self.config.tls:
-            front = server_context(self.config.tls)
+        if config.tls:
+            front = server_context(config.tls)
             # Each handshake moves to the newest context, which is how certificates are renewed.
             front.sni_callback = lambda connection, *_: setattr(connection, "context", self._tls)
         self._listen(self._main, listeners.main, front)
         if listeners.status:
             self._listen(self._status, listeners.status, None)
-        await self.own.start()
+        await self.routes.start()
 
     async def apply(self, config: Config) -> None:
         await self.fleet.prepare(config)
         self._tls = server_context(config.tls) if config.tls else None
         # Nothing is awaited from here on, so no request sees half of each config.
-        self.config = config
+        self.applied.config = config
         self.proxy.apply(config)
         self.fleet.apply(config)
-        self.generation += 1
+        self.applied.generation += 1
         self.report(None)
 
     def report(self, config_error: str | None) -> None:
-        self.config_error = config_error
+        self.applied.error = config_error
         self.metrics.config_valid.set(config_error is None)
 
     async def drain(self) -> None:
         """Turns readiness off, accepts for a moment longer, and waits for open requests."""
         self.proxy.draining = True
-        await asyncio.sleep(self.config.shutdown.delay)
+        await asyncio.sleep(self.applied.config.shutdown.delay)
         self._acceptors[0].close()
         await asyncio.sleep(_DRAIN_POLL_SECONDS)  # for requests on connections just accepted
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(self.config.shutdown.drain):
+            async with asyncio.timeout(self.applied.config.shutdown.drain):
                 while self.proxy.budget.requests or self._unsent():
                     await asyncio.sleep(_DRAIN_POLL_SECONDS)
 
     async def close(self) -> None:
-        self.own.close()
+        self.routes.close()
         for acceptor in self._acceptors:
             acceptor.close()
         if self.proxy.budget.requests:
@@ -110,8 +105,7 @@ class Gateway:
             client = cast(Client, connection)
             client.reset() if client.sender else client.force_close()
         await asyncio.gather(self._main.shutdown(1), self._status.shutdown(1))
-        await self.fleet.close()
-        await self.shadows.close()
+        await self.fleet.close()  # which configures no targets, and so ends shadow mode too
         await self.manager.close()
         await self._session.close()
 
@@ -121,47 +115,47 @@ class Gateway:
 
     def _listen(self, server: web.Server, sock: socket.socket, tls: ssl.SSLContext | None) -> None:
         def make_client() -> Client:
-            return Client(server, self.config.limits.headers, self.proxy.connections)
+            return Client(server, self.applied.config.limits.headers, self.proxy.connections)
 
         self._acceptors.append(Acceptor(sock, tls, make_client, self.proxy.connections))
 
     def _configure_drafting(self) -> None:
-        services = self.fleet.services.values()
-        linked = [each for each in services if each.config.is_target and not each.config.shadow]
-        self.roster.expect(
-            {each.name: [replica.endpoint.url for replica in each.replicas] for each in linked},
-            speculating={each.name for each in linked if each.config.speculate},
-        )
-        targets = [
-            target
-            for service in services
-            if service.config.is_target
-            for target in self._targets(service)
-        ]
-        self.manager.configure(targets)
-        self.shadows.configure(target for target in targets if isinstance(target, Shadowed))
+        services = [each for each in self.fleet.services.values() if each.config.is_target]
+        targets = [target for service in services for target in self._targets(service)]
+        speculating = [s.name for s in services if s.config.speculate and not s.config.shadow]
+        self.manager.configure(targets, speculating)
+        self.shadows.configure(target for target in targets if target.shadow)
 
     def _targets(self, service: Service) -> list[Target]:
-        model, services = service.config, self.fleet.services
+        model = service.config
+        services = self.fleet.services
         tails = tuple(
             Tail.of(name, services[name].config, tail.endpoint)
             for name in model.drafters
             for tail in services[name].replicas
         )
-        kind: Callable[..., Target] = (
-            partial(Shadowed, engine=model.engine)
-            if model.shadow
-            else partial(Target, paused=model.speculate == 0, report=self.roster.report)
-        )
-        common = tails, _settings(model), model.compression, model.tokenizer
-        return [kind(service.name, replica.endpoint, *common) for replica in service.replicas]
+        settings = Settings(model.mode, model.draft_length, lookup=model.lookup != "off")
+        return [
+            Target(
+                service.name,
+                replica.endpoint,
+                tails,
+                settings,
+                model.compression,
+                model.tokenizer,
+                paused=model.speculate == 0,
+                shadow=bool(model.shadow),
+                engine=model.engine,
+            )
+            for replica in service.replicas
+        ]
 
     def _handle(self, request: web.BaseRequest) -> Awaitable[web.StreamResponse]:
-        own = request.raw_path.startswith(OWN_PREFIX)
-        return self._respond(request, self.own.public if own else self.proxy.handle)
+        own = request.raw_path.startswith(ROUTE_PREFIX)
+        return self._respond(request, self.routes.public if own else self.proxy.handle)
 
     async def _handle_status(self, request: web.BaseRequest) -> web.StreamResponse:
-        return await self._respond(request, self.own.private)
+        return await self._respond(request, self.routes.private)
 
     async def _respond(self, request: web.BaseRequest, handler: Handler) -> web.StreamResponse:
         try:
@@ -172,9 +166,10 @@ class Gateway:
         unread = not request.content.is_eof()
         unusable = unread or wants_websocket(request)
         # A relayed answer has told its client already whether the connection stays.
-        crowded = self.proxy.connections.crowded and not isinstance(response, Written)
+        relayed = isinstance(response, RelayedResponse)
+        over_capacity = self.proxy.connections.over_capacity and not relayed
         client = cast(Client, request.protocol)
-        if unusable or crowded or self.proxy.draining:
+        if unusable or over_capacity or self.proxy.draining:
             response.force_close()
         else:
             client.answered()

@@ -80,13 +80,13 @@ def simulate(profile: Profile, fleet: Fleet, seed: int = 0, length: float = 1.0)
     lent = sum(tail.drafting_seconds for tail in tails) / (clock.now - began) / max(1, len(tails))
     plain_step = profile.step(fleet.streams) / (1 + profile.interference * lent)
     gains = [t.spent["tokens"] * plain_step / t.spent["sequence_seconds"] for t in targets]
-    rounds, tokens, rows = (sum(t.spent[k] for t in targets) for k in ("rounds", "tokens", "rows"))
+    steps, tokens, rows = (sum(t.spent[k] for t in targets) for k in ("rounds", "tokens", "rows"))
     waited = sum(tail.native_seconds for tail in tails)
     return Outcome(
         speed_up=sum(gains) / len(gains),
         worst_speed_up=min(gains),
-        tokens_per_step=tokens / rounds / fleet.streams,
-        rows=rows / rounds,
+        tokens_per_step=tokens / steps / fleet.streams,
+        rows=rows / steps,
         lent=lent,
         slowdown=max(0.0, 1 - sum(tail.native_work for tail in tails) / waited) if waited else None,
     )

@@ -111,4 +111,4 @@ class Calibration:
     def _table(self) -> bytes:
         self._right_counts[ABSENT] = 0
         probs = (self._right_counts + PRIOR_WEIGHT * _PRIORS) / (self._counts + PRIOR_WEIGHT)
-        return (ONE * probs + 0.5).astype(np.uint8).tobytes()
+        return bytes((ONE * probs + 0.5).astype(np.uint8))

@@ -187,7 +187,7 @@ class PendingCalls:
             batch.awaited_seconds = inf
         elif pending.awaited:
             batch.awaited_seconds += seconds
-        if pending.timed and drafted and not any([result.prefilling for result in results]):
+        if pending.timed and drafted and not any(result.prefilling for result in results):
             record.answered(len(call.requests), call.longest, seconds)
 
 

@@ -53,11 +53,13 @@ def while_stepping(batch: Batch, capacity: TailCapacity, planner: Planner) -> li
         return []
     ready = _draftable(sequences)
     # A long shot needs a tail with time to spare, and a target that can take it up.
-    spare = planner.adaptive and planner.step_time and not (capacity.shared or capacity.busy)
-    spare = spare and ready and (waits or planner.prices is not None)
+    idle = not (capacity.shared or capacity.busy)
+    usable = waits or planner.prices is not None
+    spare = bool(ready and planner.adaptive and planner.step_time and idle and usable)
     if not batch.called and not (spare and waits and has_drafts):
         # The running step's own token, and the next draft.
-        if wants := _continuations(ready, plan.length + 1, plan.length + 1, past_step=True):
+        wants = _continuations(ready, plan.length + 1, plan.length + 1, past_step=True)
+        if wants:
             return wants
     fitting = _fitting_tokens(batch, capacity.tail, ready, planner) if spare else 0
     if fitting < min(2, plan.length):
@@ -93,9 +95,9 @@ def _continuations(
     wants = []
     for sequence in sequences:
         end = length + len(sequence.verifying) if past_step else length
-        if (drafted := len(sequence.draft.tokens)) < end:
-            if (count := min(most, sequence.room(end) - drafted)) > 0:
-                wants.append(Want(sequence, sequence.draft, count))
+        count = min(most, sequence.room(end) - len(sequence.draft.tokens))
+        if count > 0:
+            wants.append(Want(sequence, sequence.draft, count))
     return wants
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from itertools import accumulate, chain, takewhile
-from operator import mul
+from operator import attrgetter, mul
 
 from msgspec.structs import replace
 
@@ -41,7 +41,7 @@ class Proposer:
     def read(self, results: Sequence[DraftResult], counts: Iterable[int]) -> Iterator[Proposal]:
         """A proposal for each of a call's results, no longer than what was asked for."""
         firsts = seconds = b""
-        if any([result.confidences for result in results]):
+        if any(map(attrgetter("confidences"), results)):
             firsts = calibration.choice_kinds(chain.from_iterable([r.confidences for r in results]))
             probs = [prob for result in results for _, prob in result.runners_up]
             seconds = calibration.choice_kinds(probs, second=True)

@@ -43,9 +43,9 @@ def _update(
     if wait and not draft.tokens and (sequence.waiting or not waited):
         draft, limits = _RELEASE, (0,)
     tokens = draft.tokens
-    if waited == (wait > 0) and tokens == sequence.offered.tokens[: len(tokens)]:
-        if not (tokens and sent) or limits or sent.limit == limit:
-            return None
+    same_limit = sent is None or sent.limit == limit or bool(limits) or not tokens
+    if same_limit and waited == (wait > 0) and tokens == sequence.offered.tokens[: len(tokens)]:
+        return None
     position = len(sequence.output)
     sequence.offered = draft
     sequence.sent = Draft(sequence.number, position, tokens, limit, wait, limits[: len(tokens)])

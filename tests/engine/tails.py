@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from benchmarks.harness.servers import until_async
 from spectre.engine_patches import draft_protocol as wire
+from spectre.gateway.config.endpoint import Endpoint
 from spectre.gateway.engines import sglang
-from spectre.gateway.engines.endpoint import Endpoint
 from tests.engine.miniature.models import VOCAB_SIZE
 
 API_KEY = "key-of-the-engine"

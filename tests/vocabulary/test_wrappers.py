@@ -13,6 +13,7 @@ import pytest
 
 from spectre.gateway import drafters
 from spectre.gateway.config import schema
+from spectre.gateway.config.endpoint import Endpoint
 from spectre.gateway.drafters.by_text import ByText
 from spectre.gateway.drafters.chunked_prefill import ChunkedPrefill, PrefillStats
 from spectre.gateway.drafters.compressed import Compressed, Compressor
@@ -21,7 +22,6 @@ from spectre.gateway.drafters.prompt_budget import Throughputs
 from spectre.gateway.drafters.translated import Translated
 from spectre.gateway.drafters.windowed import Windowed
 from spectre.gateway.engines.base import Engine, EngineFacts
-from spectre.gateway.engines.endpoint import Endpoint
 from spectre.gateway.engines.probe import TextOnly
 from spectre.gateway.engines.vllm import VllmEngine
 from spectre.gateway.speculation.drafts import DraftRequest, DraftResult, Usage
