@@ -22,22 +22,26 @@ EVENT = b'data: {"object":"chat.completion.chunk","choices":[{"delta":{"content"
 EVENT = b"%x\r\n%b\r\n" % (len(EVENT % (b"a" * 120)), EVENT % (b"a" * 120))
 IDS = range(10_000, VOCAB_SIZE - 2)  # five digits each, so a context's length shows in its JSON
 STRATUM = 125  # tokens in which the tail is right exactly as often as it should be
+ANSWERS = 256  # made beforehand, so that no call waits for the making of one
+
+
+def _answer(length, rand):
+    """Its tokens, and the tail's first and second choices."""
+    tokens = rand.sample(IDS, length)
+    misses = round(STRATUM * (1 - ACCEPTANCE))
+    seconds = round(misses * SECOND_CHOICE)
+    stratum = [0] * (STRATUM - misses) + [1] * seconds + [2] * (misses - seconds)
+    ranks = [rank for _ in range(0, length, STRATUM) for rank in rand.sample(stratum, STRATUM)]
+    pairs = list(zip(tokens, ranks, strict=False))
+    return tokens, *([t if rank == n else WRONG - n for t, rank in pairs] for n in (0, 1))
 
 
 class Script:
     """The prompt's first token names it."""
 
-    def __init__(self, name, prompt, length, rand):
+    def __init__(self, name, prompt, answer, length):
         self.prompt = (name, *prompt)
-        self.tokens = rand.sample(IDS, length)
-        misses = round(STRATUM * (1 - ACCEPTANCE))
-        seconds = round(misses * SECOND_CHOICE)
-        stratum = [0] * (STRATUM - misses) + [1] * seconds + [2] * (misses - seconds)
-        ranks = [rank for _ in range(0, length, STRATUM) for rank in rand.sample(stratum, STRATUM)]
-        self.choices = [
-            [token if rank == choice else WRONG - choice for token, rank in zip(self.tokens, ranks)]  # noqa: B905
-            for choice in (0, 1)
-        ]
+        self.tokens, *self.choices = (each[:length] for each in answer)
 
     def draft(self, start, count, loose=()):
         """Its first and second choices. `loose`: the last tokens before `start`, where known."""
@@ -58,6 +62,7 @@ class Engines:
         self.links = {}  # by gateway
         self._rand, self._context, self._tokens = random.Random(), context, tokens
         self._prompt = self._rand.choices(IDS, k=context - 1)
+        self._answers = itertools.cycle([_answer(tokens, self._rand) for _ in range(ANSWERS)])
         self._names = itertools.cycle(IDS)
         self._scripts, self._streams = {}, {}  # by name, and by the tail's stream
         self._tail_free_at = 0.0
@@ -90,7 +95,7 @@ class Engines:
         # The first answers are of any length, so that they do not all end together.
         length = self._tokens if link.full else self._rand.randint(20, self._tokens)
         name = next(self._names)
-        self._scripts[name] = Script(name, self._prompt, length, self._rand)
+        self._scripts[name] = Script(name, self._prompt, next(self._answers), length)
         try:
             await link.serve(self._scripts[name], request.transport)
         finally:
@@ -126,7 +131,7 @@ class Engines:
             replies.append(
                 {"output_ids": self._choices(name, length, count)[0], "meta_info": usage}
             )
-        return await self._answer(replies, max(counts), now)
+        return await self._reply(replies, max(counts), now)
 
     async def _draft(self, request):
         body, now = await request.read(), time.perf_counter()
@@ -142,14 +147,14 @@ class Engines:
                 drafted.probabilities = [ACCEPTANCE] * len(firsts)
                 drafted.runners_up = [(each, (1 - ACCEPTANCE) * SECOND_CHOICE) for each in seconds]
         longest = max((update.count for update in call.updates), default=0)
-        return await self._answer(draft_protocol.Reply(1, drafts), longest, now)
+        return await self._reply(draft_protocol.Reply(1, drafts), longest, now)
 
     def _choices(self, name, length, count, loose=()):
         if script := self._scripts.get(name):
             return script.draft(length - self._context, count, loose)
         return [WRONG] * count, [WRONG - 1] * count
 
-    async def _answer(self, reply, tokens, arrived):
+    async def _reply(self, reply, tokens, arrived):
         response = web.Response(body=msgspec.json.encode(reply), content_type="application/json")
         if tokens:
             start = max(arrived, self._tail_free_at) if self.load.serial else arrived

@@ -33,7 +33,7 @@ from spectre.gateway.speculation.reasons import Reason
 from spectre.gateway.vocabulary.base import Vocabulary
 
 COUNT_EVERY = 64  # verdicts between two counts of the answers' tokens
-LEARN_DELAY = 0.002  # seconds, in which a round's call or drafts have left
+LEARN_DELAY = 0.002  # seconds, in which a round's drafts have left
 
 
 class LinkSession:
@@ -187,7 +187,7 @@ class LinkSession:
     def _handle(self, *events: Event, behind: bool = False) -> None:
         events, self._posted = (*self._posted, *events), []
         try:
-            self._carry_out(self._controller.handle(*events, behind=behind))
+            self._carry_out(commands := self._controller.handle(*events, behind=behind))
         except Exception:
             # The controller may be half way through a change. A new link starts anew.
             self._link.abort()
@@ -195,8 +195,17 @@ class LinkSession:
         self._meter.drafted(events)
         if not self._controller.sequences:
             self._learn()
-        elif self._learning is None:
-            self._learning = asyncio.get_running_loop().call_later(LEARN_DELAY, self._learn)
+        elif not any(isinstance(command, Call) for command in commands):
+            self._learn_within(LEARN_DELAY)
+        else:  # at the call's end, unless that takes long
+            self._learn_within(max(LEARN_DELAY, self._planner.usual_step))
+
+    def _learn_within(self, seconds: float) -> None:
+        loop = asyncio.get_running_loop()
+        if self._learning is None or self._learning.when() > loop.time() + seconds:
+            if self._learning:
+                self._learning.cancel()
+            self._learning = loop.call_later(seconds, self._learn)
 
     def _learn(self) -> None:
         if self._learning:

@@ -24,7 +24,7 @@ class Acceptance:
         return (self.right + prior * weight) / (self.judged + weight)
 
 
-def _bucket(size: float) -> int:
+def size_class(size: float) -> int:
     """Exact up to 8, then three to each doubling."""
     if size <= 8:
         return max(1, round(size))
@@ -50,7 +50,7 @@ class StepTime:
         return bool(self._points)
 
     def observe(self, rows: int, seconds: float) -> None:
-        bucket, seconds = _bucket(rows), max(seconds, 1e-6)
+        bucket, seconds = size_class(rows), max(seconds, 1e-6)
         point = self._points.setdefault(bucket, _Point(rows, seconds / self._scale))
         within = self.predict(rows) / self.predict(point.rows) if rows != point.rows else 1.0
         # A stall says little about the next step.
@@ -118,12 +118,12 @@ class DraftTime:
 
     def observe(self, batch: int, tokens: int, seconds: float) -> None:
         seconds = max(seconds, 1e-6)
-        line = self._by_batch.setdefault(_bucket(batch), _Line(tokens, seconds))
+        line = self._by_batch.setdefault(size_class(batch), _Line(tokens, seconds))
         # A call may have queued behind someone's prefill, so one sample moves it only so far.
         line.observe(tokens, seconds := min(seconds, 2 * line.at(tokens)))
-        usual, calls = self._usual.get(_bucket(batch)) or (_Line(tokens, seconds), 0)
+        usual, calls = self._usual.get(size_class(batch)) or (_Line(tokens, seconds), 0)
         usual.observe(tokens, seconds, 1 / min(calls + 1, LONG_MEMORY))
-        self._usual[_bucket(batch)] = usual, calls + 1
+        self._usual[size_class(batch)] = usual, calls + 1
 
     def lines(self) -> dict[int, tuple[float, float]]:
         """A call's overhead and each token's time, over a long time."""
@@ -139,7 +139,7 @@ class DraftTime:
 
     def _nearest(self, batch: float) -> "_Line":
         lines = self._by_batch
-        return lines.get(_bucket(batch)) or lines[min(lines, key=lambda size: abs(size - batch))]
+        return lines.get(size_class(batch)) or lines[min(lines, key=lambda size: abs(size - batch))]
 
 
 @dataclass(slots=True)

@@ -1,8 +1,10 @@
 """Keeps one target's estimates, and turns them into a plan and prices for each round."""
 
+from bisect import bisect_left
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate, repeat
+from math import inf
 from statistics import fmean
 
 import numpy as np
@@ -16,7 +18,7 @@ from spectre.gateway.speculation.calibration import (
     Floats,
     as_matrix,
 )
-from spectre.gateway.speculation.estimates import StepTime
+from spectre.gateway.speculation.estimates import StepTime, size_class
 from spectre.gateway.speculation.history import History
 from spectre.gateway.speculation.messages import Settings, TailCapacity
 from spectre.gateway.speculation.profile import CallTime, Profile
@@ -32,6 +34,7 @@ PROBE_EVERY = 16  # steps between two calls while drafting is off, to see whethe
 FIRST_ROUND_TRIP = 0.002  # seconds from a verdict to its answer, until measured
 SPREADS = 4  # of a call's time, left free in a padded batch: one late call costs all of it a step
 LEAST_WAIT_CAP = 0.1  # seconds: an engine may cut a wait to this
+REPLAN_SECONDS = 0.1  # of steps: a plan takes 0.2 ms to make, and the estimates move slowly
 FEW = 8  # sequences, whose own acceptance can differ from their tail's on average
 
 
@@ -56,6 +59,8 @@ class Planner:
         self.round_trip = FIRST_ROUND_TRIP
         self._lookup_profit = 0.0  # tokens a round, from matches that begin at a verdict
         self.steps = 0
+        self._plan_age = inf  # in seconds of steps
+        self._planned_for: object = None  # the batch's size and limits
         self._longest = 0  # of the drafts that the engine has verified
         self._max_width = MAX_DRAFT_TOKENS  # that the engine allows at its present batch size
         self._drafted_rows = 0.0  # for each sequence, lately
@@ -64,13 +69,15 @@ class Planner:
     def set_widths(self, widths: Sequence[int]) -> None:
         self._widths = sorted({w for w in widths if 1 <= w <= MAX_DRAFT_TOKENS // 4}) or [1]
         self._ragged, self._seen_ragged = not policy.is_padded(self._widths), False
-        self._lengths = [width - 1 for width in self._widths if width > 1] or [1]
+        # One that leaves rows of its width empty can be the longest that the tail has time for.
+        self._lengths = list(range(1, self._widths[-1])) or [1]
         mode, fixed = self.settings.mode, self.settings.length
         if fixed:
             self._lengths = [min(fixed, self._lengths[-1])]
-        self.limit = min(self._lengths, key=lambda length: abs(length - FIRST_LENGTH))
+        self.limit = min(self._filling(self._lengths), key=lambda n: abs(n - FIRST_LENGTH))
         self.plan = policy.Plan(self.limit, mode != "parallel", mode in ("auto", "parallel"))
         self.prices = None
+        self._plan_age = inf
 
     def configure(self, settings: Settings, tails: Collection[str]) -> None:
         self.tails = {name: record for name, record in self.tails.items() if name in tails}
@@ -145,6 +152,7 @@ class Planner:
         self._longest = max(self._longest, step.width - 1)
         self._max_width = step.max_width or MAX_DRAFT_TOKENS
         self.steps += 1
+        self._plan_age += step.seconds
 
     def observe_padding(self, step: Step, commits: Sequence[Commit]) -> None:
         """Corrects what was assumed from the widths, by a step with unequal drafts."""
@@ -170,26 +178,21 @@ class Planner:
         if not self.step_time:
             return
         self.batch = max(self.batch, stepped)
-        self.prices = None
-        if self.batch_too_large:
-            self.plan = policy.Plan(0, False, False, 1 / self.step(self.batch))
-            self.limit = 0
-            self.probing = False
-            return
-        # A little further at a time: past what was measured, the step time is only a hope.
-        lengths = self._lengths[: 2 + sum(length <= self._longest for length in self._lengths)]
-        lengths = [length for length in lengths if length < self._max_width] or lengths[:1]
-        trying = self.steps % TRY_EVERY == 0
         placed = {tail: batch for tail, batch in batches.items() if tail and batch.sequences}
-        self.plan = self._plan(placed, lengths, trying)
-        self.probing = not self.plan.length and self.steps % PROBE_EVERY == 0
+        trying = self.steps % TRY_EVERY == 0
+        situation = size_class(self.batch), self._max_width, trying, *placed
+        if self._plan_age >= REPLAN_SECONDS or situation != self._planned_for:
+            self._plan_age = 0.0
+            self._planned_for = situation
+            self._choose(placed, trying)
+        self.probing = not (self.plan.length or self.batch_too_large or self.steps % PROBE_EVERY)
         self.limit = self.plan.length
+        if self.batch_too_large:
+            return
         if self.settings.length or self.settings.mode == "hybrid":
-            self.limit = self.limit or lengths[0]
-        elif self._ragged or self.batch == 1:
-            self.prices = self._prices(lengths[-1], 0.5 if trying else 1.0)
+            self.limit = self.limit or self._lengths[0]
         if self.adaptive and self.settings.lookup:
-            self._plan_lookups(batches.values(), lengths)
+            self._plan_lookups(batches.values())
 
     def limits(self, sequences: Sequence[SequenceState]) -> Iterable[tuple[int, ...]]:
         """For a step that starts at each token of a sequence's proposal, how many to verify."""
@@ -235,21 +238,41 @@ class Planner:
         gains = accumulate(acceptance**n for n in range(1, self.longest + 1))
         return max(g / (step + record.time.predict(sequences, n)) for n, g in enumerate(gains, 1))
 
-    def _plan(
-        self, batches: Mapping[str, Batch], lengths: Sequence[int], trying: bool
-    ) -> policy.Plan:
-        if not batches:  # the next sequence starts on the plan that there is
-            return replace(self.plan, rate=1 / self.step(self.batch))
-        costs = self._cost_model(batches)
-        plan = policy.choose(costs, lengths, self.settings.mode)
-        if trying and plan.length:
-            at = self._lengths.index(plan.length) + (1 if self.steps // TRY_EVERY % 2 else -1)
-            length = self._lengths[min(max(at, 0), len(self._lengths) - 1)]
-            if length < self._max_width:
-                plan = policy.plan_for_length(costs, length, self.settings.mode)
-            if self.adaptive:  # which shows what a call for fewer sequences takes
-                plan = replace(plan, ahead=True)
-        return plan
+    def _choose(self, batches: Mapping[str, Batch], trying: bool) -> None:
+        mode, lengths, plain = self.settings.mode, self._allowed_lengths(), 1 / self.step(self.batch)
+        self.prices = None
+        if self.batch_too_large:
+            self.plan = policy.Plan(0, False, False, plain)
+            return
+        if batches:
+            costs = self._cost_model(batches)
+            self.plan = policy.choose(costs, lengths, mode)
+            if trying and self.plan.length:
+                self.plan = self._trial(costs)
+        else:  # the next sequence starts on the plan that there is
+            self.plan = replace(self.plan, rate=plain)
+        if not (self.settings.length or mode == "hybrid") and (self._ragged or self.batch == 1):
+            self.prices = self._prices(lengths[-1], 0.5 if trying else 1.0)
+
+    def _allowed_lengths(self) -> list[int]:
+        """Up to two widths past the widest so far: beyond it, the step time is only a hope."""
+        wider = [width for width in self._widths if width > self._longest + 1]
+        widest = min(wider[1] if len(wider) > 1 else self._widths[-1], self._max_width)
+        return [length for length in self._lengths if length < widest] or self._lengths[:1]
+
+    def _filling(self, lengths: list[int]) -> list[int]:
+        """Those that leave no row of their width empty, if there are any."""
+        return [length for length in lengths if length + 1 in self._widths] or lengths
+
+    def _trial(self, costs: policy.CostModel) -> policy.Plan:
+        """The plan for the next wider or narrower step, in turns."""
+        lengths, plan = self._filling(self._lengths), self.plan
+        at = bisect_left(lengths, plan.length) + (1 if self.steps // TRY_EVERY % 2 else -1)
+        length = lengths[min(max(at, 0), len(lengths) - 1)]
+        if length < self._max_width:
+            plan = policy.plan_for_length(costs, length, self.settings.mode)
+        # Drafting ahead shows what a call for fewer sequences takes.
+        return replace(plan, ahead=True) if self.adaptive else plan
 
     def _prices(self, longest: int, discount: float) -> Floats:
         """A row delays the whole batch. One price for all gives the rows to the likeliest."""
@@ -264,7 +287,7 @@ class Planner:
         worth, base = discount * self.batch * self.plan.rate / alike, self.step(others + 1)
         return np.array([worth * (step - base) for step in steps])
 
-    def _plan_lookups(self, batches: Iterable[Batch], lengths: Sequence[int]) -> None:
+    def _plan_lookups(self, batches: Iterable[Batch]) -> None:
         """Widens a padded step for the drafts at hand, and notes what new matches bring."""
         sequences = [
             sequence
@@ -274,6 +297,7 @@ class Planner:
         ]
         profit = 0.0
         if sequences:
+            lengths = self._filling(self._allowed_lengths())
             probs = as_matrix([s.accept_probs(s.proposal.kinds) for s in sequences], lengths[-1])
             if self.prices is None and not self.settings.length:
                 self.limit = max(self.limit, self._padded_length(probs, lengths))
