@@ -185,7 +185,7 @@ class PluginDrafter:
         usage = common.clamp_usage(context if tokens else 0, draft.cached, len(tokens))
         if len(draft.probabilities) < len(tokens):
             return DraftResult(tokens, usage=usage)
-        probabilities = tuple(min(max(p, 0.0), 1.0) for p in draft.probabilities[: len(tokens)])
+        probabilities = tuple(draft.probabilities[: len(tokens)])
         runners_up = tuple(draft.runners_up[: len(tokens)])
         return DraftResult(tokens, probabilities, runners_up, usage=usage)
 

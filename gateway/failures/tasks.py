@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import sys
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from typing import Any, TypeVar
 
@@ -19,9 +20,13 @@ T = TypeVar("T")
 _running: set[asyncio.Task[Any]] = set()  # the event loop holds tasks only weakly
 
 
-def spawn(coroutine: Coroutine[Any, Any, T], name: str) -> asyncio.Task[T]:
-    """Starts a task that nobody has to await. `name` is a metric's label, so it is a constant."""
-    task = asyncio.create_task(coroutine, name=name)
+def spawn(coroutine: Coroutine[Any, Any, T], name: str, eager: bool = False) -> asyncio.Task[T]:
+    """Starts a task that nobody has to await. `name` is a metric's label, so it is a constant.
+
+    From Python 3.12 on, an `eager` one runs up to its first wait before any other callback.
+    """
+    options: dict[str, Any] = {"eager_start": True} if eager and sys.version_info >= (3, 12) else {}
+    task = asyncio.Task(coroutine, loop=asyncio.get_running_loop(), name=name, **options)
     _running.add(task)
     task.add_done_callback(_ended)
     return task

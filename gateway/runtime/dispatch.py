@@ -11,7 +11,7 @@ from spectre.gateway.engines.base import DrafterError, DraftRejected
 from spectre.gateway.failures import causes, tasks
 from spectre.gateway.runtime.metrics import DraftMetrics
 from spectre.gateway.runtime.pair import DrafterPair
-from spectre.gateway.speculation.drafts import DraftResult
+from spectre.gateway.speculation.drafts import Usage
 from spectre.gateway.speculation.lending.scheduler import QueuedCall
 from spectre.gateway.speculation.messages import Call, CallFailed, Cancel, Drafted, Dropped, Event
 
@@ -46,7 +46,7 @@ class DraftDispatcher:
         self._calls[call.call] = running = _Running(
             pair, ticket, pair.tail.tail_queue.submit(ticket)
         )
-        running.task = tasks.spawn(self._run(call, running), "draft call")
+        running.task = tasks.spawn(self._run(call, running), "draft call", eager=True)
 
     def cancel(self, cancel: Cancel) -> None:
         running = self._calls.get(cancel.call)
@@ -97,8 +97,13 @@ class DraftDispatcher:
                 pair.tail.failed(error)
             return self._handle(CallFailed(call.call))
         seconds = time.monotonic() - running.started
-        self._end(call.call, "ok", self._account(call, pair, drafts, seconds))
+        usage = Usage(*map(sum, zip(*[structs.astuple(d.usage) for d in drafts], strict=True)))
+        # Not every engine says what it had cached, so after its prefill a prompt is taken to be.
+        prefilled = usage.prompt - usage.cached if call.prefill else 0
+        self._end(call.call, "ok", prefilled + usage.generated)
+        pair.tail.prefill.observe(prefilled, seconds)
         self._handle(Drafted(call.call, results, seconds))
+        self._count(pair.tail.name, usage, seconds)
         pair.tail.succeeded()
 
     async def _open(self, call: Call, pair: DrafterPair) -> None:
@@ -113,21 +118,10 @@ class DraftDispatcher:
                     opened = 0
                     await asyncio.sleep(0)
 
-    def _account(
-        self, call: Call, pair: DrafterPair, drafts: Sequence[DraftResult], seconds: float
-    ) -> int:
-        """Returns the tokens that the call added to the tail's cache."""
-        source = pair.tail.name
-        self._metrics.call_seconds.labels(source).inc(seconds)
-        prompt = sum([draft.usage.prompt for draft in drafts])
-        cached = sum([draft.usage.cached for draft in drafts])
-        generated = sum([draft.usage.generated for draft in drafts])
-        for kind, count in (("prompt", prompt), ("cached", cached), ("generated", generated)):
-            self._metrics.tail_tokens.labels(source, kind).inc(count)
-        if call.prefill:
-            pair.tail.prefill.observe(prompt - cached, seconds)
-        # Not every engine says what it had cached, so after its prefill a prompt is taken to be.
-        return generated + (prompt - cached if call.prefill else 0)
+    def _count(self, tail: str, usage: Usage, seconds: float) -> None:
+        self._metrics.call_seconds.labels(tail).inc(seconds)
+        for kind, tokens in structs.asdict(usage).items():
+            self._metrics.tail_tokens.labels(tail, kind).inc(tokens)
 
     def _end(self, number: int, outcome: str, written: int = 0) -> None:
         running = self._calls.pop(number)

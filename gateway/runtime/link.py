@@ -50,24 +50,25 @@ class Link:
     _response: aiohttp.ClientResponse
 
     def __init__(self, gateway: str) -> None:
-        hello = protocol.GatewayHello(versions=protocol.VERSIONS, gateway=gateway)
-        self._backlog = bytearray(frame(hello))
-        self._wake = asyncio.Event()
+        self._gateway = gateway
         self._frames: protocol.FrameReader[_Incoming] = protocol.FrameReader(
             msgspec.msgpack.Decoder(_Incoming), protocol.MAX_ENGINE_FRAME
         )
         self._inbox: list[_Incoming] = []
 
     def send(self, drafts: tuple[Draft, ...]) -> None:
+        """Writes to the socket at once. Through aiohttp, clients' events could come first."""
+        connection = self._response.connection
+        if not (connection and connection.transport) or connection.transport.is_closing():
+            return
         for at in range(0, len(drafts), DRAFTS_PER_FRAME):
-            self._backlog += frame(Drafts(drafts=drafts[at : at + DRAFTS_PER_FRAME]))
-        if len(self._backlog) > MAX_BACKLOG:
-            self.abort()
-        self._wake.set()
+            data = frame(Drafts(drafts=drafts[at : at + DRAFTS_PER_FRAME]))
+            connection.transport.write(b"%x\r\n%b\r\n" % (len(data), data))
+        if connection.transport.get_write_buffer_size() > MAX_BACKLOG:
+            connection.transport.abort()
 
     def abort(self) -> None:
         """`receive` then raises."""
-        self._backlog.clear()
         self._response.close()
 
     async def receive(self) -> list[Announced | Verdict | Closed]:
@@ -97,16 +98,11 @@ class Link:
         self.hello = hello
 
     async def _body(self) -> AsyncIterator[bytes]:
+        """Each is written as one whole chunk, so `send` can put its own between them."""
+        yield frame(protocol.GatewayHello(versions=protocol.VERSIONS, gateway=self._gateway))
         while True:
-            self._wake.clear()
-            data = bytes(self._backlog) or frame(Drafts())
-            self._backlog.clear()
-            yield data
-            try:
-                async with asyncio.timeout(protocol.HEARTBEAT_SECONDS):
-                    await self._wake.wait()
-            except TimeoutError:
-                pass
+            await asyncio.sleep(protocol.HEARTBEAT_SECONDS)
+            yield frame(Drafts())
 
 
 @asynccontextmanager

@@ -2,9 +2,9 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
-from spectre.engine_patches.protocol import Closed, Opened, Step, Verdict
+from spectre.engine_patches.protocol import Closed, Commit, Opened, Step, Verdict
 from spectre.gateway.runtime.metrics import DraftMetrics
 from spectre.gateway.speculation.messages import MAX_SEQUENCES, Drafted, DraftStats, Event
 from spectre.gateway.speculation.sequence import LOOKUP
@@ -35,6 +35,7 @@ class LinkMeter:
         self._sources: dict[str, str] = {}  # the drafter's name for each tail's URL
         self._reported: tuple[int, str | None] = 0, None
         self._fewest_rows = float("inf")
+        self._uncounted: list[tuple[Step, Sequence[Commit]]] = []
         self._step_counts = no_counts()
         self._draft_counts: defaultdict[str, Counts] = defaultdict(no_counts)
 
@@ -71,6 +72,12 @@ class LinkMeter:
             if not message.output and len(message.prompt) >= LEAST_PREFILL:
                 self._prefilling[message.sequence] = now, len(message.prompt)
 
+    def count_steps(self) -> None:
+        """Counts those that it has seen. It is a call of its own so that no draft waits for it."""
+        for step, commits in self._uncounted:
+            self._count_step(step, len(commits), sum([len(each.tokens) for each in commits]))
+        self._uncounted.clear()
+
     def drafted(self, events: Iterable[Event]) -> None:
         for event in events:
             if isinstance(event, Drafted) and self._undrafted:
@@ -103,8 +110,7 @@ class LinkMeter:
 
     def _verdict(self, verdict: Verdict) -> None:
         if verdict.step:
-            tokens = sum(len(commit.tokens) for commit in verdict.commits)
-            return self._count_step(verdict.step, len(verdict.commits), tokens)
+            return self._uncounted.append((verdict.step, verdict.commits))
         for commit in verdict.commits:
             if began := self._prefilling.pop(commit.sequence, None):
                 seconds = time.monotonic() - began[0]
@@ -112,7 +118,7 @@ class LinkMeter:
                 self._prefill_paces = 0.98 * self._prefill_paces + seconds * seconds / began[1]
 
     def _count_step(self, step: Step, sequences: int, tokens: int) -> None:
-        """Before the planner sees it. A step counts once for each of our sequences in it."""
+        """A step counts once for each of our sequences in it."""
         self._metrics.steps.labels(self._model).inc(sequences)
         self._metrics.tokens.labels(self._model).inc(tokens)
         self._metrics.step_seconds.labels(self._model).inc(sequences * step.seconds)

@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 
 from spectre.engine_patches.protocol import Closed, Verdict
-from spectre.gateway.failures import tasks
 from spectre.gateway.runtime import backlog
 from spectre.gateway.runtime.dispatch import DraftDispatcher
 from spectre.gateway.runtime.link import Announced, Link
@@ -61,7 +60,7 @@ class LinkSession:
         self._pairs: dict[str, DrafterPair] = {}  # by the tail's URL
         self._capacities: tuple[TailCapacity, ...] = ()
         self._predictions = Predictions(self._post)
-        self._posted: list[Event] = []
+        self._handling = self._ended = False
         self._learning: asyncio.TimerHandle | None = None
         self._verdicts = 0
 
@@ -82,7 +81,7 @@ class LinkSession:
                     await self._receive(messages, behind)
         finally:
             self._dispatcher.close()
-            self._posted.clear()
+            self._ended = True
             for sequence in self._sequences.prompts:
                 self._predictions.close(sequence)
             self._sequences.end()
@@ -172,26 +171,22 @@ class LinkSession:
             self._verdicts = COUNT_EVERY  # count again at the next message
 
     def _post(self, *events: Event) -> None:
-        """A round visits every sequence, so replies that come together share one."""
-        if not self._posted:
-            asyncio.get_running_loop().call_soon(self._handle_posted)
-        self._posted += events
-
-    def _handle_posted(self) -> None:
-        try:
-            if self._posted:
-                self._handle()
-        except Exception as error:
-            tasks.report("link", error)
+        """From a draft call or a prediction. A call may end within the round that started it."""
+        if self._handling:
+            asyncio.get_running_loop().call_soon(self._post, *events)
+        elif not self._ended:
+            self._handle(*events)
 
     def _handle(self, *events: Event, behind: bool = False) -> None:
-        events, self._posted = (*self._posted, *events), []
+        self._handling = True
         try:
             self._carry_out(commands := self._controller.handle(*events, behind=behind))
         except Exception:
             # The controller may be half way through a change. A new link starts anew.
             self._link.abort()
             raise
+        finally:
+            self._handling = False
         self._meter.drafted(events)
         if not self._controller.sequences:
             self._learn()
@@ -211,6 +206,7 @@ class LinkSession:
         if self._learning:
             self._learning.cancel()
             self._learning = None
+        self._meter.count_steps()
         self._carry_out(self._controller.learn())
         self._meter.report(self.sequences, self._planner.plan.mode)
 

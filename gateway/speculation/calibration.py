@@ -5,8 +5,11 @@ of the lookup's match, or how the two compare. Every committed token teaches, wh
 draft that predicted it was verified.
 """
 
-from collections.abc import Iterable
+from bisect import bisect_right
+from collections.abc import Callable, Iterable
+from functools import partial
 from itertools import product
+from math import inf
 
 import numpy as np
 from numpy.typing import NDArray
@@ -52,16 +55,20 @@ _MATCH = _kinds(length / (length + 3) for length in _MATCH_LENGTHS * 2)
 
 LOOKUP_KINDS = bytes(range(OVERRIDES, len(_priors)))
 _PRIORS = np.array(_priors + [0.0] * (256 - len(_priors)))
-_EDGES = np.arange(1, _CONFIDENCE_BINS) / _CONFIDENCE_BINS
 _BY_LENGTH = [  # for matches that are not resumed, and for those that are
     (first + np.searchsorted(_MATCH_LENGTHS, range(_MATCH_LENGTHS[-1]))).astype(np.uint8).tobytes()
     for first in (_MATCH, _MATCH + len(_MATCH_LENGTHS))
 ]
 
 
-def choice_kinds(confidences: Iterable[float], second: bool = False) -> bytes:
-    bins = _EDGES.searchsorted(np.fromiter(confidences, float), side="right")
-    return (bins + (_SECOND_CHOICE if second else _FIRST_CHOICE)).astype(np.uint8).tobytes()
+def _classifier(first: int) -> Callable[[float], int]:
+    edges = [step / _CONFIDENCE_BINS for step in range(1, _CONFIDENCE_BINS)]
+    return partial(bisect_right, [-inf] * first + edges)
+
+
+# From the probability that the drafter gave a token to its kind, with no Python call in between.
+first_choice_kind = _classifier(_FIRST_CHOICE)
+second_choice_kind = _classifier(_SECOND_CHOICE)
 
 
 def match_kinds(match: Match, count: int) -> bytes:

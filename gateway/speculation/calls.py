@@ -52,20 +52,17 @@ class PendingCalls:
             return
         call, batch, late = pending.call, pending.batch, 0
         results = [drafted.results.get(each.sequence, _NO_RESULT) for each in call.requests]
-        proposals = self._planner.proposer.read(results, [each.count for each in call.requests])
-        for want, request, result, proposal in zip(
-            pending.wants, call.requests, results, proposals, strict=True
-        ):
+        read = self._planner.proposer.read
+        for want, request, result in zip(pending.wants, call.requests, results, strict=True):
             sequence = want.sequence
             if sequence.call != call.call:
                 continue
             sequence.call = None
             sequence.group = sequence.backoff = 0
-            batch.changed[sequence.number] = sequence
             if call.prefill or result.prefilling:
                 self._set_phase(sequence, batch, result)
             if not result.prefilling:
-                late += self._take(want, request.settled, proposal)
+                late += self._take(want, request.settled, read(result, want.count))
         self._account(pending, results, drafted.seconds)
         if late:
             yield DraftStats(call.tail, late=late)
@@ -139,6 +136,7 @@ class PendingCalls:
         return call
 
     def _set_phase(self, sequence: SequenceState, batch: Batch, result: DraftResult) -> None:
+        batch.changed[sequence.number] = sequence
         if result.tokens and not result.prefilling:
             sequence.phase = Phase.DRAFTING
             del batch.unprefilled[sequence.number]
@@ -182,6 +180,7 @@ class PendingCalls:
             batch.due |= not (batch.called or batch.awaited_seconds)
             return
         batch.due = True
+        batch.changed = batch.sequences.copy()
         batch.call_seconds += seconds
         if pending.steps:  # the target has waited for an unknown part of it
             batch.awaited_seconds = inf

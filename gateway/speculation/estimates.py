@@ -5,6 +5,7 @@ from bisect import bisect_left
 from dataclasses import dataclass
 
 LONG_MEMORY = 4096  # steps, calls or tokens, for a profile
+STALE_PROBES = 3  # after which a size of call that has not been timed again is forgotten
 
 
 @dataclass(slots=True)
@@ -19,6 +20,12 @@ class Acceptance:
         keep = (1 - 1 / self.memory) ** (right + wrong)
         self.right = self.right * keep + right
         self.judged = self.judged * keep + right + wrong
+
+    def forget(self, kept: float) -> None:
+        """Leaves what it has seen the weight of at most so many tokens."""
+        if self.judged > kept:
+            self.right *= kept / self.judged
+            self.judged = kept
 
     def rate(self, prior: float, weight: float) -> float:
         return (self.right + prior * weight) / (self.judged + weight)
@@ -119,11 +126,29 @@ class DraftTime:
     def observe(self, batch: int, tokens: int, seconds: float) -> None:
         seconds = max(seconds, 1e-6)
         line = self._by_batch.setdefault(size_class(batch), _Line(tokens, seconds))
+        if (
+            seconds < line.at(tokens) / 2
+        ):  # a call can be held up but not hurried: the tail has changed
+            line = self._by_batch[size_class(batch)] = _Line(tokens, seconds)
+        line.probes = 0
         # A call may have queued behind someone's prefill, so one sample moves it only so far.
         line.observe(tokens, seconds := min(seconds, 2 * line.at(tokens)))
         usual, calls = self._usual.get(size_class(batch)) or (_Line(tokens, seconds), 0)
         usual.observe(tokens, seconds, 1 / min(calls + 1, LONG_MEMORY))
         self._usual[size_class(batch)] = usual, calls + 1
+
+    def age(self) -> bool:
+        """Call it for each probe. Returns whether it has forgotten a size's time.
+
+        A size that was slow is not called again, so only the probes' own can say that it has ended.
+        """
+        for line in self._by_batch.values():
+            line.probes += 1
+        fresh = {size: line for size, line in self._by_batch.items() if line.probes <= STALE_PROBES}
+        if not 0 < len(fresh) < len(self._by_batch):
+            return False
+        self._by_batch = fresh
+        return True
 
     def lines(self) -> dict[int, tuple[float, float]]:
         """A call's overhead and each token's time, over a long time."""
@@ -151,6 +176,7 @@ class _Line:
     variance: float = 0.0
     covariance: float = 0.0
     error: float = 0.0
+    probes: int = 0  # since its last call
 
     def observe(self, tokens: int, seconds: float, weight: float = 0.2) -> None:
         self.error += weight / 8 * (abs(seconds - self.at(tokens)) - self.error)

@@ -95,9 +95,9 @@ def _continuations(
     wants = []
     for sequence in sequences:
         end = length + len(sequence.verifying) if past_step else length
-        count = min(most, sequence.room(end) - len(sequence.draft.tokens))
+        count = sequence.room(end) - len(sequence.draft.tokens)
         if count > 0:
-            wants.append(Want(sequence, sequence.draft, count))
+            wants.append(Want(sequence, sequence.draft, count if count < most else most))
     return wants
 
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from zlib import crc32
 
 from spectre.gateway.speculation.batch import Batch
+from spectre.gateway.speculation.estimates import Acceptance
 from spectre.gateway.speculation.messages import TailCapacity
 from spectre.gateway.speculation.planner import Planner
 from spectre.gateway.speculation.sequence import Phase, SequenceState
@@ -16,6 +17,7 @@ REBALANCE_STEPS = 16  # between two looks for a better tail: each visits every s
 CLEARLY = 1.15  # how much more a move has to promise, to pay for its prefill
 ALIKE = 0.93  # tails this close to the best differ by noise, and share the load
 BUSY_SHARE = 0.25  # of a tail's yield, while its own users have it
+SEQUENCE_MEMORY = 32  # tokens: an answer's acceptance changes from one paragraph to the next
 
 
 class Placement:
@@ -64,6 +66,8 @@ class Placement:
         sequence.phase = Phase.NEW
         sequence.placed_at = self._planner.steps
         sequence.calibration = self._planner.calibration(tail, sequence.sampled)
+        if tail:
+            sequence.acceptance.setdefault(tail, Acceptance(SEQUENCE_MEMORY))
         self.add(sequence)
 
     def update(self) -> None:

@@ -186,6 +186,8 @@ class Planner:
             self._planned_for = situation
             self._choose(placed, trying)
         self.probing = not (self.plan.length or self.batch_too_large or self.steps % PROBE_EVERY)
+        for tail in placed if self.probing else ():
+            self.tail(tail).before_probe()
         self.limit = self.plan.length
         if self.batch_too_large:
             return
@@ -239,7 +241,11 @@ class Planner:
         return max(g / (step + record.time.predict(sequences, n)) for n, g in enumerate(gains, 1))
 
     def _choose(self, batches: Mapping[str, Batch], trying: bool) -> None:
-        mode, lengths, plain = self.settings.mode, self._allowed_lengths(), 1 / self.step(self.batch)
+        mode, lengths, plain = (
+            self.settings.mode,
+            self._allowed_lengths(),
+            1 / self.step(self.batch),
+        )
         self.prices = None
         if self.batch_too_large:
             self.plan = policy.Plan(0, False, False, plain)

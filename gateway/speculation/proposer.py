@@ -1,9 +1,9 @@
 """Makes sequences' drafts from a tail's results and from prompt lookup."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable
 from functools import lru_cache
-from itertools import accumulate, chain, takewhile
-from operator import attrgetter, mul
+from itertools import accumulate, takewhile
+from operator import mul
 
 from msgspec.structs import replace
 
@@ -18,6 +18,7 @@ from spectre.gateway.speculation.sequence import SequenceState
 
 CONFIDENT = 0.8  # a looked-up token this sure beats a usual tail's, so the tail is not asked
 LEAST_PROB = 0.15  # of a run of looked-up tokens: below it, hardly any row is cheap enough
+_UNRATED = bytes([UNRATED])
 
 
 class Proposer:
@@ -38,29 +39,21 @@ class Proposer:
                 if match := sequence.draft.match if sequence.draft.tokens else lookup.match:
                     self._extend(sequence, lookup, match, sequence.room(most))
 
-    def read(self, results: Sequence[DraftResult], counts: Iterable[int]) -> Iterator[Proposal]:
-        """A proposal for each of a call's results, no longer than what was asked for."""
-        firsts = seconds = b""
-        if any(map(attrgetter("confidences"), results)):
-            firsts = calibration.choice_kinds(chain.from_iterable([r.confidences for r in results]))
-            probs = [prob for result in results for _, prob in result.runners_up]
-            seconds = calibration.choice_kinds(probs, second=True)
-        unrated, first, second = bytes([UNRATED]), 0, 0
-        for result, most in zip(results, counts, strict=True):
-            tokens = self._known(result.tokens[:most])
-            count = len(tokens)
-            if len(result.confidences) < count or not count:
-                yield Proposal(tokens, unrated * count, tokens, bytes(count))
-            else:
-                others = self._known(next(zip(*result.runners_up[:count], strict=True), ()))
-                yield Proposal(
-                    tokens,
-                    firsts[first : first + count],
-                    others + tokens[len(others) :],
-                    seconds[second : second + len(others)].ljust(count, b"\0"),
-                )
-            first += len(result.confidences)
-            second += len(result.runners_up)
+    def read(self, result: DraftResult, most: int) -> Proposal:
+        """The result's first tokens that the target knows."""
+        tokens = self._known(result.tokens[:most])
+        count = len(tokens)
+        if len(result.confidences) < count:
+            return Proposal(tokens, _UNRATED * count, tokens, bytes(count))
+        kinds = bytes(map(calibration.first_choice_kind, result.confidences[:count]))
+        if not (tokens and result.runners_up):
+            return Proposal.of(tokens, kinds)
+        others, probs = zip(*result.runners_up[:count], strict=True)
+        others = self._known(others)
+        other_kinds = bytes(map(calibration.second_choice_kind, probs[: len(others)]))
+        return Proposal(
+            tokens, kinds, others + tokens[len(others) :], other_kinds.ljust(count, b"\0")
+        )
 
     def merge(self, sequence: SequenceState, prefix: Proposal, drafted: Proposal) -> Proposal:
         """The prefix and the tail's tokens after it, compared with the lookup's."""

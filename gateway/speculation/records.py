@@ -37,6 +37,12 @@ class TailRecord:
         for calibration in self.calibrations:
             self.acceptance.observe_many(*calibration.learn())
 
+    def before_probe(self) -> None:
+        """Probes are few and small, so what led to drafting being off has to fade."""
+        self.acceptance.forget(PRIOR_WEIGHT)
+        if self.time.age():  # what takes its place is a hope, which the target should not wait on
+            self.probation = max(self.probation, 1)
+
     def answered(self, sequences: int, tokens: int, seconds: float) -> None:
         on_time = seconds <= JITTER_SECONDS + 2 * self.time.predict(sequences, tokens)
         if self.probation:

@@ -9,7 +9,8 @@ from collections.abc import Sequence
 from spectre.gateway.speculation.messages import Call
 from spectre.gateway.speculation.sequence import SequenceState
 
-FIRST_BACKOFF, LAST_BACKOFF = 8, 512  # tokens of its answer, doubling with each rejection
+# Tokens of its answer, doubling with each rejection. The cause may be the tail's, and pass.
+FIRST_BACKOFF, LAST_BACKOFF = 8, 32
 
 
 def failed(call: Call, sequences: Sequence[SequenceState], rejected: bool) -> list[SequenceState]:

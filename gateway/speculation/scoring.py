@@ -5,19 +5,17 @@ from dataclasses import dataclass, field
 
 from spectre.engine_patches.protocol import Commit
 from spectre.gateway.speculation.calibration import LOOKUP_KINDS, OVERRIDES
-from spectre.gateway.speculation.estimates import Acceptance
 from spectre.gateway.speculation.lookup import common_length
 from spectre.gateway.speculation.messages import DraftStats
 from spectre.gateway.speculation.proposal import Proposal
 from spectre.gateway.speculation.sequence import LOOKUP, SequenceState
 
-SEQUENCE_MEMORY = 32  # tokens: an answer's acceptance changes from one paragraph to the next
-
 
 def judge(sequence: SequenceState, draft: Proposal, committed: tuple[int, ...]) -> int | None:
     """Teaches the estimates. Returns the kind of the draft's first wrong token, if there is one."""
     right, calibration = common_length(draft.tokens, committed), sequence.calibration
-    calibration.right += draft.kinds[:right]
+    kinds = draft.kinds[:right]
+    calibration.right += kinds
     calibration.wrong += draft.alternative_kinds[:right]
     wrong = None
     if right < len(draft.tokens) and right < len(committed):
@@ -27,11 +25,9 @@ def judge(sequence: SequenceState, draft: Proposal, committed: tuple[int, ...]) 
             calibration.right.append(draft.alternative_kinds[right])
         else:
             calibration.wrong.append(draft.alternative_kinds[right])
-    if tail := sequence.tail:
-        if tail not in sequence.acceptance:
-            sequence.acceptance[tail] = Acceptance(SEQUENCE_MEMORY)
+    if (own := sequence.acceptance.get(sequence.tail)) is not None:
         missed = wrong is not None and wrong < OVERRIDES
-        sequence.acceptance[tail].observe_many(right - _looked_up(draft.kinds[:right]), missed)
+        own.observe_many(len(kinds.translate(None, LOOKUP_KINDS)), missed)
     return wrong
 
 

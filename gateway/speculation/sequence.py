@@ -5,7 +5,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from spectre.engine_patches.protocol import MAX_DRAFT_TOKENS, Draft
+from spectre.engine_patches.protocol import Draft
 from spectre.gateway.speculation.calibration import Calibration
 from spectre.gateway.speculation.estimates import Acceptance
 from spectre.gateway.speculation.lookup import Lookup
@@ -47,7 +47,7 @@ class SequenceState:
     call: int | None = None  # in flight
     no_draft_at: int = -1  # the position at which the tail last failed, or had no token
     empty_result: bool = False  # its last result had no token
-    acceptance: dict[str, Acceptance] = field(default_factory=dict)  # by tail
+    acceptance: dict[str | None, Acceptance] = field(default_factory=dict)  # by tail
     rejected_until: dict[str, int] = field(default_factory=dict)  # by tail: the answer's length
     backoff: int = 0  # tokens for which its last rejection kept it off a tail
     group: int = 0  # only sequences of one group share a call; not 0 after a call was rejected
@@ -94,5 +94,6 @@ class SequenceState:
     def room(self, most: int) -> int:
         """How long a draft may be. An answer's last token is always the target's own."""
         if self.max_tokens is None:
-            return min(most, MAX_DRAFT_TOKENS)
-        return min(most, MAX_DRAFT_TOKENS, self.max_tokens - 1 - len(self.output))
+            return most
+        left = self.max_tokens - 1 - len(self.output)
+        return most if most < left else left
