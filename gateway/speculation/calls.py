@@ -164,6 +164,8 @@ class PendingCalls:
                 sequence.branches[want.fork - since] = draft
             else:
                 sequence.draft = draft
+                if draft.match or sequence.doubtful.tokens:
+                    self._planner.proposer.extend(sequence)
         elif sequence.empty_result:
             sequence.no_draft_at = len(sequence.output)
             if sequence.tail and not want.prefix.tokens:

@@ -46,6 +46,7 @@ class Controller:
         self._scores = Scores()
         self._notices: list[Command] = []  # cancellations and counts, which follow from events
         self._owner: tuple[int, Hashable] | None = None
+        self._advanced: Sequences = {}  # those with tokens that the lookup has not been shown
         self._stepped = 0  # sequences in the last verdict, until there is a plan for them
         self._released = False  # the running step has waited for us
 
@@ -119,12 +120,10 @@ class Controller:
                 self._placement.set_capacities(event.capacities)
 
     def _plan(self) -> None:
-        planner = self._planner
-        for batch in self._batches.values():
-            # The running step's draft, its own token, and the next draft.
-            planner.proposer.look_up(batch.changed.values(), 2 * planner.longest + 1)
+        self._planner.proposer.look_up(self._advanced.values())
+        self._advanced = {}
         if self._stepped:
-            planner.replan(self._batches, self._stepped)
+            self._planner.replan(self._batches, self._stepped)
             self._stepped = 0
 
     def _send(self, batch: Batch, sequences: list[SequenceState], wait: float) -> Iterator[Send]:
@@ -137,7 +136,8 @@ class Controller:
             yield Send(tuple(drafts))
 
     def _commit(self, verdict: Verdict) -> None:
-        committed, step = [], verdict.step
+        committed: Sequences = {}
+        step = verdict.step
         for commit in verdict.commits:
             sequence = self.sequences.get(commit.sequence)
             if sequence and commit.position == len(sequence.output):
@@ -145,7 +145,8 @@ class Controller:
                     self._planner.observe_missed_wait(sequence, step.waited)
                 self._scores.add(sequence, commit)
                 sequence.commit(commit.tokens)
-                committed.append(sequence)
+                committed[commit.sequence] = sequence
+        self._advanced |= committed
         if step:
             self._step_ended(step)
             self._planner.observe_padding(step, verdict.commits)
@@ -153,17 +154,16 @@ class Controller:
             return
         elif self._planner.adaptive and self._others_run(committed):
             # Their first tokens, between two steps: a call for them alone would hold up the rest.
-            for sequence in committed:
-                self._batches[sequence.tail].changed[sequence.number] = sequence
+            for number, sequence in committed.items():
+                self._batches[sequence.tail].changed[number] = sequence
             return
         self._stepped = len(committed)
         self._planner.proposer.searches.refill(len(self.sequences), self._planner.usual_step)
         for batch in self._batches.values():
             batch.begin_round()
 
-    def _others_run(self, sequences: list[SequenceState]) -> bool:
-        these = set(sequences)
-        return any(each.output and each not in these for each in self.sequences.values())
+    def _others_run(self, these: Sequences) -> bool:
+        return any(each.output and number not in these for number, each in self.sequences.items())
 
     def _step_ended(self, step: Step) -> None:
         self._planner.observe(step)
@@ -188,7 +188,7 @@ class Controller:
             prompt_tokens=len(opened.prompt),
             affinity=hash(tuple(opened.prompt[:AFFINITY_TOKENS])),
         )
-        self.sequences[sequence.number] = sequence
+        self.sequences[sequence.number] = self._advanced[sequence.number] = sequence
         self._placement.add(sequence)
         if planner.adaptive and planner.settings.lookup:
             if self._owner and self._owner[0] == opened.sequence:
@@ -203,10 +203,12 @@ class Controller:
         if sequence and sequence.lookup:
             sequence.lookup.predict(predicted.tokens)
             sequence.draft = EMPTY
+            self._advanced[sequence.number] = sequence
             self._batches[sequence.tail].changed[sequence.number] = sequence
 
     def _close(self, number: int) -> None:
         if sequence := self.sequences.pop(number, None):
+            self._advanced.pop(number, None)
             self._placement.remove(sequence)
             if sequence.tenant:
                 self._planner.history.add(sequence.tenant, as_text(sequence.output))

@@ -74,6 +74,8 @@ class Planner:
         mode, fixed = self.settings.mode, self.settings.length
         if fixed:
             self._lengths = [min(fixed, self._lengths[-1])]
+        # The running step's draft, its own token, and the next draft.
+        self.proposer.longest = 2 * self.longest + 1
         self.limit = min(self._filling(self._lengths), key=lambda n: abs(n - FIRST_LENGTH))
         self.plan = policy.Plan(self.limit, mode != "parallel", mode in ("auto", "parallel"))
         self.prices = None

@@ -26,18 +26,35 @@ class Proposer:
 
     def __init__(self) -> None:
         self.vocab_size = 1 << 63  # the target's; a prompt's ids can be larger, as an image's are
+        self.longest = 1  # of a draft with looked-up tokens
         self.searches = SearchBudget()
         self.copied = Acceptance(LONG_MEMORY)  # tokens that the lookup had right
 
-    def look_up(self, sequences: Iterable[SequenceState], most: int) -> None:
-        """Extends each draft by the looked-up tokens that are likely, up to `most` in all."""
+    def look_up(self, sequences: Iterable[SequenceState]) -> None:
+        """For sequences that have new tokens: follows their matches, or searches in their turn."""
+        step, period = self.searches.step, self.searches.period
         for sequence in sequences:
             if lookup := sequence.lookup:
-                if lookup.length < len(sequence.output):
-                    self._catch_up(sequence, lookup)
-                sequence.doubtful = EMPTY
-                if match := sequence.draft.match if sequence.draft.tokens else lookup.match:
-                    self._extend(sequence, lookup, match, sequence.room(most))
+                search = not sequence.tail or (sequence.number + step) % period == 0
+                if search or lookup.match or lookup.copying or sequence.draft.match:
+                    self._catch_up(sequence, lookup, search)
+                    self.extend(sequence)
+
+    def extend(self, sequence: SequenceState) -> None:
+        """Adds the looked-up tokens that are likely to follow the draft."""
+        draft, lookup = sequence.draft, sequence.lookup
+        sequence.doubtful = EMPTY
+        if not lookup or not (match := draft.match if draft.tokens else lookup.match):
+            return
+        count = max(0, sequence.room(self.longest) - len(draft.tokens))
+        kinds = calibration.match_kinds(match, count)
+        likely, confident = _likely_lengths(sequence.accept_probs(kinds))
+        tokens = self._known(lookup.continuation(match, draft.tokens, likely))
+        if sure := tokens[:confident]:
+            after = lookup.advanced(match, len(sure))
+            sequence.draft = draft + Proposal.of(sure, kinds[: len(sure)], after)
+        if rest := tokens[confident:]:
+            sequence.doubtful = Proposal.of(rest, kinds[confident : len(tokens)])
 
     def read(self, result: DraftResult, most: int) -> Proposal:
         """The result's first tokens that the target knows."""
@@ -63,8 +80,7 @@ class Proposer:
         every_token = self.searches.period == 1
         if not (lookup.match or prefix.match or lookup.copying or every_token):
             return merged
-        if lookup.length < len(sequence.output):
-            self._catch_up(sequence, lookup)
+        self._catch_up(sequence, lookup, every_token)
         match = prefix.match if prefix.tokens else lookup.match
         runs, match = lookup.follow(match, merged.tokens, len(prefix.tokens), every_token)
         for start, found, agreed, other in runs:
@@ -84,14 +100,12 @@ class Proposer:
             match = lookup.search(tokens)
         return Proposal.of(tokens, draft.kinds[:at] + draft.alternative_kinds[at : at + 1], match)
 
-    def _catch_up(self, sequence: SequenceState, lookup: Lookup) -> None:
-        """Gives the lookup the tokens committed since its last turn, and judges its matches."""
-        budget = self.searches
-        search = not sequence.tail or (sequence.number + budget.step) % budget.period == 0
-        if not (search or lookup.match or lookup.copying):
+    def _catch_up(self, sequence: SequenceState, lookup: Lookup, search: bool) -> None:
+        """Gives the lookup the tokens committed since it last had any, and judges its matches."""
+        if lookup.length == len(sequence.output):
             return
         tokens = sequence.output[lookup.length :]
-        every_token = budget.period == 1 and len(tokens) <= MAX_SOUGHT  # more are a backlog
+        every_token = self.searches.period == 1 and len(tokens) <= MAX_SOUGHT  # more are a backlog
         runs = lookup.commit(tokens, search, every_token)
         for _, match, agreed, other in runs:
             kinds = calibration.match_kinds(match, agreed + (other is not None))
@@ -100,18 +114,6 @@ class Proposer:
         if every_token:
             copied = sum([run.agreed for run in runs])
             self.copied.observe_many(copied, len(tokens) - copied)
-
-    def _extend(self, sequence: SequenceState, lookup: Lookup, match: Match, most: int) -> None:
-        draft = sequence.draft
-        kinds = calibration.match_kinds(match, max(0, most - len(draft.tokens)))
-        likely, confident = _likely_lengths(sequence.accept_probs(kinds))
-        if not likely:
-            return
-        tokens = self._known(lookup.continuation(match, draft.tokens, likely))
-        if sure := tokens[:confident]:
-            after = lookup.advanced(match, len(sure))
-            sequence.draft = draft + Proposal.of(sure, kinds[: len(sure)], after)
-        sequence.doubtful = Proposal.of(tokens[confident:], kinds[confident : len(tokens)])
 
     def _compare(
         self,

@@ -1,55 +1,46 @@
 """Compares drafts with the committed tokens, for the calibration and for the metrics."""
 
 from collections import defaultdict
-from dataclasses import dataclass, field
+from math import ceil
 
 from spectre.engine_patches.protocol import Commit
-from spectre.gateway.speculation.calibration import LOOKUP_KINDS, OVERRIDES
+from spectre.gateway.speculation.calibration import LOOKUP_KINDS, UNRATED
 from spectre.gateway.speculation.lookup import common_length
 from spectre.gateway.speculation.messages import DraftStats
 from spectre.gateway.speculation.proposal import Proposal
 from spectre.gateway.speculation.sequence import LOOKUP, SequenceState
 
+JUDGED = 32  # drafts a step: the estimates remember no more than a few steps of so many
 
-def judge(sequence: SequenceState, draft: Proposal, committed: tuple[int, ...]) -> int | None:
-    """Teaches the estimates. Returns the kind of the draft's first wrong token, if there is one."""
+# A sequence's draft and the kinds of the tokens that were verified, with what the step committed.
+_Outcome = tuple[SequenceState, Proposal, bytes, Commit]
+
+
+def judge(sequence: SequenceState, draft: Proposal, committed: tuple[int, ...]) -> None:
+    """Teaches the estimates, up to the draft's first wrong token."""
     right, calibration = common_length(draft.tokens, committed), sequence.calibration
-    kinds = draft.kinds[:right]
-    calibration.right += kinds
+    calibration.right += draft.kinds[:right]
     calibration.wrong += draft.alternative_kinds[:right]
-    wrong = None
+    missed = b""
     if right < len(draft.tokens) and right < len(committed):
-        wrong = draft.kinds[right]
-        calibration.wrong.append(wrong)
-        if draft.alternatives[right] == committed[right]:
-            calibration.right.append(draft.alternative_kinds[right])
-        else:
-            calibration.wrong.append(draft.alternative_kinds[right])
-    if (own := sequence.acceptance.get(sequence.tail)) is not None:
-        missed = wrong is not None and wrong < OVERRIDES
-        own.observe_many(len(kinds.translate(None, LOOKUP_KINDS)), missed)
-    return wrong
+        missed = draft.kinds[right : right + 1]
+        calibration.wrong += missed
+        hit = draft.alternatives[right] == committed[right]
+        (calibration.right if hit else calibration.wrong).append(draft.alternative_kinds[right])
+    if own := sequence.acceptance.get(sequence.tail):
+        own.observe_many(right - _looked_up(draft.kinds[:right]), len(missed) - _looked_up(missed))
 
 
 def _looked_up(kinds: bytes | bytearray) -> int:
     return len(kinds) - len(kinds.translate(None, LOOKUP_KINDS))
 
 
-@dataclass(slots=True)
-class _Counts:
-    offered: int = 0
-    accepted: int = 0
-    rollbacks: int = 0
-    # The kinds of those tokens, as far as they are known, to tell the lookup's share.
-    offered_kinds: bytearray = field(default_factory=bytearray)
-    accepted_kinds: bytearray = field(default_factory=bytearray)
-
-
 class Scores:
     """Holds commits with their drafts until `settle`, so that no draft call waits for it."""
 
     def __init__(self) -> None:
-        self._commits: list[tuple[SequenceState, Proposal, bytes, Commit]] = []
+        self._commits: list[_Outcome] = []
+        self._turn = 0
 
     def add(self, sequence: SequenceState, commit: Commit) -> None:
         """Call it before the sequence takes the commit."""
@@ -59,26 +50,38 @@ class Scores:
 
     def settle(self) -> list[DraftStats]:
         commits, self._commits = self._commits, []
-        by_source = defaultdict[str, _Counts](_Counts)
-        for sequence, draft, kinds, commit in commits:
-            counts, accepted = by_source[sequence.tail or LOOKUP], len(commit.tokens) - 1
-            if commit.verified:
-                sequence.verified_at = commit.position + len(commit.tokens)
-                counts.offered += commit.verified
-                counts.accepted += accepted
-                counts.offered_kinds += kinds[: commit.verified]
-                counts.accepted_kinds += kinds[:accepted]
-            wrong = judge(sequence, draft, commit.tokens) if draft.tokens else None
-            if wrong is not None and wrong < OVERRIDES:
-                counts.rollbacks += 1
-            elif wrong is not None or accepted < commit.verified:
-                by_source[LOOKUP].rollbacks += 1
-        lookup, stats = by_source.pop(LOOKUP, _Counts()), list[DraftStats]()
-        for tail, counts in by_source.items():
-            offered, accepted = _looked_up(counts.offered_kinds), _looked_up(counts.accepted_kinds)
-            lookup.offered += offered
-            lookup.accepted += accepted
-            tails = counts.offered - offered, counts.accepted - accepted
-            stats.append(DraftStats(tail, *tails, rollbacks=counts.rollbacks))
-        stats.append(DraftStats(LOOKUP, lookup.offered, lookup.accepted, 0, lookup.rollbacks))
+        if not commits:
+            return []
+        stride = ceil(len(commits) / JUDGED)
+        self._turn += 1
+        for sequence, draft, _, commit in commits[self._turn % stride :: stride]:
+            judge(sequence, draft, commit.tokens)
+        by_tail = defaultdict[str, list[_Outcome]](list)
+        for outcome in commits:
+            by_tail[outcome[0].tail or LOOKUP].append(outcome)
+        stats = [each for tail, outcomes in by_tail.items() for each in _count(tail, outcomes)]
         return [each for each in stats if each.offered or each.rollbacks]
+
+
+def _count(tail: str, outcomes: list[_Outcome]) -> tuple[DraftStats, DraftStats]:
+    """The tail's counts, and the lookup's."""
+    offered = accepted = 0
+    offered_kinds, accepted_kinds, wrong_kinds = bytearray(), bytearray(), bytearray()
+    for sequence, draft, kinds, commit in outcomes:
+        tokens, verified = commit.tokens, commit.verified
+        right = len(tokens) - 1
+        if verified:
+            sequence.verified_at = commit.position + len(tokens)
+            offered += verified
+            accepted += right
+            offered_kinds += kinds[:verified]
+            accepted_kinds += kinds[:right]
+        if right < verified:
+            wrong_kinds += kinds[right : right + 1] or bytes([UNRATED])
+        elif right < len(draft.tokens) and draft.tokens[right] != tokens[right]:
+            wrong_kinds.append(draft.kinds[right])  # it had drafted the step's own token
+    found = _looked_up(offered_kinds), _looked_up(accepted_kinds), _looked_up(wrong_kinds)
+    return (
+        DraftStats(tail, offered - found[0], accepted - found[1], 0, len(wrong_kinds) - found[2]),
+        DraftStats(LOOKUP, found[0], found[1], 0, found[2]),
+    )

@@ -61,13 +61,14 @@ class SequenceState:
 
     def commit(self, tokens: tuple[int, ...]) -> None:
         self.output.extend(tokens)
-        self.draft = self.draft.after(tokens)
+        rest = self.draft.after(tokens)
+        self.offered = rest if self.offered is self.draft else self.offered.after(tokens)
+        self.draft = rest
+        self.doubtful = EMPTY
         if self.branches:
-            for branch in self.branches.values():
-                if not self.draft.tokens:
-                    self.draft = branch.after(tokens)
+            rests = [branch.after(tokens) for branch in self.branches.values()]
+            self.draft = next((each for each in (rest, *rests) if each.tokens), EMPTY)
             self.branches = {}
-        self.offered = self.offered.after(tokens)
         self.begin_step()
 
     def begin_step(self) -> None:

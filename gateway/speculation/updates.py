@@ -18,10 +18,15 @@ def draft_updates(sequences: Sequence[SequenceState], wait: float, planner: Plan
     limit, lookup_wait, drafting, updates = planner.limit, planner.lookup_wait, Phase.DRAFTING, []
     for sequence, limits in zip(sequences, planner.limits(sequences), strict=True):
         if wait and sequence.phase is drafting:
-            update = _update(sequence, limit, limits, wait)
+            seconds = wait
         else:
-            update = _update(sequence, limit, limits, lookup_wait if sequence.lookup else 0.0)
-        if update:
+            seconds = lookup_wait if sequence.lookup else 0.0
+        sent = sequence.sent
+        # The common case in a large batch, which `_update` would take longer to find.
+        has_draft = sequence.offered is sequence.draft and not sequence.doubtful.tokens
+        if has_draft and sent and not (seconds or sent.wait or limits) and sent.limit == limit:
+            continue
+        if update := _update(sequence, limit, limits, seconds):
             updates.append(update)
         if sequence.waiting:
             sequence.begin_step()

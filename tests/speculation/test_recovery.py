@@ -5,6 +5,7 @@ from collections import Counter
 import pytest
 
 from spectre.gateway.speculation.messages import CallFailed
+from spectre.gateway.speculation.rejections import LAST_BACKOFF
 from tests.speculation.world import Script, World
 
 LENGTH = 600
@@ -54,7 +55,7 @@ def test_a_sequence_that_is_always_rejected_is_found_and_seldom_tried(streams):
     world.rate(LENGTH)
     assert world.kept.pop(3) == 0
     assert min(world.kept.values()) > LENGTH / 2
-    assert world.rejected <= 14  # 6 to find it, and one after each pause
+    assert world.rejected <= 8 + LENGTH / LAST_BACKOFF  # 6 to find it, then one for each pause
 
 
 @sizes
