@@ -9,112 +9,50 @@ faults: see benchmarks/harness/faults.py.
 """
 
 import argparse
-import statistics
-import time
-from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarks import lending_plot
 from benchmarks.harness import faults, results, rig
-from benchmarks.harness.results import milliseconds, number, percent
-from benchmarks.harness.sides import TAILS, Gateway, Servers, Tail
+from benchmarks.harness.sides import TAILS, Gateway, Servers
 from spectre.gateway.tools.bench import command as bench
 from spectre.gateway.tools.bench import prompts
-from spectre.gateway.tools.bench.mixed import LoadFigures, load_figures
 from spectre.gateway.tools.bench.native_load import NativeUser
 from spectre.gateway.tools.bench.prompts import Prompt
+from spectre.gateway.tools.bench.report import Report, report
 from spectre.gateway.tools.bench.trials import Run, Side, Workload
 from spectre.gateway.tools.demo.servers import PYTHON
 
 PARTS = ("sweep", "bypass", "faults")
 UNLIMITED = {"max_slowdown": "100%", "draft_steps": 1_000_000}
-POLICIES = {  # the tail's settings, and whether draft calls keep their priority tag
-    "ours": ({}, "tagged"),
-    "tags": (UNLIMITED, "tagged"),
-    "none": (UNLIMITED, "untagged"),
+UNTAGGED = [*PYTHON, str(Path(__file__).parent / "harness/untagged.py")]
+POLICIES = {  # the arguments of each one's gateway
+    "ours": {},
+    "tags": {"drafter": UNLIMITED},
+    "none": {"drafter": UNLIMITED, "command": UNTAGGED},
 }
 LABELS = {"ours": "ours", "tags": "priority tags alone", "none": "no scheduling"}
 HEADLINE_LOAD = 0.25  # here the user sends few requests, so ours and the baseline are repeated
-COLUMNS = [
-    *("Load", "Side", "Target tokens/s", "Speed-up (worst to best prompt)", "Tokens a step"),
-    *("Equal", "Native answers", "Busy", "Native tokens/s", "Kept", "First token p50 ms"),
-    *("p99 ms", "p99 growth ms", "Draft call, mean ms", "Longest ms"),
-]
-
-
-@dataclass(frozen=True)
-class Point:
-    side: str
-    figures: LoadFigures
-    draft_call_seconds: list[float]
-
-
-@dataclass(frozen=True)
-class Policy:
-    gateway: Gateway
-    call_log: Path  # of benchmarks/harness/observed.py
-
-    def calls(self, since: float) -> list[float]:
-        pairs = [map(float, line.split()) for line in self.call_log.read_text().splitlines()]
-        return [seconds for began, seconds in pairs if began >= since]
-
-
-async def start(servers: Servers, tail: Tail, name: str) -> Policy:
-    settings, tag = POLICIES[name]
-    call_log = servers.logs / f"{name}.calls"
-    command = [*PYTHON, str(Path(__file__).parent / "harness/observed.py"), str(call_log), tag]
-    return Policy(await servers.gateway(tail, drafter=settings, command=command), call_log)
 
 
 async def measure_load(
-    held: rig.Rig, work: Workload, policies: dict[str, Policy], load: float, *, bypass: bool
-) -> list[Point]:
+    held: rig.Rig, work: Workload, policies: dict[str, Gateway], load: float, *, bypass: bool
+) -> Report:
     """The first policy is the one that is repeated."""
     assert work.native
     stock = Side("stock", held.stock)
-    sides = [stock, *(policy.gateway.side(LABELS[name]) for name, policy in policies.items())]
+    sides = [stock, *(gateway.side(LABELS[name]) for name, gateway in policies.items())]
     if bypass:
         for side in sides:
             side.native_server = work.native.server
-    run, began, turn = Run(held.session, work), time.monotonic(), 0
+    run = Run(held.session, work)
+    turn = 0
     for repeat in range(work.repeats if load == HEADLINE_LOAD and not bypass else 1):
         taking = sides[:2] if repeat else sides
         for prompt in work.prompts:
             first, turn = turn % len(taking), turn + 1
             for side in taking[first:] + taking[:first]:
                 await run.time(side, [prompt], [rig.SALT], repeat, load)
-    calls = [[], *(policy.calls(began) for policy in policies.values())]
-    points = []
-    for side, seconds in zip(sides, calls, strict=True):
-        (figures,) = load_figures(side, None if side is stock else stock)
-        points.append(Point(side.name, figures, seconds))
-        show(points[-1], points[0], failures=len(side.failures) + figures.native.failures)
-    return points
-
-
-def show(point: Point, baseline: Point, failures: int) -> None:
-    target, native, calls = point.figures.target, point.figures.native, point.draft_call_seconds
-    p99, plain_p99 = native.first_token_p99_seconds, baseline.figures.native.first_token_p99_seconds
-    growth = p99 - plain_p99 if p99 and plain_p99 and point is not baseline else None
-    results.row(
-        [
-            percent(point.figures.load),
-            point.side + (f" **({failures} failed)**" if failures else ""),
-            number(target.decode_rate),
-            results.speed_up(target),
-            number(target.tokens_per_step),
-            results.equal(target),
-            native.answers,
-            percent(native.busy_share),
-            number(native.decode_rate, 1),
-            percent(native.decode_rate_kept),
-            milliseconds(native.first_token_p50_seconds),
-            milliseconds(p99),
-            milliseconds(growth),
-            milliseconds(statistics.fmean(calls) if calls else None),
-            milliseconds(max(calls, default=None)),
-        ]
-    )
+    return report(work, sides, interrupted=False)
 
 
 async def lend(args: argparse.Namespace, held: rig.Rig, chosen: list[Prompt]) -> None:
@@ -126,19 +64,19 @@ async def lend(args: argparse.Namespace, held: rig.Rig, chosen: list[Prompt]) ->
                 continue
             bypass = part == "bypass"
             names = ["ours"] if bypass else args.policies
-            policies = {name: await start(servers, tail, name) for name in names}
-            gateway = policies[names[0]].gateway
+            policies = {name: await servers.gateway(tail, **POLICIES[name]) for name in names}
+            gateway = policies[names[0]]
             user = NativeUser("drafter", tail.endpoint if bypass else gateway.endpoint)
             await user.calibrate(held.session)
             work = Workload(chosen, body, repeats=args.repeats, native=user)
             route = "bypasses" if bypass else "goes through"
-            results.head(f"A native user who {route} the gateway, on {args.tail}", COLUMNS)
-            points = []
+            reports = []
             for load in args.bypass_load if bypass else args.loads:
-                points += await measure_load(held, work, policies, load, bypass=bypass)
-                results.save(args.json, f"lending-{part}-{args.tail}", points)
-            for policy in policies.values():
-                policy.gateway.stop()
+                reports.append(await measure_load(held, work, policies, load, bypass=bypass))
+                results.show(f"A native user who {route} the gateway, on {args.tail}", reports[-1])
+                results.save(args.json, f"lending-{part}-{args.tail}", reports)
+            for each in policies.values():
+                each.stop()
             if not bypass:
                 lending_plot.draw(args.json / f"lending-sweep-{args.tail}.json")
 

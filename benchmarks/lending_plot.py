@@ -22,13 +22,14 @@ def draw(path: Path) -> None:
 
     figure = Figure(figsize=(9, 3.8), layout="constrained")
     target, native = figure.subplots(1, 2, sharex=True)
-    points = sorted(json.loads(path.read_text()), key=lambda point: point["figures"]["load"])
-    for side, style in STYLES.items():
-        if not (own := [point["figures"] for point in points if point["side"] == side]):
+    sides = [side for report in json.loads(path.read_text()) for side in report["sides"]]
+    for name, style in STYLES.items():
+        if not (own := [side["native_loads"][0] for side in sides if side["name"] == name]):
             continue
+        own.sort(key=lambda each: each["load"])
         loads = [each["load"] for each in own]
         ratios = [each["target"]["against_baseline"]["decode_rate"] for each in own]
-        target.plot(loads, [ratio and ratio["value"] for ratio in ratios], label=side, **style)
+        target.plot(loads, [ratio and ratio["value"] for ratio in ratios], label=name, **style)
         native.plot(loads, [each["native"]["decode_rate_kept"] for each in own], **style)
     target.axhline(1, **GUIDE)
     native.axhline(0.9, label="plain decoding (left), the budget (right)", **GUIDE)

@@ -18,14 +18,14 @@ from typing import Any
 from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.harness import long_texts, results, rig
-from benchmarks.harness.results import milliseconds, number, percent
 from benchmarks.harness.servers import cpu_seconds
 from benchmarks.harness.sides import POLL_SECONDS, TAILS, Gateway, Servers
 from spectre.gateway.tools import stream
-from spectre.gateway.tools.bench import counters, prompts
+from spectre.gateway.tools.bench import prompts
 from spectre.gateway.tools.bench.prompts import Prompt
 from spectre.gateway.tools.bench.report import SideReport, report
 from spectre.gateway.tools.bench.trials import Run, Side, Workload
+from spectre.gateway.tools.formatting import format_number
 from spectre.gateway.tools.terminal import ToolError
 
 METHODS, KEEPS = ("head_tail", "query", "llmlingua"), (0.5, 0.25, 0.1)
@@ -39,8 +39,7 @@ QUIET_SECONDS = 1.0  # with no CPU time: LLMLingua's worker has finished
 COLUMNS = [
     *("Side", "Tail read, tokens", "Read again", "First draft, cold, s"),
     *("Target's prefill, s", "LLMLingua, s"),
-    *("First draft, warm, s", "Tokens a step", "Accepted a step", "Of offered", "Call ms"),
-    *("Tokens/s", "Speed-up (worst to best prompt)", "Equal"),
+    *("Tokens a step", "Tokens/s", "Speed-up (worst to best prompt)", "Equal"),
 ]
 
 
@@ -107,7 +106,7 @@ async def measure_side(
     warnings = [line for line in log if "compression by" in line]
     warnings += [failure.error for failure in (*stock.failures, *side.failures)]
     row = Row(measured, baseline, cold, equal, warnings)
-    show(row, side, statistics.fmean(map(held.prefill_seconds, work.prompts)))
+    show(row, statistics.fmean(map(held.prefill_seconds, work.prompts)))
     return row
 
 
@@ -115,23 +114,18 @@ def mean(values: list[Any]) -> float | None:
     return statistics.fmean(values) if values and None not in values else None
 
 
-def show(row: Row, side: Side, prefill_seconds: float) -> None:
-    overall, profile = row.side.overall, row.side.profile
-    accepted = counters.total(side.growth, "draft_tokens_accepted")
+def show(row: Row, prefill_seconds: float) -> None:
+    overall = row.side.overall
     results.row(
         [
-            side.name + (" **(see below)**" if row.warnings else ""),
-            number(mean(row.cold.tokens_read), 0),
-            number(mean(row.cold.tokens_read_again), 0),
-            number(mean(row.cold.first_draft_seconds)),
-            number(prefill_seconds, 1),
-            number(mean(row.cold.llmlingua_seconds), 1),
-            number(results.first_draft_seconds(side)),
-            number(overall.tokens_per_step),
-            number(accepted / profile.steps if profile else None),
-            percent(profile and profile.accepted_share),
-            milliseconds(profile and profile.draft_call_seconds),
-            number(overall.decode_rate),
+            row.side.name + (" **(see below)**" if row.warnings else ""),
+            format_number(mean(row.cold.tokens_read), 0),
+            format_number(mean(row.cold.tokens_read_again), 0),
+            format_number(mean(row.cold.first_draft_seconds)),
+            format_number(prefill_seconds, 1),
+            format_number(mean(row.cold.llmlingua_seconds), 1),
+            format_number(overall.tokens_per_step),
+            format_number(overall.decode_rate),
             results.speed_up(overall),
             f"{row.equal}/{overall.answers}",
         ]

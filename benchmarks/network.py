@@ -11,7 +11,6 @@ import argparse
 import asyncio
 import contextlib
 import itertools
-import statistics
 import tempfile
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -21,25 +20,21 @@ from pathlib import Path
 from benchmarks.harness import results, rig
 from benchmarks.harness.hosts import ADDRESSES, WIRES, Hosts
 from benchmarks.harness.plain import PROMPTS, Asker, accepted, labelled
-from benchmarks.harness.results import number, percent
 from benchmarks.harness.sides import TAILS, Gateway, Tail
 from spectre.gateway.tools import stream
 from spectre.gateway.tools.bench.counters import Counters
-from spectre.gateway.tools.bench.figures import Figures, figures
-from spectre.gateway.tools.bench.trials import Trial
+from spectre.gateway.tools.bench.report import report
+from spectre.gateway.tools.bench.trials import Run, Side, Workload
 from spectre.gateway.tools.demo import machine
 from spectre.gateway.tools.demo.launch import Launch
 from spectre.gateway.tools.demo.servers import Server, serve_command, stop_all
+from spectre.gateway.tools.formatting import format_number
 from spectre.gateway.tools.terminal import ToolError, log
 
 PARTS = ("delays", "partitions")
 GOAL_SECONDS, GIVE_UP_SECONDS = 5.0, 20.0
 POLL_SECONDS = 0.15
 HEALTHY_STEPS = 3
-DELAY_COLUMNS = [
-    *("Delay each way", "Loss", "Round trip, measured ms", "Plain tokens/s", "With drafts"),
-    *("Speed-up (worst to best prompt)", "Tokens a step", "The tail's tokens accepted", "Equal"),
-]
 PARTITION_COLUMNS = [
     *("Cut off", "For s", "A draft call succeeds after s", "Drafting again after s"),
     *("Healthy after s", "The open answer's longest pause s", "Lost", "Equal"),
@@ -62,17 +57,6 @@ class Site:
     hosts: Hosts
     gateway: Gateway
     asker: Asker
-    target_port: int
-
-
-@dataclass(frozen=True)
-class Delay:
-    seconds: float
-    loss: float
-    round_trip_seconds: float
-    plain: Figures
-    drafts: Figures
-    accepted: float
 
 
 @dataclass
@@ -118,46 +102,28 @@ async def deploy(args: argparse.Namespace, held: rig.Rig) -> AsyncIterator[Site]
             await gateway.warm_up()
             asker = Asker(session, args.max_tokens)
             await asker.prefill(gateway.endpoint)
-            yield Site(hosts, gateway, asker, port)
-
-
-async def delay(site: Site, seconds: float, loss: float, turn: int) -> Delay:
-    site.hosts.shape(seconds, loss)
-    trips = [await site.hosts.round_trip("target", site.target_port) for _ in range(7)]
-    before = accepted(await site.gateway.counters())
-    sides: dict[bool, list[Trial]] = {False: [], True: []}
-    for at, prompt in enumerate(PROMPTS, turn):
-        for drafts in (False, True) if at % 2 else (True, False):
-            answer = await site.asker.ask(site.gateway.endpoint, prompt, drafts=drafts)
-            sides[drafts].append(Trial(prompt, 0, answer, answer.seconds))
-    tokens = accepted(await site.gateway.counters()) - before
-    plain, drafted = figures(sides[False], None), figures(sides[True], sides[False])
-    return Delay(seconds, loss, statistics.median(trips), plain, drafted, tokens)
+            yield Site(hosts, gateway, asker)
 
 
 async def delays(args: argparse.Namespace, site: Site) -> list[str]:
-    results.head("Delay and loss", DELAY_COLUMNS)
-    shapes = [(ms / 1000, 0.0) for ms in args.delays]
-    shapes += [(args.fault_delay / 1000, args.loss / 100)] if args.loss else []
-    found, faults = [], []
-    for turn, (seconds, loss) in enumerate(shapes):
-        found.append(point := await delay(site, seconds, loss, turn))
-        results.row(
-            [
-                f"{seconds * 1000:g} ms",
-                percent(loss),
-                number(point.round_trip_seconds * 1000, 1),
-                number(point.plain.decode_rate),
-                number(point.drafts.decode_rate),
-                results.speed_up(point.drafts),
-                number(point.drafts.tokens_per_step),
-                number(point.accepted, 0),
-                results.equal(point.drafts),
-            ]
-        )
+    shapes = [(ms, 0.0) for ms in args.delays]
+    shapes += [(args.fault_delay, args.loss)] if args.loss else []
+    work = Workload(PROMPTS, rig.BODY | {"max_tokens": args.max_tokens})
+    run = Run(site.asker.session, work)
+    found, faults = {}, []
+    for turn, (ms, loss) in enumerate(shapes):
+        site.hosts.shape(ms / 1000, loss / 100)
+        sides = [Side("drafts off", site.gateway.endpoint, drafts=False, is_gateway=True)]
+        sides.append(site.gateway.side("drafts on"))
+        for at, prompt in enumerate(PROMPTS, turn):
+            for side in sides if at % 2 else reversed(sides):
+                await run.time(side, [prompt], [rig.SALT], 0, None)
+        title = f"{ms:g} ms each way and {loss:g}% loss"
+        found[title] = report(work, sides, interrupted=False)
+        results.show(title, found[title])
         results.save(args.json, "network-delays", found)
-        if (against := point.drafts.against_baseline) and against.identical < against.pairs:
-            faults.append(f"an answer changed at {seconds * 1000:g} ms and {loss:.0%} loss")
+        if found[title].sides[1].overall.against_baseline.identical < len(PROMPTS):
+            faults.append(f"an answer was lost or changed at {title}")
     return faults
 
 
@@ -244,8 +210,7 @@ async def partition(site: Site, host: str, seconds: float, delay: float) -> Part
 
 async def partitions(args: argparse.Namespace, site: Site) -> list[str]:
     for prompt in PROMPTS:
-        if prompt.place not in site.asker.plain:
-            await site.asker.ask(site.gateway.endpoint, prompt, drafts=False)
+        await site.asker.ask(site.gateway.endpoint, prompt, drafts=False)
     results.head(f"Partitions, at {args.fault_delay:g} ms each way", PARTITION_COLUMNS)
     found, faults = [], []
     for seconds, host in itertools.product(args.partitions, WIRES):
@@ -257,7 +222,9 @@ async def partitions(args: argparse.Namespace, site: Site) -> list[str]:
             point.pause_seconds,
         )
         equal = f"{point.equal}/{point.answers}"
-        results.row([host, f"{seconds:g}", *(number(t, 1) for t in times), point.lost, equal])
+        results.row(
+            [host, f"{seconds:g}", *(format_number(t, 1) for t in times), point.lost, equal]
+        )
         results.save(args.json, "network-partitions", found)
         if not point.recovered:
             faults.append(

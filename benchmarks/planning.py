@@ -15,6 +15,7 @@ from spectre.gateway.tools import profiles
 from spectre.gateway.tools.bench import prompts
 from spectre.gateway.tools.bench.report import report
 from spectre.gateway.tools.bench.trials import Side, Workload
+from spectre.gateway.tools.formatting import format_number
 
 COLUMNS = ["Tail", "Streams", "Measured (95%)", "Predicted", "Error", "Tokens a step"]
 FEW = 8  # prompts, where the streams are fewer
@@ -55,7 +56,7 @@ async def measure(args: argparse.Namespace, held: rig.Rig) -> None:
                 predicted, overall = speed_up(found[side.name], streams), side.overall
                 error = predicted / overall.against_baseline.decode_rate.value - 1
                 cells = [results.speed_up(overall, interval=True), f"{predicted:.2f}x"]
-                cells += [f"{error:+.0%}", results.number(overall.tokens_per_step)]
+                cells += [f"{error:+.0%}", format_number(overall.tokens_per_step)]
                 results.row([side.name, streams, *cells])
 
 

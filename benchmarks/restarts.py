@@ -21,13 +21,13 @@ import aiohttp
 
 from benchmarks.harness import results, rig
 from benchmarks.harness.plain import PROMPTS, Asker, accepted
-from benchmarks.harness.results import milliseconds, number
 from benchmarks.harness.servers import until_async
 from benchmarks.harness.sides import TAILS, Gateway, Servers
 from spectre.gateway.config.endpoint import Endpoint
 from spectre.gateway.tools import stream
 from spectre.gateway.tools.bench.figures import decode_rate, divide, percentile
 from spectre.gateway.tools.bench.native_load import NativeUser
+from spectre.gateway.tools.formatting import format_milliseconds, format_number
 from spectre.gateway.tools.terminal import ToolError, log
 
 CLIENTS = 2
@@ -170,15 +170,15 @@ def show(name: str, windows: list[LoadWindow]) -> None:
             name,
             len(windows),
             sum(window.open_at_signal for window in windows),
-            number(max(window.drain_seconds for window in windows), 1),
+            format_number(max(window.drain_seconds for window in windows), 1),
             len(answers),
             sum(window.equal for window in windows),
             len(natives),
             sum(len(window.errors) for window in windows),
-            number(sum(window.accepted for window in windows), 0),
-            number(decode_rate(answers)),
-            number(decode_rate(natives), 1),
-            *(milliseconds(percentile(firsts, p) if firsts else None) for p in (0.5, 0.99)),
+            format_number(sum(window.accepted for window in windows), 0),
+            format_number(decode_rate(answers)),
+            format_number(decode_rate(natives), 1),
+            *(format_milliseconds(percentile(firsts, p) if firsts else None) for p in (0.5, 0.99)),
         ]
     )
 

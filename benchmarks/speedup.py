@@ -4,7 +4,7 @@
 
 Each table is one run with its sides interleaved, and its first side is its baseline. The default
 parts give the headline figures. On a GPU they go to 128 streams, and `--eagle3 HEAD` adds that.
-The other parts have a side for each of --tails and --modes, in as few runs as the memory allows.
+`greedy` has a side for each of --tails.
 docs/benchmarks.md has the method and the results.
 """
 
@@ -14,7 +14,7 @@ from typing import Any
 
 from benchmarks.harness import results, rig, rivals
 from benchmarks.harness.servers import ROOT
-from benchmarks.harness.sides import TAIL_BYTES, TAILS, Gateway, PrimedRun, Servers
+from benchmarks.harness.sides import TAILS, Gateway, PrimedRun, Servers
 from spectre.gateway.tools import stream
 from spectre.gateway.tools.bench import prompts
 from spectre.gateway.tools.bench.prompts import Prompt
@@ -22,23 +22,11 @@ from spectre.gateway.tools.bench.report import report
 from spectre.gateway.tools.bench.trials import Side, Workload
 from spectre.gateway.tools.demo import machine
 from spectre.gateway.tools.demo.servers import PYTHON
-from spectre.gateway.tools.terminal import ToolError, log
+from spectre.gateway.tools.terminal import ToolError
 
 HEADLINE_PARTS = ("one", "rewrite", "streams", "ngram", "eagle3", "machine", "llama")
-TAIL_PARTS = ("greedy", "first-token", "sampled", "json", "cached-streams")
-MODES = ("auto", "hybrid", "ordinary", "parallel")
-# The text tails get `engine: openai`.
-KINDS = TAILS | {"text": TAILS["llama.cpp"], "text-sglang": TAILS["sglang"]}
-SCHEMA = {
-    "type": "object",
-    "properties": {
-        "answer": {"type": "string"},
-        "key_points": {"type": "array", "items": {"type": "string"}},
-    },
-    "required": ["answer", "key_points"],
-    "additionalProperties": False,
-}
-JSON = {"type": "json_schema", "json_schema": {"name": "reply", "schema": SCHEMA}}
+# The text tail gets `engine: openai`.
+KINDS = TAILS | {"text": TAILS["llama.cpp"]}
 RENAMES = {
     "gateway/speculation/history.py": ("tenant", "owner"),
     "gateway/config/endpoint.py": ("credentials", "authorization"),
@@ -49,7 +37,7 @@ Gateways = dict[str, Gateway]  # by the name of their side
 
 
 class Parts:
-    """A method for each of HEADLINE_PARTS, and `with_tails` for the others."""
+    """A method for each part."""
 
     def __init__(self, args: argparse.Namespace, held: rig.Rig) -> None:
         self._args, self._held = args, held
@@ -120,20 +108,13 @@ class Parts:
             sides = [Side("llama.cpp alone", plain), Side("its own speculation", drafting)]
             await self._rival("one stream", sides, {})
 
-    async def with_tails(self, part: str, gateways: Gateways) -> None:
-        half = self._chosen[: len(self._chosen) // 2]
-        match part:
-            case "greedy":
-                await self._cached(part, self._chosen, gateways)
-            case "first-token":
-                work = Workload(rig.short(self._chosen), self._body(max_tokens=2))
-                await self._run(part, work, gateways)
-            case "sampled":
-                await self._cached(part, half, gateways, temperature=0.7)
-            case "json":
-                await self._cached(part, half, gateways, response_format=JSON)
-            case "cached-streams":
-                await self._cached(part, self._chosen[:8], gateways, streams=4)
+    async def greedy(self, servers: Servers) -> None:
+        gateways = {}
+        for name in self._args.tails:
+            (tail,) = await servers.tails(KINDS[name])
+            drafter = {"engine": "openai"} if name == "text" else {}
+            gateways[name] = await servers.gateway(tail, drafter=drafter)
+        await self._cached("greedy", self._chosen, gateways)
 
     def _stock(self) -> Side:
         return Side("stock SGLang", self._held.stock)
@@ -142,10 +123,10 @@ class Parts:
         return rig.BODY | {"max_tokens": self._args.max_tokens} | changes
 
     async def _cached(
-        self, title: str, chosen: list[Prompt], gateways: Gateways, streams: int = 1, **changes: Any
+        self, title: str, chosen: list[Prompt], gateways: Gateways, **changes: Any
     ) -> None:
         await self._held.prefill(chosen)
-        work = Workload(chosen, self._body(**changes), streams, salt=rig.SALT)
+        work = Workload(chosen, self._body(**changes), salt=rig.SALT)
         await self._run(title, work, gateways)
 
     async def _rival(self, title: str, sides: list[Side], gateways: Gateways) -> None:
@@ -165,8 +146,7 @@ class Parts:
         finally:
             result = report(work, sides, interrupted=interrupted)
             results.save(self._args.json, re.sub(r"\W+", "-", f"{title} {sides[-1].name}"), result)
-            title += " (interrupted)" if interrupted else ""
-            results.show_sides(title, result, sides, cold=not work.salt)
+            results.show(title, result)
 
 
 async def _llama_tail(servers: Servers) -> Gateways:
@@ -174,62 +154,20 @@ async def _llama_tail(servers: Servers) -> Gateways:
     return {"llama.cpp tail": await servers.gateway(tail)}
 
 
-def batches(tails: list[str], free: float) -> list[list[str]]:
-    """As many tails at a time as the memory holds."""
-    found, used = [[]], 0.0
-    for name in tails:
-        needed = TAIL_BYTES[KINDS[name].engine]
-        if KINDS[name].engine == "sglang" and KINDS[name] in (KINDS[other] for other in found[-1]):
-            needed = 0
-        if found[-1] and used + needed > free:
-            found.append([])
-            used = 0
-        found[-1].append(name)
-        used += needed
-    return found
-
-
-async def start(tails: list[str], modes: list[str], servers: Servers) -> Gateways:
-    """A gateway for each side. Sides share an SGLang tail, for memory's sake, and no other."""
-    large = list({KINDS[name]: None for name in tails if KINDS[name].engine == "sglang"})
-    shared = dict(zip(large, await servers.tails(*large), strict=True))
-    gateways = {}
-    for name in tails:
-        for mode in modes:
-            side = name if mode == "auto" else f"{name}, {mode}"
-            target = {} if mode == "auto" else {"mode": mode}
-            drafter = {"engine": "openai"} if name.startswith("text") else {}
-            try:
-                tail = shared.get(KINDS[name]) or (await servers.tails(KINDS[name]))[0]
-                gateways[side] = await servers.gateway(tail, target, drafter)
-            except (ToolError, stream.AnswerError) as error:
-                print(f"**{side} is left out**: {error}", flush=True)
-    return gateways
-
-
 async def measure(args: argparse.Namespace, held: rig.Rig) -> None:
     parts = Parts(args, held)
-    for name in (name for name in args.parts if name in HEADLINE_PARTS):
+    for name in args.parts:
         with Servers(held, args.set, streams=4 if name == "streams" else 2) as servers:
             try:
                 await getattr(parts, name)(servers)
             except (ToolError, stream.AnswerError) as error:
                 print(f"\n**{name} did not run**: {error}\n", flush=True)
-    names = [name for name in args.parts if name in TAIL_PARTS]
-    runs = batches(args.tails, machine.free_memory()) if names else []
-    if len(runs) > 1:
-        log(f"For lack of memory, in {len(runs)} runs: {'; '.join(map(', '.join, runs))}")
-    for tails in runs:
-        with Servers(held, args.set, streams=4 if "cached-streams" in names else 2) as servers:
-            if gateways := await start(tails, args.modes, servers):
-                for name in names:
-                    await parts.with_tails(name, gateways)
 
 
 def main() -> None:
     parser = rig.parser(__doc__)
     results.add_options(parser, max_tokens=96)
-    results.add_parts(parser, HEADLINE_PARTS + TAIL_PARTS, default=HEADLINE_PARTS)
+    results.add_parts(parser, (*HEADLINE_PARTS, "greedy"), default=HEADLINE_PARTS)
     streams = [1, 4, 16, 32, 128] if machine.free_gpu_memory() else [1, 4, 16, 32]
     add = parser.add_argument
     add("--per-group", type=int, default=2)
@@ -239,8 +177,7 @@ def main() -> None:
     add("--waves", type=int, default=1, help="of each number of streams")
     add("--ngram-width", type=int, default=5)
     add("--eagle3", metavar="HEAD", help="an EAGLE3 head for the target")
-    add("--tails", nargs="+", choices=KINDS, default=["llama.cpp"], help="for parts from greedy on")
-    add("--modes", nargs="+", choices=MODES, default=["auto"], help="a side for each, and tail")
+    add("--tails", nargs="+", choices=KINDS, default=["llama.cpp"], help="for `greedy`")
     rig.run(parser.parse_args(), measure)
 
 

@@ -10,6 +10,7 @@ from benchmarks.gpu.tail import Tail
 from benchmarks.harness import results
 from spectre.gateway.config.endpoint import Endpoint
 from spectre.gateway.tools.bench import counters
+from spectre.gateway.tools.formatting import format_number, format_percent
 
 ACCEPTANCE = 0.76
 CALL_MS = (1.5, 1.2)  # assumed for a small model on a GPU of its own: a call, and each token
@@ -90,9 +91,9 @@ def _cells(side: Side, stock: Side, batch: int) -> list[str]:
         results.spread([batch * rate for rate in side.rates]),
         "-" if side is stock else results.spread(ratios, 3, "x"),
         results.spread([1000 * seconds for seconds in steps], 2),
-        results.number(profile and 1000 * profile.wait_seconds),
-        results.percent(statistics.fmean(side.right) if side.right else None),
-        results.percent(profile and profile.accepted_share),
+        format_number(profile and 1000 * profile.wait_seconds),
+        format_percent(statistics.fmean(side.right) if side.right else None),
+        format_percent(profile and profile.accepted_share),
         results.spread(side.lengths, 2),
     ]
 

@@ -1,6 +1,7 @@
 """A llama.cpp tail that fails in mid-answer, and goes on failing through a second answer.
 
-Only the time from the fault on counts. Stock SGLang answers each prompt just before or after.
+Only the time from the fault on counts, so of the tables' ratios only the decode rate's is fair.
+Stock SGLang answers each prompt just before or after.
 """
 
 import argparse
@@ -14,23 +15,18 @@ import psutil
 
 from benchmarks.harness import results, rig
 from benchmarks.harness.plain import PROMPTS
-from benchmarks.harness.results import milliseconds, number
 from benchmarks.harness.sides import TAILS, Gateway, Servers, Tail
 from spectre.gateway.config.endpoint import Endpoint
 from spectre.gateway.tools import stream
-from spectre.gateway.tools.bench.figures import figures
 from spectre.gateway.tools.bench.prompts import Prompt
-from spectre.gateway.tools.bench.trials import Trial
+from spectre.gateway.tools.bench.report import report
+from spectre.gateway.tools.bench.trials import Side, Trial, Workload
 from spectre.gateway.tools.demo.servers import stop_all
 from spectre.gateway.tools.terminal import ToolError
 
 HEALTHY_STEPS = 5
 SLOW_PERIOD = 0.2  # seconds
 FLAP_SECONDS = 1.5, 3.0  # dead, then starting and alive
-COLUMNS = [
-    *("Tail", "Ratio to plain decoding", "Rest of the first answer", "Second answer"),
-    *("Tokens counted", "Tokens a step", "Longest step ms", "Stock's longest", "Equal"),
-]
 
 
 def send(number: int, processes: list[psutil.Process]) -> None:
@@ -113,35 +109,19 @@ async def suffer(
     return [first, second], [*plain, await ask(held.stock, pair[1])]
 
 
-def longest(trials: list[Trial]) -> float:
-    return max(seconds for trial in trials for _, seconds in trial.answer.steps())
-
-
 async def measure(args: argparse.Namespace, held: rig.Rig) -> None:
     saved = {}
     pair = PROMPTS[::2]  # the two in prose
     await held.prefill(pair)
+    work = Workload(pair, rig.BODY | {"max_tokens": args.fault_tokens})
     with Servers(held, args.set) as servers:
-        results.head("A faulty tail, from the fault on", COLUMNS)
         for name in args.faults:
             (tail,) = await servers.tails(TAILS["llama.cpp"])
             gateway = await servers.gateway(tail)
             trials, plain = await suffer(name, held, gateway, pair, args.fault_tokens)
             servers.stop()
-            both = figures(trials, plain)
-            each = [figures([trial], [twin]) for trial, twin in zip(trials, plain, strict=True)]
-            results.row(
-                [
-                    name,
-                    results.speed_up(both),
-                    *map(results.speed_up, each),
-                    sum(trial.answer.decode_tokens for trial in trials),
-                    number(both.tokens_per_step),
-                    milliseconds(longest(trials)),
-                    milliseconds(longest(plain)),
-                    results.equal(both),
-                ]
-            )
-            steps = [trial.answer.steps() for trial in (*trials, *plain)]
-            saved[name] = {"both": both, "each": each, "steps": steps[:2], "stock_steps": steps[2:]}
+            sides = [Side("stock", held.stock, trials=plain)]
+            sides.append(Side(name, gateway.endpoint, trials=trials))
+            saved[name] = report(work, sides, interrupted=False)
+            results.show(f"A tail that is {name}, from the fault on", saved[name])
             results.save(args.json, "faults", saved)

@@ -14,7 +14,6 @@ import socket
 import struct
 import subprocess
 import sys
-import time
 from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
 
@@ -80,14 +79,6 @@ class Hosts:
         )
         timeout = aiohttp.ClientTimeout(total=None, sock_read=120)
         return aiohttp.ClientSession(connector=connector, timeout=timeout)
-
-    async def round_trip(self, name: str, port: int) -> float:
-        """Of one TCP handshake."""
-        with self._socket("gateway") as sock:
-            sock.setblocking(False)
-            began = time.perf_counter()
-            await asyncio.get_running_loop().sock_connect(sock, (ADDRESSES[name], port))
-            return time.perf_counter() - began
 
     @contextlib.asynccontextmanager
     async def forward(self, name: str, port: int) -> AsyncIterator[None]:

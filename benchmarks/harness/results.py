@@ -9,12 +9,9 @@ from typing import Any
 import msgspec
 import yaml
 
-from spectre.gateway.tools.bench.counters import total
-from spectre.gateway.tools.bench.figures import Figures, divide
+from spectre.gateway.tools.bench.figures import Figures
 from spectre.gateway.tools.bench.report import Report
-from spectre.gateway.tools.bench.trials import Side
-from spectre.gateway.tools.formatting import format_number as number
-from spectre.gateway.tools.formatting import format_percent as percent
+from spectre.gateway.tools.bench.tables import render
 
 
 def add_options(parser: argparse.ArgumentParser, max_tokens: int) -> None:
@@ -66,10 +63,6 @@ def row(cells: Iterable[object]) -> None:
     print("| " + " | ".join(map(str, cells)) + " |", flush=True)
 
 
-def milliseconds(seconds: float | None) -> str:
-    return "-" if seconds is None else f"{seconds * 1000:.0f}"
-
-
 def spread(values: Sequence[float], digits: int = 0, unit: str = "") -> str:
     """The median, with the lowest and the highest."""
     if not values:
@@ -94,53 +87,6 @@ def speed_up(figures: Figures, *, interval: bool = False) -> str:
     return text
 
 
-def first_draft_seconds(side: Side) -> float | None:
-    return divide(total(side.growth, "first_draft_seconds"), total(side.growth, "first_drafts"))
-
-
-def equal(figures: Figures) -> str:
-    against = figures.against_baseline
-    return f"{against.identical}/{against.pairs}" if against else "-"
-
-
-def show_sides(title: str, result: Report, sides: list[Side], *, cold: bool) -> None:
-    """The tables of one run. Only on `cold` caches do throughput and TTFT get a ratio."""
-    columns = ["Side", "Tokens/s", "Speed-up (95%)", "Tokens a step", "Accepted", "Step ms"]
-    columns += ["Wait ms", "Call ms", "Tail busy", "First draft ms", "First token ms"]
-    head(title, [*columns, "Throughput", "Equal"])
-    for side, measured in zip(result.sides, sides, strict=True):
-        overall, profile = side.overall, side.profile
-        first_token = milliseconds(overall.first_token_seconds)
-        throughput = number(overall.throughput)
-        if cold and (against := overall.against_baseline) and against.pairs:
-            first_token += f" ({against.first_token_seconds.value - 1:+.0%})"
-            throughput += f" ({against.throughput.value:.2f}x)"
-        busy = total(measured.growth, "draft_call_seconds")
-        wall = sum(trial.wall_seconds for trial in measured.trials)
-        row(
-            [
-                side.name,
-                number(overall.decode_rate),
-                speed_up(overall, interval=True),
-                number(overall.tokens_per_step),
-                percent(profile and profile.accepted_share),
-                milliseconds(profile and profile.step_seconds),
-                milliseconds(profile and profile.wait_seconds),
-                milliseconds(profile and profile.draft_call_seconds),
-                percent(divide(busy, wall) if busy else None),
-                milliseconds(first_draft_seconds(measured)),
-                first_token,
-                throughput,
-                equal(overall),
-            ]
-        )
-    baseline, *others = result.sides
-    columns = [column for side in others for column in (side.name, "Its tokens a step")]
-    head(f"{title}, by group (worst to best prompt)", ["Group", "Baseline tokens/s", *columns])
-    for group, plain in baseline.groups.items():
-        parts = [side.groups[group] for side in others]
-        cells = [cell for part in parts for cell in (speed_up(part), number(part.tokens_per_step))]
-        row([group, number(plain.decode_rate), *cells])
-    for side in result.sides:
-        if side.failures:
-            print(f"\n**{side.name}: {len(side.failures)} failed**: {side.failures[0]['error']}")
+def show(title: str, result: Report) -> None:
+    """The tables of `spectre bench`, for one run."""
+    print(f"\n## {title}\n\n```\n{render(result)}\n```", flush=True)
