@@ -1,6 +1,6 @@
 """The time per draft token: SGLang's stock route against the drafter plugin, on one engine.
 
-    python -m benchmarks.drafter_plugin [--url URL | --tiny]
+    python -m benchmarks.drafter_plugin
 
 The engine has one core. The sides take turns call by call, on equal contexts with their own KV.
 docs/benchmarks.md has the method and the results.
@@ -13,8 +13,6 @@ import random
 import tempfile
 import time
 from array import array
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -28,7 +26,6 @@ from spectre.gateway.engines.base import Drafter
 from spectre.gateway.engines.http import DRAFT_TIMEOUT, fetch
 from spectre.gateway.speculation.drafts import DraftRequest
 from spectre.gateway.tools.bench.prompts import load as load_prompts
-from tests.engine.miniature import models
 from tests.engine.servers import SMALL, Engine
 
 ROOT = Path(__file__).parent.parent
@@ -103,12 +100,11 @@ def show(name: str, pairs: list[Pair]) -> None:
     results.row([name, len(pairs), f"{stock:.1f}", f"{stock * ratio(pairs):.1f}", spread, equal])
 
 
-async def measure(url: str, vocab_size: int | None = None) -> None:
+async def measure(url: str) -> None:
     async with aiohttp.ClientSession() as session:
         if not await sglang_plugin.detect(session, Endpoint(url)):
             raise SystemExit(f"{url} has no drafter plugin: start it with SPECTRE_DRAFTER=1")
         engine = await sglang.probe(session, Endpoint(url), "")
-        engine.facts = replace(engine.facts, vocab_size=vocab_size or engine.facts.vocab_size)
         bench = Bench(session, url, engine)
         short = [await bench.prompt(p.messages[0]["content"]) for p in load_prompts(None)[::2]]
         words = " ".join((ROOT / "LICENSE").read_text().split())
@@ -127,32 +123,15 @@ async def measure(url: str, vocab_size: int | None = None) -> None:
         await asyncio.sleep(2 * sglang_plugin.CLOSE_DELAY)
 
 
-@contextmanager
-def pinned_engine(tiny: bool) -> Iterator[str]:
+def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
     cores = sorted(os.sched_getaffinity(0))
     flags = "--dtype", "bfloat16", "--random-seed", 0
-    with ExitStack() as stack:
-        folder, model = Path(stack.enter_context(tempfile.TemporaryDirectory())), SMALL
-        if tiny:
-            model = str(models.save_llama(folder) / "model")
+    with tempfile.TemporaryDirectory() as folder:
         os.sched_setaffinity(0, {cores[-1]})  # which the engine inherits
-        engine = Engine(model, *flags, log=folder / "log", env={"SPECTRE_DRAFTER": "1"})
-        stack.enter_context(engine)
-        os.sched_setaffinity(0, {cores[0]})
-        yield engine.wait().url
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--url", help="a running engine with the plugin, instead of a new one")
-    parser.add_argument("--tiny", action="store_true", help="a model that costs next to nothing")
-    args = parser.parse_args()
-    if args.url:
-        asyncio.run(measure(args.url))
-    else:
-        with pinned_engine(args.tiny) as url:
-            # A random model also drafts the ids that pad its vocabulary.
-            asyncio.run(measure(url, models.VOCAB_SIZE if args.tiny else None))
+        with Engine(SMALL, *flags, log=Path(folder, "log"), env={"SPECTRE_DRAFTER": "1"}) as engine:
+            os.sched_setaffinity(0, {cores[0]})
+            asyncio.run(measure(engine.wait().url))
 
 
 if __name__ == "__main__":

@@ -3,15 +3,13 @@
     python -m benchmarks.shadow [--target MODEL] [--tail llama.cpp] [--prompts FILE]
 
 The same prompts go through a gateway in shadow mode, then through one that drafts, for each
-of --modes. The first sends no tags, so the engine answers as a stock one. Its answers also go, as
-a log, through `spectre shadow`.
+of --modes. The first sends no tags, so the engine answers as a stock one.
 """
 
 import argparse
 import asyncio
 import json
 import time
-from pathlib import Path
 from typing import Any
 
 from benchmarks.harness import results, rig, sides
@@ -19,7 +17,6 @@ from spectre.gateway.tools import stream
 from spectre.gateway.tools.bench import prompts
 from spectre.gateway.tools.bench.figures import decode_rate, divide
 from spectre.gateway.tools.demo import showcase
-from spectre.gateway.tools.demo.servers import GATEWAY
 from spectre.gateway.tools.terminal import ToolError, log
 
 TOLERANCE = 0.1
@@ -47,19 +44,6 @@ class ShadowGateway(sides.Gateway):
             if time.monotonic() > deadline:
                 raise ToolError(f"the shadow is stuck: {pair}")
             await asyncio.sleep(sides.POLL_SECONDS)
-
-
-async def _offline(
-    engines: rig.Rig, tail: sides.Tail, answer_log: Path, step_ms: dict[str, float]
-) -> dict[str, Any]:
-    steps = ",".join(f"{rows}={ms}" for rows, ms in step_ms.items())
-    flags = ["--target", engines.stock.url, "--drafter", tail.endpoint.url, "--step-ms", steps]
-    tool = await asyncio.create_subprocess_exec(
-        *GATEWAY, "shadow", *flags, "--profile", answer_log.parent, answer_log
-    )
-    if await tool.wait():
-        raise ToolError("`spectre shadow` failed")
-    return json.loads((answer_log.parent / "target--drafter.json").read_text())
 
 
 async def measure(args: argparse.Namespace, engines: rig.Rig) -> None:
@@ -90,23 +74,15 @@ async def measure(args: argparse.Namespace, engines: rig.Rig) -> None:
             }
             gateway.stop()
 
-        answer_log = servers.logs / "answers.jsonl"
-        with answer_log.open("w") as file:
-            for prompt, answer in zip(chosen, plain, strict=True):
-                said = {"role": "assistant", "content": answer.text}
-                print(json.dumps({"messages": [*prompt.messages, said]}), file=file)
-        offline = await _offline(engines, tail, answer_log, pair["profile"]["step_ms"])
-
     title = f"{engines.state.target} with {args.tail}: {pair['tokens']} tokens"
     results.head(title, ["", "acceptance", "shadow's error", "speed-up"])
     predicted = f"{pair['predicted_speed_up']:.2f}x, simulated"
     results.row(["shadow, live", f"{pair['acceptance']:.3f}", "", predicted])
-    results.row(["shadow, offline", f"{offline['acceptance']:.3f}", "", ""])
     errors = {mode: pair["acceptance"] / each["acceptance"] - 1 for mode, each in real.items()}
     for mode, each in real.items():
         figures = f"{each['acceptance']:.3f}", f"{errors[mode]:+.1%}", f"{each['speed_up']:.2f}x"
         results.row([f"real drafts, {mode}", *figures])
-    results.save(args.json, "shadow", {"live": pair, "offline": offline, "real": real})
+    results.save(args.json, "shadow", {"live": pair, "real": real})
     if missed := [mode for mode, error in errors.items() if abs(error) > TOLERANCE]:
         raise ToolError(f"shadow mode is over {TOLERANCE:.0%} off in mode {' and '.join(missed)}")
 

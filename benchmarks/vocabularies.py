@@ -1,16 +1,13 @@
 """Tokens a step that each way of drafting gives, by replaying a target's greedy answers.
 
-    python -m benchmarks.vocabularies --target URL --tail URL [--answers FILE] [WAY ...]
+    python -m benchmarks.vocabularies --target URL --tail URL [WAY ...]
 
 Nothing is timed, so the machine need not be quiet. docs/benchmarks.md has the results.
 """
 
 import argparse
 import asyncio
-import json
 from collections import Counter
-from dataclasses import replace
-from pathlib import Path
 
 import aiohttp
 
@@ -28,7 +25,6 @@ from spectre.gateway.vocabulary.load import load_vocabulary
 WAYS = {
     "ids": "the target's own ids, for a tail with its vocabulary",
     "translated": "the tail's ids, with tokenizers from files",
-    "routes": "the tail's ids, with both vocabularies from the engines' routes",
     "text": "the tail's OpenAI completions route",
 }
 
@@ -49,8 +45,6 @@ async def build(way, session, target, tail, url):
     drafter = Windowed(tail.drafter(), tail.facts.window)
     if way == "ids":
         return drafter
-    for engine in (target, tail) if way == "routes" else ():
-        engine.facts = replace(engine.facts, model="")
     return Translated(drafter, *[await load_vocabulary(None, e) for e in (target, tail)])
 
 
@@ -73,13 +67,8 @@ async def replay(drafter, answers, length):
 async def run(args):
     async with aiohttp.ClientSession() as session:
         target, tail = [await probe(session, Endpoint(url)) for url in (args.target, args.tail)]
-        if args.answers and args.answers.exists():
-            answers = json.loads(args.answers.read_text())
-        else:
-            prompts = [each.messages[0]["content"] for each in load_prompts(None)]
-            answers = await record(session, args.target, target, prompts, args.tokens)
-            if args.answers:
-                args.answers.write_text(json.dumps(answers))
+        prompts = [each.messages[0]["content"] for each in load_prompts(None)]
+        answers = await record(session, args.target, target, prompts, args.tokens)
         same = target.facts.fingerprint == tail.facts.fingerprint
         for way in args.ways or [way for way in WAYS if same or way != "ids"]:
             drafter = await build(way, session, target, tail, args.tail)
@@ -97,7 +86,6 @@ def main():
     parser.add_argument("ways", nargs="*", help="; ".join(f"{k}: {v}" for k, v in WAYS.items()))
     parser.add_argument("--target", required=True, help="an SGLang server")
     parser.add_argument("--tail", required=True)
-    parser.add_argument("--answers", type=Path, help="replayed if it exists, else written")
     parser.add_argument("--tokens", type=int, default=96, help="in an answer")
     parser.add_argument("--length", type=int, default=4, help="of a draft")
     args = parser.parse_args()

@@ -1,4 +1,4 @@
-"""Long prompts, made from Spec-Bench's retrieval questions and articles by a fixed rule."""
+"""Long prompts, made from Spec-Bench's retrieval questions by a fixed rule."""
 
 from collections.abc import Awaitable, Callable, Iterator
 
@@ -12,18 +12,13 @@ DEPTHS = (0.5, 0.2, 0.8)  # where a question's own passages stand among the othe
 
 
 async def build(source: list[Prompt], number: int, tokens: int, count: Count) -> list[Prompt]:
-    """Questions and summaries take turns. Texts come in the order of their hashes, each once."""
-    questions, articles = _texts(source, "rag"), _texts(source, "summarization")
+    """Texts come in the order of their hashes, each once."""
+    questions = _texts(source, "rag")
     built = []
     for index in range(number):
-        if index % 2:
-            group, text = "summary", await _summary(articles, tokens, count)
-        else:
-            depth = DEPTHS[index // 2 % len(DEPTHS)]
-            group, text = "retrieval", await _retrieval(questions, depth, tokens, count)
-        built.append(
-            Prompt(f"{group} {index // 2 + 1}", group, [{"role": "user", "content": text}])
-        )
+        text = await _retrieval(questions, DEPTHS[index % len(DEPTHS)], tokens, count)
+        messages = [{"role": "user", "content": text}]
+        built.append(Prompt(f"retrieval {index + 1}", "retrieval", messages))
     return built
 
 
@@ -45,12 +40,3 @@ async def _retrieval(questions: Iterator[str], depth: float, tokens: int, count:
         others.append(spare.pop(0))
     at = round(depth * len(others))
     return "\n".join([*others[:at], *own, *others[at:], ending])
-
-
-async def _summary(articles: Iterator[str], tokens: int, count: Count) -> str:
-    """Whole articles, and the last one up to a sentence's end."""
-    text = "Summarize these articles:"
-    while await count(text) < tokens:
-        text += "\n\n" + next(articles).removeprefix("Summarize: ")
-    cut = text.find(". ", len(text) * tokens // await count(text))
-    return text if cut < 0 else text[: cut + 1]
