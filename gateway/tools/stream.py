@@ -73,9 +73,12 @@ class _Function(Struct):
 
 class _ToolCall(Struct):
     function: _Function | None = None
+    index: int | None = None
 
 
-class _Delta(Struct):
+class Message(Struct):
+    """An assistant's message, or one delta of it."""
+
     content: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
@@ -89,7 +92,7 @@ class _Delta(Struct):
 
 
 class _Choice(Struct):
-    delta: _Delta | None = None
+    delta: Message | None = None
     finish_reason: str | None = None
 
 

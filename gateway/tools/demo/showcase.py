@@ -3,7 +3,6 @@
 import os
 import secrets
 import sys
-from collections.abc import Sequence
 from itertools import groupby
 from typing import Any
 
@@ -12,6 +11,7 @@ import aiohttp
 from spectre.gateway.config.endpoint import Endpoint
 from spectre.gateway.tools.stream import Answer, ask
 from spectre.gateway.tools.terminal import log, printable
+from spectre.gateway.vocabulary.base import common_prefix_length
 
 QUESTION = "How do I keep my houseplants alive while I am away for two weeks?"
 WARM_UP = "What should I pack for a day of hiking?"
@@ -64,7 +64,7 @@ async def _drafted_ends(
         response.raise_for_status()
         texts = (await response.json())["text"]
     # A prefix that ends inside a character decodes to something else there.
-    return [0, *(_shared(text, answer.text) for text in texts)]
+    return [0, *(common_prefix_length(text, answer.text) for text in texts)]
 
 
 def split(answer: Answer, drafted_ends: list[int]) -> list[tuple[str, bool]]:
@@ -104,14 +104,9 @@ def summary(plain: Answer, fast: Answer, *, exact: bool) -> str:
             else "In 16 bits, rounding depends on how many tokens a step checks, and can tip a"
             " near tie; --dtype float32 avoids that."
         )
-        lines.append(f"The answers part after {_shared(plain.ids, fast.ids)} tokens. {cause}")
+        same = common_prefix_length(plain.ids, fast.ids)
+        lines.append(f"The answers part after {same} tokens. {cause}")
     return "\n".join(lines)
-
-
-def _shared(one: Sequence[object], other: Sequence[object]) -> int:
-    """The length of the common prefix."""
-    pairs = enumerate(zip(one, other, strict=False))
-    return next((n for n, (a, b) in pairs if a != b), min(len(one), len(other)))
 
 
 def _rate(answer: Answer) -> float:

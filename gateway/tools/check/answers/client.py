@@ -11,7 +11,7 @@ from msgspec import Struct
 from spectre.gateway.config.endpoint import Endpoint
 from spectre.gateway.failures.causes import describe
 from spectre.gateway.proxy.replica import read_some
-from spectre.gateway.tools.stream import AnswerError, error_message
+from spectre.gateway.tools.stream import AnswerError, Message, error_message
 
 TIMEOUT = aiohttp.ClientTimeout(total=300, sock_connect=10)
 MAX_REPLY = 4 << 20
@@ -56,22 +56,6 @@ class Reply:
     candidates: list[dict[int, float]]  # logprobs by id, best first; a stream has none
 
 
-class _Function(Struct):
-    name: str | None = None
-    arguments: str | None = None
-
-
-class _ToolCall(Struct):
-    function: _Function
-    index: int | None = None
-
-
-class _Message(Struct):
-    content: str | None = None
-    reasoning_content: str | None = None
-    tool_calls: list[_ToolCall] | None = None
-
-
 class _Logprob(Struct):
     token: str
     logprob: float | None = None
@@ -88,8 +72,8 @@ class _Meta(Struct):
 
 
 class _Choice(Struct):
-    message: _Message | None = None
-    delta: _Message | None = None
+    message: Message | None = None
+    delta: Message | None = None
     logprobs: _Logprobs | None = None
     finish_reason: str | None = None
     matched_stop: int | str | None = None
@@ -226,14 +210,14 @@ def _joined(events: list[_Event], streamed: bool, logprobs: bool) -> Reply:
     return Reply(seen, prompt, ids, streamed, scores if logprobs else None, candidates)
 
 
-def _tool_calls(messages: list[_Message], streamed: bool) -> list[tuple[str, str]]:
+def _tool_calls(messages: list[Message], streamed: bool) -> list[tuple[str, str]]:
     calls: dict[int | None, tuple[str, str]] = {}
     for message in messages:
         for place, call in enumerate(message.tool_calls or ()):
             key = call.index if streamed else place
             name, arguments = calls.get(key, ("", ""))
-            piece = call.function
-            calls[key] = name + (piece.name or ""), arguments + (piece.arguments or "")
+            if piece := call.function:
+                calls[key] = name + (piece.name or ""), arguments + (piece.arguments or "")
     return list(calls.values())
 
 
