@@ -10,9 +10,10 @@ docs/benchmarks.md has the method and the results.
 
 import argparse
 import re
+from pathlib import Path
 from typing import Any
 
-from benchmarks.harness import results, rig, rivals
+from benchmarks.harness import checkouts, results, rig, rivals
 from benchmarks.harness.servers import ROOT
 from benchmarks.harness.sides import TAILS, Gateway, PrimedRun, Servers
 from spectre.gateway.tools import stream
@@ -21,7 +22,7 @@ from spectre.gateway.tools.bench.prompts import Prompt
 from spectre.gateway.tools.bench.report import report
 from spectre.gateway.tools.bench.trials import Side, Workload
 from spectre.gateway.tools.demo import machine
-from spectre.gateway.tools.demo.servers import PYTHON
+from spectre.gateway.tools.demo.servers import GATEWAY, PYTHON
 from spectre.gateway.tools.terminal import ToolError
 
 HEADLINE_PARTS = ("one", "rewrite", "streams", "ngram", "eagle3", "machine", "llama")
@@ -62,12 +63,27 @@ class Parts:
         await self._cached("one stream", self._chosen, gateways)
 
     async def rewrite(self, servers: Servers) -> None:
+        await self._rewrite(await _llama_tail(servers))
+
+    async def release(self, servers: Servers) -> None:
+        """This gateway over that of --against, each with a tail of its own, on the same target."""
+        gateways = {}
+        for name, checkout in reversed(checkouts.sides(self._args.against).items()):
+            (tail,) = await servers.tails(TAILS["llama.cpp"])
+            path = checkouts.environment(servers.logs, checkout)["PYTHONPATH"]
+            gateways[name] = await servers.gateway(
+                tail, command=["env", f"PYTHONPATH={path}", *GATEWAY]
+            )
+        await self._cached("one stream", self._chosen, gateways)
+        await self._rewrite(gateways)
+
+    async def _rewrite(self, gateways: Gateways) -> None:
         files = []
         for path, (old, new) in RENAMES.items():
             ask = f"Rename `{old}` to `{new}` in this file. Reply with the whole file, and no more."
             text = f"{ask}\n\n```python\n{(ROOT / path).read_text()}```"
             files.append(Prompt(path, "rewrite", [{"role": "user", "content": text}]))
-        gateways, tokens = await _llama_tail(servers), 2 * self._args.max_tokens
+        tokens = 2 * self._args.max_tokens
         await self._cached("a source file again", files, gateways, max_tokens=tokens)
 
     async def streams(self, servers: Servers) -> None:
@@ -116,6 +132,9 @@ class Parts:
             gateways[name] = await servers.gateway(tail, drafter=drafter)
         await self._cached("greedy", self._chosen, gateways)
 
+    async def sampled(self, servers: Servers) -> None:
+        await self._cached("sampled", self._chosen, await _llama_tail(servers), temperature=0.7)
+
     def _stock(self) -> Side:
         return Side("stock SGLang", self._held.stock)
 
@@ -137,7 +156,7 @@ class Parts:
         self, title: str, work: Workload, gateways: Gateways, engines: list[Side] | None = None
     ) -> None:
         """Work with no salt meets cold caches, so that its figures include the prefill."""
-        sides = engines or [self._stock()]
+        sides = engines or ([] if self._args.against else [self._stock()])
         sides += [gateway.side(name) for name, gateway in gateways.items()]
         interrupted = True
         try:
@@ -167,7 +186,9 @@ async def measure(args: argparse.Namespace, held: rig.Rig) -> None:
 def main() -> None:
     parser = rig.parser(__doc__)
     results.add_options(parser, max_tokens=96)
-    results.add_parts(parser, (*HEADLINE_PARTS, "greedy"), default=HEADLINE_PARTS)
+    results.add_parts(
+        parser, (*HEADLINE_PARTS, "greedy", "sampled", "release"), default=HEADLINE_PARTS
+    )
     streams = [1, 4, 16, 32, 128] if machine.free_gpu_memory() else [1, 4, 16, 32]
     add = parser.add_argument
     add("--per-group", type=int, default=2)
@@ -176,6 +197,7 @@ def main() -> None:
     add("--streams", nargs="+", type=int, default=streams)
     add("--waves", type=int, default=1, help="of each number of streams")
     add("--ngram-width", type=int, default=5)
+    add("--against", type=Path, metavar="CHECKOUT", help="for `release`, as its baseline")
     add("--eagle3", metavar="HEAD", help="an EAGLE3 head for the target")
     add("--tails", nargs="+", choices=KINDS, default=["llama.cpp"], help="for `greedy`")
     rig.run(parser.parse_args(), measure)

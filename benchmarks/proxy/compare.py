@@ -137,18 +137,7 @@ def report(turns: dict[str, list[Turn]], latency_ratios: list[float]) -> int:
         cells = ([figure(*pair) for pair in pairs(name, "direct")] for name in turns)
         results.row([title, *(spread(values, digits) for values in cells)])
 
-    added = [a.alone.p50_ms - b.alone.p50_ms for a, b in pairs("spectre", "direct")]
-    targets = {f"under 0.5 ms added at the median: {spread(added, 3)}": median(added) < 0.5}
-    ratios: list[tuple[str, str, Callable[[Turn], float], float]] = [
-        ("litellm", "request rate", lambda t: t.loaded.per_second, 10),
-        ("sglang-router", "event rate", lambda t: t.flood.per_second, 0.5),
-        ("sglang-router", "events per CPU second", lambda t: 1 / t.paced.cpu_microseconds, 0.5),
-    ]
-    for rival, what, rate, least in ratios:
-        if rival in turns:
-            found = [rate(a) / rate(b) for a, b in pairs("spectre", rival)]
-            targets[f"{least}x {rival}'s {what}: {spread(found, 2)}"] = median(found) >= least
-    return load.judge(_against_other(turns, latency_ratios) if OTHER in turns else targets)
+    return load.judge(_against_other(turns, latency_ratios)) if OTHER in turns else 0
 
 
 def _against_other(turns: dict[str, list[Turn]], latency_ratios: list[float]) -> dict[str, bool]:

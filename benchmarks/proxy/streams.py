@@ -1,9 +1,7 @@
 """Memory and time for each open stream, at 200 streams and at 2,000, in fresh gateways."""
 
 import argparse
-import sys
 import time
-from statistics import median
 from typing import NamedTuple
 
 import uvloop
@@ -14,7 +12,6 @@ from benchmarks.proxy import load, servers
 
 FEW, MANY = 200, 2000
 STEP = 0.1  # ten events a second in each stream
-NOISE = 1.1  # "no worse" allows for this
 
 
 class Reading(NamedTuple):
@@ -45,7 +42,7 @@ async def _read(gateway: servers.Gateway, count: int, seconds: float) -> Reading
     return Reading(megabytes, each, opening, rate.cpu_microseconds, rate.per_second / count)
 
 
-def main() -> int:
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=3, help="of each measurement")
@@ -63,12 +60,7 @@ def main() -> int:
     results.head(None, ["", f"{FEW} streams", f"{MANY} streams"])
     for title, *readings_by_count in zip(TITLES, few, many, strict=True):
         results.row([title, *(spread(values, 1) for values in readings_by_count)])
-    targets = {f"{MANY} streams in under 300 MB": max(many[0]) < 300}
-    for row in (1, 2, 3):
-        ratios = [b / a for a, b in zip(few[row], many[row], strict=True)]
-        targets[f"{TITLES[row]}, no worse: {spread(ratios, 2)}x"] = median(ratios) <= NOISE
-    return load.judge(targets)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

@@ -11,7 +11,7 @@ from spectre.gateway.engines.base import DrafterError, DraftRejected
 from spectre.gateway.failures import causes, tasks
 from spectre.gateway.runtime.metrics import DraftMetrics
 from spectre.gateway.runtime.pair import DrafterPair
-from spectre.gateway.speculation.drafts import Usage
+from spectre.gateway.speculation.drafts import DraftRequest, DraftResult, Usage
 from spectre.gateway.speculation.lending.scheduler import QueuedCall
 from spectre.gateway.speculation.messages import Call, CallFailed, Cancel, Drafted, Dropped, Event
 
@@ -74,14 +74,7 @@ class DraftDispatcher:
         await running.turn
         pair, running.started = running.pair, time.monotonic()
         try:
-            await self._open(call, pair)
-            steps = running.ticket.steps
-            requests = [
-                request if request.count <= steps else structs.replace(request, count=steps)
-                for request in call.requests
-                if request.sequence in self._prompts
-            ]
-            drafts = await pair.draft(requests)
+            requests, drafts = await self._draft(call, running)
             results = {
                 request.sequence: draft for request, draft in zip(requests, drafts, strict=True)
             }
@@ -105,6 +98,22 @@ class DraftDispatcher:
         self._handle(Drafted(call.call, results, seconds))
         self._count(pair.tail.name, usage, seconds)
         pair.tail.succeeded()
+
+    async def _draft(
+        self, call: Call, running: _Running
+    ) -> tuple[list[DraftRequest], list[DraftResult]]:
+        try:
+            await self._open(call, running.pair)
+            steps = running.ticket.steps
+            requests = [
+                request if request.count <= steps else structs.replace(request, count=steps)
+                for request in call.requests
+                if request.sequence in self._prompts
+            ]
+            return requests, await running.pair.draft(requests)
+        finally:
+            if running.task is None:  # it has ended within its eager start, so within its round
+                await asyncio.sleep(0)
 
     async def _open(self, call: Call, pair: DrafterPair) -> None:
         opened = 0

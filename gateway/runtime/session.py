@@ -56,11 +56,10 @@ class LinkSession:
         self._controller = Controller(planner, link.hello.vocab_size)
         self._meter = meter
         self._sequences = Sequences(store)
-        self._dispatcher = DraftDispatcher(self, self._sequences.prompts, metrics, self._post)
+        self._dispatcher = DraftDispatcher(self, self._sequences.prompts, metrics, self._handle)
         self._pairs: dict[str, DrafterPair] = {}  # by the tail's URL
         self._capacities: tuple[TailCapacity, ...] = ()
-        self._predictions = Predictions(self._post)
-        self._handling = self._ended = False
+        self._predictions = Predictions(self._handle)
         self._learning: asyncio.TimerHandle | None = None
         self._verdicts = 0
 
@@ -81,7 +80,6 @@ class LinkSession:
                     await self._receive(messages, behind)
         finally:
             self._dispatcher.close()
-            self._ended = True
             for sequence in self._sequences.prompts:
                 self._predictions.close(sequence)
             self._sequences.end()
@@ -170,23 +168,13 @@ class LinkSession:
             self._claim()
             self._verdicts = COUNT_EVERY  # count again at the next message
 
-    def _post(self, *events: Event) -> None:
-        """From a draft call or a prediction. A call may end within the round that started it."""
-        if self._handling:
-            asyncio.get_running_loop().call_soon(self._post, *events)
-        elif not self._ended:
-            self._handle(*events)
-
     def _handle(self, *events: Event, behind: bool = False) -> None:
-        self._handling = True
         try:
             self._carry_out(commands := self._controller.handle(*events, behind=behind))
         except Exception:
             # The controller may be half way through a change. A new link starts anew.
             self._link.abort()
             raise
-        finally:
-            self._handling = False
         self._meter.drafted(events)
         if not self._controller.sequences:
             self._learn()

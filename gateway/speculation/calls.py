@@ -11,7 +11,7 @@ from spectre.gateway.speculation import rejections, scoring
 from spectre.gateway.speculation.batch import Batch
 from spectre.gateway.speculation.drafts import DraftRequest, DraftResult
 from spectre.gateway.speculation.lookahead import Want
-from spectre.gateway.speculation.messages import Call, Cancel, Drafted, DraftStats
+from spectre.gateway.speculation.messages import MAX_PREFILLS, Call, Cancel, Drafted, DraftStats
 from spectre.gateway.speculation.planner import Planner
 from spectre.gateway.speculation.proposal import Proposal
 from spectre.gateway.speculation.sequence import Phase, SequenceState
@@ -45,7 +45,11 @@ class PendingCalls:
         groups = defaultdict[int, list[Want]](list)
         for want in wants:
             groups[want.sequence.group].append(want)
-        return (self._start(batch, group, awaited) for group in groups.values())
+        for group in groups.values():
+            prefill = group[0].sequence.phase is not Phase.DRAFTING
+            if prefill and self.in_flight(batch, prefill) >= MAX_PREFILLS:
+                return
+            yield self._start(batch, group, prefill, awaited)
 
     def answered(self, drafted: Drafted) -> Iterator[DraftStats]:
         if (pending := self.pending.pop(drafted.call, None)) is None:
@@ -71,14 +75,16 @@ class PendingCalls:
         """Returns the sequences that have to leave the tail."""
         if (pending := self.pending.get(number)) is None:
             return []
-        pending.batch.called &= not rejected  # its halves are tried at once
+        if rejected:  # its halves are tried at once
+            pending.batch.called = False
         return rejections.failed(pending.call, self.end(number), rejected)
 
     def end(self, number: int) -> list[SequenceState]:
         """Frees a call's sequences for the next, and returns them."""
         if (pending := self.pending.pop(number, None)) is None:
             return []
-        pending.batch.due |= not pending.call.prefill
+        if not pending.call.prefill:
+            pending.batch.due = True
         sequences = [want.sequence for want in pending.wants if want.sequence.call == number]
         for sequence in sequences:
             sequence.call = None
@@ -108,10 +114,9 @@ class PendingCalls:
         self.end(number)
         return Cancel(number)
 
-    def _start(self, batch: Batch, wants: list[Want], awaited: bool) -> Call:
+    def _start(self, batch: Batch, wants: list[Want], prefill: bool, awaited: bool) -> Call:
         assert batch.capacity
         number, tail, planner = next(self._numbers), batch.capacity.tail, self._planner
-        prefill = wants[0].sequence.phase is not Phase.DRAFTING
         brief, requests = not planner.uses_confidences, []
         for want in wants:
             sequence, prefix = want.sequence, want.prefix.tokens
@@ -126,13 +131,15 @@ class PendingCalls:
                 DraftRequest(sequence.number, continuation, want.count, len(output), brief)
             )
         record, longest = planner.tail(tail), max([want.count for want in wants])
+        # Each token is accepted about as often as the middle one.
         accepted = longest * record.usual_acceptance ** (longest / 2)
         worth = sum([want.prob for want in wants]) * accepted * planner.usual_step
         seconds = record.time.predict(len(wants), longest)
         call = Call(number, tail, tuple(requests), prefill, seconds, worth)
         timed = not (prefill or batch.capacity.busy)
         self.pending[number] = _Pending(call, batch, wants, len(wants), timed, awaited)
-        batch.called |= not prefill
+        if not prefill:
+            batch.called = True
         return call
 
     def _set_phase(self, sequence: SequenceState, batch: Batch, result: DraftResult) -> None:
@@ -158,6 +165,7 @@ class PendingCalls:
                 scoring.judge(sequence, drafted, passed)
             prefix, drafted = prefix.after(committed), drafted.after(passed)
         if drafted.tokens:
+            sequence.drafted_by = sequence.tail
             draft = self._planner.proposer.merge(sequence, prefix, drafted)
             since = len(sequence.output) - position
             if want.fork is not None and want.fork >= since:
@@ -178,13 +186,16 @@ class PendingCalls:
         drafted = next((result for result in results if result.tokens), None)
         if drafted and not call.requests[0].brief:
             record.has_confidences = bool(drafted.confidences)
-        if call.prefill:  # its sequences join the next call, if this step has had one
-            batch.due |= not (batch.called or batch.awaited_seconds)
+        if call.prefill:
+            if not (batch.called or batch.awaited_seconds):  # else they join the next step's call
+                batch.due = True
             return
         batch.due = True
         batch.changed = batch.sequences.copy()
         batch.call_seconds += seconds
-        if pending.steps:  # the target has waited for an unknown part of it
+        if (
+            pending.steps
+        ):  # the target has waited for an unknown part of it, so this step times no link
             batch.awaited_seconds = inf
         elif pending.awaited:
             batch.awaited_seconds += seconds

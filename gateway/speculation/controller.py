@@ -68,21 +68,23 @@ class Controller:
 
     def _round(self, batch: Batch) -> Iterator[Command]:
         """For one tail's sequences: hold the target for drafts, or let it go and draft ahead."""
-        planner, capacity = self._planner, batch.capacity
-        may_call = batch.due and not self.calls.in_flight(batch, prefill=False)
+        planner, calls = self._planner, self.calls
+        may_call = batch.due and not calls.in_flight(batch, prefill=False)
         sequences = (batch.sequences if may_call else batch.changed).values()
-        wait = planner.wait_timeout(capacity, len(batch.sequences)) if capacity else 0.0
+        wait = planner.wait_timeout(batch)
 
+        # Ordinary mode holds the target for those that were rolled back. The others are sent.
         awaited = lookahead.while_waiting(batch, sequences, planner) if wait else []
         held = {want.sequence for want in awaited}
         yield from self._send(batch, [each for each in sequences if each not in held], wait)
 
-        if capacity and may_call:
-            wants = awaited or lookahead.while_stepping(batch, capacity, planner)
-            yield from self.calls.start(batch, wants, awaited=bool(awaited))
-        if batch.unprefilled and self.calls.in_flight(batch, prefill=True) < MAX_PREFILLS:
-            yield from self.calls.start(batch, lookahead.for_new_prompts(batch, planner))
-        batch.due &= not may_call
+        # One call: for the drafts that the target waits for, or else for those after its step.
+        if may_call:
+            wants = awaited or lookahead.while_stepping(batch, planner)
+            yield from calls.start(batch, wants, awaited=bool(awaited))
+            batch.due = False
+        if batch.unprefilled and calls.in_flight(batch, prefill=True) < MAX_PREFILLS:
+            yield from calls.start(batch, lookahead.for_new_prompts(batch, planner))
         batch.changed = {}
 
     def learn(self) -> list[DraftStats]:

@@ -62,6 +62,7 @@ class StepTime:
         within = self.predict(rows) / self.predict(point.rows) if rows != point.rows else 1.0
         # A stall says little about the next step.
         ratio = min(seconds / (point.seconds * within * self._scale), 1.5)
+        # A change at one width is the machine's. With a new width, it is mostly the width's.
         if bucket == self._last:
             self._scale *= ratio**0.3
         else:
@@ -85,7 +86,7 @@ class StepTime:
         at = bisect_left(sizes, rows)
         if at == 0:
             return times[0] * rows / sizes[0] * self._scale
-        if at == len(sizes):
+        if at == len(sizes):  # nine tenths of the slope from a size that is clearly smaller
             lower, average = bisect_left(sizes, 0.8 * sizes[-1]) - 1, times[-1] / sizes[-1]
             slope = 0.0
             if lower >= 0:
@@ -179,6 +180,7 @@ class _Line:
     probes: int = 0  # since its last call
 
     def observe(self, tokens: int, seconds: float, weight: float = 0.2) -> None:
+        # Late calls are rare, so the spread needs a longer memory than the mean.
         self.error += weight / 8 * (abs(seconds - self.at(tokens)) - self.error)
         more_tokens, more_seconds = tokens - self.tokens, seconds - self.seconds
         self.tokens += weight * more_tokens

@@ -8,7 +8,6 @@ from msgspec import Struct
 
 from spectre.gateway.speculation.batch import Batch
 from spectre.gateway.speculation.calibration import ONE, as_matrix
-from spectre.gateway.speculation.messages import TailCapacity
 from spectre.gateway.speculation.planner import Planner
 from spectre.gateway.speculation.policy import profits
 from spectre.gateway.speculation.proposal import EMPTY, Proposal
@@ -41,13 +40,15 @@ def while_waiting(batch: Batch, sequences: Iterable[SequenceState], planner: Pla
     return []
 
 
-def while_stepping(batch: Batch, capacity: TailCapacity, planner: Planner) -> list[Want]:
+def while_stepping(batch: Batch, planner: Planner) -> list[Want]:
     """Drafts for after the running step."""
-    plan, sequences = planner.plan, batch.sequences.values()
-    if not plan.length:
+    plan, capacity, sequences = planner.plan, batch.capacity, batch.sequences.values()
+    if capacity is None:
+        return []
+    if not plan.length:  # a probe takes all that are prefilled, to time a call of the real size
         probed = _draftable(sequences) if planner.probing and not batch.called else []
         return [Want(s, EMPTY, count) for s in probed if (count := s.room(PROBE_TOKENS)) > 0]
-    waits = planner.wait_timeout(capacity, len(sequences)) > 0
+    waits = planner.wait_timeout(batch) > 0
     has_drafts = any(s.draft.tokens or s.verifying for s in sequences)
     if waits and has_drafts and not plan.ahead:
         return []
@@ -120,6 +121,7 @@ def _next_piece(sequence: SequenceState, batch: Batch, planner: Planner) -> Want
     if max(net) <= max(now) and (offered.tokens or batch.call_seconds):
         return None
     # A shorter call lets the drafter's confidence say whether to go on, but repeats the overhead.
+    # So it has two tokens, and two more for each token's time that the overhead is.
     one, two = record.time.predict(1, 1), record.time.predict(1, 2)
     piece = 2 + round(2 * max(0.0, 2 * one - two) / max(two - one, 1e-6))
     return Want(sequence, draft, min(1 + net.index(max(net)), piece))

@@ -131,10 +131,11 @@ class Lookup:
         """
         runs, at = list[Run](), start
         while at < len(draft) and (match or every_token):
-            if not match:
+            expected = self.continuation(match, draft[:at], len(draft) - at) if match else ()
+            if not (match and expected):
+                match = None
                 at += 1
             else:
-                expected = self.continuation(match, draft[:at], len(draft) - at)
                 agreed = common_length(expected, draft[at:])
                 other = expected[agreed] if agreed < len(expected) else None
                 runs.append(Run(at, match, agreed, other))

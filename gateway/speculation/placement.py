@@ -27,6 +27,7 @@ class Placement:
         self.capacities: dict[str, TailCapacity] = {}
         self._planner, self._left = planner, left
         self._rebalance_at = 0  # the step
+        self._tried_at = -1  # the step, unless a sequence or a tail has come or gone since
         # Most sequences of a large batch share their expected rate.
         self._rates: dict[tuple[str, int, float], float] = {}
 
@@ -43,6 +44,7 @@ class Placement:
                 batch.capacity = capacity
                 batch.changed = batch.sequences.copy()
         self._rebalance_at = 0
+        self._tried_at = -1
 
     def add(self, sequence: SequenceState) -> None:
         batch, number = self.batches[sequence.tail], sequence.number
@@ -50,6 +52,8 @@ class Placement:
         if batch.capacity:
             batch.unprefilled[number] = sequence
             batch.tokens += _size(sequence, batch.capacity)
+        else:
+            self._tried_at = -1
 
     def remove(self, sequence: SequenceState) -> None:
         batch, number = self.batches[sequence.tail], sequence.number
@@ -58,6 +62,7 @@ class Placement:
         if batch.capacity:
             batch.unprefilled.pop(number, None)
             batch.tokens = max(0, batch.tokens - _size(sequence, batch.capacity))
+            self._tried_at = -1
             self._left(sequence)
 
     def move(self, sequence: SequenceState, tail: str | None) -> None:
@@ -77,6 +82,9 @@ class Placement:
             self._rebalance_at = self._planner.steps + REBALANCE_STEPS
             self._rebalance()
         unplaced = self.batches[None].sequences
+        if self._tried_at == self._planner.steps:
+            return
+        self._tried_at = self._planner.steps
         if unplaced and any(map(self._takes_more, self.capacities.values())):
             for number in sorted(unplaced):
                 self._choose(unplaced[number])

@@ -20,7 +20,7 @@ from spectre.gateway.speculation.calibration import (
 )
 from spectre.gateway.speculation.estimates import StepTime, size_class
 from spectre.gateway.speculation.history import History
-from spectre.gateway.speculation.messages import Settings, TailCapacity
+from spectre.gateway.speculation.messages import Settings
 from spectre.gateway.speculation.profile import CallTime, Profile
 from spectre.gateway.speculation.proposer import Proposer
 from spectre.gateway.speculation.records import JITTER_SECONDS, PROBATION, TailRecord
@@ -29,12 +29,14 @@ from spectre.gateway.speculation.sequence import SequenceState
 FIRST_LENGTH = 3  # until a step has been timed
 UNTRIED = 1e9  # the rate of a tail of which too little is known, so that it gets tried
 # A width that is never used is never measured, so other ones are tried once in so many steps.
+# A trial loses about a tenth of its step, and a probe costs the tail a sixteenth of drafting.
 TRY_EVERY = 24
 PROBE_EVERY = 16  # steps between two calls while drafting is off, to see whether it should be
 FIRST_ROUND_TRIP = 0.002  # seconds from a verdict to its answer, until measured
 SPREADS = 4  # of a call's time, left free in a padded batch: one late call costs all of it a step
 LEAST_WAIT_CAP = 0.1  # seconds: an engine may cut a wait to this
 REPLAN_SECONDS = 0.1  # of steps: a plan takes 0.2 ms to make, and the estimates move slowly
+RECENT = 0.2  # the weight of the newest step in a running mean, which so follows within ten
 FEW = 8  # sequences, whose own acceptance can differ from their tail's on average
 
 
@@ -130,7 +132,7 @@ class Planner:
         With no wait, a match is used from its second token on, which keeps about half its worth.
         """
         pays = self._lookup_profit / 2 > self.batch * self.plan.rate * self.round_trip
-        return JITTER_SECONDS / 4 + 3 * self.round_trip if pays else 0.0
+        return JITTER_SECONDS + 3 * self.round_trip if pays else 0.0
 
     def profile(self, tail: str) -> Profile | None:
         """None until enough has been measured."""
@@ -150,7 +152,7 @@ class Planner:
     def observe(self, step: Step) -> None:
         self.step_time.observe(step.rows, step.seconds)
         self.batch = max(1, step.batch)
-        self._drafted_rows += 0.2 * (step.rows / self.batch - 1 - self._drafted_rows)
+        self._drafted_rows += RECENT * (step.rows / self.batch - 1 - self._drafted_rows)
         self._longest = max(self._longest, step.width - 1)
         self._max_width = step.max_width or MAX_DRAFT_TOKENS
         self.steps += 1
@@ -167,11 +169,14 @@ class Planner:
 
     def observe_round_trip(self, seconds: float) -> None:
         seconds = min(seconds, 3 * self.round_trip + 1e-3)  # a stall says little about the next
-        self.round_trip += 0.2 * (seconds - self.round_trip)
+        # It is seldom measured while the target does not wait, so a better time counts for more.
+        self.round_trip += (0.5 if seconds < self.round_trip else RECENT) * (
+            seconds - self.round_trip
+        )
 
     def observe_missed_wait(self, sequence: SequenceState, waited: float) -> None:
         """A step has run with no answer from us. A tail that used up the wait goes on probation."""
-        sent = sequence.sent
+        sent = sequence.sent  # its wait began at the commit, a little before the step's did
         if sequence.tail and sent and waited >= 0.8 * min(sent.wait, LEAST_WAIT_CAP) > 0:
             self.tail(sequence.tail).probation = PROBATION
 
@@ -212,13 +217,16 @@ class Planner:
             best = np.maximum(best, 1)
         return [tuple(each[: len(row)]) for each, row in zip(best.tolist(), rows, strict=True)]
 
-    def wait_timeout(self, capacity: TailCapacity, sequences: int) -> float:
-        """How long the target should wait for this tail now; 0 if it should not."""
-        record, forced = self.tail(capacity.tail), self.settings.mode == "ordinary"
-        if not self.plan.wait or capacity.busy or (record.probation and not forced):
+    def wait_timeout(self, batch: Batch) -> float:
+        """How long the target should wait for this batch's tail now; 0 if it should not."""
+        capacity, forced = batch.capacity, self.settings.mode == "ordinary"
+        if not (capacity and self.plan.wait) or capacity.busy:
+            return 0.0
+        record = self.tail(capacity.tail)
+        if record.probation and not forced:
             return 0.0
         # A stale call may have to end before the fresh one, and either may be slow.
-        call = record.time.predict(sequences, self.plan.length + 1)
+        call = record.time.predict(len(batch.sequences), self.plan.length + 1)
         return 1.0 if forced or not call else JITTER_SECONDS + 3 * call
 
     def slack(self, tail: str, sequences: int) -> float:
@@ -243,11 +251,8 @@ class Planner:
         return max(g / (step + record.time.predict(sequences, n)) for n, g in enumerate(gains, 1))
 
     def _choose(self, batches: Mapping[str, Batch], trying: bool) -> None:
-        mode, lengths, plain = (
-            self.settings.mode,
-            self._allowed_lengths(),
-            1 / self.step(self.batch),
-        )
+        mode, lengths = self.settings.mode, self._allowed_lengths()
+        plain = 1 / self.step(self.batch)
         self.prices = None
         if self.batch_too_large:
             self.plan = policy.Plan(0, False, False, plain)
@@ -260,7 +265,8 @@ class Planner:
         else:  # the next sequence starts on the plan that there is
             self.plan = replace(self.plan, rate=plain)
         if not (self.settings.length or mode == "hybrid") and (self._ragged or self.batch == 1):
-            self.prices = self._prices(lengths[-1], 0.5 if trying else 1.0)
+            discount = 0.5 if trying else 1.0  # so that wider steps get timed
+            self.prices = self._prices(lengths[-1], discount)
 
     def _allowed_lengths(self) -> list[int]:
         """Up to two widths past the widest so far: beyond it, the step time is only a hope."""
@@ -286,7 +292,7 @@ class Planner:
         """A row delays the whole batch. One price for all gives the rows to the likeliest."""
         others = (self.batch - 1) * (1 + self._drafted_rows)
         lengths = range(1, longest + 1)
-        # All sequences decide at once, so each is charged as if a few others added rows too.
+        # All sequences decide at once, so each is charged as if a quarter of them added rows too.
         alike = max(1.0, self.batch / 4)
         if self.batch == 1:
             steps = [self.step(self._width(length)) for length in lengths]
@@ -312,7 +318,7 @@ class Planner:
             prices = np.zeros(self.limit) if self.prices is None else self.prices
             new = probs[[not sequence.offered.tokens for sequence in sequences], : len(prices)]
             profit = float(policy.profits(new, prices[: lengths[-1]]).max(axis=1).sum())
-        self._lookup_profit += (profit - self._lookup_profit) / 32
+        self._lookup_profit += (profit - self._lookup_profit) / 32  # matches begin that seldom
 
     def _padded_length(self, probs: Floats, lengths: Sequence[int]) -> int:
         """The length at which drafts with these probabilities give the most tokens a second."""

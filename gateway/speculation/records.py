@@ -6,6 +6,7 @@ from spectre.gateway.speculation.sequence import SequenceState
 
 MEMORY = 1024  # tokens, over which acceptance is known to about 0.01
 PRIOR_WEIGHT = 24  # tokens of a sequence's own that count as much as all other sequences
+FIRST_WEIGHT = 8  # tokens that FIRST_ACCEPTANCE counts for: two calls outweigh it
 SLOW_CALLS = 2  # given up in a row, that count towards a tail's call time
 PROBATION = 4  # calls that have to be on time before a tail that was late is waited for again
 JITTER_SECONDS = 0.02  # that any call may lose to the network and the two event loops
@@ -23,7 +24,7 @@ class TailRecord:
 
     @property
     def usual_acceptance(self) -> float:
-        return self.acceptance.rate(FIRST_ACCEPTANCE, PRIOR_WEIGHT / 3)
+        return self.acceptance.rate(FIRST_ACCEPTANCE, FIRST_WEIGHT)
 
     @property
     def tried(self) -> bool:

@@ -20,7 +20,8 @@ def failed(call: Call, sequences: Sequence[SequenceState], rejected: bool) -> li
         if alone or not rejected:
             sequence.no_draft_at = len(sequence.output)
         if rejected:
-            sequence.group = 2 * call.call + (2 * at >= len(sequences))
+            half = int(2 * at >= len(sequences))
+            sequence.group = 2 * call.call + half  # no other call's halves have these numbers
         if rejected and alone:
             sequence.backoff = min(max(2 * sequence.backoff, FIRST_BACKOFF), LAST_BACKOFF)
             sequence.rejected_until[call.tail] = len(sequence.output) + sequence.backoff

@@ -55,10 +55,11 @@ class Scores:
         stride = ceil(len(commits) / JUDGED)
         self._turn += 1
         for sequence, draft, _, commit in commits[self._turn % stride :: stride]:
-            judge(sequence, draft, commit.tokens)
+            if sequence.drafted_by in (None, sequence.tail):
+                judge(sequence, draft, commit.tokens)
         by_tail = defaultdict[str, list[_Outcome]](list)
         for outcome in commits:
-            by_tail[outcome[0].tail or LOOKUP].append(outcome)
+            by_tail[outcome[0].drafted_by or LOOKUP].append(outcome)
         stats = [each for tail, outcomes in by_tail.items() for each in _count(tail, outcomes)]
         return [each for each in stats if each.offered or each.rollbacks]
 

@@ -39,6 +39,7 @@ class SequenceState:
     doubtful: Proposal = EMPTY  # looked-up tokens after `draft`, which a tail's would replace
     # Drafts for after a rollback, by the place in `draft` at which they take the alternative.
     branches: dict[int, Proposal] = field(default_factory=dict)
+    drafted_by: str | None = None  # the tail whose tokens those have; they outlive a move
 
     # Its tail.
     tail: str | None = None

@@ -1,8 +1,11 @@
 """Many streams at a GPU's pace."""
 
+import random
+
 import pytest
 
 from spectre.gateway.speculation.messages import Predicted
+from spectre.gateway.speculation.search_budget import LEAST_SEQUENCES
 from tests.speculation.test_lookup import copying
 from tests.speculation.world import Script, World
 
@@ -111,3 +114,26 @@ def test_a_batch_too_large_for_drafts_gets_no_calls(mode):
     world = World(mode, **GPU, **QUICK, max_width=1)
     assert world.rate(200) > 0.98 / GPU["step"](32)
     assert len(world.calls) < 10
+
+
+@pytest.mark.parametrize("seed", [6, 27, 30])
+def test_answers_that_repeat_themselves_while_lookups_begin_to_take_turns(seed):
+    rand, quick = random.Random(seed), {"call": lambda n: 0.001 + 0.001 * n, "acceptance": 0.95}
+    costs = {"step": lambda rows: 0.02 + 1e-5 * rows, "target_prefill": lambda _: 0.001}
+    world = World("auto", **costs, **quick, seed=seed)
+
+    def script(length):
+        made, tokens = world.script(length), []
+        while len(tokens) < length:
+            if tokens and rand.random() < 0.02:
+                tokens += tokens[-rand.randint(1, 3) :] * rand.randint(2, 8)
+            else:
+                tokens.append(rand.randrange(1, 90_000))
+        made.tokens = tokens[:length]
+        return made
+
+    scripts = [script(400) for _ in range(LEAST_SEQUENCES)]
+    for number in range(12):
+        world.clock.later(0.1 + 0.15 * number, world.target.submit, script(10))
+    world.run(scripts)
+    assert world.accepted["lookup"] and world.counted_every_accepted_token()

@@ -6,6 +6,7 @@ from spectre.engine_patches.protocol import Closed, Commit, Opened, Sampling, St
 from spectre.gateway.speculation.controller import Controller
 from spectre.gateway.speculation.drafts import DraftResult
 from spectre.gateway.speculation.messages import (
+    MAX_PREFILLS,
     Call,
     CallFailed,
     Cancel,
@@ -184,3 +185,20 @@ def test_a_running_batch_does_not_wait_for_a_newcomers_first_rollback():
     commands = controller.handle(Verdict(commits=(Commit(4, 0, (50,)),)))
     ((draft,),) = [command.drafts for command in commands]
     assert (draft.sequence, draft.limit_at(1), draft.wait > 0) == (4, 0, True)
+
+
+def test_sequences_that_were_rejected_one_by_one_return_a_few_at_a_time():
+    controller, batch = start("parallel"), range(1, 33)
+    calls = controller.handle(*map(opened, batch))
+    while calls:
+        assert len(calls) <= MAX_PREFILLS
+        calls = controller.handle(*(CallFailed(call.call, rejected=True) for call in calls))
+    assert controller.without_drafts() == {"rejected": 32}
+    calls = controller.handle(step(0, dict.fromkeys(batch, tuple(range(20))), verified=0))
+    assert [len(call.requests) for call in calls] == [1] * MAX_PREFILLS
+
+
+def test_a_draft_counts_for_its_tail_after_that_has_gone():
+    controller, _, _ = running_batch("parallel", 1)
+    controller.handle(offers(), step(1, {1: (11, 12, 50)}))
+    assert controller.learn() == [DraftStats("a", offered=3, accepted=2, rollbacks=1)]

@@ -32,6 +32,7 @@ DISTURBANCES = [
     "long prefills",
     "target slow",
     "gateway stalled",
+    "gateway slow",
     "burst of requests",
     "no requests",
 ]
@@ -43,6 +44,7 @@ class Disturbed(World):
     def __init__(self, load, serial, arrivals, disturbance, seconds, seed):
         self.load, self.ends, self._disturbance = load, BEGINS + seconds, disturbance
         self._held, self._asked, self._running, self._idle = [], set(), set(), 0
+        self._read_at = 0.0
         self.clock = Clock()  # a tail asks for its times when it is made
         super().__init__(
             "auto",
@@ -99,7 +101,8 @@ class Disturbed(World):
         self._held += messages
         if not self.has("gateway stalled"):
             messages, self._held = self._held, []
-            super().receive(messages)
+            self._read_at = max(self._read_at, self.clock.now + 0.03 * self.has("gateway slow"))
+            self.clock.later(self._read_at - self.clock.now, super().receive, messages)
 
     def start(self, call):
         if self.has("tail failing") or self.has("tail rejecting"):
