@@ -110,7 +110,7 @@ def test_a_row_of_a_plan_takes_few_simulations_and_none_twice(monkeypatch):
         return simulate(profile, fleet, length=length)
 
     monkeypatch.setattr(sweeps, "simulate", counted)
-    row = Sweeps(replace(FLAT, seats=1), Fleet(streams=16))
+    row = Sweeps(replace(FLAT, seats=1, acceptance=0.85), Fleet(streams=16))
     assert row.tails_needed().found >= 11 and row.delay_limit().found
     assert len({fleet for fleet, _ in runs}) == len(runs)
     assert sum(length for _, length in runs) <= 6
