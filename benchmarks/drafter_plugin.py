@@ -25,7 +25,7 @@ from spectre.engine_patches.draft_protocol import common_length
 from spectre.gateway.config.endpoint import Endpoint
 from spectre.gateway.engines import sglang, sglang_plugin
 from spectre.gateway.engines.base import Drafter
-from spectre.gateway.engines.http import DRAFT_TIMEOUT, fetch
+from spectre.gateway.engines.http import DRAFT_TIMEOUT, Api
 from spectre.gateway.speculation.drafts import DraftRequest
 from spectre.gateway.tools.bench.prompts import load as load_prompts
 from tests.engine.miniature import models
@@ -51,7 +51,7 @@ class Bench:
         self.session, self.endpoint, self.engine = session, Endpoint(url), engine
         stock = replace(engine.facts, plugin=False)
         self.sides: list[Drafter] = [
-            sglang.SglangEngine(session, self.endpoint, stock).drafter(),
+            sglang.SglangEngine(Api(session, self.endpoint), stock).drafter(),
             engine.drafter(),
         ]
         self.random = random.Random(0)
@@ -64,7 +64,7 @@ class Bench:
         """Stands for a target's: sampled, so that greedy drafts are often wrong."""
         sampling = {"temperature": 0.8, "max_new_tokens": ANSWER}
         body = {"input_ids": prompt, "sampling_params": sampling}
-        reply = await fetch(self.session, self.endpoint, "/generate", body, dict, DRAFT_TIMEOUT)
+        reply = await Api(self.session, self.endpoint).fetch("/generate", body, dict, DRAFT_TIMEOUT)
         return list(reply["output_ids"])
 
     async def replay(self, prompt: list[int], answer: list[int], least: int = 1) -> list[Pair]:
@@ -105,9 +105,9 @@ def show(name: str, pairs: list[Pair]) -> None:
 
 async def measure(url: str, vocab_size: int | None = None) -> None:
     async with aiohttp.ClientSession() as session:
-        if not await sglang_plugin.detect(session, Endpoint(url)):
+        if not await sglang_plugin.detect(Api(session, Endpoint(url))):
             raise SystemExit(f"{url} has no drafter plugin: start it with SPECTRE_DRAFTER=1")
-        engine = await sglang.probe(session, Endpoint(url), "")
+        engine = await sglang.probe(Api(session, Endpoint(url)), "")
         engine.facts = replace(engine.facts, vocab_size=vocab_size or engine.facts.vocab_size)
         bench = Bench(session, url, engine)
         short = [await bench.prompt(p.messages[0]["content"]) for p in load_prompts(None)[::2]]

@@ -19,6 +19,7 @@ from benchmarks.harness import results
 from spectre.gateway.config.endpoint import Endpoint
 from spectre.gateway.engines import sglang
 from spectre.gateway.engines.base import Drafter
+from spectre.gateway.engines.http import Api
 from spectre.gateway.speculation.drafts import DraftRequest
 from tests.engine.miniature import families, models
 from tests.engine.servers import Engine
@@ -55,11 +56,11 @@ async def computed_tokens(drafter: Drafter, prompt_length: int) -> list[int]:
 
 async def measure(name: str, url: str) -> None:
     async with aiohttp.ClientSession() as session:
-        found = (await sglang.probe(session, Endpoint(url), "")).facts
+        found = (await sglang.probe(Api(session, Endpoint(url)), "")).facts
         for plugin in sorted({False, found.plugin}):
             # A random model also drafts the ids that pad its vocabulary.
             facts = replace(found, plugin=plugin, vocab_size=models.VOCAB_SIZE)
-            drafter = sglang.SglangEngine(session, Endpoint(url), facts).drafter()
+            drafter = sglang.SglangEngine(Api(session, Endpoint(url)), facts).drafter()
             counts = []
             for length in PROMPTS:
                 counts += await computed_tokens(drafter, length)

@@ -19,6 +19,7 @@ from spectre.gateway.drafters.by_text import ByText
 from spectre.gateway.drafters.translated import Translated
 from spectre.gateway.drafters.windowed import Windowed
 from spectre.gateway.engines import openai
+from spectre.gateway.engines.http import Api
 from spectre.gateway.engines.probe import probe
 from spectre.gateway.speculation.drafts import DraftRequest
 from spectre.gateway.tools.bench.prompts import load as load_prompts
@@ -44,7 +45,7 @@ async def record(session, url, target, prompts, tokens):
 
 async def build(way, session, target, tail, url):
     if way == "text":
-        generic = await openai.probe(session, Endpoint(url), "")
+        generic = await openai.probe(Api(session, Endpoint(url)), "")
         return ByText(generic, await load_vocabulary(None, target))
     drafter = Windowed(tail.drafter(), tail.facts.window)
     if way == "ids":

@@ -2,32 +2,25 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from functools import partial
-
-import aiohttp
 
 from spectre.engine_patches import protocol
-from spectre.gateway.config.endpoint import Endpoint
-from spectre.gateway.engines import common, http
+from spectre.gateway.engines import common
 from spectre.gateway.engines.base import (
     Drafter,
     DrafterError,
-    DraftRejected,
     DraftSteps,
     EngineFacts,
     Load,
     Messages,
 )
+from spectre.gateway.engines.http import REFUSALS, Api, Count
 
 
 class HttpEngine:
-    def __init__(
-        self, session: aiohttp.ClientSession, endpoint: Endpoint, facts: EngineFacts, name: str = ""
-    ) -> None:
+    def __init__(self, api: Api, facts: EngineFacts, name: str = "") -> None:
         self.facts = facts
-        self._session, self._endpoint = session, endpoint
+        self._api = api
         self._name = name  # the config's name for the model, on a server that may have several
-        self._fetch = partial(http.fetch, session, endpoint)
 
 
 class TextEngine(HttpEngine):
@@ -50,7 +43,7 @@ class TokenizingEngine(HttpEngine, ABC):
     """A server with the /tokenize route of SGLang and vLLM."""
 
     async def tokenize(self, text: str) -> list[int]:
-        return await _tokenize(self._session, self._endpoint, text)
+        return await _tokenize(self._api, text)
 
     @abstractmethod
     async def detokenize(self, runs: Sequence[Sequence[int]]) -> list[str]: ...
@@ -58,21 +51,24 @@ class TokenizingEngine(HttpEngine, ABC):
     async def render(self, messages: Messages, thinking: bool | None = None) -> str | None:
         body = common.chat_body(messages, thinking)
         try:
-            reply = await self._fetch("/tokenize", body, http.Tokens)
-        except (DraftRejected, http.NotOffered):
+            ids = await token_ids(self._api, body)
+        except REFUSALS:
             return None
-        return (await self.detokenize([reply.tokens]))[0]
+        return (await self.detokenize([ids]))[0]
 
     async def _embeddable_ids(self, text: str) -> list[int]:
         """Tokenizes a prompt, and drops the ids that the model has no embedding for."""
-        reply = await self._fetch("/tokenize", {"prompt": text}, http.Tokens)
-        return common.drop_out_of_vocab(reply.tokens, self.facts.vocab_size) or [0]
+        ids = await token_ids(self._api, {"prompt": text})
+        return common.drop_out_of_vocab(ids, self.facts.vocab_size) or [0]
 
 
-async def probe_fingerprint(session: aiohttp.ClientSession, endpoint: Endpoint) -> str:
-    return protocol.fingerprint(await _tokenize(session, endpoint, protocol.FINGERPRINT_TEXT))
+async def probe_fingerprint(api: Api) -> str:
+    return protocol.fingerprint(await _tokenize(api, protocol.FINGERPRINT_TEXT))
 
 
-async def _tokenize(session: aiohttp.ClientSession, endpoint: Endpoint, text: str) -> list[int]:
-    body = {"prompt": text, "add_special_tokens": False}
-    return (await http.fetch(session, endpoint, "/tokenize", body, http.Tokens)).tokens
+async def _tokenize(api: Api, text: str) -> list[int]:
+    return await token_ids(api, {"prompt": text, "add_special_tokens": False})
+
+
+async def token_ids(api: Api, body: object) -> list[int]:
+    return await api.field("/tokenize", body, "tokens", list[Count])

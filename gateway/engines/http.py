@@ -5,7 +5,8 @@ import contextlib
 import socket
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
-from typing import Annotated, TypeVar
+from functools import cache
+from typing import Annotated, TypeVar, cast
 
 import aiohttp
 import msgspec
@@ -32,12 +33,11 @@ T = TypeVar("T")
 Count = Annotated[int, msgspec.Meta(ge=0, lt=1 << 31)]
 
 
-class Tokens(msgspec.Struct):
-    tokens: list[Count]
-
-
 class NotOffered(DrafterError):
     """The server is up, but has no such route for us, or means something else by it."""
+
+
+REFUSALS = DraftRejected, NotOffered
 
 
 class _ErrorWithBody(DrafterError):
@@ -79,78 +79,99 @@ def impatient_socket(address: aiohttp.AddrInfoType) -> socket.socket:
     return sock
 
 
-async def fetch(
-    session: aiohttp.ClientSession,
-    endpoint: Endpoint,
-    path: str,
-    body: object,
-    shape: type[T],
-    timeout: aiohttp.ClientTimeout = PROBE_TIMEOUT,
-    headers: dict[str, str] | None = None,
-) -> T:
-    """A GET where `body` is None, else a POST. The reply is JSON of that shape."""
-    reply = await read(session, endpoint, path, body, timeout, headers)
-    try:
+@dataclass(frozen=True)
+class Api:
+    """One engine's routes, as the gateway calls them on its own behalf."""
+
+    session: aiohttp.ClientSession
+    endpoint: Endpoint
+
+    async def fetch(
+        self,
+        path: str,
+        body: object,
+        shape: type[T],
+        timeout: aiohttp.ClientTimeout = PROBE_TIMEOUT,
+        headers: dict[str, str] | None = None,
+    ) -> T:
+        """A GET where `body` is None, else a POST. The reply is JSON of that shape."""
+        reply = await self.read(path, body, timeout, headers)
         try:
-            return msgspec.json.decode(reply, type=shape)
-        except UnicodeDecodeError:  # a draft may end inside a character
-            return msgspec.json.decode(reply.decode(errors="replace"), type=shape)
-    except (msgspec.DecodeError, RecursionError):
-        raise NotOffered(f"{path} did not answer as expected: not this route's JSON") from None
+            try:
+                return msgspec.json.decode(reply, type=shape)
+            except UnicodeDecodeError:  # a draft may end inside a character
+                return msgspec.json.decode(reply.decode(errors="replace"), type=shape)
+        except (msgspec.DecodeError, RecursionError):
+            raise NotOffered(f"{path} did not answer as expected: not this route's JSON") from None
 
+    async def field(
+        self,
+        path: str,
+        body: object,
+        name: str,
+        shape: type[T],
+        timeout: aiohttp.ClientTimeout = PROBE_TIMEOUT,
+    ) -> T:
+        """As `fetch`, for a reply of which only one field is read."""
+        reply = await self.fetch(path, body, _object_with((name, shape)), timeout)
+        return cast(T, getattr(reply, name))
 
-async def read(
-    session: aiohttp.ClientSession,
-    endpoint: Endpoint,
-    path: str,
-    body: object,
-    timeout: aiohttp.ClientTimeout = PROBE_TIMEOUT,
-    headers: dict[str, str] | None = None,
-) -> bytearray:
-    try:
-        method, pieces = ("GET", []) if body is None else ("POST", _json(body))
-    except UnicodeEncodeError:
-        raise DraftRejected(f"{path} cannot be sent text that is not valid Unicode") from None
-    options = endpoint.options({"Content-Type": "application/json", **(headers or {})})
-    if (size := sum(map(len, pieces))) > WRITE_BYTES:
-        options["headers"]["Content-Length"] = str(size)
-
-    async def send() -> aiohttp.ClientResponse:
-        data = _chunks(pieces) if size > WRITE_BYTES else b"".join(pieces) or None
-        url = endpoint.url + path
-        return await session.request(method, url, data=data, timeout=timeout, **options)
-
-    try:
+    async def read(
+        self,
+        path: str,
+        body: object,
+        timeout: aiohttp.ClientTimeout = PROBE_TIMEOUT,
+        headers: dict[str, str] | None = None,
+    ) -> bytearray:
         try:
-            response = await send()
-        except (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError) as error:
-            if isinstance(error, aiohttp.ClientConnectorError):
-                raise
-            # Engines close a kept connection after 5 s, and may do so just as we use it.
-            response = await send()
-        async with response:
-            if response.status in (400, 500):
-                kind = BadRequest if response.status == 400 else ServerFault
-                raise kind(f"{path} answered {response.status}", await _start_of(response))
-            if response.status != 200:
-                raise _refusal(path, response.status)
-            reply = bytearray()
-            async for chunk in response.content.iter_any():
-                reply += chunk
-                if len(reply) > MAX_REPLY:
-                    raise DrafterError(f"{path} answered with over {MAX_REPLY} bytes")
-            return reply
-    except TimeoutError:
-        raise DrafterError(f"{path} gave no answer in time") from None
-    except (aiohttp.ClientResponseError, aiohttp.ClientPayloadError):  # these quote the reply
-        raise DrafterError(f"{path} answered with broken HTTP") from None
-    except (aiohttp.ClientError, OSError) as error:
-        raise DrafterError(f"{path} cannot be reached: {describe(error)}") from None
+            method, pieces = ("GET", []) if body is None else ("POST", _json(body))
+        except UnicodeEncodeError:
+            raise DraftRejected(f"{path} cannot be sent text that is not valid Unicode") from None
+        options = self.endpoint.options({"Content-Type": "application/json", **(headers or {})})
+        if (size := sum(map(len, pieces))) > WRITE_BYTES:
+            options["headers"]["Content-Length"] = str(size)
+
+        async def send() -> aiohttp.ClientResponse:
+            data = _chunks(pieces) if size > WRITE_BYTES else b"".join(pieces) or None
+            url = self.endpoint.url + path
+            return await self.session.request(method, url, data=data, timeout=timeout, **options)
+
+        try:
+            try:
+                response = await send()
+            except (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError) as error:
+                if isinstance(error, aiohttp.ClientConnectorError):
+                    raise
+                # Engines close a kept connection after 5 s, and may do so just as we use it.
+                response = await send()
+            async with response:
+                if response.status in (400, 500):
+                    kind = BadRequest if response.status == 400 else ServerFault
+                    raise kind(f"{path} answered {response.status}", await _start_of(response))
+                if response.status != 200:
+                    raise _refusal(path, response.status)
+                reply = bytearray()
+                async for chunk in response.content.iter_any():
+                    reply += chunk
+                    if len(reply) > MAX_REPLY:
+                        raise DrafterError(f"{path} answered with over {MAX_REPLY} bytes")
+                return reply
+        except TimeoutError:
+            raise DrafterError(f"{path} gave no answer in time") from None
+        except (aiohttp.ClientResponseError, aiohttp.ClientPayloadError):  # these quote the reply
+            raise DrafterError(f"{path} answered with broken HTTP") from None
+        except (aiohttp.ClientError, OSError) as error:
+            raise DrafterError(f"{path} cannot be reached: {describe(error)}") from None
 
 
 def positive(value: object) -> int | None:
     """A size that a server states, where it can be one."""
     return value if type(value) is int and 0 < value < 1 << 40 else None
+
+
+@cache
+def _object_with(field: tuple[str, type]) -> type[msgspec.Struct]:
+    return msgspec.defstruct("Reply", [field])
 
 
 def _json(body: object) -> list[bytes]:

@@ -6,32 +6,29 @@ from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import Any
 
-import aiohttp
 import msgspec
 
 from spectre.engine_patches import protocol
-from spectre.gateway.config.endpoint import Endpoint
 from spectre.gateway.engines import common
 from spectre.gateway.engines.base import (
     Completion,
     Drafter,
     DrafterError,
-    DraftRejected,
     DraftSteps,
     EngineFacts,
     Load,
     Messages,
 )
-from spectre.gateway.engines.client import HttpEngine
+from spectre.gateway.engines.client import HttpEngine, token_ids
 from spectre.gateway.engines.http import (
     DRAFT_TIMEOUT,
     LOAD_TIMEOUT,
+    REFUSALS,
+    Api,
     Count,
     Encoded,
     NotOffered,
     ServerFault,
-    Tokens,
-    fetch,
     positive,
 )
 from spectre.gateway.engines.id_drafter import UnbatchedDrafter
@@ -104,14 +101,6 @@ class _Slot(msgspec.Struct):
     params: _Parameters = _Parameters()
 
 
-class _Content(msgspec.Struct):
-    content: str
-
-
-class _Prompt(msgspec.Struct):
-    prompt: str
-
-
 class _Meta(msgspec.Struct):
     n_vocab: Count
     n_params: int = 0
@@ -121,15 +110,9 @@ class _Card(msgspec.Struct):
     meta: _Meta
 
 
-class _Cards(msgspec.Struct):
-    data: tuple[_Card]
-
-
 class LlamaEngine(HttpEngine):
-    def __init__(
-        self, session: aiohttp.ClientSession, endpoint: Endpoint, facts: EngineFacts
-    ) -> None:
-        super().__init__(session, endpoint, facts)
+    def __init__(self, api: Api, facts: EngineFacts) -> None:
+        super().__init__(api, facts)
         self.allocator = SlotAllocator(facts.slots or 1)
         # By default it moves each idle slot's cache to memory when any request starts, and
         # brings it back only for a request that names no slot.
@@ -171,7 +154,7 @@ class LlamaEngine(HttpEngine):
             lease.salt = None  # until we know that this call has run
         lease.calls += 1
         try:
-            reply = await self._fetch("/completion", body, _Reply, DRAFT_TIMEOUT)
+            reply = await self._api.fetch("/completion", body, _Reply, DRAFT_TIMEOUT)
         except ServerFault as fault:
             if not any(sign in fault.start for sign in _NOT_UTF8):
                 raise
@@ -188,12 +171,12 @@ class LlamaEngine(HttpEngine):
 
     async def unchanged(self) -> bool:
         """Uses only routes that do not wake a server that sleeps."""
-        return await _settings(self._session, self._endpoint) == self.facts.settings
+        return await _settings(self._api) == self.facts.settings
 
     async def load(self) -> Load | None:
         """Its queue shows only in /metrics, where each poll resets its owner's rate gauges."""
         try:
-            slots = await self._fetch("/slots", None, list[_Slot], LOAD_TIMEOUT)
+            slots = await self._api.fetch("/slots", None, list[_Slot], LOAD_TIMEOUT)
         except NotOffered:
             return None
         running = [slot for slot in slots if slot.is_processing]
@@ -211,7 +194,7 @@ class LlamaEngine(HttpEngine):
         return Load(len(running), drafts=len(running) - len(native))
 
     async def tokenize(self, text: str) -> list[int]:
-        return await _tokenize(self._session, self._endpoint, text)
+        return await _tokenize(self._api, text)
 
     async def detokenize(self, runs: Sequence[Sequence[int]]) -> list[str]:
         """The route takes one run, so they go as one, with a mark between them."""
@@ -228,13 +211,13 @@ class LlamaEngine(HttpEngine):
 
     async def _text(self, ids: Sequence[int]) -> str:
         body = {"tokens": [i for i in ids if i < self.facts.vocab_size]}
-        return (await self._fetch("/detokenize", body, _Content)).content
+        return await self._api.field("/detokenize", body, "content", str)
 
     async def render(self, messages: Messages, thinking: bool | None = None) -> str | None:
         try:
             body = common.chat_body(messages, thinking)
-            return (await self._fetch("/apply-template", body, _Prompt)).prompt
-        except (DraftRejected, NotOffered):
+            return await self._api.field("/apply-template", body, "prompt", str)
+        except REFUSALS:
             return None
 
 
@@ -257,10 +240,10 @@ class _Drafter(UnbatchedDrafter):
         return common.draft_result(tokens, reply.logprobs(), reply.usage(), reply.runners_up())
 
 
-async def probe(session: aiohttp.ClientSession, endpoint: Endpoint, name: str) -> LlamaEngine:
-    settings = await _settings(session, endpoint)
+async def probe(api: Api, name: str) -> LlamaEngine:
+    settings = await _settings(api)
     facts = EngineFacts(
-        protocol.fingerprint(await _tokenize(session, endpoint, protocol.FINGERPRINT_TEXT)),
+        protocol.fingerprint(await _tokenize(api, protocol.FINGERPRINT_TEXT)),
         settings["n_vocab"],
         settings["n_ctx"] - 1,  # it stops one short of a full slot
         settings,
@@ -268,23 +251,22 @@ async def probe(session: aiohttp.ClientSession, endpoint: Endpoint, name: str) -
         model=str(settings["model_path"] or ""),
         slots=min(settings["total_slots"], MAX_SLOTS),
     )
-    return LlamaEngine(session, endpoint, facts)
+    return LlamaEngine(api, facts)
 
 
-async def _settings(session: aiohttp.ClientSession, endpoint: Endpoint) -> dict[str, Any]:
+async def _settings(api: Api) -> dict[str, Any]:
     """Returns the settings that stay as they are while it runs."""
-    props = await fetch(session, endpoint, "/props", None, dict[str, Any])
+    props = await api.fetch("/props", None, dict[str, Any])
     match props:
         case {"total_slots": slots, "default_generation_settings": {"n_ctx": window}} if positive(
             slots
         ) and positive(window):
-            (card,) = (await fetch(session, endpoint, "/v1/models", None, _Cards)).data
+            (card,) = await api.field("/v1/models", None, "data", tuple[_Card])
             keys = "total_slots", "model_path", "eos_token", "build_info", "endpoint_slots"
             settings = {key: props.get(key) for key in keys}
             return settings | {"n_ctx": window} | msgspec.structs.asdict(card.meta)
     raise NotOffered("/props gives no slots: is this a llama.cpp server with one model?")
 
 
-async def _tokenize(session: aiohttp.ClientSession, endpoint: Endpoint, text: str) -> list[int]:
-    body = {"content": text, "add_special": False, "parse_special": True}
-    return (await fetch(session, endpoint, "/tokenize", body, Tokens)).tokens
+async def _tokenize(api: Api, text: str) -> list[int]:
+    return await token_ids(api, {"content": text, "add_special": False, "parse_special": True})

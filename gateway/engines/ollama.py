@@ -7,20 +7,12 @@ where it should continue it.
 import re
 from typing import Any
 
-import aiohttp
 import msgspec
 
-from spectre.gateway.config.endpoint import Endpoint
 from spectre.gateway.engines import common
-from spectre.gateway.engines.base import (
-    Completion,
-    DrafterError,
-    DraftRejected,
-    EngineFacts,
-    Messages,
-)
+from spectre.gateway.engines.base import Completion, DrafterError, EngineFacts, Messages
 from spectre.gateway.engines.client import TextEngine
-from spectre.gateway.engines.http import DRAFT_TIMEOUT, NotOffered, fetch, positive
+from spectre.gateway.engines.http import DRAFT_TIMEOUT, REFUSALS, Api, positive
 from spectre.gateway.engines.openai import DEFAULT_WINDOW
 
 # Whatever is left out here, it takes from the Modelfile. An option of the runner, such as
@@ -38,17 +30,9 @@ _GREEDY = {
 _NUM_CTX = re.compile(r"^num_ctx +(\d{1,9})$", re.MULTILINE)
 
 
-class _Version(msgspec.Struct):
-    version: str
-
-
 class _Tag(msgspec.Struct):
     name: str
     digest: str
-
-
-class _Tags(msgspec.Struct):
-    models: list[_Tag]
 
 
 class _Shown(msgspec.Struct):
@@ -81,7 +65,7 @@ class OllamaEngine(TextEngine):
     async def complete(self, text: str, count: int, cache_salt: str | None) -> Completion:
         body = self._body(count) | {"prompt": text, "raw": True, "logprobs": True}
         body["truncate"] = False  # a context that it cut anew in each call would never be cached
-        reply = await self._fetch("/api/generate", body, _Generated, DRAFT_TIMEOUT)
+        reply = await self._api.fetch("/api/generate", body, _Generated, DRAFT_TIMEOUT)
         pieces = [entry.token for entry in reply.logprobs]
         logprobs = [entry.logprob for entry in reply.logprobs]
         cached = reply.prompt_eval_cached_count
@@ -89,15 +73,15 @@ class OllamaEngine(TextEngine):
         return common.completion(reply.response, count, pieces, logprobs, usage)
 
     async def unchanged(self) -> bool:
-        tag = await _find_model(self._session, self._endpoint, self._name)
+        tag = await _find_model(self._api, self._name)
         return (tag.name, tag.digest) == (self.facts.model, self.facts.settings["digest"])
 
     async def render(self, messages: Messages, thinking: bool | None = None) -> str | None:
         """A release without this field writes one token, and gives no prompt."""
         body = self._body(1) | {"messages": list(messages), "_debug_render_only": True}
         try:
-            reply = await self._fetch("/api/chat", body, _Rendered, DRAFT_TIMEOUT)
-        except (DraftRejected, NotOffered):
+            reply = await self._api.fetch("/api/chat", body, _Rendered, DRAFT_TIMEOUT)
+        except REFUSALS:
             return None
         return reply.debug.rendered_template or None
 
@@ -110,23 +94,23 @@ class OllamaEngine(TextEngine):
         }
 
 
-async def probe(session: aiohttp.ClientSession, endpoint: Endpoint, name: str) -> OllamaEngine:
+async def probe(api: Api, name: str) -> OllamaEngine:
     """Loads no model."""
-    await fetch(session, endpoint, "/api/version", None, _Version)
-    tag = await _find_model(session, endpoint, name)
-    shown = await fetch(session, endpoint, "/api/show", {"model": tag.name}, _Shown)
+    await api.field("/api/version", None, "version", str)
+    tag = await _find_model(api, name)
+    shown = await api.fetch("/api/show", {"model": tag.name}, _Shown)
     info = shown.model_info or {}
     trained = positive(info.get(f"{info.get('general.architecture')}.context_length"))
     stated = positive(int(found[1])) if (found := _NUM_CTX.search(shown.parameters)) else None
     window = stated or DEFAULT_WINDOW
     settings = {"stated_window": stated, "digest": tag.digest}
     facts = EngineFacts(None, 0, min(window, trained or window), settings, "ollama", tag.name)
-    return OllamaEngine(session, endpoint, facts, name)
+    return OllamaEngine(api, facts, name)
 
 
-async def _find_model(session: aiohttp.ClientSession, endpoint: Endpoint, name: str) -> _Tag:
+async def _find_model(api: Api, name: str) -> _Tag:
     """The one with this name, or else its only one."""
-    tags = (await fetch(session, endpoint, "/api/tags", None, _Tags)).models
+    tags = await api.field("/api/tags", None, "models", list[_Tag])
     names = name.lower(), f"{name.lower()}:latest"
     found = [tag for tag in tags if tag.name.lower() in names] or tags
     if len(found) != 1:

@@ -1,22 +1,15 @@
 """Any server with OpenAI's /v1/completions. It drafts by text."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import Annotated, Any
 
-import aiohttp
 import msgspec
 
-from spectre.gateway.config.endpoint import Endpoint
 from spectre.gateway.engines import common
-from spectre.gateway.engines.base import (
-    Completion,
-    DrafterError,
-    DraftRejected,
-    EngineFacts,
-    Messages,
-)
+from spectre.gateway.engines.base import Completion, DrafterError, EngineFacts, Messages
 from spectre.gateway.engines.client import TextEngine
-from spectre.gateway.engines.http import DRAFT_TIMEOUT, NotOffered, fetch, positive
+from spectre.gateway.engines.http import DRAFT_TIMEOUT, REFUSALS, Api, positive
 from spectre.gateway.speculation.drafts import Usage
 
 DEFAULT_WINDOW = 2048  # where neither it nor the config says
@@ -68,10 +61,6 @@ class Reply(msgspec.Struct):
         return common.completion(choice.text, count, pieces, self.logprobs(), self.counts())
 
 
-class _Cards(msgspec.Struct):
-    data: list[dict[str, Any]]
-
-
 class OpenAiEngine(TextEngine):
     _extras: tuple[str, ...] | None = None  # the groups that it takes, once that is known
 
@@ -85,40 +74,33 @@ class OpenAiEngine(TextEngine):
             "extensions": {"cache_salt": common.salt(cache_salt), "repetition_penalty": 1},
         }
 
-        async def post(groups: tuple[str, ...]) -> Reply:
+        async def post(groups: tuple[str, ...]) -> Completion:
             fields = {name: value for group in groups for name, value in extras[group].items()}
-            return await self._fetch("/v1/completions", body | fields, Reply, DRAFT_TIMEOUT)
+            reply = await self._api.fetch("/v1/completions", body | fields, Reply, DRAFT_TIMEOUT)
+            self._extras = groups
+            return reply.completion(count)
 
         # The first twice, since one refusal may be a passing fault.
         *earlier, last = [_ATTEMPTS[0], *_ATTEMPTS] if self._extras is None else [self._extras]
-        for keys in earlier:
-            try:
-                reply = await post(keys)
-            except (DraftRejected, NotOffered):
-                continue
-            break
-        else:
-            keys = last
-            reply = await post(keys)
-        self._extras = keys
-        return reply.completion(count)
+        for groups in earlier:
+            with contextlib.suppress(*REFUSALS):
+                return await post(groups)
+        return await post(last)
 
     async def unchanged(self) -> bool:
-        return await _facts(self._session, self._endpoint, self._name) == self.facts
+        return await _facts(self._api, self._name) == self.facts
 
     async def render(self, messages: Messages, thinking: bool | None = None) -> str | None:
         return None
 
 
-async def probe(session: aiohttp.ClientSession, endpoint: Endpoint, name: str) -> OpenAiEngine:
-    return OpenAiEngine(session, endpoint, await _facts(session, endpoint, name), name)
+async def probe(api: Api, name: str) -> OpenAiEngine:
+    return OpenAiEngine(api, await _facts(api, name), name)
 
 
-async def model_card(
-    session: aiohttp.ClientSession, endpoint: Endpoint, name: str
-) -> dict[str, Any]:
+async def model_card(api: Api, name: str) -> dict[str, Any]:
     """That of the model with this name, or else of the only one that is no adapter."""
-    cards = (await fetch(session, endpoint, "/v1/models", None, _Cards)).data
+    cards = await api.field("/v1/models", None, "data", list[dict[str, Any]])
     cards = [card for card in cards if isinstance(card.get("id"), str)]
     bases = {str(card.get("root") or card["id"]): card for card in cards if not card.get("parent")}
     found = [card for card in cards if card["id"] == name] or list(bases.values())
@@ -130,8 +112,8 @@ async def model_card(
     return found[0]
 
 
-async def _facts(session: aiohttp.ClientSession, endpoint: Endpoint, name: str) -> EngineFacts:
-    card = await model_card(session, endpoint, name)
+async def _facts(api: Api, name: str) -> EngineFacts:
+    card = await model_card(api, name)
     stated = next(filter(None, (positive(card.get(key)) for key in WINDOW_KEYS)), None)
     settings = {"stated_window": stated}
     window = stated or DEFAULT_WINDOW

@@ -4,6 +4,7 @@ A passing fault, such as a 429, a 503 or a time-out, never decides a fact for go
 probe, which is then made again. A refusal cannot be told from a fact, so probes are repeated.
 """
 
+import contextlib
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 
@@ -12,17 +13,10 @@ import aiohttp
 from spectre.gateway.config.endpoint import Endpoint
 from spectre.gateway.config.schema import EngineKind
 from spectre.gateway.engines import llama_cpp, ollama, openai, sglang, vllm
-from spectre.gateway.engines.base import (
-    Drafter,
-    DrafterError,
-    DraftRejected,
-    DraftSteps,
-    Engine,
-    Load,
-)
-from spectre.gateway.engines.http import NotOffered
+from spectre.gateway.engines.base import Drafter, DrafterError, DraftSteps, Engine, Load
+from spectre.gateway.engines.http import REFUSALS, Api
 
-_KNOWN: dict[str, Callable[[aiohttp.ClientSession, Endpoint, str], Awaitable[Engine]]] = {
+_KNOWN: dict[str, Callable[[Api, str], Awaitable[Engine]]] = {
     "sglang": sglang.probe,
     "llama.cpp": llama_cpp.probe,
     "ollama": ollama.probe,
@@ -34,28 +28,25 @@ async def probe(
     session: aiohttp.ClientSession, endpoint: Endpoint, kind: EngineKind = "auto", name: str = ""
 ) -> Engine:
     """`name` is the config's name for the model, and picks one of several on a server."""
+    api = Api(session, endpoint)
     if kind in _KNOWN:
-        return await _KNOWN[kind](session, endpoint, name)
+        return await _KNOWN[kind](api, name)
     try:
-        engine = await _probe_known(session, endpoint, name)
+        engine = await _probe_known(api, name)
     except DrafterError:
         if kind == "auto":
             raise
-        facts = (await openai.probe(session, endpoint, name)).facts
-        return _Provisional(session, endpoint, facts, name)
+        facts = (await openai.probe(api, name)).facts
+        return _Provisional(api, facts, name)
     if engine is None:
-        return await openai.probe(session, endpoint, name)
+        return await openai.probe(api, name)
     return engine if kind == "auto" or engine.facts.fingerprint is None else TextOnly(engine)
 
 
-async def _probe_known(
-    session: aiohttp.ClientSession, endpoint: Endpoint, name: str
-) -> Engine | None:
+async def _probe_known(api: Api, name: str) -> Engine | None:
     for probe_one in _KNOWN.values():
-        try:
-            return await probe_one(session, endpoint, name)
-        except (NotOffered, DraftRejected):
-            continue
+        with contextlib.suppress(*REFUSALS):
+            return await probe_one(api, name)
     return None
 
 
@@ -94,7 +85,7 @@ class _Provisional(openai.OpenAiEngine):
 
     async def unchanged(self) -> bool:
         try:
-            await _probe_known(self._session, self._endpoint, self._name)
+            await _probe_known(self._api, self._name)
         except DrafterError:
             return await super().unchanged()
         return False

@@ -8,11 +8,9 @@ from collections.abc import Sequence
 from functools import lru_cache, partial
 from typing import Any
 
-import aiohttp
 import msgspec
 
 from spectre.engine_patches import protocol
-from spectre.gateway.config.endpoint import Endpoint
 from spectre.gateway.engines import common, sglang_settings
 from spectre.gateway.engines.base import (
     Completion,
@@ -26,12 +24,11 @@ from spectre.gateway.engines.client import TokenizingEngine, probe_fingerprint
 from spectre.gateway.engines.http import (
     DRAFT_TIMEOUT,
     LOAD_TIMEOUT,
+    Api,
     Count,
     Encoded,
     NotOffered,
-    fetch,
     positive,
-    read,
 )
 from spectre.gateway.engines.id_drafter import Batch, IdDrafter
 from spectre.gateway.engines.ranks import Ranked, Ranks
@@ -42,6 +39,7 @@ from spectre.gateway.failures.tasks import spawn
 from spectre.gateway.speculation.drafts import DraftResult, Usage
 
 MAX_ABORTS = 64  # on their way at once; the others' requests end by themselves, a little later
+_LOADS = "/v1/loads?include=core"
 _LAST_ID = re.compile(rb"logit_bias [a-z ]+ \[0, (\d{1,9})\]")
 
 
@@ -73,24 +71,14 @@ class _Generated(msgspec.Struct):
         return common.clamp_usage(meta.prompt_tokens, meta.cached_tokens, len(self.output_ids))
 
 
-class _Texts(msgspec.Struct):
-    text: list[str]
-
-
 class _Rank(msgspec.Struct):
     num_running_reqs: Count
     num_waiting_reqs: Count = 0
 
 
-class _Loads(msgspec.Struct):
-    loads: list[_Rank]
-
-
 class SglangEngine(TokenizingEngine):
-    def __init__(
-        self, session: aiohttp.ClientSession, endpoint: Endpoint, facts: EngineFacts
-    ) -> None:
-        super().__init__(session, endpoint, facts)
+    def __init__(self, api: Api, facts: EngineFacts) -> None:
+        super().__init__(api, facts)
         self._aborts: set[asyncio.Task[None]] = set()
         self._draft_tags = sglang_settings.draft_tags(facts.settings)
         self._neutral = sglang_settings.neutral_sampling(facts.settings)
@@ -102,7 +90,7 @@ class SglangEngine(TokenizingEngine):
 
     def drafter(self, draft_steps: DraftSteps | None = None) -> Drafter:
         if self.facts.plugin:
-            route = Route(self._session, self._endpoint)
+            route = Route(self._api)
             size = self.facts.vocab_size
             return Ranked(self._ranks, partial(PluginDrafter, route, size, draft_steps))
         return Ranked(self._ranks, partial(_Drafter, self))
@@ -136,7 +124,7 @@ class SglangEngine(TokenizingEngine):
             body["routed_dp_rank"] = rank
         try:
             with self._visible.call(prompts, max(counts)):
-                replies = await self._fetch("/generate", body, list[_Generated], DRAFT_TIMEOUT)
+                replies = await self._api.fetch("/generate", body, list[_Generated], DRAFT_TIMEOUT)
         except asyncio.CancelledError:
             # SGLang looks for a closed connection only every few seconds.
             for rid in ids[: MAX_ABORTS - len(self._aborts)]:
@@ -149,22 +137,22 @@ class SglangEngine(TokenizingEngine):
         return replies
 
     async def _abort(self, rid: str) -> None:
-        if not self._session.closed:
+        if not self._api.session.closed:
             with contextlib.suppress(DrafterError):
-                await read(self._session, self._endpoint, "/abort_request", {"rid": rid})
+                await self._api.read("/abort_request", {"rid": rid})
 
     async def unchanged(self) -> bool:
-        session, endpoint, facts = self._session, self._endpoint, self.facts
-        settings = await self._fetch("/server_info", None, dict[str, Any])
+        api, facts = self._api, self.facts
+        settings = await self._api.fetch("/server_info", None, dict[str, Any])
         if sglang_settings.relied_on(settings) != sglang_settings.relied_on(facts.settings):
             return False
-        if await probe_fingerprint(session, endpoint) != facts.fingerprint:
+        if await probe_fingerprint(api) != facts.fingerprint:
             return False
-        return facts.plugin or not await detect(session, endpoint)  # its loss fails a draft call
+        return facts.plugin or not await detect(api)  # its loss fails a draft call
 
     async def load(self) -> Load | None:
         try:
-            ranks = (await self._fetch("/v1/loads?include=core", None, _Loads, LOAD_TIMEOUT)).loads
+            ranks = await self._api.field(_LOADS, None, "loads", list[_Rank], LOAD_TIMEOUT)
         except NotOffered:
             return None
         running = sum(rank.num_running_reqs for rank in ranks)
@@ -173,7 +161,7 @@ class SglangEngine(TokenizingEngine):
         return Load(running, waiting, drafts) if ranks else None
 
     async def detokenize(self, runs: Sequence[Sequence[int]]) -> list[str]:
-        return await _detokenize(self._session, self._endpoint, runs)
+        return await _detokenize(self._api, runs)
 
 
 class _Drafter(IdDrafter):
@@ -207,23 +195,23 @@ def _sampling(neutral: dict[str, Any], count: int) -> msgspec.Raw:
     return msgspec.Raw(msgspec.json.encode(params))
 
 
-async def probe(session: aiohttp.ClientSession, endpoint: Endpoint, name: str) -> SglangEngine:
+async def probe(api: Api, name: str) -> SglangEngine:
     """Generates nothing, so it is safe on a target."""
-    settings = await fetch(session, endpoint, "/server_info", None, dict[str, Any])
+    settings = await api.fetch("/server_info", None, dict[str, Any])
     if not (window := positive(settings.get("max_req_input_len"))):
         error = DrafterError if "model_path" in settings else NotOffered
         raise error("/server_info gives no max_req_input_len: is this an SGLang engine?")
 
     async def has_text(ids: range) -> bool:
-        return any(await _detokenize(session, endpoint, [[i] for i in ids]))
+        return any(await _detokenize(api, [[i] for i in ids]))
 
     pool = positive(settings.get("max_total_num_tokens"))
-    plugin = await detect(session, endpoint)
+    plugin = await detect(api)
     if plugin and pool:  # its streams hold at most half of the pool, in whole pages
         window = min(window, max(1, pool // 2 - (positive(settings.get("page_size")) or 1)))
-    ids = await find_valid_ids(has_text, await _embedding_size(session, endpoint, settings))
+    ids = await find_valid_ids(has_text, await _embedding_size(api, settings))
     facts = EngineFacts(
-        await probe_fingerprint(session, endpoint),
+        await probe_fingerprint(api),
         ids.count,
         window,
         settings,
@@ -238,26 +226,22 @@ async def probe(session: aiohttp.ClientSession, endpoint: Endpoint, name: str) -
         recurrent=sglang_settings.recurrent(settings),
         unembedded_ids=ids.unembedded,
     )
-    return SglangEngine(session, endpoint, facts)
+    return SglangEngine(api, facts)
 
 
-async def _embedding_size(
-    session: aiohttp.ClientSession, endpoint: Endpoint, settings: dict[str, Any]
-) -> int | None:
+async def _embedding_size(api: Api, settings: dict[str, Any]) -> int | None:
     two_grammars = {"regex": "a", "ebnf": "a"}  # so it is refused even if the bias is not
     sampling = sglang_settings.neutral_sampling(settings) | IMPOSSIBLE_BIAS | two_grammars
     body = {"input_ids": [0], "sampling_params": sampling, "log_metrics": False}
-    last = await number_in_refusal(read(session, endpoint, "/generate", body), _LAST_ID)
+    last = await number_in_refusal(api.read("/generate", body), _LAST_ID)
     return None if last is None else last + 1
 
 
-async def _detokenize(
-    session: aiohttp.ClientSession, endpoint: Endpoint, runs: Sequence[Sequence[int]]
-) -> list[str]:
+async def _detokenize(api: Api, runs: Sequence[Sequence[int]]) -> list[str]:
     if not runs:
         return []
     body = {"tokens": [list(run) for run in runs], "skip_special_tokens": False}
-    texts = (await fetch(session, endpoint, "/detokenize", body, _Texts)).text
+    texts = await api.field("/detokenize", body, "text", list[str])
     if len(texts) != len(runs):
         raise DrafterError(f"/detokenize gave {len(texts)} texts for {len(runs)} runs")
     return texts

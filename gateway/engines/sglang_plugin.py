@@ -14,10 +14,9 @@ import numpy as np
 
 from spectre.engine_patches import draft_protocol as wire
 from spectre.engine_patches.protocol import MAX_DRAFT_TOKENS, link_key
-from spectre.gateway.config.endpoint import Endpoint
 from spectre.gateway.engines import common
-from spectre.gateway.engines.base import NO_DRAFT, DrafterError, DraftRejected, DraftSteps
-from spectre.gateway.engines.http import DRAFT_TIMEOUT, PROBE_TIMEOUT, NotOffered, fetch
+from spectre.gateway.engines.base import NO_DRAFT, DrafterError, DraftSteps
+from spectre.gateway.engines.http import DRAFT_TIMEOUT, PROBE_TIMEOUT, REFUSALS, Api, NotOffered
 from spectre.gateway.failures.tasks import spawn
 from spectre.gateway.speculation.drafts import DraftRequest, DraftResult
 
@@ -29,13 +28,13 @@ CALL_TOKENS = 1 << 17  # of new prompts; the streams after them go in a further 
 class Route:
     """The plugin's HTTP route, and the key that opens it."""
 
-    def __init__(self, session: aiohttp.ClientSession, endpoint: Endpoint) -> None:
-        self._session, self._endpoint = session, endpoint
+    def __init__(self, api: Api) -> None:
+        self._api = api
 
     async def call(self, call: wire.Call, timeout: aiohttp.ClientTimeout) -> list[wire.Drafted]:
-        endpoint = self._endpoint
+        api = self._api
         try:
-            reply = await fetch(self._session, endpoint, wire.PATH, call, wire.Reply, timeout)
+            reply = await api.fetch(wire.PATH, call, wire.Reply, timeout)
         except NotOffered as error:
             # The link key also opens the targets, so only a tail that asks for another key sees it.
             if "answered 401" not in str(error):
@@ -44,25 +43,25 @@ class Route:
                 key = link_key()
             except ValueError as unusable:
                 raise DrafterError(str(unusable)) from None
-            if not key or key == endpoint.key:
+            if not key or key == api.endpoint.key:
                 raise
-            endpoint = replace(endpoint, key=key)
-            reply = await fetch(self._session, endpoint, wire.PATH, call, wire.Reply, timeout)
-            self._endpoint = endpoint
+            api = Api(api.session, replace(api.endpoint, key=key))
+            reply = await api.fetch(wire.PATH, call, wire.Reply, timeout)
+            self._api = api
         if len(reply.drafts) != len(call.updates):
             counts = f"{len(reply.drafts)} drafts for {len(call.updates)} streams"
             raise DrafterError(f"{wire.PATH} gave {counts}")
         return reply.drafts
 
 
-async def detect(session: aiohttp.ClientSession, endpoint: Endpoint) -> bool:
+async def detect(api: Api) -> bool:
     """Whether the plugin is there, is on, speaks our version and takes our key.
 
     A passing fault says nothing of that, so it is raised.
     """
     try:
-        await Route(session, endpoint).call(wire.Call(wire.VERSION), PROBE_TIMEOUT)
-    except (NotOffered, DraftRejected):
+        await Route(api).call(wire.Call(wire.VERSION), PROBE_TIMEOUT)
+    except REFUSALS:
         return False
     return True
 

@@ -3,14 +3,11 @@
 import contextlib
 import re
 import secrets
+from collections import Counter
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-import aiohttp
-import msgspec
-
-from spectre.gateway.config.endpoint import Endpoint
 from spectre.gateway.engines import common
 from spectre.gateway.engines.base import (
     DRAFT_PRIORITY,
@@ -26,11 +23,10 @@ from spectre.gateway.engines.client import TokenizingEngine, probe_fingerprint
 from spectre.gateway.engines.http import (
     DRAFT_TIMEOUT,
     LOAD_TIMEOUT,
+    Api,
     Encoded,
     NotOffered,
-    fetch,
     positive,
-    read,
 )
 from spectre.gateway.engines.id_drafter import UnbatchedDrafter
 from spectre.gateway.engines.json_context import JsonContext
@@ -57,15 +53,9 @@ QUEUE_LIMIT = (
 )
 
 
-class _Prompt(msgspec.Struct):
-    prompt: str
-
-
 class VllmEngine(TokenizingEngine):
-    def __init__(
-        self, session: aiohttp.ClientSession, endpoint: Endpoint, facts: EngineFacts
-    ) -> None:
-        super().__init__(session, endpoint, facts)
+    def __init__(self, api: Api, facts: EngineFacts) -> None:
+        super().__init__(api, facts)
         self._takes_priority: bool | None = None  # older releases refuse one that they ignore
         self._ranks = Ranks(facts.ranks)
 
@@ -104,27 +94,26 @@ class VllmEngine(TokenizingEngine):
 
     async def _post(self, body: dict[str, Any], rank: int) -> Reply:
         headers = {"X-data-parallel-rank": str(rank)} if self.facts.ranks > 1 else None
-        return await self._fetch("/v1/completions", body, Reply, DRAFT_TIMEOUT, headers)
+        return await self._api.fetch("/v1/completions", body, Reply, DRAFT_TIMEOUT, headers)
 
     async def unchanged(self) -> bool:
-        session, endpoint, facts = self._session, self._endpoint, self.facts
-        card = await model_card(session, endpoint, facts.settings["id"])
+        api, facts = self._api, self.facts
+        card = await model_card(api, facts.settings["id"])
         if not _identity(card).items() <= facts.settings.items():
             return False
-        metrics = await _metrics(session, endpoint)
+        metrics = await _metrics(api)
         refuses = bool(_QUEUE_REFUSALS.search(metrics))
         return _ranks(metrics) == facts.ranks and refuses == (QUEUE_LIMIT in facts.hazards)
 
     async def load(self) -> Load | None:
-        counts: dict[bytes, int] = {}
-        for state, count in _REQUESTS.findall(
-            await _metrics(self._session, self._endpoint, self.facts.settings["filter"])
-        ):
-            counts[state] = counts.get(state, 0) + int(count)
-        return Load(counts.get(b"running", 0), counts.get(b"waiting", 0)) if counts else None
+        metrics = await _metrics(self._api, self.facts.settings["filter"])
+        counts = Counter[bytes]()
+        for state, count in _REQUESTS.findall(metrics):
+            counts[state] += int(count)
+        return Load(counts[b"running"], counts[b"waiting"]) if counts else None
 
     async def detokenize(self, runs: Sequence[Sequence[int]]) -> list[str]:
-        return await _detokenize(self._session, self._endpoint, runs)
+        return await _detokenize(self._api, runs)
 
 
 class _Drafter(UnbatchedDrafter):
@@ -145,23 +134,23 @@ class _Drafter(UnbatchedDrafter):
         return common.draft_result(tokens, reply.logprobs(), reply.counts())
 
 
-async def probe(session: aiohttp.ClientSession, endpoint: Endpoint, name: str) -> VllmEngine:
-    card = await model_card(session, endpoint, name)
+async def probe(api: Api, name: str) -> VllmEngine:
+    card = await model_card(api, name)
     window = positive(card.get("max_model_len"))
     if card.get("owned_by") != "vllm" or not window:
         raise NotOffered("/v1/models gives no model of vLLM's own: is this a vLLM server?")
 
     async def has_text(ids: range) -> bool:
-        return any(await _detokenize(session, endpoint, [ids]))
+        return any(await _detokenize(api, [ids]))
 
-    metrics = await _metrics(session, endpoint)
-    filters = _REQUESTS.search(await _metrics(session, endpoint, _FILTER))
+    metrics = await _metrics(api)
+    filters = _REQUESTS.search(await _metrics(api, _FILTER))
     labels = found[1].decode(errors="replace") if (found := _CACHE.search(metrics)) else ""
     cache = dict(re.findall(r'(\w{1,64})="([^"]{0,18})"', labels[:16384]))
     blocks, size = (cache.get(key, "") for key in ("num_gpu_blocks", "block_size"))
-    ids = await find_valid_ids(has_text, await _embedding_size(session, endpoint, card["id"]))
+    ids = await find_valid_ids(has_text, await _embedding_size(api, card["id"]))
     facts = EngineFacts(
-        await probe_fingerprint(session, endpoint),
+        await probe_fingerprint(api),
         ids.count,
         window,
         _identity(card) | {"cache": cache, "filter": _FILTER if filters else ""},
@@ -175,15 +164,13 @@ async def probe(session: aiohttp.ClientSession, endpoint: Endpoint, name: str) -
         recurrent=cache.get("mamba_block_size", "").isdecimal(),
         unembedded_ids=ids.unembedded,
     )
-    return VllmEngine(session, endpoint, facts)
+    return VllmEngine(api, facts)
 
 
-async def _embedding_size(
-    session: aiohttp.ClientSession, endpoint: Endpoint, model: str
-) -> int | None:
+async def _embedding_size(api: Api, model: str) -> int | None:
     # With no token allowed, it is refused even if the bias is not.
     body = {"model": model, "prompt": [0], "max_tokens": 1, "allowed_token_ids": []}
-    request = read(session, endpoint, "/v1/completions", body | IMPOSSIBLE_BIAS)
+    request = api.read("/v1/completions", body | IMPOSSIBLE_BIAS)
     return await number_in_refusal(request, _VOCAB_SIZE)
 
 
@@ -195,21 +182,18 @@ def _identity(card: dict[str, Any]) -> dict[str, Any]:
     return {key: card.get(key) for key in ("id", "root", "max_model_len")}
 
 
-async def _metrics(session: aiohttp.ClientSession, endpoint: Endpoint, query: str = "") -> bytes:
+async def _metrics(api: Api, query: str = "") -> bytes:
     try:
-        return b"\n" + await read(session, endpoint, f"/metrics{query}", None, LOAD_TIMEOUT)
+        return b"\n" + await api.read(f"/metrics{query}", None, LOAD_TIMEOUT)
     except NotOffered:
         return b""
 
 
-async def _detokenize(
-    session: aiohttp.ClientSession, endpoint: Endpoint, runs: Sequence[Sequence[int]]
-) -> list[str]:
+async def _detokenize(api: Api, runs: Sequence[Sequence[int]]) -> list[str]:
     texts: list[str] = []
     for start in range(0, len(runs), RUNS_AT_ONCE):
-        replies = await gather_or_cancel(
-            fetch(session, endpoint, "/detokenize", {"tokens": list(run)}, _Prompt)
+        texts += await gather_or_cancel(
+            api.field("/detokenize", {"tokens": list(run)}, "prompt", str)
             for run in runs[start : start + RUNS_AT_ONCE]
         )
-        texts += (reply.prompt for reply in replies)
     return texts

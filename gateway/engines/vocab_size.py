@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 from spectre.gateway.engines.base import DraftRejected
-from spectre.gateway.engines.http import BadRequest, NotOffered
+from spectre.gateway.engines.http import REFUSALS, BadRequest
 
 MAX_VOCABULARY = 1 << 21
 # Both engines check this against the model, and state the valid range when they refuse it.
@@ -34,7 +34,7 @@ async def number_in_refusal(request: Awaitable[object], pattern: re.Pattern[byte
         await request
     except BadRequest as refusal:
         return int(found[1]) if (found := pattern.search(refusal.start)) else None
-    except (DraftRejected, NotOffered):
+    except REFUSALS:
         pass
     return None
 

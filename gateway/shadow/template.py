@@ -5,24 +5,16 @@ import contextlib
 from array import array
 from typing import Any
 
-import aiohttp
 import msgspec
 from msgspec import Raw
 
-from spectre.gateway.config.endpoint import Endpoint
-from spectre.gateway.engines.base import DraftRejected, Engine
-from spectre.gateway.engines.http import NotOffered, fetch, read
+from spectre.gateway.engines.base import Engine
+from spectre.gateway.engines.http import REFUSALS, Api
 from spectre.gateway.shadow.limits import Skip
 from spectre.gateway.shadow.messages import Json, text_of
 from spectre.gateway.shadow.parser_process import ParserProcess
 from spectre.gateway.shadow.prompt import parse_ids
 from spectre.gateway.vocabulary.base import Vocabulary
-
-REFUSALS = DraftRejected, NotOffered
-
-
-class _Prompt(msgspec.Struct):
-    prompt: str
 
 
 class _Chat(msgspec.Struct):
@@ -36,14 +28,9 @@ class Template:
     """Its methods raise Skip for a refusal, and DrafterError when the engine fails."""
 
     def __init__(
-        self,
-        vocabulary: Vocabulary,
-        session: aiohttp.ClientSession,
-        served: tuple[Engine, Endpoint] | None,
-        parser: ParserProcess,
+        self, vocabulary: Vocabulary, served: tuple[Engine, Api] | None, parser: ParserProcess
     ) -> None:
         self.vocabulary = vocabulary
-        self._session = session
         self._served = served
         self._parser = parser
         self._kind = served[0].facts.kind if served else None
@@ -70,16 +57,13 @@ class Template:
 
     async def _tokenize(self, body: object) -> "array[int]":
         assert self._served
-        reply = await read(self._session, self._served[1], "/tokenize", body)
+        reply = await self._served[1].read("/tokenize", body)
         return await self._parser.parse(parse_ids, bytes(reply))
 
     async def _render(self, chat: bytes) -> str:
         if self._served and self._kind == "llama.cpp":
             with contextlib.suppress(*REFUSALS):
-                endpoint, body = self._served[1], Raw(chat)
-                return (
-                    await fetch(self._session, endpoint, "/apply-template", body, _Prompt)
-                ).prompt
+                return await self._served[1].field("/apply-template", Raw(chat), "prompt", str)
         # SGLang's refusal stands: it would not have answered that chat from these files either.
         render = self.vocabulary.render_locally if self._kind != "sglang" else None
         if render:

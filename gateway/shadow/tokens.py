@@ -12,7 +12,7 @@ from spectre.engine_patches.protocol import FINGERPRINT_TEXT, fingerprint
 from spectre.gateway.config.endpoint import Endpoint
 from spectre.gateway.config.schema import EngineKind
 from spectre.gateway.engines.base import DrafterError, DraftRejected, Engine
-from spectre.gateway.engines.http import ServerFault
+from spectre.gateway.engines.http import Api, ServerFault
 from spectre.gateway.engines.probe import probe
 from spectre.gateway.shadow.answer import Answer
 from spectre.gateway.shadow.answer_encoder import AnswerEncoder
@@ -62,7 +62,7 @@ class TargetTokens:
         self._session = session
         self._parser = parser
         self._changed = changed
-        self._engine: tuple[Engine, Endpoint] | None = None
+        self._engine: tuple[Engine, Api] | None = None
         self._encoders: tuple[Template, AnswerEncoder] | None = None
         self._checked = 0.0
         self._tries = 0
@@ -76,7 +76,7 @@ class TargetTokens:
     def configure(self, source: TokenizerSource) -> None:
         """Follow a change of replicas."""
         self.source = source
-        if self._engine and self._engine[1] not in source.endpoints:
+        if self._engine and self._engine[1].endpoint not in source.endpoints:
             self._reload()
 
     async def sample(self, prompt: Prompt, answer: Answer) -> tuple[Sample, int]:
@@ -128,12 +128,12 @@ class TargetTokens:
             self._tries += 1
             engine = await probe(self._session, endpoint, source.engine, source.model)
             vocabulary = await load_vocabulary(source.tokenizer, engine)
-            served = engine, endpoint
+            served = engine, Api(self._session, endpoint)
         known = served[0].facts.fingerprint if served else None
         self.fingerprint = known or fingerprint(await vocabulary.tokenize(FINGERPRINT_TEXT))
         self._engine = served
         self._checked = time.monotonic()
-        template = Template(vocabulary, self._session, served, self._parser)
+        template = Template(vocabulary, served, self._parser)
         settings = served[0].facts.settings if served else {}
         self._encoders = template, AnswerEncoder(template, settings)
         return vocabulary

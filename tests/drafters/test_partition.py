@@ -12,7 +12,7 @@ from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 
 from spectre.gateway.config.endpoint import Endpoint
-from spectre.gateway.engines.http import DRAFT_TIMEOUT, TCP_TIMEOUT_SECONDS, fetch, impatient_socket
+from spectre.gateway.engines.http import DRAFT_TIMEOUT, TCP_TIMEOUT_SECONDS, Api, impatient_socket
 
 SO_ATTACH_FILTER, RETURN = 26, 0x06
 
@@ -44,7 +44,7 @@ async def test_a_call_leaves_a_dead_connection_and_stays_on_a_slow_one():
     ):
         endpoint = Endpoint(f"http://127.0.0.1:{server.port}")
         calls = (
-            fetch(session, endpoint, path, {}, int, DRAFT_TIMEOUT) for path in ("/cut", "/slow")
+            Api(session, endpoint).fetch(path, {}, int, DRAFT_TIMEOUT) for path in ("/cut", "/slow")
         )
         try:
             assert await asyncio.gather(*calls) == [2, 1]

@@ -7,6 +7,7 @@ from benchmarks.harness.servers import until_async
 from spectre.engine_patches import draft_protocol as wire
 from spectre.gateway.config.endpoint import Endpoint
 from spectre.gateway.engines import sglang
+from spectre.gateway.engines.http import Api
 from tests.engine.miniature.models import VOCAB_SIZE
 
 API_KEY = "key-of-the-engine"
@@ -19,12 +20,12 @@ class Tail:
         self.server, self.session, self.facts = server, session, facts
         self.endpoint = Endpoint(server.url, API_KEY)
         stock = replace(facts, plugin=False)
-        self.stock = sglang.SglangEngine(session, self.endpoint, stock).drafter()
+        self.stock = sglang.SglangEngine(Api(session, self.endpoint), stock).drafter()
         self.plugin = self.drafter()
 
     def drafter(self, draft_steps=None):
         facts = replace(self.facts, plugin=True)
-        return sglang.SglangEngine(self.session, self.endpoint, facts).drafter(draft_steps)
+        return sglang.SglangEngine(Api(self.session, self.endpoint), facts).drafter(draft_steps)
 
     async def ask(self, path, body=None, *, key=API_KEY, method=None, **options):
         method = method or ("GET" if body is None and not options else "POST")

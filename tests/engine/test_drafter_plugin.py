@@ -20,6 +20,7 @@ from spectre.engine_patches.sglang_tail.limits import limits_of
 from spectre.gateway.config.endpoint import Endpoint
 from spectre.gateway.engines import sglang
 from spectre.gateway.engines.base import DraftRejected
+from spectre.gateway.engines.http import Api
 from spectre.gateway.engines.sglang_plugin import detect
 from spectre.gateway.proxy.errors import GatewayError
 from spectre.gateway.proxy.routes import classify
@@ -72,7 +73,9 @@ async def tail(request, servers, monkeypatch):
     server = servers[request.param]
     async with aiohttp.ClientSession() as session:
         if not hasattr(server, "facts"):
-            server.facts = (await sglang.probe(session, Endpoint(server.url, API_KEY), "")).facts
+            server.facts = (
+                await sglang.probe(Api(session, Endpoint(server.url, API_KEY)), "")
+            ).facts
         tail = Tail(server, session, server.facts)
         await tail.flush()
         tail.trace()
@@ -336,7 +339,7 @@ async def test_two_ranks_draft_together_beside_a_native_request(start):
     rng = random.Random(6)
     with start("--tp-size", 2, env=two_cores()) as server:
         async with aiohttp.ClientSession() as session:
-            engine = await sglang.probe(session, Endpoint(server.wait().url, API_KEY), "")
+            engine = await sglang.probe(Api(session, Endpoint(server.wait().url, API_KEY)), "")
             assert engine.facts.plugin and engine.facts.window < POOL // 2
             tail = Tail(server, session, engine.facts)
             for stream in range(2):
@@ -354,7 +357,7 @@ async def test_streams_give_way_in_a_small_sliding_window_pool(start):
     rng = random.Random(10)
     with start("--swa-full-tokens-ratio", 0.5, family="gpt-oss") as server:
         async with aiohttp.ClientSession() as session:
-            engine = await sglang.probe(session, Endpoint(server.wait().url, API_KEY), "")
+            engine = await sglang.probe(Api(session, Endpoint(server.wait().url, API_KEY)), "")
             assert engine.facts.plugin
             tail = Tail(server, session, engine.facts)
             prompts = [ids(rng, 200) for _ in range(3)]  # the full pool has room for these
@@ -384,7 +387,7 @@ async def test_streams_give_way_in_a_small_sliding_window_pool(start):
 async def test_it_stays_off_where_it_cannot_work(start, family, flags, reason):
     with start(*flags, family=family) as server:
         async with aiohttp.ClientSession() as session:
-            engine = await sglang.probe(session, Endpoint(server.wait().url, API_KEY), "")
+            engine = await sglang.probe(Api(session, Endpoint(server.wait().url, API_KEY)), "")
             drafter = engine.drafter()
             drafter.open(0, [1, 2], None)
             (guess,) = await drafter.draft([DraftRequest(0, (), 2)])

@@ -14,6 +14,7 @@ from benchmarks.harness.servers import until_async
 from spectre.engine_patches import draft_protocol as wire
 from spectre.gateway.config.endpoint import Endpoint
 from spectre.gateway.engines import sglang
+from spectre.gateway.engines.http import Api
 from spectre.gateway.engines.probe import probe
 from spectre.gateway.speculation.drafts import DraftRequest
 from spectre.gateway.tools.demo.launch import TAIL_FLAGS
@@ -143,7 +144,9 @@ async def test_each_stream_stays_with_the_rank_that_has_read_it(model, new_log, 
 
         async def run(**changes):
             """The tokens of each draft, and the most that a call after the first had to read."""
-            drafter = sglang.SglangEngine(session, endpoint, replace(facts, **changes)).drafter()
+            drafter = sglang.SglangEngine(
+                Api(session, endpoint), replace(facts, **changes)
+            ).drafter()
             for stream, prompt in enumerate(prompts):
                 drafter.open(stream, prompt, str(changes))
             rounds = [

@@ -15,6 +15,7 @@ from benchmarks.harness.servers import free_port
 from spectre.gateway.config.endpoint import Endpoint
 from spectre.gateway.engines import openai
 from spectre.gateway.engines.base import DraftRejected, Load
+from spectre.gateway.engines.http import Api
 from spectre.gateway.engines.probe import probe
 from spectre.gateway.engines.sglang import SglangEngine
 from spectre.gateway.speculation.drafts import DraftRequest
@@ -174,7 +175,7 @@ async def test_a_context_past_the_window_is_refused_and_harms_nothing(engine):
 
 
 async def test_it_drafts_as_a_plain_openai_server_too(tail, session):
-    engine = await openai.probe(session, Endpoint(tail.url), "small")
+    engine = await openai.probe(Api(session, Endpoint(tail.url)), "small")
     completion = await engine.complete("1, 2, 3, 4,", 3, None)
     assert (completion.text, completion.usage.generated) == (" 5,", 3)
     assert engine.facts.fingerprint is None and await engine.unchanged()
@@ -199,7 +200,7 @@ async def test_sglangs_metrics_label_draft_calls_or_leave_them_out(stock, sessio
     name, label = "sglang:generation_tokens_total", str(1 << 30)
     engine = await probe(session, Endpoint(stock.url))
     without_priorities = replace(engine.facts, settings={})
-    unlabelled = SglangEngine(session, Endpoint(stock.url), without_priorities)
+    unlabelled = SglangEngine(Api(session, Endpoint(stock.url)), without_priorities)
     for each, counted in ((engine, 4), (unlabelled, 0)):
         before = stock.metric(name), stock.metric(name, priority=label)
         assert (await each.complete(COUNTING[:20], 4, None)).usage.generated == 4

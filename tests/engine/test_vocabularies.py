@@ -8,6 +8,7 @@ import pytest
 from spectre.gateway.config.endpoint import Endpoint
 from spectre.gateway.drafters.by_text import ByText
 from spectre.gateway.engines import openai
+from spectre.gateway.engines.http import Api
 from spectre.gateway.engines.probe import probe
 from spectre.gateway.speculation.drafts import DraftRequest
 from spectre.gateway.vocabulary.load import load_vocabulary
@@ -73,7 +74,7 @@ async def test_by_text_a_model_drafts_its_own_answer(stock, session):
     prompt = await engine.tokenize(await engine.render(CHAT["messages"]))
     body = {"input_ids": prompt, "sampling_params": {"temperature": 0, "max_new_tokens": 20}}
     answer = stock.post("/generate", body)["output_ids"]
-    generic = await openai.probe(session, Endpoint(stock.url), "")
+    generic = await openai.probe(Api(session, Endpoint(stock.url)), "")
     drafter, places = ByText(generic, await load_vocabulary(None, engine)), range(0, len(answer), 3)
     for place in places:
         drafter.open(place, prompt, None)

@@ -13,7 +13,6 @@ import pytest
 
 from spectre.gateway import drafters
 from spectre.gateway.config import schema
-from spectre.gateway.config.endpoint import Endpoint
 from spectre.gateway.drafters.by_text import ByText
 from spectre.gateway.drafters.chunked_prefill import ChunkedPrefill, PrefillStats
 from spectre.gateway.drafters.compressed import Compressed, Compressor
@@ -95,7 +94,7 @@ async def test_a_wrapper_passes_on_every_field_in_the_right_vocabulary(wrapper, 
 
 
 def test_an_engine_that_is_made_to_draft_by_text_keeps_every_method():
-    engine = VllmEngine(None, Endpoint("http://tail"), EngineFacts("abc", 8, 64, {}))
+    engine = VllmEngine(None, EngineFacts("abc", 8, 64, {}))
     wrapper = TextOnly(engine)
     for name, method in inspect.getmembers(Engine, inspect.isfunction):
         if not name.startswith("_"):

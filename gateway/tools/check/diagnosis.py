@@ -14,6 +14,7 @@ from spectre.gateway.config.endpoint import Endpoint
 from spectre.gateway.config.schema import Config, Url
 from spectre.gateway.engines.base import DrafterError, Engine
 from spectre.gateway.engines.client import probe_fingerprint
+from spectre.gateway.engines.http import Api
 from spectre.gateway.engines.probe import probe
 from spectre.gateway.failures.causes import describe
 from spectre.gateway.proxy.replica import health, read_some
@@ -150,7 +151,7 @@ class Examination:
                 self._fault(str(error))
             # A stock engine has the vocabulary that it will have after the restart.
             with contextlib.suppress(DrafterError):
-                fingerprint = await probe_fingerprint(self._session, self._endpoint)
+                fingerprint = await probe_fingerprint(Api(self._session, self._endpoint))
                 self._report.fingerprint = fingerprint
         else:
             self._report.verifies = True
