@@ -23,19 +23,21 @@ def read(passes: Passes, jobs: Sequence[Job]) -> None:
 
 
 def draft(passes: Passes, jobs: Sequence[Job]) -> None:
-    """Each job that fits gains a token, and one more for each token of its hunch that holds."""
+    """Each job that fits gains a token, and one more for each accepted n-gram draft token."""
     spare = passes.limits.free_rows - sum(job.stream.unread for job in jobs)
     runs: list[Run] = []
-    hunches: list[tuple[Job, list[int]]] = []
+    ngram_drafts: list[tuple[Job, list[int]]] = []
     rows = 0
     for job in jobs:
         stream = job.stream
         if rows + stream.unread <= passes.limits.rows:
-            hunch = stream.hunch(min(spare // len(jobs), job.missing - 1))
-            runs.append(Run(stream, [*stream.tokens[stream.read :], *hunch], len(hunch) + 1))
-            hunches.append((job, hunch))
-            rows += stream.unread + len(hunch)
+            ngram_draft = stream.ngram_draft(min(spare // len(jobs), job.missing - 1))
+            runs.append(
+                Run(stream, [*stream.tokens[stream.read :], *ngram_draft], len(ngram_draft) + 1)
+            )
+            ngram_drafts.append((job, ngram_draft))
+            rows += stream.unread + len(ngram_draft)
     forward = passes.decode if rows == len(runs) or passes.has_graphs else passes.prefill
     choices = iter(forward(runs))
-    for job, hunch in hunches:
-        job.take(hunch, [next(choices) for _ in range(len(hunch) + 1)])
+    for job, ngram_draft in ngram_drafts:
+        job.take(ngram_draft, [next(choices) for _ in range(len(ngram_draft) + 1)])

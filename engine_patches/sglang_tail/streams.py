@@ -1,4 +1,4 @@
-"""A draft stream's tokens, and its hunches about the next ones. Nothing of SGLang's."""
+"""A draft stream's tokens, and its n-gram drafts of the next ones. Nothing of SGLang's."""
 
 from array import array
 from dataclasses import dataclass, field
@@ -41,7 +41,7 @@ class Stream:
             del self.discarded[:-DISCARDED]
         self.tokens, self.read = context, min(self.read, position, len(context) - 1)
 
-    def hunch(self, most: int) -> list[int]:
+    def ngram_draft(self, most: int) -> list[int]:
         """What followed its last tokens the last time, in the context or in a rolled-back draft.
 
         A pass checks these in rows that cost next to nothing, so they change only the speed.
@@ -75,9 +75,9 @@ class Job:
     def missing(self) -> int:
         return self.end - len(self.stream.tokens)
 
-    def take(self, hunch: list[int], choices: list[Choice]) -> None:
-        """`choices` are the model's, after the stream's last token and after each of the hunch."""
-        for choice, expected in zip(choices, [*hunch, None], strict=True):
+    def take(self, ngram_draft: list[int], choices: list[Choice]) -> None:
+        """`choices` are the model's, after the stream's last token and each draft token."""
+        for choice, expected in zip(choices, [*ngram_draft, None], strict=True):
             self.stream.tokens.append(choice.token)
             self.draft.tokens.append(choice.token)
             self.draft.probabilities.append(choice.probability)

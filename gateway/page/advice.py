@@ -47,7 +47,7 @@ WITHOUT_DRAFTS: Advice = {
         "If this lasts, read the tail's log, and check that its window is not set too high.",
     ),
     "prefilling": (
-        "The tail is still reading the prompt.",
+        "The tail is still prefilling the prompt.",
         "If this lasts, shorten prompts with compression, and turn on the tail's prefix cache.",
     ),
     "tail_busy": ("The tail's own users have it.", "Add a tail, or raise its max_slowdown."),

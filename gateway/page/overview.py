@@ -149,25 +149,25 @@ async def _tails(
     for name, model in models.items():
         links = filter(None, (replica["speculation"] for replica in model["replicas"]))
         for each in [*(d for link in links for d in link["drafters"]), *(model["shadow"] or ())]:
-            if (terms := config.models.get(each["name"])) is None:
+            if (settings := config.models.get(each["name"])) is None:
                 continue  # the status is that of a worker which has yet to reload
             url = each["url"]
             if url not in tails:
-                tails[url] = _tail(each, terms, slots(tail_key(url)))
+                tails[url] = _tail(each, settings, slots(tail_key(url)))
                 await asyncio.sleep(0)
             tail = tails[url]
-            tail["budget"] = min(tail["budget"], terms.max_slowdown)
+            tail["budget"] = min(tail["budget"], settings.max_slowdown)
             tail["problem"] = tail["problem"] and each["problem"]  # only if it serves no target
             if name not in tail["targets"]:
                 tail["targets"].append(name)
     return tails
 
 
-def _tail(drafter: Status, terms: Model, slots: Slots) -> Status:
+def _tail(drafter: Status, settings: Model, slots: Slots) -> Status:
     return {key: drafter.get(key) for key in ("name", "url", "load", "problem", "hazards")} | {
         "targets": [],
-        "lend": terms.lend,
-        "budget": terms.max_slowdown,
+        "lend": settings.lend,
+        "budget": settings.max_slowdown,
         "slowdown": figures.slowdown(total(slots)),
         "series": _each(figures.slowdown, slots),
     }

@@ -56,7 +56,7 @@ class Fleet:
         self._addresses: dict[str, tuple[str, ...]] = {}
         self._resolvers: dict[str, asyncio.Task[None]] = {}
         self._replicas: dict[tuple[str, str, Endpoint], Replica] = {}
-        self._watchers: dict[Replica, asyncio.Task[None]] = {}
+        self._monitors: dict[Replica, asyncio.Task[None]] = {}
 
     def find(self, name: str | None) -> Service:
         if name is None:
@@ -88,7 +88,7 @@ class Fleet:
         self._rebuild()
 
     async def close(self) -> None:
-        tasks = [*self._resolvers.values(), *self._watchers.values()]
+        tasks = [*self._resolvers.values(), *self._monitors.values()]
         self.apply(Config(models={}))
         await asyncio.gather(*tasks, return_exceptions=True)
 
@@ -121,7 +121,7 @@ class Fleet:
                     endpoint = endpoint_of(model, url, host)
                     if endpoint.url not in replicas:
                         key = (name, written, endpoint)
-                        replica = before.pop(key, None) or self._watched(
+                        replica = before.pop(key, None) or self._monitored(
                             Replica(name, url, host, endpoint, self._health_changed)
                         )
                         replicas[endpoint.url] = self._replicas[key] = replica
@@ -134,7 +134,7 @@ class Fleet:
                 services[name] = replace(service, is_tail=True)
         for replica in before.values():
             replica.pool.close()
-            self._watchers.pop(replica).cancel()
+            self._monitors.pop(replica).cancel()
         for name in self.services.keys() - services.keys():
             self._metrics.replicas.labels(name).set(0)
             self._metrics.healthy.labels(name).set(0)
@@ -142,8 +142,8 @@ class Fleet:
         self._index()
         self._rebuilt()
 
-    def _watched(self, replica: Replica) -> Replica:
-        self._watchers[replica] = keep_running(partial(replica.watch, self._session), "health")
+    def _monitored(self, replica: Replica) -> Replica:
+        self._monitors[replica] = keep_running(partial(replica.monitor, self._session), "health")
         return replica
 
     def _health_changed(self, replica: Replica, ejected: bool) -> None:

@@ -109,7 +109,7 @@ class Replica:
             self._ejected.set()
             self._changed(self, was_healthy)
 
-    async def watch(self, session: aiohttp.ClientSession) -> None:
+    async def monitor(self, session: aiohttp.ClientSession) -> None:
         failures = 0
         while True:
             self._ejected.clear()

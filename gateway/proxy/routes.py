@@ -90,7 +90,7 @@ _CONVERSATION = re.compile(r"/v1/conversations(/[\w-]+(/items(/[\w-]+)?)?)?", re
 _ENDS_IN_ID = re.compile(r"(/api/blobs|/adapters|/workers)/[\w.:-]+", re.ASCII)
 _SETTINGS = {"server_info", "get_server_info"}
 
-_MAX_PATH = 4096  # bounds the time that one request's readings take on the event loop
+_MAX_PATH = 4096  # bounds the time that one path's forms take on the event loop
 _MAX_ESCAPES = 4
 _WIDE_ESCAPE = re.compile(r"%u00(?=[0-7][0-9a-f])", re.IGNORECASE)  # llama.cpp reads %u0074 as t
 _DELIMITER = r"[;?#\x00-\x20]"
@@ -99,8 +99,8 @@ _DELIMITER = r"[;?#\x00-\x20]"
 def classify(path: str, method: str = "GET", query: str = "") -> Route:
     if route := _INFERENCE.get(path):
         return route
-    readings = _readings(path)
-    segments = {segment for reading in readings for segment in reading.split("/")}
+    forms = _normal_forms(path)
+    segments = {segment for form in forms for segment in form.split("/")}
     if PATH[1:] in segments:
         raise GatewayError(403, "route_closed", f"{PATH} is not open to clients")
     if ".." in segments:
@@ -110,9 +110,9 @@ def classify(path: str, method: str = "GET", query: str = "") -> Route:
     if route := _INFERENCE.get(plain) or _with_subject(plain, method):
         return route
     query = _decoded(query) if "models" in segments else ""
-    if any(is_admin(reading, writes, query) for reading in readings):
+    if any(is_admin(form, writes, query) for form in forms):
         parent = _ENDS_IN_ID.fullmatch(path)
-        on_pool = method not in ("OPTIONS", "TRACE") and acts_on_pool(readings[0], writes)
+        on_pool = method not in ("OPTIONS", "TRACE") and acts_on_pool(forms[0], writes)
         return Route("admin", Kind.ADMIN, parent[1] if parent else path, on_pool)
     if _SETTINGS.intersection(segments):
         return Route("other", Kind.SETTINGS)
@@ -139,17 +139,17 @@ def _is_harmless(path: str, writes: bool) -> bool:
     return not writes and (bare in _HARMLESS_READS or bare in _CATALOGS)
 
 
-def _readings(path: str) -> list[str]:
-    """Every reading that a server, or a proxy before it, might give the path."""
+def _normal_forms(path: str) -> list[str]:
+    """Every form that a server, or a proxy before it, might normalize the path to."""
     path = _decoded(path).lower().replace("\\", "/")
-    spellings = dict.fromkeys(
+    cuts = dict.fromkeys(
         (
             re.sub(f"{_DELIMITER}+", "/", path),
             re.sub(f"{_DELIMITER}[^/]*", "", path),  # as parameters of a segment
             re.split(_DELIMITER, path, maxsplit=1)[0],  # as the path's end
         )
     )
-    return [re.sub(r"/+(?:\./+)*", "/", each + "/").removesuffix("/") for each in spellings]
+    return [re.sub(r"/+(?:\./+)*", "/", each + "/").removesuffix("/") for each in cuts]
 
 
 def _decoded(text: str) -> str:

@@ -43,9 +43,7 @@ class DraftDispatcher:
 
     def call(self, call: Call, pair: DrafterPair) -> None:
         ticket = call.ticket(self._borrower)
-        self._calls[call.call] = running = _Running(
-            pair, ticket, pair.tail.tail_queue.submit(ticket)
-        )
+        self._calls[call.call] = running = _Running(pair, ticket, pair.tail.queue.submit(ticket))
         running.task = tasks.spawn(self._run(call, running), "draft call", eager=True)
 
     def cancel(self, cancel: Cancel) -> None:
@@ -125,5 +123,5 @@ class DraftDispatcher:
 
     def _end(self, number: int, outcome: str, written: int = 0) -> None:
         running = self._calls.pop(number)
-        running.pair.tail.tail_queue.release(running.ticket, written)
+        running.pair.tail.queue.release(running.ticket, written)
         self._metrics.calls.labels(running.pair.tail.name, outcome).inc()

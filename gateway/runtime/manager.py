@@ -139,7 +139,7 @@ class SpeculationManager:
             self.stop(self._tail_replicas.pop(identity).task)
         for url in self.tail_queues.keys() - {tail.endpoint.url for tail in tails}:
             self.stop(self.tail_queues.pop(url).task)
-        terms: dict[str, list[LendingLimits]] = {}
+        limits: dict[str, list[LendingLimits]] = {}
         for identity, tail in wanted.items():
             url = tail.endpoint.url
             changed = partial(self._tail_changed, url)
@@ -148,9 +148,9 @@ class SpeculationManager:
             if identity not in self._tail_replicas:
                 tail_queue = self.tail_queues[url]
                 self._tail_replicas[identity] = TailReplica(tail, tail_queue, self.session, changed)
-            self._tail_replicas[identity].tail = tail
-            terms.setdefault(url, []).append(tail.limits)
-        for url, each in terms.items():  # an engine under two names gets the stricter of each
+            self._tail_replicas[identity].config = tail
+            limits.setdefault(url, []).append(tail.limits)
+        for url, each in limits.items():  # an engine under two names gets the stricter of each
             strictest = min(t.max_slowdown for t in each), min(t.draft_steps for t in each)
             self.tail_queues[url].set_limits(LendingLimits(*strictest))
 

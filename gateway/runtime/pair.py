@@ -55,7 +55,7 @@ def translating(
     tail: TailReplica, engine: Engine, compressor: Compressor, target: Vocabulary
 ) -> PairSpec | str:
     """Pairs a tail whose ids are not the target's, or returns why it cannot draft yet."""
-    theirs = tail.vocabulary(engine) if engine.facts.fingerprint or tail.tail.tokenizer else None
+    theirs = tail.vocabulary(engine) if engine.facts.fingerprint or tail.config.tokenizer else None
     if theirs and theirs.vocabulary is None:
         return f"translating for it needs its vocabulary: {theirs.problem}"
     vocabulary = theirs.vocabulary if theirs else None
@@ -83,13 +83,13 @@ class DrafterPair:
             compressor=spec.compressor,
             prefill=self.tail.prefill,
             chunk_seconds=self._chunk_seconds,
-            draft_steps=lambda: self.tail.tail.limits.draft_steps,
+            draft_steps=lambda: self.tail.config.limits.draft_steps,
             throughputs=self._throughputs,
         )
 
     def capacity(self) -> TailCapacity:
         tail = self.tail
-        tail_queue = self.tail.tail_queue
+        tail_queue = self.tail.queue
         max_sequences, tokens = tail_queue.scheduler.room(self._target)
         on_trial = tail.breaker.state == "trial"
         return TailCapacity(
@@ -99,7 +99,7 @@ class DrafterPair:
             self.spec.engine.facts.window,
             busy=tail_queue.busy or on_trial,
             shared=tail_queue.shared,
-            draining=tail.tail.lend == "drain",
+            draining=tail.config.lend == "drain",
         )
 
     def open(self, sequence: int, prompt: Sequence[int], cache_salt: str | None) -> None:
@@ -118,10 +118,10 @@ class DrafterPair:
     def end(self) -> None:
         for sequence in list(self.sequences):
             self.close(sequence)
-        self.tail.tail_queue.demand(self._target, 0)
+        self.tail.queue.demand(self._target, 0)
 
     def _chunk_seconds(self) -> float:
-        return SHARED_CHUNK_SECONDS if self.tail.tail_queue.shared else IDLE_CHUNK_SECONDS
+        return SHARED_CHUNK_SECONDS if self.tail.queue.shared else IDLE_CHUNK_SECONDS
 
     def _throughputs(self) -> Throughputs:
         time = self._planner.tail(self.tail.url).time
@@ -130,5 +130,5 @@ class DrafterPair:
             target_prefill=self._target_prefill(),
             target_step=self._planner.usual_step or None,
             tail_token=time.predict(1, 4) / 4 or None,
-            cache_tokens=self.tail.tail_queue.scheduler.room(self._target)[1],
+            cache_tokens=self.tail.queue.scheduler.room(self._target)[1],
         )

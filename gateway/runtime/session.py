@@ -114,7 +114,7 @@ class LinkSession:
 
     def _claim(self) -> None:
         for pair in self._pairs.values():
-            pair.tail.tail_queue.demand(self, len(self._sequences.prompts))
+            pair.tail.queue.demand(self, len(self._sequences.prompts))
 
     def _new_capacities(self) -> list[Event]:
         before, self._capacities = (

@@ -57,12 +57,12 @@ class Tail:
 class TailReplica:
     def __init__(
         self,
-        tail: Tail,
-        tail_queue: TailQueue,
+        config: Tail,
+        queue: TailQueue,
         session: aiohttp.ClientSession,
         changed: Callable[[], None],
     ) -> None:
-        self.tail, self.tail_queue = tail, tail_queue
+        self.config, self.queue = config, queue
         self.engine: Engine | None = None  # None while it cannot draft
         self.problem: str | None = NOT_PROBED
         self.breaker = Breaker()
@@ -76,16 +76,16 @@ class TailReplica:
 
     @property
     def name(self) -> str:
-        return self.tail.name
+        return self.config.name
 
     @property
     def url(self) -> str:
-        return self.tail.endpoint.url
+        return self.config.endpoint.url
 
     def vocabulary(self, engine: Engine) -> VocabularyLoader:
         """Starts to load the tail's vocabulary when it is first needed."""
         if self._vocabulary is None:
-            load = partial(load_vocabulary, self.tail.tokenizer, engine)
+            load = partial(load_vocabulary, self.config.tokenizer, engine)
             self._vocabulary = VocabularyLoader(load, self._changed)
         return self._vocabulary
 
@@ -126,34 +126,35 @@ class TailReplica:
             self._forget_vocabulary()
 
     async def _check(self) -> None:
-        tail = self.tail
         try:
             if self.engine and await self.engine.unchanged() and await self._confirmed():
                 return
-            engine = await probe(self._session, tail.endpoint, tail.engine, tail.name)
+            engine = await self._probe()
         except DrafterError as error:
             return self.failed(error)
-        if tail.window:
-            engine.facts = replace(engine.facts, window=tail.window)
+        if self.config.window:
+            engine.facts = replace(engine.facts, window=self.config.window)
         self._failed.clear()
         self._rechecks = 0
         self.breaker.probed(time.monotonic())
         facts = engine.facts
         self.prefill = PrefillStats(facts.cache_tokens, facts.cache_step, facts.ranks)
-        self.tail_queue.set_engine(engine)
+        self.queue.set_engine(engine)
         self._use(engine, None)
 
     async def _confirmed(self) -> bool:
         engine = self.engine
-        tail = self.tail
         self._rechecks += 1
         if not engine or (self._rechecks.bit_count() > 1 and self._rechecks % MAX_RECHECKS):
             return True
         try:
-            again = await probe(self._session, tail.endpoint, tail.engine, tail.name)
+            again = await self._probe()
         except DrafterError:
             return True
         return _deduced(again) == _deduced(engine)
+
+    async def _probe(self) -> Engine:
+        return await probe(self._session, self.config.endpoint, self.config.engine, self.name)
 
     def _use(self, engine: Engine | None, problem: str | None) -> None:
         self.engine, self.problem = engine, problem

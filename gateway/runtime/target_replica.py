@@ -106,9 +106,9 @@ class TargetReplica:
             if isinstance(spec, PairSpec):
                 specs.append(spec)
                 self._untranslatable.discard(drafter)
-            elif drafter.engine and drafter.tail.lend != "off" and not spec.endswith(LOADING):
+            elif drafter.engine and drafter.config.lend != "off" and not spec.endswith(LOADING):
                 if drafter not in self._untranslatable:
-                    self._warn(f"drafter {drafter.tail.name}: {spec}")
+                    self._warn(f"drafter {drafter.name}: {spec}")
                 self._untranslatable.add(drafter)
         self._link_session.use([] if self.target.paused else specs)
         self._set_drafting(bool(specs) or self._lookup_alone())
@@ -152,26 +152,26 @@ class TargetReplica:
         spec = self._pair(drafter)
         facts = drafter.engine.facts if drafter.engine else None
         return {
-            "name": drafter.tail.name,
-            "url": drafter.tail.endpoint.url,
+            "name": drafter.name,
+            "url": drafter.url,
             "problem": spec if isinstance(spec, str) else None,
             "engine": facts.kind if facts else None,
             "plugin": bool(facts and facts.plugin),
             "path": spec.path if isinstance(spec, PairSpec) else None,
             "path_reason": path_reason(spec) if isinstance(spec, PairSpec) else None,
             "hazards": list(facts.hazards) if facts else [],
-            "lend": drafter.tail.lend,
-            "max_slowdown": drafter.tail.limits.max_slowdown,
-            **drafter.tail_queue.status(),
+            "lend": drafter.config.lend,
+            "max_slowdown": drafter.config.limits.max_slowdown,
+            **drafter.queue.status(),
             "profile": self._profile(drafter),
         }
 
     def _profile(self, drafter: TailReplica) -> object:
-        if (profile := self._planner.profile(drafter.tail.endpoint.url)) is None:
+        if (profile := self._planner.profile(drafter.url)) is None:
             return None
         slots = drafter.engine and drafter.engine.facts.slots
-        seats = drafter.tail_queue.scheduler.room(self._link_session)[0] if slots else None
-        names = {"target": self.target.model, "tail": drafter.tail.name}
+        seats = drafter.queue.scheduler.room(self._link_session)[0] if slots else None
+        names = {"target": self.target.model, "tail": drafter.name}
         profile = msgspec.structs.replace(profile, seats=seats, **names)
         return msgspec.to_builtins(profile, str_keys=True)
 
@@ -239,7 +239,7 @@ class TargetReplica:
         """How this tail drafts for the target, or why it does not."""
         engine = drafter.engine
         ours = self._vocabulary
-        if drafter.tail.lend == "off":
+        if drafter.config.lend == "off":
             return "lend is off"
         if engine is None:
             return drafter.problem or ""
@@ -260,7 +260,7 @@ class TargetReplica:
             return None
         if not specs:
             return None if self._lookup_alone() else "it has no drafter"
-        return "; ".join(f"drafter {drafter.tail.name}: {why}" for drafter, why in specs.items())
+        return "; ".join(f"drafter {drafter.name}: {why}" for drafter, why in specs.items())
 
     def _warn(self, problem: str) -> None:
         target = self.target

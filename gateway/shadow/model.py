@@ -78,7 +78,7 @@ class ShadowedModel:
         for tail in target.tails:
             self._queues.setdefault(tail.name, deque())
         for replica in self._manager.tail_replicas(target):
-            key = replica.tail.identity, target.compression
+            key = replica.config.identity, target.compression
             kept = before.pop(key, None)
             self.candidates[key] = kept or self._new_candidate(key, replica)
         for candidate in before.values():
@@ -90,9 +90,9 @@ class ShadowedModel:
         """Start or stop each replay, after a change in the config, the vocabulary or a tail."""
         specs = [(each, self._spec(each.replica)) for each in self.candidates.values()]
         self._usable = {
-            candidate.replica.tail.name
+            candidate.replica.name
             for candidate, spec in specs
-            if isinstance(spec, PairSpec) and candidate.replica.tail.lend == "on"
+            if isinstance(spec, PairSpec) and candidate.replica.config.lend == "on"
         }
         for candidate, spec in specs:  # first, since their answers go back to the queues
             if not isinstance(spec, PairSpec):
@@ -167,10 +167,10 @@ class ShadowedModel:
         spec = self._spec(candidate.replica)
         if isinstance(spec, str):
             return spec
-        return "lend is drain" if candidate.replica.tail.lend == "drain" else None
+        return "lend is drain" if candidate.replica.config.lend == "drain" else None
 
     def profile(self, candidate: Candidate) -> Profile | None:
-        names = self.target.model, candidate.replica.tail.name
+        names = self.target.model, candidate.replica.name
         return candidate.replay.stats.profile(*names, self.times, self.target.settings.lookup)
 
     def status(self) -> list[dict[str, Any]]:
@@ -180,11 +180,11 @@ class ShadowedModel:
         stats = candidate.replay.stats
         engine = candidate.replica.engine
         return {
-            "name": candidate.replica.tail.name,
-            "url": candidate.replica.tail.endpoint.url,
+            "name": candidate.replica.name,
+            "url": candidate.replica.url,
             "problem": self.problem(candidate),
             "hazards": list(engine.facts.hazards) if engine else [],
-            **candidate.replica.tail_queue.status(),
+            **candidate.replica.queue.status(),
             "answers": stats.answers,
             "tokens": stats.tokens,
             "acceptance": stats.acceptance and round(stats.acceptance, 3),
@@ -194,7 +194,7 @@ class ShadowedModel:
         }
 
     def _new_candidate(self, key: object, replica: TailReplica) -> Candidate:
-        queue = self._queues[replica.tail.name]
+        queue = self._queues[replica.name]
         replay = Replay(queue, self.times, self._manager.metrics, partial(self._ended, key))
         return Candidate(replica, replay, Forecast(self._simulating))
 
@@ -238,7 +238,7 @@ class ShadowedModel:
             return self.skip("interrupted")
         candidate = self.candidates[key]
         metrics = self._manager.metrics
-        labels = self.target.model, candidate.replica.tail.name
+        labels = self.target.model, candidate.replica.name
         tokens = candidate.replay.stats.tokens
         metrics.shadow_answers.labels(*labels).inc()
         metrics.shadow_tokens.labels(*labels).inc(answer.position - 1)
@@ -250,7 +250,7 @@ class ShadowedModel:
         """How this tail would draft for the target, or why it would not."""
         engine = replica.engine
         ours = self.tokens.loader
-        if replica.tail.lend == "off":
+        if replica.config.lend == "off":
             return "lend is off"
         if engine is None:
             return replica.problem or ""

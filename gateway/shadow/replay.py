@@ -93,7 +93,7 @@ class Replay:
         self._admit(pair)
         if not self.answers:
             return
-        tail, tail_queue = pair.tail.tail, pair.tail.tail_queue
+        tail, tail_queue = pair.tail.config, pair.tail.queue
         answers = [answer for answer in self.answers if not answer.prefilled][:1] or self._batch()
         self._calls_by_size[len(answers)] += 1
         length = LENGTHS[self._calls_by_size[len(answers)] % len(LENGTHS)]
@@ -109,7 +109,7 @@ class Replay:
     def _admit(self, pair: DrafterPair) -> None:
         if not self._queue:
             return
-        capacity, tail_queue, before = pair.capacity(), pair.tail.tail_queue, len(self.answers)
+        capacity, tail_queue, before = pair.capacity(), pair.tail.queue, len(self.answers)
         alone = not (capacity.shared or tail_queue.scheduler.targets - {self})
         max_sequences = (
             0 if capacity.draining else min(capacity.max_sequences, MAX_BATCH) if alone else 1
@@ -170,7 +170,7 @@ class Replay:
         del self._prompts[answer.sequence]
         if pair := self._pair:
             pair.close(answer.sequence)
-            pair.tail.tail_queue.demand(self, len(self.answers))
+            pair.tail.queue.demand(self, len(self.answers))
         if not answer.remaining:
             stats = self.stats
             stats.answers += 1

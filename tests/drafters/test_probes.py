@@ -161,18 +161,18 @@ async def test_a_fact_from_a_passing_refusal_is_put_right(path, nth, status, mon
             return web.Response(status=status)
 
     def changed():
-        if engine := watch.engine:
+        if engine := replica.engine:
             found.append((engine.facts.kind, engine.facts.vocab_size))
 
     monkeypatch.setattr(tail_replica, "RECHECK_SECONDS", 0.01)
     async with Tail("sglang") as tail, aiohttp.ClientSession() as session:
         tail.embedding, tail.any_fault = 99, once
         tail_queue = TailQueue("small", DraftMetrics(None), lambda: None)
-        watch = tail_replica.TailReplica(
+        replica = tail_replica.TailReplica(
             tail_replica.Tail("small", Endpoint(tail.url)), tail_queue, session, changed
         )
         await until(lambda: len(found) == 2)
-        watch.task.cancel()
+        replica.task.cancel()
     assert found[0] != found[1] == ("sglang", 99)
 
 

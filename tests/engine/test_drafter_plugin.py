@@ -123,7 +123,7 @@ async def test_drafts_equal_the_stock_routes_through_rollbacks_and_batches(tail)
             answers[stream] = kept + ids(rng, rng.choice([0, 1, 1, 3, 12]))
 
 
-async def test_a_right_hunch_saves_passes_and_only_new_tokens_are_read(tail):
+async def test_a_right_ngram_draft_saves_passes_and_only_new_tokens_are_read(tail):
     open_both(tail, 0, ids(random.Random(1), 50))
     (first,) = await agree(tail, [DraftRequest(0, [7], 12)])
     tail.trace()

@@ -111,17 +111,17 @@ async def test_a_tail_is_probed_and_polled_again_after_a_fault_in_the_gateway(
     monkeypatch.setattr(tail_replica, "probe", flaky_probe)
     tail_queue = TailQueue("small", DraftMetrics(None), lambda: None)
     async with aiohttp.ClientSession() as session:
-        watch = tail_replica.TailReplica(
+        replica = tail_replica.TailReplica(
             tail_replica.Tail("small", Endpoint(tail.url)),
             tail_queue,
             session,
-            lambda: problems.append(watch.problem),
+            lambda: problems.append(replica.problem),
         )
-        await until(lambda: watch.engine)
+        await until(lambda: replica.engine)
         tail.paths.clear()
         tail_queue.demand("target", 1)
         await until(lambda: "/v1/loads" in tail.paths)
-        for task in (watch.task, tail_queue.task):
+        for task in (replica.task, tail_queue.task):
             task.cancel()
     assert problems == ["a fault in the gateway (KeyError); its log has the traceback", None]
     assert not load_faults
@@ -133,12 +133,12 @@ async def test_a_watch_ends_when_it_is_cancelled_just_after_a_failure(monkeypatc
         raise DrafterError("it is down")
 
     monkeypatch.setattr(tail_replica, "probe", refused)
-    watch = tail_replica.TailReplica(
+    replica = tail_replica.TailReplica(
         tail_replica.Tail("small", Endpoint("http://tail")), None, None, lambda: None
     )
     for _ in range(turns):
         await asyncio.sleep(0)
-    watch.task.cancel()
+    replica.task.cancel()
     for _ in range(10):
         await asyncio.sleep(0)
-    assert watch.task.cancelled()
+    assert replica.task.cancelled()

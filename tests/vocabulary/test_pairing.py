@@ -26,9 +26,9 @@ from tests.vocabulary.test_conversations import MESSAGES
 from tests.vocabulary.test_translation import guess
 
 
-async def loaded(watch):
-    await asyncio.wait_for(watch.task, 60)
-    return watch.vocabulary
+async def loaded(loader):
+    await asyncio.wait_for(loader.task, 60)
+    return loader.vocabulary
 
 
 @pytest.mark.parametrize(("ours", "path"), [("qwen3", "ids"), ("r1-distill", "mapped")])
@@ -39,18 +39,18 @@ async def test_ids_pass_until_the_vocabularies_show_a_difference(
     engine = Routes(tokenizer, prefix_cache=False)
     engine.drafter = lambda draft_steps: recorder
     theirs = VocabularyLoader(lambda: load_vocabulary(str(folder), engine), lambda: None)
-    watch = SimpleNamespace(
+    replica = SimpleNamespace(
         vocabulary=lambda _: theirs,
-        tail=Tail("tail", Endpoint("http://tail")),
+        config=Tail("tail", Endpoint("http://tail")),
         url="http://tail",
         prefill=SimpleNamespace(rate=None),
-        tail_queue=SimpleNamespace(scheduler=SimpleNamespace(room=lambda _: (1, 4096))),
+        queue=SimpleNamespace(scheduler=SimpleNamespace(room=lambda _: (1, 4096))),
     )
     compressor = Compressor(schema.Compression())
-    early = sharing(watch, engine, compressor, target)
+    early = sharing(replica, engine, compressor, target)
     assert early.path == "ids" and "not compared" in path_reason(early)
     await loaded(theirs)
-    spec = sharing(watch, engine, compressor, target)
+    spec = sharing(replica, engine, compressor, target)
     assert spec.path == path
     assert (spec == early) == (path_reason(spec) is None) == (path == "ids")
     pair = DrafterPair(spec, Planner(Settings()), "target", lambda: None)
@@ -75,10 +75,10 @@ async def test_a_passing_fault_does_not_pass_for_the_lack_of_a_template(
         return await families["qwen3"].render(messages, thinking)
 
     engine, name = Routes(tokenizer, render), str(folder) if source == "files" else None
-    watch = VocabularyLoader(
-        lambda: load_vocabulary(name, engine), lambda: problems.append(watch.problem)
+    replica = VocabularyLoader(
+        lambda: load_vocabulary(name, engine), lambda: problems.append(replica.problem)
     )
-    assert (await loaded(watch)).template == families["qwen3"].template
+    assert (await loaded(loader)).template == families["qwen3"].template
     assert "503" in problems[0] and problems[1:] == [None]
 
 

@@ -66,7 +66,7 @@ async def replay(
             stats, problem = each.replay.stats, shadow.problem(each)
             if shadow.skipped["interrupted"] and not stats.answers:
                 problem = problem or "it failed or refused the draft calls"
-            report(Result(name, each.replica.tail.name, stats, shadow.profile(each), problem))
+            report(Result(name, each.replica.name, stats, shadow.profile(each), problem))
         for reason in shadow.skipped.elements():
             skipped(0, Skip(reason))
         shadow.close()
