@@ -13,6 +13,7 @@ from spectre.gateway.speculation.messages import TailCapacity
 from spectre.gateway.speculation.planner import Planner
 from spectre.gateway.vocabulary.base import Vocabulary
 from spectre.gateway.vocabulary.id_map import difference
+from spectre.gateway.vocabulary.loader import VocabularyLoader
 
 # How long one call may prefill: while the tail has users of its own, and otherwise.
 SHARED_CHUNK_SECONDS, IDLE_CHUNK_SECONDS = 0.1, 0.25
@@ -30,13 +31,37 @@ class PairSpec:
     path: Path = "ids"
 
 
-def sharing(
-    tail: TailReplica, engine: Engine, compressor: Compressor, target: Vocabulary | None
-) -> PairSpec:
-    """Pairs a tail that has the target's fingerprint. Ids pass until a difference shows."""
-    if target and (theirs := tail.vocabulary(engine).vocabulary) and difference(target, theirs):
-        return PairSpec(tail, engine, compressor, target, theirs, "mapped")
-    return PairSpec(tail, engine, compressor, target)
+def pair_spec(
+    tail: TailReplica,
+    compressor: Compressor,
+    fingerprint: str | None,
+    loader: VocabularyLoader | None,
+    replaying: bool = False,
+) -> PairSpec | str:
+    """How a tail drafts for the target with this fingerprint and vocabulary, or why it does not."""
+    engine = tail.engine
+    if tail.config.lend == "off":
+        return "lend is off"
+    if engine is None:
+        return tail.problem or ""
+    ours = loader.vocabulary if loader else None
+    same_ids = engine.facts.fingerprint == fingerprint
+    if ours is None:
+        if loader is None or (same_ids and not replaying):
+            return PairSpec(tail, engine, compressor, None)
+        purpose = "replaying" if replaying else "translating for it"
+        return f"{purpose} needs the target's vocabulary: {loader.problem}"
+    if not (engine.facts.fingerprint or tail.config.tokenizer):
+        return PairSpec(tail, engine, compressor, ours, None, "text")
+    theirs = tail.vocabulary(engine)
+    if same_ids:  # they pass as they are until a difference shows
+        if theirs.vocabulary and difference(ours, theirs.vocabulary):
+            return PairSpec(tail, engine, compressor, ours, theirs.vocabulary, "mapped")
+        return PairSpec(tail, engine, compressor, ours)
+    if theirs.vocabulary is None:
+        return f"translating for it needs its vocabulary: {theirs.problem}"
+    path: Path = "translated" if engine.facts.fingerprint else "text"
+    return PairSpec(tail, engine, compressor, ours, theirs.vocabulary, path)
 
 
 def path_reason(spec: PairSpec) -> str | None:
@@ -49,18 +74,6 @@ def path_reason(spec: PairSpec) -> str | None:
     if theirs.vocabulary is None:
         return f"special tokens are not compared without its vocabulary: {theirs.problem}"
     return difference(spec.target_vocabulary, theirs.vocabulary)
-
-
-def translating(
-    tail: TailReplica, engine: Engine, compressor: Compressor, target: Vocabulary
-) -> PairSpec | str:
-    """Pairs a tail whose ids are not the target's, or returns why it cannot draft yet."""
-    theirs = tail.vocabulary(engine) if engine.facts.fingerprint or tail.config.tokenizer else None
-    if theirs and theirs.vocabulary is None:
-        return f"translating for it needs its vocabulary: {theirs.problem}"
-    vocabulary = theirs.vocabulary if theirs else None
-    path: Path = "translated" if engine.facts.fingerprint else "text"
-    return PairSpec(tail, engine, compressor, target, vocabulary, path)
 
 
 class DrafterPair:

@@ -18,7 +18,7 @@ from spectre.gateway.failures import causes, tasks
 from spectre.gateway.runtime.link import LinkError, connect
 from spectre.gateway.runtime.link_metrics import LinkMeter
 from spectre.gateway.runtime.metrics import MODES, DraftMetrics
-from spectre.gateway.runtime.pair import PairSpec, path_reason, sharing, translating
+from spectre.gateway.runtime.pair import PairSpec, pair_spec, path_reason
 from spectre.gateway.runtime.prompt_store import PromptStore
 from spectre.gateway.runtime.request_hints import TaggedRequests
 from spectre.gateway.runtime.session import LinkSession
@@ -236,19 +236,7 @@ class TargetReplica:
         return self._vocabulary.vocabulary if self._vocabulary else None
 
     def _pair(self, drafter: TailReplica) -> PairSpec | str:
-        """How this tail drafts for the target, or why it does not."""
-        engine = drafter.engine
-        ours = self._vocabulary
-        if drafter.config.lend == "off":
-            return "lend is off"
-        if engine is None:
-            return drafter.problem or ""
-        fingerprint = engine.facts.fingerprint
-        if ours is None or fingerprint == self._fingerprint:
-            return sharing(drafter, engine, self._compressor, self._own_vocabulary())
-        if ours.vocabulary is None:
-            return f"translating for it needs the target's vocabulary: {ours.problem}"
-        return translating(drafter, engine, self._compressor, ours.vocabulary)
+        return pair_spec(drafter, self._compressor, self._fingerprint, self._vocabulary)
 
     def _problem(self) -> str | None:
         if self.target.paused:

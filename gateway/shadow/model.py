@@ -11,7 +11,7 @@ import msgspec
 
 from spectre.gateway.failures import tasks
 from spectre.gateway.runtime.manager import SpeculationManager
-from spectre.gateway.runtime.pair import PairSpec, sharing, translating
+from spectre.gateway.runtime.pair import PairSpec, pair_spec
 from spectre.gateway.runtime.tail_replica import TailReplica
 from spectre.gateway.runtime.target_replica import Target
 from spectre.gateway.shadow.answer import Answer
@@ -247,20 +247,9 @@ class ShadowedModel:
             candidate.forecast.renew(profile, self.times.streams, tokens)
 
     def _spec(self, replica: TailReplica) -> PairSpec | str:
-        """How this tail would draft for the target, or why it would not."""
-        engine = replica.engine
-        ours = self.tokens.loader
-        if replica.config.lend == "off":
-            return "lend is off"
-        if engine is None:
-            return replica.problem or ""
-        if ours.vocabulary is None:
-            return f"replaying needs the target's vocabulary: {ours.problem}"
         compressor = self._manager.compressor(self.target.model)
-        fingerprint = engine.facts.fingerprint
-        if fingerprint == self.tokens.fingerprint:
-            return sharing(replica, engine, compressor, ours.vocabulary)
-        return translating(replica, engine, compressor, ours.vocabulary)
+        tokens = self.tokens
+        return pair_spec(replica, compressor, tokens.fingerprint, tokens.loader, replaying=True)
 
     async def _tokenize(self) -> None:
         while True:

@@ -12,7 +12,7 @@ from spectre.gateway.drafters.compressed import Compressor
 from spectre.gateway.drafters.translated import Translated
 from spectre.gateway.engines.base import Completion, DrafterError
 from spectre.gateway.engines.http import ServerFault
-from spectre.gateway.runtime.pair import DrafterPair, path_reason, sharing
+from spectre.gateway.runtime.pair import DrafterPair, pair_spec, path_reason
 from spectre.gateway.runtime.tail_replica import Tail
 from spectre.gateway.speculation.messages import Settings
 from spectre.gateway.speculation.planner import Planner
@@ -40,6 +40,7 @@ async def test_ids_pass_until_the_vocabularies_show_a_difference(
     engine.drafter = lambda draft_steps: recorder
     theirs = VocabularyLoader(lambda: load_vocabulary(str(folder), engine), lambda: None)
     replica = SimpleNamespace(
+        engine=engine,
         vocabulary=lambda _: theirs,
         config=Tail("tail", Endpoint("http://tail")),
         url="http://tail",
@@ -47,10 +48,14 @@ async def test_ids_pass_until_the_vocabularies_show_a_difference(
         queue=SimpleNamespace(scheduler=SimpleNamespace(room=lambda _: (1, 4096))),
     )
     compressor = Compressor(schema.Compression())
-    early = sharing(replica, engine, compressor, target)
+    early = pair_spec(
+        replica, compressor, engine.facts.fingerprint, SimpleNamespace(vocabulary=target)
+    )
     assert early.path == "ids" and "not compared" in path_reason(early)
     await loaded(theirs)
-    spec = sharing(replica, engine, compressor, target)
+    spec = pair_spec(
+        replica, compressor, engine.facts.fingerprint, SimpleNamespace(vocabulary=target)
+    )
     assert spec.path == path
     assert (spec == early) == (path_reason(spec) is None) == (path == "ids")
     pair = DrafterPair(spec, Planner(Settings()), "target", lambda: None)
