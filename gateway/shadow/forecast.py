@@ -6,13 +6,11 @@ It runs as a child process: in a thread it would hold the GIL, and so delay the 
 import asyncio
 import contextlib
 import logging
-import os
-import sys
 import time
-
-import msgspec
+from functools import partial
 
 from spectre.gateway.failures import tasks
+from spectre.gateway.failures.child import ChildProcess
 from spectre.gateway.speculation.profile import Profile
 
 logger = logging.getLogger(__name__)
@@ -26,20 +24,10 @@ RETRY_SECONDS = (5.0, 60.0)  # after the first and the second failed simulation
 
 async def predict(profile: Profile, streams: int) -> float | None:
     """None, with a warning, if the simulation fails."""
-    pipe, nowhere = asyncio.subprocess.PIPE, asyncio.subprocess.DEVNULL
     try:
-        child = await asyncio.create_subprocess_exec(
-            sys.executable, "-P", "-m", __name__, stdin=pipe, stdout=pipe, stderr=nowhere
-        )
-        try:
-            async with asyncio.timeout(RUN_SECONDS):
-                output, _ = await child.communicate(msgspec.json.encode((profile, streams)))
-        finally:
-            with contextlib.suppress(ProcessLookupError):
-                child.kill()
-            await child.wait()
-        return round(float(output), 2)
-    except (OSError, ValueError):
+        async with contextlib.aclosing(ChildProcess(RUN_SECONDS)) as child:
+            return round(await child.run(partial(_simulate, profile, streams)), 2)
+    except (OSError, EOFError):
         logger.warning("the simulation of %s with %s failed", profile.target, profile.tail)
         return None
 
@@ -75,12 +63,7 @@ class Forecast:
         self.task = tasks.spawn(run(min(streams, MAX_STREAMS)), "shadow forecast")
 
 
-def main() -> None:
+def _simulate(profile: Profile, streams: int) -> float:
     from spectre.gateway.simulation.predict import speed_up
 
-    os.nice(5)
-    print(speed_up(*msgspec.json.decode(sys.stdin.buffer.read(), type=tuple[Profile, int])))
-
-
-if __name__ == "__main__":
-    main()
+    return float(speed_up(profile, streams))

@@ -117,7 +117,7 @@ class ShadowedModel:
             self._stop(candidate)
         self._manager.stop(self._task)
         self._manager.stop(self.tokens.loader.task)
-        self._manager.await_at_close(tasks.spawn(self._parser.close(), "shadow helper"))
+        self._manager.await_at_close(tasks.spawn(self._parser.aclose(), "shadow helper"))
 
     @property
     def pending(self) -> bool:

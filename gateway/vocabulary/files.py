@@ -6,7 +6,6 @@ than the pieces take, which are all that most gateways need.
 
 import contextlib
 import json
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -124,19 +123,12 @@ def _settings(folder: Path) -> dict[str, Any]:
     return settings
 
 
-def main() -> None:
-    """Answers with what it found, or with the reason why not."""
-    reply: Found | str
+def read_or_explain(wanted: Wanted) -> Found | str:
+    """Returns what it found, or the reason why not."""
     try:
-        with contextlib.redirect_stdout(sys.stderr):
-            reply = read(msgspec.msgpack.decode(sys.stdin.buffer.read(), type=Wanted))
+        return read(wanted)
     except VocabularyError as error:
-        reply = str(error)
+        return str(error)
     except Exception as error:  # `tokenizers` raises nothing narrower
         cause = str(error).strip().partition("\n")[0][:200]
-        reply = f"it cannot be read ({type(error).__name__}: {cause})"
-    sys.stdout.buffer.write(msgspec.msgpack.encode(reply))
-
-
-if __name__ == "__main__":
-    main()
+        return f"it cannot be read ({type(error).__name__}: {cause})"

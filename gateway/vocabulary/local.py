@@ -4,16 +4,14 @@ import asyncio
 import contextlib
 import json
 import re
-import sys
 import threading
 from collections.abc import Sequence
 from datetime import datetime
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, NoReturn
 
-import msgspec
-
 from spectre.gateway.failures.causes import describe
+from spectre.gateway.failures.child import ChildProcess
 from spectre.gateway.vocabulary import files
 from spectre.gateway.vocabulary.base import Message, VocabularyError
 from spectre.gateway.vocabulary.encoders import Encoder, open_encoder
@@ -96,24 +94,14 @@ def _with_objects(message: Message) -> Message:
 
 
 async def read_files(wanted: files.Wanted) -> Local:
-    pipe, nowhere = asyncio.subprocess.PIPE, asyncio.subprocess.DEVNULL
     try:
-        child = await asyncio.create_subprocess_exec(
-            sys.executable, "-P", "-m", files.__name__, stdin=pipe, stdout=pipe, stderr=nowhere
-        )
-        try:
-            async with asyncio.timeout(READ_SECONDS):
-                output, _ = await child.communicate(msgspec.msgpack.encode(wanted))
-        finally:
-            with contextlib.suppress(ProcessLookupError):
-                child.kill()
-            await child.wait()
-        reply: files.Found | str = msgspec.msgpack.decode(output, type=files.Found | str)
+        async with contextlib.aclosing(ChildProcess(READ_SECONDS, niceness=0)) as child:
+            reply = await child.run(partial(files.read_or_explain, wanted))
     except TimeoutError:
         reply = f"it was not read within {READ_SECONDS} s"
     except OSError as error:
         reply = f"the process that reads it cannot be started: {describe(error)}"
-    except msgspec.DecodeError:
+    except EOFError:
         reply = "the process that reads it ended without an answer"
     if isinstance(reply, str):
         raise VocabularyError(f"tokenizer {wanted.source}: {reply}")

@@ -66,7 +66,7 @@ async def written(servers):
             return target.text(sample.output)
 
         yield write
-        await helper.close()
+        await helper.aclose()
 
 
 @pytest.mark.parametrize("stream", [True, False])
