@@ -22,8 +22,8 @@ from spectre.gateway.engines import openai
 from spectre.gateway.engines.http import Api
 from spectre.gateway.engines.probe import probe
 from spectre.gateway.speculation.drafts import DraftRequest
+from spectre.gateway.speculation.lookup import common_length
 from spectre.gateway.tools.bench.prompts import load as load_prompts
-from spectre.gateway.vocabulary.base import common_prefix_length
 from spectre.gateway.vocabulary.load import load_vocabulary
 
 WAYS = {
@@ -64,7 +64,7 @@ async def replay(drafter, answers, length):
         requests = [DraftRequest(s, answers[s][1][:at], length) for s, at in places.items()]
         for request, guess in zip(requests, await drafter.draft(requests), strict=True):
             rest = answers[request.sequence][1][len(request.continuation) : -1]
-            right = common_prefix_length(guess.tokens, rest)
+            right = common_length(guess.tokens, rest)
             places[request.sequence] += right + 1
             totals.update(steps=1, accepted=right, empty=not guess.tokens)
             totals.update(read=guess.usage.prompt, cached=guess.usage.cached)

@@ -126,18 +126,15 @@ def _one_of(text: str, what: str, words: tuple[Word, ...]) -> Word:
 def mode(text: str) -> Mode:
     if text.lower() in _SWITCH:
         raise ValueError(f"unknown mode {text!r}; `speculate: 0` stops drafts")
-    modes: tuple[Mode, ...] = get_args(Mode)
-    return _one_of(text, "mode", modes)
+    return _one_of(text, "mode", get_args(Mode))
 
 
 def engine(text: str) -> EngineKind:
-    kinds: tuple[EngineKind, ...] = get_args(EngineKind)
-    return _one_of(text, "engine", kinds)
+    return _one_of(text, "engine", get_args(EngineKind))
 
 
 def method(text: str) -> Method:
-    methods: tuple[Method, ...] = get_args(Method)
-    return _one_of(text, "method", methods)
+    return _one_of(text, "method", get_args(Method))
 
 
 def _on_or_off(text: str) -> str:
@@ -145,13 +142,11 @@ def _on_or_off(text: str) -> str:
 
 
 def lend(text: str) -> Lend:
-    states: tuple[Lend, ...] = get_args(Lend)
-    return _one_of(_on_or_off(text), "state", states)
+    return _one_of(_on_or_off(text), "state", get_args(Lend))
 
 
 def lookup(text: str) -> LookUp:
-    scopes: tuple[LookUp, ...] = get_args(LookUp)
-    return _one_of(_on_or_off(text), "setting", scopes)
+    return _one_of(_on_or_off(text), "setting", get_args(LookUp))
 
 
 def _fraction(text: str) -> float:

@@ -15,8 +15,6 @@ from spectre.gateway.speculation.drafts import DraftRequest, DraftResult
 from spectre.gateway.speculation.lookup import SharedTokens
 from spectre.gateway.vocabulary.base import Vocabulary
 
-__all__ = ["Compressed", "Compressor"]
-
 DECAY = 0.9  # of the mean context, for each request
 SAMPLED = 8  # of a call's requests count toward it
 # Tokens that all sequences together are shown of their prompts. A drafter keeps copies of them, and

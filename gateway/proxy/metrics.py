@@ -99,16 +99,12 @@ class Metrics:
 
         # labels() takes a lock and several microseconds.
         @cache
-        def requests_of(model: str, route: str, status: int) -> Counter:
-            return requests.labels(model, route, status)
-
-        @cache
         def latencies_of(model: str, arm: str) -> Latencies:
             self.arms[model, arm] = Latencies(*(family.labels(model, arm) for family in latencies))
             return self.arms[model, arm]
 
         self.arms: dict[tuple[str, str], Latencies] = {}  # those that have had a request
-        self.requests = requests_of
+        self.requests = cache(requests.labels)
         self.latencies = latencies_of
 
     def render(self) -> bytes:

@@ -1,6 +1,7 @@
 """One engine at one address: its connections, its load and its health."""
 
 import asyncio
+import contextlib
 import logging
 from collections.abc import Callable
 
@@ -120,12 +121,10 @@ class Replica:
                     raise
             self.pool.trim()
             pause = RECHECK_SECONDS * 2 ** min(failures - 1, 8) if failures else CHECK_SECONDS
-            try:
+            with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(min(pause, CHECK_SECONDS)):
                     await self._ejected.wait()
                 await asyncio.sleep(RECHECK_SECONDS)
-            except TimeoutError:
-                pass
 
     async def _check(self, session: aiohttp.ClientSession, failures: int) -> int:
         """Takes and returns the count of failed checks in a row."""

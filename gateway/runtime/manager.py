@@ -9,7 +9,7 @@ from functools import partial
 import aiohttp
 from prometheus_client import CollectorRegistry
 
-from spectre.gateway.drafters.compressed import Compressor
+from spectre.gateway.drafters.compressor import Compressor
 from spectre.gateway.engines.http import impatient_socket
 from spectre.gateway.failures.tasks import spawn
 from spectre.gateway.proxy.hooks import Attempt, RequestHints

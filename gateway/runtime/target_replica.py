@@ -12,7 +12,7 @@ import msgspec
 
 from spectre.gateway.config.endpoint import Endpoint
 from spectre.gateway.config.schema import Compression, EngineKind
-from spectre.gateway.drafters.compressed import Compressor
+from spectre.gateway.drafters.compressor import Compressor
 from spectre.gateway.engines.probe import probe
 from spectre.gateway.failures import causes, tasks
 from spectre.gateway.runtime.link import LinkError, connect

@@ -6,6 +6,7 @@ import logging
 import socket
 import ssl
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import cast
 
 import aiohttp
@@ -54,7 +55,8 @@ class Gateway:
         self.routes = GatewayRoutes(self.applied, self.proxy, self.manager, self.shadows, peers)
         self._tls: ssl.SSLContext | None = None
         self._main = web.Server(self._handle, handler_cancellation=True)
-        self._status = web.Server(self._handle_status, handler_cancellation=True)
+        handle_status = partial(self._respond, handler=self.routes.private)
+        self._status = web.Server(handle_status, handler_cancellation=True)
         self._acceptors: list[Acceptor] = []  # the main one first
 
     async def start(self, listeners: Listeners) -> None:
@@ -153,9 +155,6 @@ class Gateway:
     def _handle(self, request: web.BaseRequest) -> Awaitable[web.StreamResponse]:
         own = request.raw_path.startswith(ROUTE_PREFIX)
         return self._respond(request, self.routes.public if own else self.proxy.handle)
-
-    async def _handle_status(self, request: web.BaseRequest) -> web.StreamResponse:
-        return await self._respond(request, self.routes.private)
 
     async def _respond(self, request: web.BaseRequest, handler: Handler) -> web.StreamResponse:
         try:

@@ -11,6 +11,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
+import uvloop
+
 from spectre.gateway.config import values
 from spectre.gateway.config.reload import ConfigSource
 from spectre.gateway.config.schema import Address, Config, ConfigError, Model
@@ -118,5 +120,5 @@ def main(argv: list[str]) -> int:
     else:
         from spectre.gateway.server import worker
 
-        worker.run(config, source, sockets[0])
+        uvloop.run(worker.serve(config, source, sockets[0]))
     return 0

@@ -8,6 +8,8 @@ import tempfile
 import time
 from pathlib import Path
 
+import uvloop
+
 from spectre.gateway.config.reload import POLL_SECONDS, ConfigSource
 from spectre.gateway.config.schema import Config
 from spectre.gateway.server.listeners import Listeners
@@ -87,7 +89,7 @@ class _Supervisor:
             for listeners in self._listeners:
                 listeners.close()
             peers = Peers(self._folder, index, len(self._started))
-            worker.run(self._config, self._source, own, peers, supervisor)
+            uvloop.run(worker.serve(self._config, self._source, own, peers, supervisor))
             os._exit(0)
         except BaseException:
             logger.exception("the worker failed")

@@ -8,8 +8,6 @@ import os
 import signal
 from typing import Any
 
-import uvloop
-
 from spectre.gateway.config import reload
 from spectre.gateway.config.reload import ConfigSource
 from spectre.gateway.config.schema import Config
@@ -26,22 +24,12 @@ logger = logging.getLogger("spectre.gateway")
 YOUNG_OBJECTS = 10_000
 
 
-def run(
+async def serve(
     config: Config,
     source: ConfigSource | None,
     listeners: Listeners,
     peers: Peers | None = None,
     supervisor: int | None = None,
-) -> None:
-    uvloop.run(_serve(config, source, listeners, peers, supervisor))
-
-
-async def _serve(
-    config: Config,
-    source: ConfigSource | None,
-    listeners: Listeners,
-    peers: Peers | None,
-    supervisor: int | None,
 ) -> None:
     events = {number: asyncio.Event() for number in SIGNALS}
     for number, event in events.items():

@@ -15,9 +15,9 @@ from spectre.gateway.runtime.pair import DrafterPair, PairSpec
 from spectre.gateway.shadow.measures import ReplayStats, TargetTimes
 from spectre.gateway.shadow.tokens import Sample
 from spectre.gateway.speculation.drafts import DraftRequest, DraftResult
+from spectre.gateway.speculation.lookup import common_length
 from spectre.gateway.speculation.messages import Call, CallFailed, Drafted, Event, Settings
 from spectre.gateway.speculation.planner import Planner
-from spectre.gateway.vocabulary.base import common_prefix_length
 
 LENGTHS = (3, 2, 5)  # in turn, which tells a call's overhead from a token's time
 MAX_BATCH = 8
@@ -43,7 +43,7 @@ class ReplayedAnswer:
     def verify(self, draft: Sequence[int]) -> None:
         """An empty draft is a wrong one, as in real drafting."""
         truth = self.sample.output[self.position : self.position + max(1, len(draft))]
-        accepted = common_prefix_length(draft, truth)
+        accepted = common_length(draft, truth)
         self.position += min(accepted + 1, len(truth))
         self.accepted += accepted
 

@@ -15,7 +15,7 @@ from spectre.gateway.shadow.answer import ToolCall
 from spectre.gateway.shadow.limits import Skip
 from spectre.gateway.shadow.messages import Json, function, tool_call, tool_result
 from spectre.gateway.shadow.template import Template
-from spectre.gateway.vocabulary.base import common_prefix_length
+from spectre.gateway.speculation.lookup import common_length
 from spectre.gateway.vocabulary.reasoning import TAG
 
 _SAID, _NEXT = "Probe1probe", "Probe2probe"
@@ -86,7 +86,7 @@ class ToolMarkup:
 
 def _shared_length(one: str, other: str) -> int:
     """Of their common start, short of a marker that only begins alike."""
-    length = common_prefix_length(one, other)
+    length = common_length(one, other)
     return next((t.start() for t in _TAG.finditer(one) if t.start() < length < t.end()), length)
 
 

@@ -4,8 +4,6 @@ import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import takewhile
-from operator import eq
 from typing import Any, Protocol
 
 from spectre.gateway.engines.base import DrafterError
@@ -91,8 +89,3 @@ class Vocabulary:
             if tuple(ids[: len(self.anchor)]) == self.anchor:
                 return ids[len(self.anchor) :]
         return await self.tokenize(text)
-
-
-def common_prefix_length(one: Iterable[object], other: Iterable[object]) -> int:
-    """Counts the leading items that the two have in common."""
-    return sum(takewhile(bool, map(eq, one, other)))

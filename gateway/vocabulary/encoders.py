@@ -5,7 +5,6 @@ import json
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Protocol
 
 from spectre.gateway.vocabulary.base import VocabularyError
 
@@ -25,25 +24,6 @@ PATTERNS = (
 )
 
 
-class Encoder(Protocol):
-    def encode(self, text: str) -> list[int]:
-        """Adds no special tokens, and reads those that are written out. Releases the GIL."""
-
-    def pieces(self) -> dict[int, bytes]: ...
-
-    def special(self) -> set[int]: ...
-
-    def added(self) -> set[int]:
-        """The special tokens, and others that are matched before a text is split into words."""
-
-    def start(self) -> list[int]: ...
-
-
-def open_encoder(source: str, pattern: str, added: Mapping[str, int]) -> Encoder:
-    """`pattern` and `added` are what a rank file lacks."""
-    return Tokenizers(source) if source.endswith(".json") else Tiktoken(source, pattern, added)
-
-
 class Tokenizers:
     def __init__(self, path: str) -> None:
         from tokenizers import Tokenizer
@@ -53,6 +33,7 @@ class Tokenizers:
         self._tokenizer.no_padding()
 
     def encode(self, text: str) -> list[int]:
+        """Adds no special tokens, and reads those that are written out. Releases the GIL."""
         return list(self._tokenizer.encode_batch([text], add_special_tokens=False)[0].ids)
 
     def pieces(self) -> dict[int, bytes]:
@@ -68,6 +49,7 @@ class Tokenizers:
         return {i for i, t in self._tokenizer.get_added_tokens_decoder().items() if t.special}
 
     def added(self) -> set[int]:
+        """The special tokens, and others that are matched before a text is split into words."""
         return set(self._tokenizer.get_added_tokens_decoder())
 
     def start(self) -> list[int]:
@@ -109,6 +91,14 @@ class Tiktoken:
 
     def start(self) -> list[int]:
         return []
+
+
+Encoder = Tokenizers | Tiktoken
+
+
+def open_encoder(source: str, pattern: str, added: Mapping[str, int]) -> Encoder:
+    """`pattern` and `added` are what a rank file lacks."""
+    return Tokenizers(source) if source.endswith(".json") else Tiktoken(source, pattern, added)
 
 
 # Byte-level BPE writes a printable byte as itself, and the others as characters from U+0100 on.

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from itertools import accumulate
 from operator import itemgetter
 
-from spectre.gateway.vocabulary.base import Vocabulary, common_prefix_length
+from spectre.gateway.speculation.lookup import common_length
+from spectre.gateway.vocabulary.base import Vocabulary
 from spectre.gateway.vocabulary.bridge import Bridge
 from spectre.gateway.vocabulary.healing import MergeRules, encode_open, hold_back
 
@@ -63,7 +64,7 @@ class IncrementalText:
             old, new = self._ids[start:end], list(continuation[start:end])
             if old == new:
                 return end
-            same = common_prefix_length(old, new)
+            same = common_length(old, new)
             end = start + same
             if same >= CONTEXT:
                 return end

@@ -78,7 +78,7 @@ class Template:
             for found in self._header.finditer(prompt, at, limit + LONGEST_HEADER):
                 if found.start() >= limit:
                     break
-                following = self._roles[(found.lastindex or 1) - 1]
+                following = self.headers[self._ordered[(found.lastindex or 1) - 1]]
                 if (role, following) == ("system", "assistant"):
                     role = "user"
                 turns += self._message(role, prompt, start, found.start())
@@ -135,10 +135,6 @@ class Template:
     @cached_property
     def _ordered(self) -> list[bytes]:
         return sorted(self.headers, key=len, reverse=True)
-
-    @cached_property
-    def _roles(self) -> list[Role]:
-        return [self.headers[header] for header in self._ordered]
 
     @cached_property
     def _header(self) -> re.Pattern[bytes]:

@@ -8,7 +8,7 @@ import pytest
 from spectre.gateway.config import schema
 from spectre.gateway.config.endpoint import Endpoint
 from spectre.gateway.drafters.by_text import ByText
-from spectre.gateway.drafters.compressed import Compressor
+from spectre.gateway.drafters.compressor import Compressor
 from spectre.gateway.drafters.translated import Translated
 from spectre.gateway.engines.base import Completion, DrafterError
 from spectre.gateway.engines.http import ServerFault

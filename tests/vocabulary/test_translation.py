@@ -10,7 +10,7 @@ from spectre.gateway.drafters.by_text import ByText
 from spectre.gateway.drafters.translated import Translated
 from spectre.gateway.engines.base import DrafterError
 from spectre.gateway.speculation.drafts import DraftRequest, DraftResult, Usage
-from spectre.gateway.vocabulary.base import common_prefix_length
+from spectre.gateway.speculation.lookup import common_length
 from tests.vocabulary.doubles import Completions, Recorder, Script, encode, text
 
 PAIRS = [
@@ -30,7 +30,7 @@ async def share_right(drafter, ids):
     for at in range(3, len(ids)):
         given = await guess(drafter, ids[3:at])
         assert len(given.tokens) <= 4 and len(given.confidences) in (0, len(given.tokens))
-        right += common_prefix_length(given.tokens, ids[at:]) > 0
+        right += common_length(given.tokens, ids[at:]) > 0
     return right / (len(ids) - 3)
 
 
@@ -45,7 +45,7 @@ async def test_the_tail_sees_the_text_through_any_rollback(ours, theirs, vocabul
         kept = len(continuation) - min(len(continuation), rng.choice([0, 0, 1, 2, 9]))
         wrong = await target.encode(text(rng, 1)[2:])
         true = source[50 : 50 + kept + rng.randrange(12)]
-        stayed = common_prefix_length(continuation, true)
+        stayed = common_length(continuation, true)
         rolled_back = sum(map(len, target.spell(continuation[stayed:])))
         continuation = true
         if b"".join(target.spell(true[-1:])).isascii():
@@ -54,7 +54,7 @@ async def test_the_tail_sees_the_text_through_any_rollback(ours, theirs, vocabul
         ids, whole = recorder.shown[-1], b"".join(target.spell(prompt + continuation))
         shown = b"".join(await tail.look_up(ids))
         assert whole.startswith(shown) and len(whole) - len(shown) <= 4
-        lost = await tail.look_up(cached[common_prefix_length(cached, ids) :])
+        lost = await tail.look_up(cached[common_length(cached, ids) :])
         assert sum(map(len, lost)) <= rolled_back + 32  # the rest stays in the tail's cache
         cached = ids
 
@@ -74,7 +74,7 @@ async def test_what_a_tail_drafts_comes_back_as_that_text(ours, theirs, vocabula
         recorder.reply = lambda *_, tokens=tokens: DraftResult(tokens)
         given = (await guess(drafter, ids[3:at], 48)).tokens
         assert sample.startswith(b"".join(target.spell([*ids[:at], *given])))
-        drafted += common_prefix_length(given, ids[at:]) > 0
+        drafted += common_length(given, ids[at:]) > 0
     assert drafted == len(ids) - 3
 
 

@@ -15,7 +15,8 @@ from spectre.gateway import drafters
 from spectre.gateway.config import schema
 from spectre.gateway.drafters.by_text import ByText
 from spectre.gateway.drafters.chunked_prefill import ChunkedPrefill, PrefillStats
-from spectre.gateway.drafters.compressed import Compressed, Compressor
+from spectre.gateway.drafters.compressed import Compressed
+from spectre.gateway.drafters.compressor import Compressor
 from spectre.gateway.drafters.mapped import Mapped
 from spectre.gateway.drafters.prompt_budget import Throughputs
 from spectre.gateway.drafters.translated import Translated
