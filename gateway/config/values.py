@@ -126,15 +126,18 @@ def _one_of(text: str, what: str, words: tuple[Word, ...]) -> Word:
 def mode(text: str) -> Mode:
     if text.lower() in _SWITCH:
         raise ValueError(f"unknown mode {text!r}; `speculate: 0` stops drafts")
-    return _one_of(text, "mode", get_args(Mode))
+    modes: tuple[Mode, ...] = get_args(Mode)
+    return _one_of(text, "mode", modes)
 
 
 def engine(text: str) -> EngineKind:
-    return _one_of(text, "engine", get_args(EngineKind))
+    kinds: tuple[EngineKind, ...] = get_args(EngineKind)
+    return _one_of(text, "engine", kinds)
 
 
 def method(text: str) -> Method:
-    return _one_of(text, "method", get_args(Method))
+    methods: tuple[Method, ...] = get_args(Method)
+    return _one_of(text, "method", methods)
 
 
 def _on_or_off(text: str) -> str:
@@ -142,11 +145,13 @@ def _on_or_off(text: str) -> str:
 
 
 def lend(text: str) -> Lend:
-    return _one_of(_on_or_off(text), "state", get_args(Lend))
+    states: tuple[Lend, ...] = get_args(Lend)
+    return _one_of(_on_or_off(text), "state", states)
 
 
 def lookup(text: str) -> LookUp:
-    return _one_of(_on_or_off(text), "setting", get_args(LookUp))
+    scopes: tuple[LookUp, ...] = get_args(LookUp)
+    return _one_of(_on_or_off(text), "setting", scopes)
 
 
 def _fraction(text: str) -> float:

@@ -6,7 +6,7 @@ import socket
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import Annotated, TypeVar, cast
+from typing import Annotated, Any, TypeVar, cast
 
 import aiohttp
 import msgspec
@@ -113,7 +113,7 @@ class Api:
         timeout: aiohttp.ClientTimeout = PROBE_TIMEOUT,
     ) -> T:
         """As `fetch`, for a reply of which only one field is read."""
-        reply = await self.fetch(path, body, _object_with((name, shape)), timeout)
+        reply = await self.fetch(path, body, _object_with(name, cast(Any, shape)), timeout)
         return cast(T, getattr(reply, name))
 
     async def read(
@@ -170,8 +170,8 @@ def positive(value: object) -> int | None:
 
 
 @cache
-def _object_with(field: tuple[str, type]) -> type[msgspec.Struct]:
-    return msgspec.defstruct("Reply", [field])
+def _object_with(name: str, shape: type) -> type[msgspec.Struct]:
+    return msgspec.defstruct("Reply", [(name, shape)])
 
 
 def _json(body: object) -> list[bytes]:

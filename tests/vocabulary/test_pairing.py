@@ -80,8 +80,8 @@ async def test_a_passing_fault_does_not_pass_for_the_lack_of_a_template(
         return await families["qwen3"].render(messages, thinking)
 
     engine, name = Routes(tokenizer, render), str(folder) if source == "files" else None
-    replica = VocabularyLoader(
-        lambda: load_vocabulary(name, engine), lambda: problems.append(replica.problem)
+    loader = VocabularyLoader(
+        lambda: load_vocabulary(name, engine), lambda: problems.append(loader.problem)
     )
     assert (await loaded(loader)).template == families["qwen3"].template
     assert "503" in problems[0] and problems[1:] == [None]
