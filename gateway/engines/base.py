@@ -76,7 +76,10 @@ class Completion:
 
 
 class Engine(Protocol):
-    """One probed server. Every method raises DrafterError, and nothing else, when it fails."""
+    """One probed server. Every method raises DrafterError, and nothing else, when it fails.
+
+    The defaults are those of a server that takes only text, and has no other route.
+    """
 
     facts: EngineFacts
 
@@ -85,6 +88,7 @@ class Engine(Protocol):
 
         Only an engine with the drafter plugin uses `draft_steps`.
         """
+        raise DrafterError("it takes only text")
 
     async def complete(self, text: str, count: int, cache_salt: str | None) -> Completion:
         """A greedy continuation of at most `count` tokens, marked as a draft call."""
@@ -94,15 +98,19 @@ class Engine(Protocol):
 
     async def load(self) -> Load | None:
         """Returns its running and waiting requests, or None where it does not report them."""
+        return None
 
     async def tokenize(self, text: str) -> list[int]:
         """Adds no special tokens, and reads those that are written out."""
+        raise DrafterError("it has no route that tokenizes: give this model a `tokenizer`")
 
     async def detokenize(self, runs: Sequence[Sequence[int]]) -> list[str]:
         """The text of each run, with special tokens written out."""
+        raise DrafterError("it has no route that detokenizes: give this model a `tokenizer`")
 
     async def render(self, messages: Messages, thinking: bool | None = None) -> str | None:
         """Its chat template's prompt for the next answer. None if it has none or will not say.
 
         `thinking` turns the template's reasoning on or off; None leaves its default.
         """
+        return None

@@ -1,52 +1,23 @@
 """Base classes for the engines' HTTP clients."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Sequence
-
 from spectre.engine_patches import protocol
 from spectre.gateway.engines import common
-from spectre.gateway.engines.base import (
-    Drafter,
-    DrafterError,
-    DraftSteps,
-    EngineFacts,
-    Load,
-    Messages,
-)
+from spectre.gateway.engines.base import Engine, EngineFacts, Messages
 from spectre.gateway.engines.http import REFUSALS, Api, Count
 
 
-class HttpEngine:
+class HttpEngine(Engine):
     def __init__(self, api: Api, facts: EngineFacts, name: str = "") -> None:
         self.facts = facts
         self._api = api
         self._name = name  # the config's name for the model, on a server that may have several
 
 
-class TextEngine(HttpEngine):
-    """A server that takes only text, and has no route for its tokens or its load."""
-
-    def drafter(self, draft_steps: DraftSteps | None = None) -> Drafter:
-        raise DrafterError("it takes only text")
-
-    async def load(self) -> Load | None:
-        return None
-
-    async def tokenize(self, text: str) -> list[int]:
-        raise DrafterError("it has no route that tokenizes: give this model a `tokenizer`")
-
-    async def detokenize(self, runs: Sequence[Sequence[int]]) -> list[str]:
-        raise DrafterError("it has no route that detokenizes: give this model a `tokenizer`")
-
-
-class TokenizingEngine(HttpEngine, ABC):
+class TokenizingEngine(HttpEngine):
     """A server with the /tokenize route of SGLang and vLLM."""
 
     async def tokenize(self, text: str) -> list[int]:
         return await _tokenize(self._api, text)
-
-    @abstractmethod
-    async def detokenize(self, runs: Sequence[Sequence[int]]) -> list[str]: ...
 
     async def render(self, messages: Messages, thinking: bool | None = None) -> str | None:
         body = common.chat_body(messages, thinking)

@@ -11,7 +11,7 @@ import msgspec
 
 from spectre.gateway.engines import common
 from spectre.gateway.engines.base import Completion, DrafterError, EngineFacts, Messages
-from spectre.gateway.engines.client import TextEngine
+from spectre.gateway.engines.client import HttpEngine
 from spectre.gateway.engines.http import DRAFT_TIMEOUT, REFUSALS, Api, positive
 from spectre.gateway.engines.openai import DEFAULT_WINDOW
 
@@ -61,7 +61,7 @@ class _Rendered(msgspec.Struct):
     debug: _Debug = msgspec.field(default=_Debug(), name="_debug_info")
 
 
-class OllamaEngine(TextEngine):
+class OllamaEngine(HttpEngine):
     async def complete(self, text: str, count: int, cache_salt: str | None) -> Completion:
         body = self._body(count) | {"prompt": text, "raw": True, "logprobs": True}
         body["truncate"] = False  # a context that it cut anew in each call would never be cached

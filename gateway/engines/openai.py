@@ -7,8 +7,8 @@ from typing import Annotated, Any
 import msgspec
 
 from spectre.gateway.engines import common
-from spectre.gateway.engines.base import Completion, DrafterError, EngineFacts, Messages
-from spectre.gateway.engines.client import TextEngine
+from spectre.gateway.engines.base import Completion, DrafterError, EngineFacts
+from spectre.gateway.engines.client import HttpEngine
 from spectre.gateway.engines.http import DRAFT_TIMEOUT, REFUSALS, Api, positive
 from spectre.gateway.speculation.drafts import Usage
 
@@ -61,7 +61,7 @@ class Reply(msgspec.Struct):
         return common.completion(choice.text, count, pieces, self.logprobs(), self.counts())
 
 
-class OpenAiEngine(TextEngine):
+class OpenAiEngine(HttpEngine):
     _extras: tuple[str, ...] | None = None  # the groups that it takes, once that is known
 
     async def complete(self, text: str, count: int, cache_salt: str | None) -> Completion:
@@ -89,9 +89,6 @@ class OpenAiEngine(TextEngine):
 
     async def unchanged(self) -> bool:
         return await _facts(self._api, self._name) == self.facts
-
-    async def render(self, messages: Messages, thinking: bool | None = None) -> str | None:
-        return None
 
 
 async def probe(api: Api, name: str) -> OpenAiEngine:

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 from itertools import product
 
 from spectre.gateway.engines.base import DraftRejected, Engine
-from spectre.gateway.vocabulary.base import ANCHOR, LOST, VocabularyError
+from spectre.gateway.vocabulary.base import ANCHOR, LOST
 from spectre.gateway.vocabulary.template import BOS
 
 BATCH = 1024  # runs in a call: an engine decodes them on the loop that streams its answers
@@ -109,9 +109,6 @@ async def _decode(engine: Engine, runs: Sequence[Sequence[int]]) -> list[str]:
     if not runs:
         return []
     with contextlib.suppress(DraftRejected):
-        texts = await engine.detokenize(runs)
-        if len(texts) != len(runs):
-            raise VocabularyError(f"the engine gave {len(texts)} texts for {len(runs)} runs of ids")
-        return texts
+        return await engine.detokenize(runs)
     half = len(runs) // 2
     return await _decode(engine, runs[:half]) + await _decode(engine, runs[half:]) if half else [""]
