@@ -1,8 +1,7 @@
 """Drafters for stock engines, which are sent a sequence's whole context with every call."""
 
 import asyncio
-from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 
 from spectre.gateway.engines.base import NO_DRAFT
 from spectre.gateway.engines.json_context import JsonContext
@@ -12,11 +11,14 @@ from spectre.gateway.speculation.drafts import DraftRequest, DraftResult
 TOKENS_A_TURN = 1 << 17  # of contexts, that are sent before other tasks get a turn
 
 Batch = list[tuple[DraftRequest, JsonContext]]
+DraftBatch = Callable[[Batch], Awaitable[list[DraftResult]]]
+DraftOne = Callable[[DraftRequest, JsonContext], Awaitable[DraftResult]]
 
 
-class IdDrafter(ABC):
-    def __init__(self, vocab_size: int) -> None:
+class IdDrafter:
+    def __init__(self, vocab_size: int, generate: DraftBatch) -> None:
         self._vocab_size = vocab_size
+        self._generate = generate
         self._contexts: dict[int, JsonContext] = {}
 
     def open(self, sequence: int, prompt: Sequence[int], cache_salt: str | None) -> None:
@@ -32,14 +34,15 @@ class IdDrafter(ABC):
         by_sequence = {r.sequence: result for r, result in zip(sent, results, strict=True)}
         return [by_sequence.get(request.sequence, NO_DRAFT) for request in requests]
 
-    @abstractmethod
-    async def _generate(self, batch: Batch) -> list[DraftResult]: ...
-
 
 class UnbatchedDrafter(IdDrafter):
     """Makes one HTTP request for each sequence."""
 
-    async def _generate(self, batch: Batch) -> list[DraftResult]:
+    def __init__(self, vocab_size: int, generate_one: DraftOne) -> None:
+        super().__init__(vocab_size, self._generate_each)
+        self._generate_one = generate_one
+
+    async def _generate_each(self, batch: Batch) -> list[DraftResult]:
         calls = []
         tokens = 0
         for request, context in batch:
@@ -55,6 +58,3 @@ class UnbatchedDrafter(IdDrafter):
         if request.sequence not in self._contexts:  # closed since, so it must not take a slot
             return NO_DRAFT
         return await self._generate_one(request, context)
-
-    @abstractmethod
-    async def _generate_one(self, request: DraftRequest, context: JsonContext) -> DraftResult: ...

@@ -223,7 +223,7 @@ class LlamaEngine(HttpEngine):
 
 class _Drafter(UnbatchedDrafter):
     def __init__(self, engine: LlamaEngine) -> None:
-        super().__init__(engine.facts.vocab_size)
+        super().__init__(engine.facts.vocab_size, self._draft)
         self._engine = engine
         self._name = object()  # two targets may number their sequences alike
 
@@ -231,7 +231,7 @@ class _Drafter(UnbatchedDrafter):
         super().close(sequence)
         self._engine.allocator.release((self._name, sequence))
 
-    async def _generate_one(self, request: DraftRequest, context: JsonContext) -> DraftResult:
+    async def _draft(self, request: DraftRequest, context: JsonContext) -> DraftResult:
         sequence = (self._name, request.sequence)
         ids = context.prompt.ids
         prompt = Encoded(context.pieces(request))

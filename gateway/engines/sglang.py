@@ -82,18 +82,17 @@ class SglangEngine(TokenizingEngine):
         self._aborts: set[asyncio.Task[None]] = set()
         self._draft_tags = sglang_settings.draft_tags(facts.settings)
         self._neutral = sglang_settings.neutral_sampling(facts.settings)
-        self.sampling = lru_cache(protocol.MAX_DRAFT_TOKENS)(partial(_sampling, self._neutral))
+        self._sampling = lru_cache(protocol.MAX_DRAFT_TOKENS)(partial(_sampling, self._neutral))
         self._ranks = Ranks(facts.ranks)
         self._visible = VisibleDraftCalls(
             positive(facts.settings.get("load_snapshot_publish_interval"))
         )
 
     def drafter(self, draft_steps: DraftSteps | None = None) -> Drafter:
+        size = self.facts.vocab_size
         if self.facts.plugin:
-            route = Route(self._api)
-            size = self.facts.vocab_size
-            return Ranked(self._ranks, partial(PluginDrafter, route, size, draft_steps))
-        return Ranked(self._ranks, partial(_Drafter, self))
+            return Ranked(self._ranks, partial(PluginDrafter, Route(self._api), size, draft_steps))
+        return Ranked(self._ranks, lambda rank: IdDrafter(size, partial(self._draft, rank)))
 
     async def complete(self, text: str, count: int, cache_salt: str | None) -> Completion:
         sampling = self._neutral | {"temperature": 0, "max_new_tokens": count}
@@ -107,11 +106,11 @@ class SglangEngine(TokenizingEngine):
             body["input_ids"] = [await self._embeddable_ids(text)]
         else:
             body["text"] = [text]
-        (reply,) = await self.generate(body, self._ranks.for_text(text, cache_salt), [count])
+        (reply,) = await self._generate(body, self._ranks.for_text(text, cache_salt), [count])
         pieces = [entry[2] or "" for entry in reply.meta_info.output_token_logprobs]
         return common.completion(reply.text, count, pieces, reply.logprobs(), reply.usage())
 
-    async def generate(
+    async def _generate(
         self, body: dict[str, Any], rank: int, counts: list[int]
     ) -> list[_Generated]:
         """`body` has a prompt for each of `counts`."""
@@ -163,13 +162,7 @@ class SglangEngine(TokenizingEngine):
     async def detokenize(self, runs: Sequence[Sequence[int]]) -> list[str]:
         return await _detokenize(self._api, runs)
 
-
-class _Drafter(IdDrafter):
-    def __init__(self, engine: SglangEngine, rank: int) -> None:
-        super().__init__(engine.facts.vocab_size)
-        self._engine, self._rank = engine, rank
-
-    async def _generate(self, batch: Batch) -> list[DraftResult]:
+    async def _draft(self, rank: int, batch: Batch) -> list[DraftResult]:
         pieces = [b"["]
         for request, context in batch:
             pieces += (*context.pieces(request), b",")
@@ -179,12 +172,12 @@ class _Drafter(IdDrafter):
         body = {
             "input_ids": Encoded(pieces),
             "cache_salt": [context.salt for _, context in batch],
-            "sampling_params": list(map(self._engine.sampling, counts)),
+            "sampling_params": list(map(self._sampling, counts)),
             **({} if brief else {"return_logprob": True, "top_logprobs_num": 2}),
         }
-        replies = await self._engine.generate(body, self._rank, counts)
+        replies = await self._generate(body, rank, counts)
         return [
-            reply.result(count, self._vocab_size, brief)
+            reply.result(count, self.facts.vocab_size, brief)
             for count, reply in zip(counts, replies, strict=True)
         ]
 

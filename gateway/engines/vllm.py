@@ -60,7 +60,8 @@ class VllmEngine(TokenizingEngine):
         self._ranks = Ranks(facts.ranks)
 
     def drafter(self, draft_steps: DraftSteps | None = None) -> Drafter:
-        return Ranked(self._ranks, partial(_Drafter, self))
+        size = self.facts.vocab_size
+        return Ranked(self._ranks, lambda rank: UnbatchedDrafter(size, partial(self._draft, rank)))
 
     async def complete(self, text: str, count: int, cache_salt: str | None) -> Completion:
         body = {"prompt": text, "skip_special_tokens": False, "include_stop_str_in_output": True}
@@ -115,22 +116,15 @@ class VllmEngine(TokenizingEngine):
     async def detokenize(self, runs: Sequence[Sequence[int]]) -> list[str]:
         return await _detokenize(self._api, runs)
 
-
-class _Drafter(UnbatchedDrafter):
-    """A request of several prompts has one salt and one count for all, so each goes alone."""
-
-    def __init__(self, engine: VllmEngine, rank: int) -> None:
-        super().__init__(engine.facts.vocab_size)
-        self._engine, self._rank = engine, rank
-
-    async def _generate_one(self, request: DraftRequest, context: JsonContext) -> DraftResult:
+    async def _draft(self, rank: int, request: DraftRequest, context: JsonContext) -> DraftResult:
+        """A request of several prompts has one salt and one count for all, so each goes alone."""
         prompt = Encoded(context.pieces(request))
         # Here ignore_eos only goes on past the end of a turn; it does not bar that token.
         body = {"prompt": prompt, "return_token_ids": True, "ignore_eos": True}
-        reply = await self._engine.generate(body, self._rank, request.count, context.salt)
+        reply = await self.generate(body, rank, request.count, context.salt)
         if (ids := reply.choices[0].token_ids) is None:
             raise DrafterError("/v1/completions gave no token ids: set `engine: openai`")
-        tokens = common.valid_prefix(ids, request.count, self._vocab_size)
+        tokens = common.valid_prefix(ids, request.count, self.facts.vocab_size)
         return common.draft_result(tokens, reply.logprobs(), reply.counts())
 
 
