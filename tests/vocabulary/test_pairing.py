@@ -26,9 +26,9 @@ from tests.vocabulary.test_conversations import MESSAGES
 from tests.vocabulary.test_translation import guess
 
 
-async def loaded(loader):
-    await asyncio.wait_for(loader.task, 60)
-    return loader.vocabulary
+async def loaded(loading):
+    await asyncio.wait_for(loading.task, 60)
+    return loading.vocabulary
 
 
 @pytest.mark.parametrize(("ours", "path"), [("qwen3", "ids"), ("r1-distill", "mapped")])
@@ -80,10 +80,10 @@ async def test_a_passing_fault_does_not_pass_for_the_lack_of_a_template(
         return await families["qwen3"].render(messages, thinking)
 
     engine, name = Routes(tokenizer, render), str(folder) if source == "files" else None
-    loader = VocabularyLoader(
-        lambda: load_vocabulary(name, engine), lambda: problems.append(loader.problem)
+    loading = VocabularyLoader(
+        lambda: load_vocabulary(name, engine), lambda: problems.append(loading.problem)
     )
-    assert (await loaded(loader)).template == families["qwen3"].template
+    assert (await loaded(loading)).template == families["qwen3"].template
     assert "503" in problems[0] and problems[1:] == [None]
 
 
