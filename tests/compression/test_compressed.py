@@ -8,7 +8,8 @@ import pytest
 from spectre.compression import query, shorten
 from spectre.gateway.config.schema import Compression
 from spectre.gateway.drafters import compressor as compressor_module
-from spectre.gateway.drafters.compressed import SHOWN_TOKENS, Compressed, Compressor
+from spectre.gateway.drafters.compressed import SHOWN_TOKENS, Compressed
+from spectre.gateway.drafters.compressor import Compressor
 from spectre.gateway.drafters.prompt_budget import Throughputs, prompt_budget
 from spectre.gateway.speculation.drafts import DraftRequest, DraftResult
 from tests.compression.prompts import ANSWER, LEXICON, VOCABULARY, decode, haystack
