@@ -10,7 +10,7 @@ import pytest
 
 from spectre.gateway.config import loader
 from spectre.gateway.proxy.routes import GENERATION
-from spectre.gateway.shadow import exchange
+from spectre.gateway.shadow import limits
 from spectre.gateway.speculation import reasons
 from tests.docs.manual import PAGES, ROOT, page, quoted, rows, section, table
 
@@ -116,7 +116,7 @@ def test_status_fields():
     ("name", "title", "reason"),
     [
         ("monitoring.md", "Sequences without drafts", reasons.Reason),
-        ("tools.md", "Skipped answers", exchange.Reason),
+        ("tools.md", "Skipped answers", limits.Reason),
     ],
 )
 def test_reasons(name, title, reason):
