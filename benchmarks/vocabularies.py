@@ -16,10 +16,11 @@ from spectre.gateway.drafters.by_text import ByText
 from spectre.gateway.drafters.translated import Translated
 from spectre.gateway.drafters.windowed import Windowed
 from spectre.gateway.engines import openai
+from spectre.gateway.engines.http import Api
 from spectre.gateway.engines.probe import probe
 from spectre.gateway.speculation.drafts import DraftRequest
+from spectre.gateway.speculation.lookup import common_length
 from spectre.gateway.tools.bench.prompts import load as load_prompts
-from spectre.gateway.vocabulary.base import common_prefix_length
 from spectre.gateway.vocabulary.load import load_vocabulary
 
 WAYS = {
@@ -40,7 +41,7 @@ async def record(session, url, target, prompts, tokens):
 
 async def build(way, session, target, tail, url):
     if way == "text":
-        generic = await openai.probe(session, Endpoint(url), "")
+        generic = await openai.probe(Api(session, Endpoint(url)), "")
         return ByText(generic, await load_vocabulary(None, target))
     drafter = Windowed(tail.drafter(), tail.facts.window)
     if way == "ids":
@@ -57,7 +58,7 @@ async def replay(drafter, answers, length):
         requests = [DraftRequest(s, answers[s][1][:at], length) for s, at in places.items()]
         for request, guess in zip(requests, await drafter.draft(requests), strict=True):
             rest = answers[request.sequence][1][len(request.continuation) : -1]
-            right = common_prefix_length(guess.tokens, rest)
+            right = common_length(guess.tokens, rest)
             places[request.sequence] += right + 1
             totals.update(steps=1, accepted=right, empty=not guess.tokens)
             totals.update(read=guess.usage.prompt, cached=guess.usage.cached)

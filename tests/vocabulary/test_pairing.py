@@ -8,11 +8,11 @@ import pytest
 from spectre.gateway.config import schema
 from spectre.gateway.config.endpoint import Endpoint
 from spectre.gateway.drafters.by_text import ByText
-from spectre.gateway.drafters.compressed import Compressor
+from spectre.gateway.drafters.compressor import Compressor
 from spectre.gateway.drafters.translated import Translated
 from spectre.gateway.engines.base import Completion, DrafterError
 from spectre.gateway.engines.http import ServerFault
-from spectre.gateway.runtime.pair import DrafterPair, path_reason, sharing
+from spectre.gateway.runtime.pair import DrafterPair, pair_spec, path_reason
 from spectre.gateway.runtime.tail_replica import Tail
 from spectre.gateway.speculation.messages import Settings
 from spectre.gateway.speculation.planner import Planner
@@ -26,9 +26,9 @@ from tests.vocabulary.test_conversations import MESSAGES
 from tests.vocabulary.test_translation import guess
 
 
-async def loaded(watch):
-    await asyncio.wait_for(watch.task, 60)
-    return watch.vocabulary
+async def loaded(loading):
+    await asyncio.wait_for(loading.task, 60)
+    return loading.vocabulary
 
 
 @pytest.mark.parametrize(("ours", "path"), [("qwen3", "ids"), ("r1-distill", "mapped")])
@@ -39,18 +39,23 @@ async def test_ids_pass_until_the_vocabularies_show_a_difference(
     engine = Routes(tokenizer, prefix_cache=False)
     engine.drafter = lambda draft_steps: recorder
     theirs = VocabularyLoader(lambda: load_vocabulary(str(folder), engine), lambda: None)
-    watch = SimpleNamespace(
+    replica = SimpleNamespace(
+        engine=engine,
         vocabulary=lambda _: theirs,
-        tail=Tail("tail", Endpoint("http://tail")),
+        config=Tail("tail", Endpoint("http://tail")),
         url="http://tail",
         prefill=SimpleNamespace(rate=None),
-        tail_queue=SimpleNamespace(scheduler=SimpleNamespace(room=lambda _: (1, 4096))),
+        queue=SimpleNamespace(scheduler=SimpleNamespace(room=lambda _: (1, 4096))),
     )
     compressor = Compressor(schema.Compression())
-    early = sharing(watch, engine, compressor, target)
+    early = pair_spec(
+        replica, compressor, engine.facts.fingerprint, SimpleNamespace(vocabulary=target)
+    )
     assert early.path == "ids" and "not compared" in path_reason(early)
     await loaded(theirs)
-    spec = sharing(watch, engine, compressor, target)
+    spec = pair_spec(
+        replica, compressor, engine.facts.fingerprint, SimpleNamespace(vocabulary=target)
+    )
     assert spec.path == path
     assert (spec == early) == (path_reason(spec) is None) == (path == "ids")
     pair = DrafterPair(spec, Planner(Settings()), "target", lambda: None)
@@ -75,10 +80,10 @@ async def test_a_passing_fault_does_not_pass_for_the_lack_of_a_template(
         return await families["qwen3"].render(messages, thinking)
 
     engine, name = Routes(tokenizer, render), str(folder) if source == "files" else None
-    watch = VocabularyLoader(
-        lambda: load_vocabulary(name, engine), lambda: problems.append(watch.problem)
+    loading = VocabularyLoader(
+        lambda: load_vocabulary(name, engine), lambda: problems.append(loading.problem)
     )
-    assert (await loaded(watch)).template == families["qwen3"].template
+    assert (await loaded(loading)).template == families["qwen3"].template
     assert "503" in problems[0] and problems[1:] == [None]
 
 

@@ -13,10 +13,10 @@ import pytest
 
 from spectre.gateway import drafters
 from spectre.gateway.config import schema
-from spectre.gateway.config.endpoint import Endpoint
 from spectre.gateway.drafters.by_text import ByText
 from spectre.gateway.drafters.chunked_prefill import ChunkedPrefill, PrefillStats
-from spectre.gateway.drafters.compressed import Compressed, Compressor
+from spectre.gateway.drafters.compressed import Compressed
+from spectre.gateway.drafters.compressor import Compressor
 from spectre.gateway.drafters.mapped import Mapped
 from spectre.gateway.drafters.prompt_budget import Throughputs
 from spectre.gateway.drafters.translated import Translated
@@ -95,7 +95,7 @@ async def test_a_wrapper_passes_on_every_field_in_the_right_vocabulary(wrapper, 
 
 
 def test_an_engine_that_is_made_to_draft_by_text_keeps_every_method():
-    engine = VllmEngine(None, Endpoint("http://tail"), EngineFacts("abc", 8, 64, {}))
+    engine = VllmEngine(None, EngineFacts("abc", 8, 64, {}))
     wrapper = TextOnly(engine)
     for name, method in inspect.getmembers(Engine, inspect.isfunction):
         if not name.startswith("_"):

@@ -9,9 +9,9 @@ from typing import Any
 import aiohttp
 
 from spectre.gateway.config.endpoint import Endpoint
+from spectre.gateway.speculation.lookup import common_length
 from spectre.gateway.tools.stream import Answer, ask
 from spectre.gateway.tools.terminal import log, printable
-from spectre.gateway.vocabulary.base import common_prefix_length
 
 QUESTION = "How do I keep my houseplants alive while I am away for two weeks?"
 WARM_UP = "What should I pack for a day of hiking?"
@@ -64,7 +64,7 @@ async def _drafted_ends(
         response.raise_for_status()
         texts = (await response.json())["text"]
     # A prefix that ends inside a character decodes to something else there.
-    return [0, *(common_prefix_length(text, answer.text) for text in texts)]
+    return [0, *(common_length(text, answer.text) for text in texts)]
 
 
 def split(answer: Answer, drafted_ends: list[int]) -> list[tuple[str, bool]]:
@@ -104,7 +104,7 @@ def summary(plain: Answer, fast: Answer, *, exact: bool) -> str:
             else "In 16 bits, rounding depends on how many tokens a step checks, and can tip a"
             " near tie; --dtype float32 avoids that."
         )
-        same = common_prefix_length(plain.ids, fast.ids)
+        same = common_length(plain.ids, fast.ids)
         lines.append(f"The answers part after {same} tokens. {cause}")
     return "\n".join(lines)
 
