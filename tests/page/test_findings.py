@@ -24,6 +24,7 @@ def estimate(*steps):
         commit = Commit(sequence=1, position=0, tokens=(7,) * (tokens // 2))
         meter.saw(Verdict(commits=(commit, commit), step=step))
         time.observe(rows, seconds)
+        meter.count_steps()
     return figures.estimated(meter.take_counts()[0])
 
 
