@@ -9,11 +9,11 @@ import argparse
 import json
 import math
 import random
-from bisect import bisect_left
-from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from benchmarks.harness import results
+from spectre.gateway.speculation.profile import CallTime, Profile
 from tests.speculation.world import NONSENSE, Script, World
 
 
@@ -31,33 +31,20 @@ class Trace(Script):
         return (NONSENSE, first), (NONSENSE - 2, second)
 
 
-@dataclass(frozen=True)
-class Machine:
-    name: str
-    steps: dict[int, float]  # ms by rows
-    overhead: float  # ms for a draft call
-    token: float  # and for each of its tokens
-    per_sequence: float  # what each further sequence adds to a call
-    widths: tuple[int, ...] = tuple(range(1, 9))
-
-    def step(self, rows):
-        known = sorted(self.steps)
-        at = min(max(bisect_left(known, rows), 1), len(known) - 1)
-        low, high = known[at - 1], known[at]
-        share = (rows - low) / (high - low)
-        return (self.steps[low] + share * (self.steps[high] - self.steps[low])) / 1000
-
-    def call(self, tokens):
-        return (self.overhead + self.token * tokens) / 1000
+def assumed(name, step_ms, overhead_ms, token_ms, **fields):
+    times = {"step_ms": step_ms, "call_ms": {1: CallTime(overhead_ms, token_ms)}}
+    return Profile(target=name, acceptance=0, **times, **fields)
 
 
 # Assumed, not measured: a 32B model bound by memory up to about 200 rows, and a 0.6B drafter.
-GPU = Machine("GPU", {1: 22, 64: 25, 192: 30, 1024: 120}, 3, 2.5, 0.004, (1, 3, 5, 8))
+GPU = assumed("GPU", {1: 22, 64: 25, 192: 30, 1024: 120}, 3, 2.5, widths=(1, 3, 5, 8))
+PER_SEQUENCE = {"CPU": 0.3, "GPU": 0.004}  # what each further sequence adds to a call
 
 
 def replay(traces, machine, streams=1, mode="auto", runners_up=True, **settings):
     """The speed-up in all and by group, after one pass in which the estimates are learned."""
-    costs = {"step": machine.step, "call": machine.call, "per_sequence": machine.per_sequence}
+    costs = {"step": machine.step, "call": partial(machine.call, 1)}
+    costs["per_sequence"] = PER_SEQUENCE[machine.target]
     world = World(mode, **costs, widths=machine.widths, **settings)
     Trace.names_runners_up = runners_up
     cycle = traces * -(-streams // len(traces))
@@ -81,7 +68,7 @@ def replay(traces, machine, streams=1, mode="auto", runners_up=True, **settings)
 
 def ladder(traces, machine, streams):
     results.head(
-        f"{machine.name}, {streams} streams (simulated)",
+        f"{machine.target}, {streams} streams (simulated)",
         ["Policy", "Speed-up", "Worst group", "Tokens a step", "Rows", "Wait ms", "Tail ms"],
     )
     fixed = [
@@ -118,7 +105,7 @@ def main():
     add("--gpu-streams", nargs="*", type=int, default=[1, 32])
     args = parser.parse_args()
     traces = [Trace(each) for each in json.loads(args.traces.read_text())]
-    cpu = Machine("CPU", dict(enumerate(args.steps, 1)), *args.call, per_sequence=0.3)
+    cpu = assumed("CPU", dict(enumerate(args.steps, 1)), *args.call)
     for machine, counts in ((cpu, args.streams), (GPU, args.gpu_streams)):
         for streams in counts:
             ladder(traces, machine, streams)

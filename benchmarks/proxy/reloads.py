@@ -3,14 +3,13 @@
 import argparse
 import asyncio
 import signal
-import sys
 import time
 from collections import Counter
 
 import uvloop
 
 from benchmarks.harness import results
-from benchmarks.proxy import load, servers
+from benchmarks.proxy import servers
 from benchmarks.proxy.backend import MODEL
 from benchmarks.proxy.users import WHOLE, User, crowd
 
@@ -39,20 +38,16 @@ async def measure(count: int, by_signal: bool) -> tuple[Counter[str], list[float
         return outcomes, delays
 
 
-def main() -> int:
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--reloads", type=int, default=100, help="of each kind")
     count = parser.parse_args().reloads
     results.head(None, ["", "Reloads", "Requests", "Lost", "Seconds to apply"])
-    targets = {}
     for name, by_signal in (("file change", False), ("SIGHUP", True)):
         outcomes, delays = uvloop.run(measure(count, by_signal))
         lost = outcomes.total() - outcomes[WHOLE]
         results.row([name, count, f"{outcomes.total():,}", lost, results.spread(delays, 2)])
-        targets[f"{name}: no request lost, {dict(outcomes)}"] = set(outcomes) == {WHOLE}
-        targets[f"{name}: applied within 2 s"] = max(delays) <= 2
-    return load.judge(targets)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

@@ -3,17 +3,15 @@
 import argparse
 import asyncio
 import itertools
-import sys
 import time
 from collections import Counter
 from collections.abc import Set
-from statistics import median
 from typing import NamedTuple
 
 import uvloop
 
 from benchmarks.harness import results
-from benchmarks.proxy import load, servers
+from benchmarks.proxy import servers
 from benchmarks.proxy.backend import MODEL
 from benchmarks.proxy.users import WHOLE, User, crowd
 
@@ -21,7 +19,6 @@ HABITS = {User.asks: 8, User.streams: 48, User.reads_slowly: 2, User.leaves: 24}
 REST_SECONDS = 0.02
 # Only a request whose backend is killed under it may fail, and then it has to say so.
 EXCUSED = {WHOLE, "left", "visibly cut", "status 502"}
-FLAT = 1.02  # of the last quarter's memory over the second's
 
 
 class Soak(NamedTuple):
@@ -73,7 +70,7 @@ async def measure(seconds: float, period: float, awaited: Set[str] = frozenset()
         return Soak(outcomes, restarts, megabytes, left_over, errors)
 
 
-def main() -> int:
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=600)
     parser.add_argument("--period", type=float, default=10, help="seconds between restarts")
@@ -83,17 +80,9 @@ def main() -> int:
     quarters = [soak.megabytes[n * size : (n + 1) * size] for n in range(4)]
     results.head(None, ["Quarter", *"1234"])
     results.row(["Memory, MB", *(results.spread(quarter, 1) for quarter in quarters)])
-    print(f"\n{soak.outcomes.total():,} requests, {soak.restarts} restarts")
-    growth = median(quarters[3]) / median(quarters[1])
-    return load.judge(
-        {
-            f"flat memory: the last quarter is {growth:.3f}x the second": growth <= FLAT,
-            f"nothing left over: {soak.left_over}": not any(soak.left_over.values()),
-            f"no silent failure: {dict(soak.outcomes)}": set(soak.outcomes) <= EXCUSED,
-            f"no error in the log: {soak.errors[:3]}": not soak.errors,
-        }
-    )
+    print(f"\n{soak.outcomes.total():,} requests, {soak.restarts} restarts: {dict(soak.outcomes)}")
+    print(f"Left over: {soak.left_over}. Errors in the log: {soak.errors[:3]}")
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

@@ -4,7 +4,6 @@ import hmac
 import secrets
 from array import array
 from collections.abc import Sequence
-from itertools import takewhile
 from math import exp
 from weakref import WeakValueDictionary
 
@@ -46,14 +45,6 @@ def intern_prompt(prompt: Sequence[int], vocab_size: int = 1 << 32) -> "array[in
         return earlier
     _prompts[key] = ids
     return ids
-
-
-def valid_prefix(ids: Sequence[int], count: int, vocab_size: int) -> tuple[int, ...]:
-    """Cuts a draft at the count asked for, and at the first id outside the vocabulary."""
-    tokens = tuple(ids[:count])
-    if not tokens or (min(tokens) >= 0 and max(tokens) < vocab_size):
-        return tokens
-    return tuple(takewhile(lambda token: 0 <= token < vocab_size, tokens))
 
 
 def draft_result(

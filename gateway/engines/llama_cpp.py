@@ -34,7 +34,7 @@ from spectre.gateway.engines.http import (
 from spectre.gateway.engines.id_drafter import UnbatchedDrafter
 from spectre.gateway.engines.json_context import JsonContext
 from spectre.gateway.engines.llama_slots import Context, SlotAllocator
-from spectre.gateway.speculation.drafts import DraftRequest, DraftResult, Usage
+from spectre.gateway.speculation.drafts import DraftRequest, DraftResult, Usage, valid_prefix
 
 DRAFT_SEEDS = range(1 << 30, (1 << 30) + 4096)  # greedy calls need none, and /slots shows it
 MAX_SLOTS = 1024
@@ -236,7 +236,7 @@ class _Drafter(UnbatchedDrafter):
         ids = context.prompt.ids
         prompt = Encoded(context.pieces(request))
         reply = await self._engine.generate(sequence, ids, prompt, request.count, context.salt)
-        tokens = common.valid_prefix(reply.tokens, request.count, self._vocab_size)
+        tokens = valid_prefix(reply.tokens, request.count, self._vocab_size)
         return common.draft_result(tokens, reply.logprobs(), reply.usage(), reply.runners_up())
 
 

@@ -36,7 +36,7 @@ from spectre.gateway.engines.sglang_load import VisibleDraftCalls
 from spectre.gateway.engines.sglang_plugin import PluginDrafter, Route, detect
 from spectre.gateway.engines.vocab_size import IMPOSSIBLE_BIAS, find_valid_ids, number_in_refusal
 from spectre.gateway.failures.tasks import spawn
-from spectre.gateway.speculation.drafts import DraftResult, Usage
+from spectre.gateway.speculation.drafts import DraftResult, Usage, valid_prefix
 
 MAX_ABORTS = 64  # on their way at once; the others' requests end by themselves, a little later
 _LOADS = "/v1/loads?include=core"
@@ -59,7 +59,7 @@ class _Generated(msgspec.Struct):
         return [entry[0] for entry in self.meta_info.output_token_logprobs]
 
     def result(self, count: int, vocab_size: int, brief: bool) -> DraftResult:
-        tokens = common.valid_prefix(self.output_ids, count, vocab_size)
+        tokens = valid_prefix(self.output_ids, count, vocab_size)
         if brief:
             return DraftResult(tokens, usage=self.usage())
         tops = self.meta_info.output_top_logprobs

@@ -18,7 +18,7 @@ from spectre.gateway.engines import common
 from spectre.gateway.engines.base import NO_DRAFT, DrafterError, DraftSteps
 from spectre.gateway.engines.http import DRAFT_TIMEOUT, PROBE_TIMEOUT, REFUSALS, Api, NotOffered
 from spectre.gateway.failures.tasks import spawn
-from spectre.gateway.speculation.drafts import DraftRequest, DraftResult
+from spectre.gateway.speculation.drafts import DraftRequest, DraftResult, valid_prefix
 
 CLOSE_DELAY = 0.2  # seconds that a close waits for a draft call to carry it
 DEFAULT_DRAFT_STEPS = 10
@@ -180,7 +180,7 @@ class PluginDrafter:
         return jobs
 
     def _result(self, draft: wire.Drafted, context: int, count: int) -> DraftResult:
-        tokens = common.valid_prefix(draft.tokens, count, self._vocab_size)
+        tokens = valid_prefix(draft.tokens, count, self._vocab_size)
         usage = common.clamp_usage(context if tokens else 0, draft.cached, len(tokens))
         if len(draft.probabilities) < len(tokens):
             return DraftResult(tokens, usage=usage)

@@ -34,7 +34,7 @@ from spectre.gateway.engines.openai import Reply, model_card
 from spectre.gateway.engines.ranks import Ranked, Ranks
 from spectre.gateway.engines.vocab_size import IMPOSSIBLE_BIAS, find_valid_ids, number_in_refusal
 from spectre.gateway.failures.tasks import gather_or_cancel
-from spectre.gateway.speculation.drafts import DraftRequest, DraftResult
+from spectre.gateway.speculation.drafts import DraftRequest, DraftResult, valid_prefix
 
 RUNS_AT_ONCE = 8  # /detokenize takes one a call
 # Its /metrics has hundreds of lines, and a full parse of them would hold up the event loop.
@@ -124,7 +124,7 @@ class VllmEngine(TokenizingEngine):
         reply = await self.generate(body, rank, request.count, context.salt)
         if (ids := reply.choices[0].token_ids) is None:
             raise DrafterError("/v1/completions gave no token ids: set `engine: openai`")
-        tokens = common.valid_prefix(ids, request.count, self.facts.vocab_size)
+        tokens = valid_prefix(ids, request.count, self.facts.vocab_size)
         return common.draft_result(tokens, reply.logprobs(), reply.counts())
 
 

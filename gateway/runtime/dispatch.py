@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from msgspec import structs
 
 from spectre.gateway.engines.base import DrafterError, DraftRejected
+from spectre.gateway.engines.common import draft_by_sequence
 from spectre.gateway.failures import causes, tasks
 from spectre.gateway.runtime.metrics import DraftMetrics
 from spectre.gateway.runtime.pair import DrafterPair
-from spectre.gateway.speculation.drafts import DraftRequest, DraftResult, Usage
+from spectre.gateway.speculation.drafts import DraftResult, Usage
 from spectre.gateway.speculation.lending.scheduler import QueuedCall
 from spectre.gateway.speculation.messages import Call, CallFailed, Cancel, Drafted, Dropped, Event
 
@@ -23,7 +24,7 @@ Prompts = Mapping[int, tuple[Sequence[int], str | None]]  # with its cache salt,
 @dataclass(slots=True)
 class _Running:
     pair: DrafterPair
-    ticket: QueuedCall
+    queued: QueuedCall
     turn: asyncio.Future[None]
     task: asyncio.Task[None] | None = None
     started: float | None = None
@@ -32,18 +33,18 @@ class _Running:
 class DraftDispatcher:
     def __init__(
         self,
-        borrower: Hashable,
+        target: Hashable,
         prompts: Prompts,
         metrics: DraftMetrics,
         handle: Callable[[Event], None],
     ) -> None:
-        self._borrower = borrower
+        self._target = target
         self._prompts, self._metrics, self._handle = prompts, metrics, handle
         self._calls: dict[int, _Running] = {}
 
     def call(self, call: Call, pair: DrafterPair) -> None:
-        ticket = call.ticket(self._borrower)
-        self._calls[call.call] = running = _Running(pair, ticket, pair.tail.queue.submit(ticket))
+        queued = call.queued(self._target)
+        self._calls[call.call] = running = _Running(pair, queued, pair.tail.queue.submit(queued))
         running.task = tasks.spawn(self._run(call, running), "draft call", eager=True)
 
     def cancel(self, cancel: Cancel) -> None:
@@ -72,10 +73,7 @@ class DraftDispatcher:
         await running.turn
         pair, running.started = running.pair, time.monotonic()
         try:
-            requests, drafts = await self._draft(call, running)
-            results = {
-                request.sequence: draft for request, draft in zip(requests, drafts, strict=True)
-            }
+            results = await self._draft(call, running)
         except DraftRejected:
             self._end(call.call, "rejected")
             return self._handle(CallFailed(call.call, rejected=True))
@@ -88,7 +86,8 @@ class DraftDispatcher:
                 pair.tail.failed(error)
             return self._handle(CallFailed(call.call))
         seconds = time.monotonic() - running.started
-        usage = Usage(*map(sum, zip(*[structs.astuple(d.usage) for d in drafts], strict=True)))
+        usages = [structs.astuple(result.usage) for result in results.values()]
+        usage = Usage(*map(sum, zip(*usages, strict=True)))
         # Not every engine says what it had cached, so after its prefill a prompt is taken to be.
         prefilled = usage.prompt - usage.cached if call.prefill else 0
         self._end(call.call, "ok", prefilled + usage.generated)
@@ -97,18 +96,16 @@ class DraftDispatcher:
         self._count(pair.tail.name, usage, seconds)
         pair.tail.succeeded()
 
-    async def _draft(
-        self, call: Call, running: _Running
-    ) -> tuple[list[DraftRequest], list[DraftResult]]:
+    async def _draft(self, call: Call, running: _Running) -> dict[int, DraftResult]:
         try:
             await self._open(call, running.pair)
-            steps = running.ticket.steps
+            steps = running.queued.steps
             requests = [
                 request if request.count <= steps else structs.replace(request, count=steps)
                 for request in call.requests
                 if request.sequence in self._prompts
             ]
-            return requests, await running.pair.draft(requests)
+            return await draft_by_sequence(running.pair, requests)
         finally:
             if running.task is None:  # it has ended within its eager start, so within its round
                 await asyncio.sleep(0)
@@ -116,11 +113,10 @@ class DraftDispatcher:
     async def _open(self, call: Call, pair: DrafterPair) -> None:
         opened = 0
         for request in call.requests:
-            if request.sequence not in pair.sequences and (
-                found := self._prompts.get(request.sequence)
-            ):
-                pair.open(request.sequence, *found)
-                opened += len(found[0])
+            if request.sequence not in pair.sequences and request.sequence in self._prompts:
+                prompt, cache_salt = self._prompts[request.sequence]
+                pair.open(request.sequence, prompt, cache_salt)
+                opened += len(prompt)
                 if opened > OPENED_AT_ONCE:
                     opened = 0
                     await asyncio.sleep(0)
@@ -132,5 +128,5 @@ class DraftDispatcher:
 
     def _end(self, number: int, outcome: str, written: int = 0) -> None:
         running = self._calls.pop(number)
-        running.pair.tail.queue.release(running.ticket, written)
+        running.pair.tail.queue.release(running.queued, written)
         self._metrics.calls.labels(running.pair.tail.name, outcome).inc()

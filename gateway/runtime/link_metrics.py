@@ -87,15 +87,15 @@ class LinkMeter:
                         seconds = time.monotonic() - since
                         self._metrics.first_draft_seconds.labels(self._model).inc(seconds)
 
-    def tally(self, tally: DraftStats) -> None:
-        counts = tally.offered, tally.accepted, tally.late, tally.rollbacks
+    def count_drafts(self, stats: DraftStats) -> None:
+        counts = stats.offered, stats.accepted, stats.late, stats.rollbacks
         for counter, count in zip(self._counters, counts, strict=True):
             if count:
-                counter.labels(self._model, self._sources[tally.source]).inc(count)
-        recent = self._draft_counts[tally.source]
-        recent["offered"] += tally.offered
-        recent["accepted"] += tally.accepted
-        recent["late"] += tally.late
+                counter.labels(self._model, self._sources[stats.source]).inc(count)
+        recent = self._draft_counts[stats.source]
+        recent["offered"] += stats.offered
+        recent["accepted"] += stats.accepted
+        recent["late"] += stats.late
 
     def report(self, sequences: int, mode: str | None) -> None:
         """Set the link's gauges. They sum over a model's replicas, so it adds only its change."""

@@ -115,10 +115,8 @@ class LinkSession:
             pair.tail.queue.demand(self, len(self._sequences.prompts))
 
     def _new_capacities(self) -> list[Event]:
-        before, self._capacities = (
-            self._capacities,
-            tuple(pair.capacity() for pair in self._pairs.values()),
-        )
+        before = self._capacities
+        self._capacities = tuple(pair.capacity() for pair in self._pairs.values())
         return [] if self._capacities == before else [TailsChanged(self._capacities)]
 
     async def _receive(self, messages: Sequence[backlog.Message], behind: bool) -> None:
@@ -208,7 +206,7 @@ class LinkSession:
                 case Cancel():
                     self._dispatcher.cancel(command)
                 case DraftStats():
-                    self._meter.tally(command)
+                    self._meter.count_drafts(command)
 
     def _start(self, call: Call) -> None:
         pair = self._pairs[call.tail]

@@ -1,4 +1,4 @@
-"""Made-up answers, which a drafter and a lookup guess as often as a profile says."""
+"""Made-up answers, which a drafter and a lookup predict as often as a profile says."""
 
 import random
 from collections.abc import Iterator, Sequence
@@ -21,21 +21,23 @@ GOLDEN_RATIO = (1 + 5**0.5) / 2
 STRATA = 256  # tokens in which the drafter is right exactly as often as it should be
 
 
-class _Guess(NamedTuple):
+class _Outcome(NamedTuple):
     confidence: float
     rank: int  # of the right token among the drafter's choices: 0, 1, or 2 for any lower
 
 
 class Answer:
-    def __init__(self, prompt: tuple[int, ...], tokens: list[int], guesses: list[_Guess]) -> None:
+    def __init__(
+        self, prompt: tuple[int, ...], tokens: list[int], outcomes: list[_Outcome]
+    ) -> None:
         self.prompt: Sequence[int] = prompt
         self.tokens = tokens
-        pairs = list(zip(tokens, guesses, strict=True))
-        self._firsts = tuple(token if guess.rank == 0 else WRONG for token, guess in pairs)
-        self._confidences = tuple(guess.confidence for guess in guesses)
+        pairs = list(zip(tokens, outcomes, strict=True))
+        self._firsts = tuple(token if outcome.rank == 0 else WRONG for token, outcome in pairs)
+        self._confidences = tuple(outcome.confidence for outcome in outcomes)
         self._seconds = tuple(
-            (token if guess.rank == 1 else WRONG - 1, SECOND_CHOICE * (1 - guess.confidence))
-            for token, guess in pairs
+            (token if outcome.rank == 1 else WRONG - 1, SECOND_CHOICE * (1 - outcome.confidence))
+            for token, outcome in pairs
         )
         self._lost_seconds = tuple((WRONG - 1, chance) for _, chance in self._seconds)
 
@@ -62,12 +64,12 @@ def answers(acceptance: float, copied: float, seed: int) -> tuple[Answer, ...]:
     # A drafter misses a copied token a quarter as often as any other, as far as that can be.
     other = min(1.0, (1 - acceptance) / (1 - 0.75 * copied))
     misses = other, (1 - acceptance - other * (1 - copied)) / copied if copied else 0.0
-    guesses = [_guesses(miss, rand) for miss in misses]
+    outcomes = [_outcomes(miss, rand) for miss in misses]
     # Copies have a long tail. Taken at evenly spread quantiles, any first few answers are typical.
     count = 8 * DISTINCT_ANSWERS if copied else 1
     patterns = sorted((_copy_runs(copied, rand) for _ in range(count)), key=_copied_tokens)
     quantiles = ((0.5 + number * GOLDEN_RATIO) % 1 for number in range(DISTINCT_ANSWERS))
-    return tuple(_answer(patterns[int(each * count)], guesses, rand) for each in quantiles)
+    return tuple(_answer(patterns[int(each * count)], outcomes, rand) for each in quantiles)
 
 
 def _copy_runs(copied: float, rand: random.Random) -> list[int]:
@@ -87,18 +89,18 @@ def _copied_tokens(runs: list[int]) -> int:
     return len(runs) - runs.count(0) - runs.count(1)
 
 
-def _answer(runs: list[int], guesses: list[Iterator[_Guess]], rand: random.Random) -> Answer:
-    """`guesses`: for other tokens, and for those that go on with a copy."""
+def _answer(runs: list[int], outcomes: list[Iterator[_Outcome]], rand: random.Random) -> Answer:
+    """`outcomes`: for other tokens, and for those that go on with a copy."""
     prompt = tuple(rand.sample(range(VOCAB_SIZE - 2), PROMPT_TOKENS))
     tokens, at = [], 0
     for run in runs:
         if run:
             at = (at + 1) % PROMPT_TOKENS if run > 1 else rand.randrange(PROMPT_TOKENS // 2)
         tokens.append(prompt[at] if run else rand.randrange(WRONG - 1))
-    return Answer(prompt, tokens, [next(guesses[run > 1]) for run in runs])
+    return Answer(prompt, tokens, [next(outcomes[run > 1]) for run in runs])
 
 
-def _guesses(miss: float, rand: random.Random) -> Iterator[_Guess]:
+def _outcomes(miss: float, rand: random.Random) -> Iterator[_Outcome]:
     """A stratified sample, shuffled: luck in acceptance would be most of a short run's noise."""
     shape = 1e-9 + CONCENTRATION * (1 - miss), 1e-9 + CONCENTRATION * miss
     drawn = sorted(rand.betavariate(*shape) for _ in range(32 * STRATA))
@@ -106,14 +108,14 @@ def _guesses(miss: float, rand: random.Random) -> Iterator[_Guess]:
     correction = (1 - miss) / (fmean(confidences) or 1)
     first_due, second_due = rand.random(), rand.random()  # hits that the chances so far add up to
     while True:
-        guesses = []
+        outcomes = []
         for confidence in confidences:
             first_due += confidence * correction
             if first_due >= 1:
                 first_due -= 1
-                guesses.append(_Guess(confidence, 0))
+                outcomes.append(_Outcome(confidence, 0))
             else:
                 second, second_due = divmod(second_due + SECOND_CHOICE, 1)
-                guesses.append(_Guess(confidence, 1 if second else 2))
-        rand.shuffle(guesses)
-        yield from guesses
+                outcomes.append(_Outcome(confidence, 1 if second else 2))
+        rand.shuffle(outcomes)
+        yield from outcomes

@@ -77,7 +77,7 @@ class Gateway:
                     self.accepted[command.source] += command.accepted
 
     def start(self, call: Call) -> None:
-        tail, queued = self.tails[call.tail], call.ticket(self)
+        tail, queued = self.tails[call.tail], call.queued(self)
         self._calls[call.call] = tail, queued
         tail.submit(queued, partial(self._drafted, call, queued))
 

@@ -30,7 +30,7 @@ class Fleet:
     streams: int = 1  # on each target
     native_load: float = 0.0  # the share of the time in which a tail has a user of its own
     delay_ms: float = 0.0  # added to every round trip: to a target, and to a tail
-    terms: LendingLimits = LendingLimits()  # noqa: RUF009 (it is frozen)
+    limits: LendingLimits = LendingLimits()  # noqa: RUF009 (it is frozen)
     settings: Settings = Settings()  # noqa: RUF009 (likewise)
 
 
@@ -54,7 +54,7 @@ def simulate(profile: Profile, fleet: Fleet, seed: int = 0, length: float = 1.0)
     costs = Costs.of(_delayed(profile, fleet.delay_ms))
     scripts = itertools.cycle(answers(profile.acceptance, profile.copied, seed))
     tails = [
-        Tail(str(number), clock, costs, fleet.terms, fleet.native_load, rand)
+        Tail(str(number), clock, costs, fleet.limits, fleet.native_load, rand)
         for number in range(fleet.tails)
     ]
     targets = [

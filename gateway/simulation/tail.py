@@ -20,7 +20,7 @@ NATIVE_TOKENS = 64  # in each answer to its own user
 
 @dataclass(slots=True)
 class _Call:
-    ticket: QueuedCall
+    queued: QueuedCall
     answer: Callable[[float], None]
     since: float
     steps: int = 0  # that are done
@@ -59,15 +59,15 @@ class Tail:
         busy, shared = self._state
         return TailCapacity(self.name, *self.scheduler.room(target), busy=busy, shared=shared)
 
-    def submit(self, ticket: QueuedCall, answer: Callable[[float], None]) -> None:
-        self._answers[ticket] = answer
-        self._advance().submit(ticket)
+    def submit(self, queued: QueuedCall, answer: Callable[[float], None]) -> None:
+        self._answers[queued] = answer
+        self._advance().submit(queued)
         self._settle()
 
-    def release(self, ticket: QueuedCall) -> None:
-        self._answers.pop(ticket, None)
-        self._running.pop(ticket, None)
-        self._advance().release(ticket)
+    def release(self, queued: QueuedCall) -> None:
+        self._answers.pop(queued, None)
+        self._running.pop(queued, None)
+        self._advance().release(queued)
         self._settle()
 
     def _advance(self) -> DraftScheduler:
@@ -76,8 +76,8 @@ class Tail:
 
     def _settle(self) -> None:
         scheduler, now = self.scheduler, self._clock.now
-        for ticket in scheduler.grant():
-            self._running[ticket] = _Call(ticket, self._answers.pop(ticket), now)
+        for queued in scheduler.grant():
+            self._running[queued] = _Call(queued, self._answers.pop(queued), now)
         if scheduler.wake_at is not None and scheduler.wake_at < (self._wake_at or float("inf")):
             self._wake_at = scheduler.wake_at
             self._clock.later(max(0.001, scheduler.wake_at - now), self._wake)
@@ -107,20 +107,20 @@ class Tail:
 
     def _pass_seconds(self, batch: list[_Call]) -> float:
         """One token for each call. A call's first pass also has its overhead and its prefills."""
-        costs, size = self._costs, sum(call.ticket.sequences for call in batch)
+        costs, size = self._costs, sum(call.queued.sequences for call in batch)
         seconds = costs.call(size, 1) - costs.call(size, 0)
-        new = [call.ticket for call in batch if not call.steps]
+        new = [call.queued for call in batch if not call.steps]
         if new:
-            seconds += costs.call(sum(ticket.sequences for ticket in new), 0)
-        if prompts := sum(ticket.sequences for ticket in new if ticket.is_prefill):
+            seconds += costs.call(sum(queued.sequences for queued in new), 0)
+        if prompts := sum(queued.sequences for queued in new if queued.is_prefill):
             seconds += costs.tail_prefill(prompts)
         return seconds
 
     def _drafted(self, batch: list[_Call]) -> None:
         for call in batch:
             call.steps += 1
-            if call.steps >= call.ticket.steps and call.ticket in self._running:
-                self.release(call.ticket)
+            if call.steps >= call.queued.steps and call.queued in self._running:
+                self.release(call.queued)
                 call.answer(self._clock.now - call.since)
         self._busy = False
         self._serve()

@@ -1,6 +1,7 @@
 """A request for one sequence's draft, and its result, shared by the controller and drafters."""
 
 from collections.abc import Sequence
+from itertools import takewhile
 
 from msgspec import Struct
 
@@ -27,3 +28,11 @@ class DraftResult(Struct, frozen=True, gc=False):
     runners_up: tuple[tuple[int, float], ...] = ()  # its second choices, likewise
     prefilling: bool = False  # it has more of the prompt to prefill first: ask again
     usage: Usage = Usage()
+
+
+def valid_prefix(ids: Sequence[int], count: int, vocab_size: int) -> tuple[int, ...]:
+    """Cuts a draft at `count` tokens, and at the first id outside the vocabulary."""
+    tokens = tuple(ids[:count])
+    if not tokens or (min(tokens) >= 0 and max(tokens) < vocab_size):
+        return tokens
+    return tuple(takewhile(lambda token: 0 <= token < vocab_size, tokens))

@@ -83,10 +83,10 @@ class Call(Struct, frozen=True):
     def longest(self) -> int:
         return max([request.count for request in self.requests])
 
-    def ticket(self, borrower: Hashable) -> QueuedCall:
+    def queued(self, target: Hashable) -> QueuedCall:
         seconds = PREFILL_SECONDS if self.prefill or not self.seconds else self.seconds
         size = len(self.requests)
-        return QueuedCall(borrower, size, self.longest, seconds, self.worth, self.prefill)
+        return QueuedCall(target, size, self.longest, seconds, self.worth, self.prefill)
 
 
 class Cancel(Struct, frozen=True):

@@ -2,14 +2,14 @@
 
 from collections.abc import Iterable
 from functools import lru_cache
-from itertools import accumulate, takewhile
+from itertools import accumulate
 from operator import mul
 
 from msgspec.structs import replace
 
 from spectre.gateway.speculation import calibration
 from spectre.gateway.speculation.calibration import AGREES, DIFFERS, ONE, OVERRIDES, UNRATED
-from spectre.gateway.speculation.drafts import DraftResult
+from spectre.gateway.speculation.drafts import DraftResult, valid_prefix
 from spectre.gateway.speculation.estimates import LONG_MEMORY, Acceptance
 from spectre.gateway.speculation.lookup import MAX_SOUGHT, Lookup, Match
 from spectre.gateway.speculation.proposal import EMPTY, Proposal
@@ -49,7 +49,9 @@ class Proposer:
         count = max(0, sequence.room(self.longest) - len(draft.tokens))
         kinds = calibration.match_kinds(match, count)
         likely, confident = _likely_lengths(sequence.accept_probs(kinds))
-        tokens = self._known(lookup.continuation(match, draft.tokens, likely))
+        tokens = valid_prefix(
+            lookup.continuation(match, draft.tokens, likely), likely, self.vocab_size
+        )
         if sure := tokens[:confident]:
             after = lookup.advanced(match, len(sure))
             sequence.draft = draft + Proposal.of(sure, kinds[: len(sure)], after)
@@ -57,8 +59,8 @@ class Proposer:
             sequence.doubtful = Proposal.of(rest, kinds[confident : len(tokens)])
 
     def read(self, result: DraftResult, most: int) -> Proposal:
-        """The result's first tokens that the target knows."""
-        tokens = self._known(result.tokens[:most])
+        """The result's first tokens that the target knows. A tail may have more ids."""
+        tokens = valid_prefix(result.tokens, most, self.vocab_size)
         count = len(tokens)
         if len(result.confidences) < count:
             return Proposal(tokens, _UNRATED * count, tokens, bytes(count))
@@ -66,7 +68,7 @@ class Proposer:
         if not (tokens and result.runners_up):
             return Proposal.of(tokens, kinds)
         others, probs = zip(*result.runners_up[:count], strict=True)
-        others = self._known(others)
+        others = valid_prefix(others, count, self.vocab_size)
         other_kinds = bytes(map(calibration.second_choice_kind, probs[: len(others)]))
         return Proposal(
             tokens, kinds, others + tokens[len(others) :], other_kinds.ljust(count, b"\0")
@@ -145,12 +147,6 @@ class Proposer:
         others[at] = other
         other_kinds[at] = overrides
         return replace(draft, alternatives=tuple(others), alternative_kinds=bytes(other_kinds))
-
-    def _known(self, tokens: tuple[int, ...]) -> tuple[int, ...]:
-        """Up to the first id that the target lacks. A tail's vocabulary may be padded further."""
-        if not tokens or (min(tokens) >= 0 and max(tokens) < self.vocab_size):
-            return tokens
-        return tuple(takewhile(lambda token: 0 <= token < self.vocab_size, tokens))
 
 
 @lru_cache(maxsize=64)  # the sequences of a step have few different ones

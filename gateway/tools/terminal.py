@@ -1,5 +1,7 @@
-"""What the tools print. Text from models, files and servers passes through `printable`."""
+"""What the tools read and print. Text from models, files and servers passes through `printable`."""
 
+import argparse
+import math
 import sys
 import unicodedata
 
@@ -10,6 +12,15 @@ _BIDI_CONTROLS = frozenset(map(chr, (*range(0x202A, 0x202F), *range(0x2066, 0x20
 
 class ToolError(Exception):
     """Ends a tool with this message and no traceback."""
+
+
+def non_negative(text: str) -> float:
+    try:
+        if 0 <= float(text) < math.inf:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"expected a number from 0 up, like 0.7, got {text!r}")
 
 
 def printable(text: str, keep: str = "") -> str:

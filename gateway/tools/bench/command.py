@@ -3,7 +3,6 @@
 import argparse
 import asyncio
 import json
-import math
 import os
 import re
 import sys
@@ -24,7 +23,7 @@ from spectre.gateway.tools.bench.report import report
 from spectre.gateway.tools.bench.tables import render
 from spectre.gateway.tools.bench.trials import Run, Side, Workload
 from spectre.gateway.tools.signals import run_until_signalled
-from spectre.gateway.tools.terminal import ToolError, log
+from spectre.gateway.tools.terminal import ToolError, log, non_negative
 
 OWN_FIELDS = ("messages", "stream", "stream_options", "cache_salt", "n")
 LENGTH_FIELDS = ("max_tokens", "max_completion_tokens")
@@ -143,7 +142,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--per-group", type=_count, metavar="N", help="prompts from each group (default: all)")
     add("--max-tokens", type=_count, default=96, metavar="N", help="per answer (default: 96)")
-    add("--temperature", type=_temperature, default=0.0, metavar="T", help="default: 0, greedy")
+    add("--temperature", type=non_negative, default=0.0, metavar="T", help="default: 0, greedy")
     add("--concurrency", type=_count, default=1, metavar="N", help="streams at once (default: 1)")
     add("--repeats", type=_count, default=1, metavar="N", help="of each prompt (default: 1)")
     add("--warm", action="store_true", help="prefill each prompt first, untimed")
@@ -189,15 +188,6 @@ def shares(text: str) -> tuple[float, ...]:
             f"expected whole percentages from 0 to 100, like 0,25,50, got {text!r}"
         )
     return tuple(dict.fromkeys(int(word) / 100 for word in words))
-
-
-def _temperature(text: str) -> float:
-    try:
-        if 0 <= float(text) < math.inf:
-            return float(text)
-    except ValueError:
-        pass
-    raise argparse.ArgumentTypeError(f"expected a number from 0 up, like 0.7, got {text!r}")
 
 
 def _extra_body(text: str) -> dict[str, Any]:

@@ -1,7 +1,6 @@
 """`spectre plan`: what a fleet would gain, by simulation."""
 
 import argparse
-import math
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -16,7 +15,7 @@ from spectre.gateway.speculation.lending.scheduler import LendingLimits
 from spectre.gateway.speculation.profile import Profile
 from spectre.gateway.tools import profiles
 from spectre.gateway.tools.plan import plot
-from spectre.gateway.tools.terminal import ToolError, log, printable
+from spectre.gateway.tools.terminal import ToolError, log, non_negative, printable
 
 MOST_STREAMS = 1 << 15  # in a whole fleet: a simulation's time and memory grow with them
 COLUMNS = (
@@ -57,7 +56,7 @@ def _plan(args: argparse.Namespace) -> None:
         tails=args.targets if args.tails is None else args.tails,
         native_load=args.native_load,
         delay_ms=args.delay_ms,
-        terms=LendingLimits(args.max_slowdown),
+        limits=LendingLimits(args.max_slowdown),
     )
     _show(_heading(profile, fleet), "", "  ".join(COLUMNS))
     rows = []
@@ -138,7 +137,7 @@ def _parser() -> argparse.ArgumentParser:
     text = "of the time in which a tail has a user of its own (default: 0)"
     add("--native-load", type=_percent, default=0.0, metavar="PERCENT", help=text)
     add("--max-slowdown", type=_percent, default=0.1, metavar="PERCENT", help="default: 10")
-    add("--delay-ms", type=_millis, default=0.0, metavar="MS", help="added to each round trip")
+    add("--delay-ms", type=non_negative, default=0.0, metavar="MS", help="added to each round trip")
     add = parser.add_argument_group("in place of a profile, or of its values").add_argument
     text = "a target's step by its rows, as in 1=22,256=30"
     add("--step-ms", type=_steps, metavar="ROWS=MS,...", help=text)
@@ -160,17 +159,8 @@ def _counts(text: str) -> tuple[int, ...]:
     return tuple(sorted({_count(word.strip()) for word in text.split(",")}))
 
 
-def _millis(text: str) -> float:
-    try:
-        if 0 <= float(text) < math.inf:
-            return float(text)
-    except ValueError:
-        pass
-    raise argparse.ArgumentTypeError(f"expected a number from 0 up, got {text!r}")
-
-
 def _percent(text: str) -> float:
-    number = _millis(text.removesuffix("%"))
+    number = non_negative(text.removesuffix("%"))
     if number > 100 or (0 < number < 1 and not text.endswith("%")):
         raise argparse.ArgumentTypeError(f"expected a percentage, like 25 or 0.5%, got {text!r}")
     return number / 100
@@ -184,12 +174,12 @@ def _points(text: str) -> dict[str, str]:
 
 
 def _steps(text: str) -> dict[str, float]:
-    return {rows: _millis(value) for rows, value in _points(text).items()}
+    return {rows: non_negative(value) for rows, value in _points(text).items()}
 
 
 def _calls(text: str) -> dict[str, Any]:
     parts = {size: value.rpartition("+") for size, value in _points(text).items()}
     return {
-        size: {"overhead_ms": _millis(overhead or "0"), "token_ms": _millis(token)}
+        size: {"overhead_ms": non_negative(overhead or "0"), "token_ms": non_negative(token)}
         for size, (overhead, _, token) in parts.items()
     }
