@@ -11,8 +11,7 @@ faults: see benchmarks/harness/faults.py.
 import argparse
 from pathlib import Path
 
-from benchmarks import lending_plot
-from benchmarks.harness import faults, results, rig
+from benchmarks.harness import faults, lending_plot, results, rig
 from benchmarks.harness.sides import TAILS, Gateway, Servers
 from spectre.gateway.tools.bench import command as bench
 from spectre.gateway.tools.bench import prompts

@@ -6,18 +6,12 @@ import sys
 from importlib.metadata import version
 
 COMMANDS = {
-    "serve": ("spectre.gateway.server.command", "run the gateway"),
-    "check": (
-        "spectre.gateway.tools.check.command",
-        "probe a deployment's servers, and test its answers",
-    ),
-    "demo": (
-        "spectre.gateway.tools.demo.command",
-        "start real engines and a gateway on this machine",
-    ),
-    "bench": ("spectre.gateway.tools.bench.command", "measure a running deployment"),
-    "shadow": ("spectre.gateway.tools.shadow.command", "measure drafters on a log of answers"),
-    "plan": ("spectre.gateway.tools.plan.command", "predict a fleet's speed-up, by simulation"),
+    "serve": ("server.command", "run the gateway"),
+    "check": ("tools.check.command", "probe a deployment's servers, and test its answers"),
+    "demo": ("tools.demo.command", "start real engines and a gateway on this machine"),
+    "bench": ("tools.bench.command", "measure a running deployment"),
+    "shadow": ("tools.shadow.command", "measure drafters on a log of answers"),
+    "plan": ("tools.plan.command", "predict a fleet's speed-up, by simulation"),
 }
 
 
@@ -32,4 +26,4 @@ def main(argv: list[str] | None = None) -> int:
     for name, (_, summary) in COMMANDS.items():
         commands.add_parser(name, help=summary)
     module, _ = COMMANDS[parser.parse_args(argv[:1]).command]
-    return int(importlib.import_module(module).main(argv[1:]))
+    return int(importlib.import_module(f"spectre.gateway.{module}").main(argv[1:]))

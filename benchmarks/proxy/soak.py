@@ -13,12 +13,10 @@ import uvloop
 from benchmarks.harness import results
 from benchmarks.proxy import servers
 from benchmarks.proxy.backend import MODEL
-from benchmarks.proxy.users import WHOLE, User, crowd
+from benchmarks.proxy.users import User, crowd
 
 HABITS = {User.asks: 8, User.streams: 48, User.reads_slowly: 2, User.leaves: 24}
 REST_SECONDS = 0.02
-# Only a request whose backend is killed under it may fail, and then it has to say so.
-EXCUSED = {WHOLE, "left", "visibly cut", "status 502"}
 
 
 class Soak(NamedTuple):

@@ -24,8 +24,7 @@ from spectre.gateway.speculation.messages import (
     Event,
     Owned,
     Send,
-    TailCapacity,
-    TailsChanged,
+    Tails,
 )
 from spectre.gateway.speculation.planner import Planner
 from spectre.gateway.speculation.reasons import Reason
@@ -58,7 +57,6 @@ class LinkSession:
         self._sequences = Sequences(store)
         self._dispatcher = DraftDispatcher(self, self._sequences.prompts, metrics, self._handle)
         self._pairs: dict[str, DrafterPair] = {}  # by the tail's URL
-        self._capacities: tuple[TailCapacity, ...] = ()
         self._predictions = Predictions(self._handle)
         self._learning: asyncio.TimerHandle | None = None
         self._verdicts = 0
@@ -99,7 +97,7 @@ class LinkSession:
                 pair.end()
         # In two steps: a sequence on a pair that is replaced has to start over on it.
         if len(self._pairs) < len(before):
-            self._handle(*self._new_capacities())
+            self._handle(self._tails())
         if new := wanted.keys() - self._pairs.keys():
             for url in new:
                 self._pairs[url] = DrafterPair(
@@ -107,17 +105,14 @@ class LinkSession:
                 )
                 self._meter.name(url, wanted[url].tail.name)
             self._claim()
-        if events := self._new_capacities():
-            self._handle(*events)
+        self._handle(self._tails())
 
     def _claim(self) -> None:
         for pair in self._pairs.values():
             pair.tail.queue.demand(self, len(self._sequences.prompts))
 
-    def _new_capacities(self) -> list[Event]:
-        before = self._capacities
-        self._capacities = tuple(pair.capacity() for pair in self._pairs.values())
-        return [] if self._capacities == before else [TailsChanged(self._capacities)]
+    def _tails(self) -> Tails:
+        return Tails(tuple(pair.capacity() for pair in self._pairs.values()))
 
     async def _receive(self, messages: Sequence[backlog.Message], behind: bool) -> None:
         before, events = len(self._sequences.prompts), list[Event]()
@@ -132,7 +127,7 @@ class LinkSession:
                 events += await self._open(message)
         if len(self._sequences.prompts) != before:
             self._claim()
-        self._handle(*events, *([] if behind else self._new_capacities()), behind=behind)
+        self._handle(*events, self._tails(), behind=behind)
         if self._verdicts >= COUNT_EVERY or not self._controller.sequences:
             self._verdicts = 0
             self._keep_within_memory()

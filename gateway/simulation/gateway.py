@@ -21,8 +21,7 @@ from spectre.gateway.speculation.messages import (
     Event,
     Send,
     Settings,
-    TailCapacity,
-    TailsChanged,
+    Tails,
 )
 from spectre.gateway.speculation.planner import Planner
 
@@ -44,7 +43,6 @@ class Gateway:
         self.tails = {tail.name: tail for tail in tails}
         self.accepted = Counter[str]()  # draft tokens, by source
         self._confidences, self._scripts, self._send = costs.confidences, scripts, send
-        self._capacities: tuple[TailCapacity, ...] = ()
         self._calls: dict[int, tuple[Tail, QueuedCall]] = {}
         for tail in tails:
             tail.listeners.append(self.tails_changed)
@@ -58,11 +56,11 @@ class Gateway:
             self._cancel(number)
         for tail in self.tails.values():
             tail.scheduler.demand(self, len(self._scripts))
-        self.handle(*map(Dropped, dropped), *messages, *self._new_capacities())
+        tails = Tails(tuple(tail.capacity(self) for tail in self.tails.values()))
+        self.handle(*map(Dropped, dropped), *messages, tails)
 
     def tails_changed(self) -> None:
-        if events := self._new_capacities():
-            self.handle(*events)
+        self.receive(())
 
     def handle(self, *events: Event) -> None:
         for command in (*self.controller.handle(*events), *self.controller.learn()):
@@ -80,11 +78,6 @@ class Gateway:
         tail, queued = self.tails[call.tail], call.queued(self)
         self._calls[call.call] = tail, queued
         tail.submit(queued, partial(self._drafted, call, queued))
-
-    def _new_capacities(self) -> list[Event]:
-        before = self._capacities
-        self._capacities = tuple(tail.capacity(self) for tail in self.tails.values())
-        return [] if self._capacities == before else [TailsChanged(self._capacities)]
 
     def _cancel(self, number: int) -> None:
         if number in self._calls:

@@ -21,7 +21,7 @@ from spectre.gateway.speculation.messages import (
     Owned,
     Predicted,
     Send,
-    TailsChanged,
+    Tails,
 )
 from spectre.gateway.speculation.placement import Placement
 from spectre.gateway.speculation.planner import Planner
@@ -118,7 +118,7 @@ class Controller:
                 self._predict(event)
             case Closed():
                 self._close(event.sequence)
-            case TailsChanged():
+            case Tails():
                 self._placement.set_capacities(event.capacities)
 
     def _plan(self) -> None:

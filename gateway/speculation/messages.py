@@ -51,7 +51,7 @@ class TailCapacity(Struct, frozen=True):
     draining: bool = False  # no new sequences
 
 
-class TailsChanged(Struct, frozen=True):
+class Tails(Struct, frozen=True):
     """The tails that can draft now."""
 
     capacities: tuple[TailCapacity, ...]
@@ -108,7 +108,5 @@ class DraftStats(Struct, frozen=True):
     rollbacks: int = 0
 
 
-Event = (
-    Opened | Verdict | Closed | Drafted | CallFailed | Dropped | TailsChanged | Predicted | Owned
-)
+Event = Opened | Verdict | Closed | Drafted | CallFailed | Dropped | Tails | Predicted | Owned
 Command = Call | Cancel | Send | DraftStats

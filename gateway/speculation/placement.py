@@ -32,7 +32,9 @@ class Placement:
         self._rates: dict[tuple[str, int, float], float] = {}
 
     def set_capacities(self, capacities: Iterable[TailCapacity]) -> None:
-        self.capacities = {capacity.tail: capacity for capacity in capacities}
+        before, self.capacities = self.capacities, {each.tail: each for each in capacities}
+        if self.capacities == before:
+            return
         for tail, batch in list(self.batches.items()):
             if tail is not None and tail not in self.capacities:
                 for sequence in list(batch.sequences.values()):

@@ -12,12 +12,7 @@ import numpy as np
 from spectre.engine_patches.protocol import MAX_DRAFT_TOKENS, Commit, Step
 from spectre.gateway.speculation import policy
 from spectre.gateway.speculation.batch import Batch
-from spectre.gateway.speculation.calibration import (
-    FIRST_ACCEPTANCE,
-    Calibration,
-    Floats,
-    as_matrix,
-)
+from spectre.gateway.speculation.calibration import FIRST_ACCEPTANCE, Calibration, Floats, as_matrix
 from spectre.gateway.speculation.estimates import StepTime, size_class
 from spectre.gateway.speculation.history import History
 from spectre.gateway.speculation.messages import Settings

@@ -3,6 +3,9 @@
 from benchmarks.proxy import load, reloads, servers, soak
 from benchmarks.proxy.users import WHOLE
 
+# Only a request whose backend is killed under it may fail, and then it has to say so.
+EXCUSED = {WHOLE, "left", "visibly cut", "status 502"}
+
 
 async def test_100_reloads_under_load_lose_no_request():
     outcomes, delays = await reloads.measure(100, by_signal=True)
@@ -14,7 +17,7 @@ async def test_disconnects_slow_readers_and_restarts_leave_nothing_behind():
     needed = {WHOLE, "left", "visibly cut"}
     result = await soak.measure(seconds=5, period=2, awaited=needed)
     assert result.restarts
-    assert needed <= set(result.outcomes) <= soak.EXCUSED | {"status 503"}
+    assert needed <= set(result.outcomes) <= EXCUSED | {"status 503"}
     assert not any(result.left_over.values()), result.left_over
     assert not result.errors
 

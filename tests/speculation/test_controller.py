@@ -15,7 +15,7 @@ from spectre.gateway.speculation.messages import (
     Send,
     Settings,
     TailCapacity,
-    TailsChanged,
+    Tails,
 )
 from spectre.gateway.speculation.planner import Planner
 
@@ -27,9 +27,7 @@ def start(mode, tails=("a",)):
 
 
 def offers(*tails):
-    return TailsChanged(
-        tuple(TailCapacity(tail) if isinstance(tail, str) else tail for tail in tails)
-    )
+    return Tails(tuple(TailCapacity(tail) if isinstance(tail, str) else tail for tail in tails))
 
 
 def drafted(call, *tokens):

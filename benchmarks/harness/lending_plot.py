@@ -1,10 +1,6 @@
-"""Draws the sweep of benchmarks/lending.py, as an SVG and a PNG file beside its JSON file.
-
-python -m benchmarks.lending_plot lending-sweep-sglang.json
-"""
+"""Draws the sweep of benchmarks/lending.py, as an SVG and a PNG file beside its JSON file."""
 
 import json
-import sys
 from pathlib import Path
 
 STYLES = {  # colours that the colour-blind can tell apart
@@ -50,7 +46,3 @@ def draw(path: Path) -> None:
         figure.savefig(path.with_suffix(".svg"), metadata={"Date": None})
     figure.savefig(path.with_suffix(".png"), dpi=110)
     print(f"\nThe plot is in {path.with_suffix('.svg')} and .png", flush=True)
-
-
-if __name__ == "__main__":
-    draw(Path(sys.argv[1]))
