@@ -123,7 +123,9 @@ class TailReplica:
             self.failed(DrafterError(causes.describe(error)))
             raise
         finally:
-            self._forget_vocabulary()
+            if loader := self._vocabulary:
+                self._forget_vocabulary()
+                await asyncio.wait([loader.task])  # it may have a child to reap
 
     async def _check(self) -> None:
         try:

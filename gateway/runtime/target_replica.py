@@ -176,6 +176,13 @@ class TargetReplica:
         return msgspec.to_builtins(profile, str_keys=True)
 
     async def _run(self) -> None:
+        try:
+            await self._keep_linked()
+        finally:
+            if self._vocabulary:  # it ended with its link, but may have a child to reap
+                await asyncio.wait([self._vocabulary.task])
+
+    async def _keep_linked(self) -> None:
         delay = FIRST_RETRY
         while True:
             started = asyncio.get_running_loop().time()

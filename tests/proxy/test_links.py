@@ -7,11 +7,14 @@ import aiohttp
 import pytest
 
 from spectre.gateway.config.endpoint import Endpoint
+from spectre.gateway.config.schema import Compression
 from spectre.gateway.engines.base import DrafterError
 from spectre.gateway.failures import tasks
-from spectre.gateway.runtime import tail_replica
+from spectre.gateway.runtime import tail_replica, target_replica
+from spectre.gateway.runtime.manager import SpeculationManager
 from spectre.gateway.runtime.metrics import DraftMetrics
 from spectre.gateway.runtime.tail_queue import TailQueue
+from spectre.gateway.speculation.messages import Settings
 from tests.proxy.scripted import until
 
 
@@ -142,3 +145,30 @@ async def test_a_watch_ends_when_it_is_cancelled_just_after_a_failure(monkeypatc
     for _ in range(10):
         await asyncio.sleep(0)
     assert replica.task.cancelled()
+
+
+async def test_closing_waits_for_vocabularies_that_are_being_read(lookalikes, monkeypatch):
+    """Each may have a child process to reap."""
+    reading = []
+
+    async def load(_, engine):
+        reading.append(engine)
+        try:
+            await asyncio.Event().wait()
+        finally:
+            await asyncio.sleep(0.05)
+            reading.remove(engine)
+
+    for module in (tail_replica, target_replica):
+        monkeypatch.setattr(module, "load_vocabulary", load)
+    big, small = await lookalikes(plugin=True), await lookalikes()
+    tails = (tail_replica.Tail("small", Endpoint(small.url)),)
+    target = target_replica.Target("big", Endpoint(big.url), tails, Settings(), Compression())
+    manager = SpeculationManager(None)
+    manager.configure([target])
+    (tail,) = manager.tail_replicas(target)
+    await until(lambda: tail.engine)
+    tail.vocabulary(tail.engine)
+    await until(lambda: len(reading) == 2)
+    await manager.close()
+    assert not reading
