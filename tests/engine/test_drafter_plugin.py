@@ -324,12 +324,12 @@ async def test_bad_calls_are_refused_with_their_cause(tail):
 
 async def test_only_the_plugin_is_lost_to_a_fault(tail):
     """The last on these engines, since it stays off."""
-    assert await detect(tail.session, tail.endpoint)
+    assert await detect(Api(tail.session, tail.endpoint))
     answer = await tail.generate([1, 2], 8)
     await tail.call(update([1] * 30), update([1, 2], cache_salt=tail_probe.FAULT))
     status, reply = await tail.call(update([1]))
     assert status == 501 and "ZeroDivisionError" in reply["error"]["message"]
-    assert not await detect(tail.session, tail.endpoint)
+    assert not await detect(Api(tail.session, tail.endpoint))
     assert (await tail.generate([1, 2], 8))["output_ids"] == answer["output_ids"]
     await tail.until(lambda load: load["num_used_tokens"] == 0)
 
