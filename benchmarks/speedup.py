@@ -71,9 +71,8 @@ class Parts:
         for name, checkout in reversed(checkouts.sides(self._args.against).items()):
             (tail,) = await servers.tails(TAILS["llama.cpp"])
             path = checkouts.environment(servers.logs, checkout)["PYTHONPATH"]
-            gateways[name] = await servers.gateway(
-                tail, command=["env", f"PYTHONPATH={path}", *GATEWAY]
-            )
+            command = ["env", f"PYTHONPATH={path}", *GATEWAY]
+            gateways[name] = await servers.gateway(tail, command=command)
         await self._cached("one stream", self._chosen, gateways)
         await self._rewrite(gateways)
 
@@ -156,7 +155,8 @@ class Parts:
         self, title: str, work: Workload, gateways: Gateways, engines: list[Side] | None = None
     ) -> None:
         """Work with no salt meets cold caches, so that its figures include the prefill."""
-        sides = engines or ([] if self._args.against else [self._stock()])
+        two_releases = self._args.against and checkouts.THIS in gateways
+        sides = engines or ([] if two_releases else [self._stock()])
         sides += [gateway.side(name) for name, gateway in gateways.items()]
         interrupted = True
         try:
