@@ -87,10 +87,8 @@ def ladder(traces, machine, streams):
     rows |= {name: replay(traces, machine, streams, **rung) for name, rung in rungs.items()}
     for name, (gains, spent, tokens) in rows.items():
         rounds, worst = spent["rounds"], f"{min(gains.values()):.2f}x" if streams == 1 else ""
-        figures = [
-            f"{tokens / spent['sequences']:.2f}",
-            f"{spent['rows'] / spent['sequences']:.1f}",
-        ]
+        steps = spent["sequences"]
+        figures = [f"{tokens / steps:.2f}", f"{spent['rows'] / steps:.1f}"]
         times = [f"{1000 * spent[part] / rounds:.0f}" for part in ("wait", "tail")]
         results.row([name, f"{gains['all']:.2f}x", worst, *figures, *times])
 

@@ -7,16 +7,13 @@ of --modes. The first sends no tags, so the engine answers as a stock one.
 """
 
 import argparse
-import asyncio
 import json
-import time
 from typing import Any
 
 from benchmarks.harness import results, rig, sides
 from spectre.gateway.tools import stream
 from spectre.gateway.tools.bench import prompts
 from spectre.gateway.tools.bench.figures import decode_rate, divide
-from spectre.gateway.tools.demo import showcase
 from spectre.gateway.tools.terminal import ToolError, log
 
 TOLERANCE = 0.1
@@ -26,24 +23,14 @@ FORECAST_SECONDS = 60
 
 class ShadowGateway(sides.Gateway):
     async def warm_up(self) -> None:
-        await rig.await_ready(self._session, f"{self.endpoint.url}/spectre/ready", self.server)
-        await self.until(lambda pair: not pair["problem"], sides.LINK_SECONDS)
-        # A drafting gateway has judged this answer too.
-        await self._ask([{"role": "user", "content": showcase.WARM_UP}], sides.WARM_UP_TOKENS)
+        await super().warm_up()  # a drafting gateway has judged that answer too
         await self.replayed(1)
 
     async def replayed(self, answers: int) -> dict[str, Any]:
         return await self.until(lambda pair: pair["answers"] >= answers, REPLAY_SECONDS)
 
-    async def until(self, condition: Any, seconds: float) -> dict[str, Any]:
-        deadline = time.monotonic() + seconds
-        while True:
-            pair = (await self.models())["target"]["shadow"][0]
-            if condition(pair):
-                return pair
-            if time.monotonic() > deadline:
-                raise ToolError(f"the shadow is stuck: {pair}")
-            await asyncio.sleep(sides.POLL_SECONDS)
+    async def speculation(self) -> dict[str, Any]:
+        return (await self.models())["target"]["shadow"][0]
 
 
 async def measure(args: argparse.Namespace, engines: rig.Rig) -> None:

@@ -99,12 +99,16 @@ class Gateway:
     async def warm_up(self) -> None:
         """It learns as it runs, so it first answers a prompt that is not measured."""
         await await_ready(self._session, f"{self.endpoint.url}/spectre/ready", self.server)
-        deadline = time.monotonic() + LINK_SECONDS
-        while not (state := await self.speculation()).get("drafting"):
-            if time.monotonic() > deadline:
-                raise self.server.failure(f"is not drafting: {state.get('problem')}")
-            await asyncio.sleep(POLL_SECONDS)
+        await self.until(lambda state: state and not state["problem"], LINK_SECONDS)
         await self._ask([{"role": "user", "content": showcase.WARM_UP}], WARM_UP_TOKENS)
+
+    async def until(self, condition: Any, seconds: float) -> dict[str, Any]:
+        deadline = time.monotonic() + seconds
+        while not condition(state := await self.speculation()):
+            if time.monotonic() > deadline:
+                raise self.server.failure(f"is stuck: {state.get('problem') or state}")
+            await asyncio.sleep(POLL_SECONDS)
+        return state
 
     async def models(self) -> dict[str, Any]:
         """Each model's part of the status."""
