@@ -1,6 +1,5 @@
 """Keeps one target's estimates, and turns them into a plan and prices for each round."""
 
-from bisect import bisect_left
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate, repeat
@@ -275,11 +274,13 @@ class Planner:
 
     def _trial(self, costs: policy.CostModel) -> policy.Plan:
         """The plan for the next wider or narrower step, in turns."""
-        lengths, plan = self._filling(self._lengths), self.plan
-        at = bisect_left(lengths, plan.length) + (1 if self.steps // TRY_EVERY % 2 else -1)
-        length = lengths[min(max(at, 0), len(lengths) - 1)]
-        if length < self._max_width:
-            plan = policy.plan_for_length(costs, length, self.settings.mode)
+        plan, turn, width = self.plan, self.steps // TRY_EVERY, self._width(self.plan.length)
+        narrower = max((each for each in self._widths if each < width), default=1)
+        length = width if turn % 2 else narrower - 1
+        if length in self._lengths and length < self._max_width:
+            trial = policy.plan_for_length(costs, length, self.settings.mode)
+            if trial.rate > 0.9 * plan.rate or turn % 8 < 2:  # one that looks poor gets fewer turns
+                plan = trial
         # Drafting ahead shows what a call for fewer sequences takes.
         return replace(plan, ahead=True) if self.adaptive else plan
 

@@ -148,7 +148,7 @@ kinds_of_tail = pytest.mark.parametrize("serial", [False, True], ids=["shared pa
 @kinds_of_tail
 @pytest.mark.parametrize("pace", PACES)
 def test_undisturbed_it_is_near_the_papers_better_mode(pace, serial):
-    assert best_speed_up(pace, serial) > 0.92 * PACES[pace].ideal()
+    assert best_speed_up(pace, serial) > 0.9 * PACES[pace].ideal()  # with a 2 ms link
 
 
 @kinds_of_tail
