@@ -134,12 +134,15 @@ def under(name, *packages):
 
 
 PROTOCOL = "spectre.engine_patches.protocol"
-SHARED = PROTOCOL, "spectre.engine_patches.draft_protocol", "spectre.engine_patches.sglang_support"
+SHARED = [
+    f"spectre.engine_patches.{name}" for name in ("draft_protocol", "sglang_support", "target")
+]
+SHARED.append(PROTOCOL)
 BY_ENGINE = "spectre.engine_patches.sglang_plugin", "spectre.engine_patches.verify"
 PURE = (  # no I/O, no clock
     *("__future__", "abc", "array", "bisect", "collections", "copy", "dataclasses", "enum"),
     *("functools", "heapq", "itertools", "math", "msgspec", "operator", "statistics", "typing"),
-    *("sys.byteorder", "sys.maxunicode", "zlib"),
+    *("sys.byteorder", "sys.maxunicode", "numpy", "zlib"),
 )
 RULES = {
     "compression": lambda name: under(name, "spectre.compression") or not under(name, "spectre"),

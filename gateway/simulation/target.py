@@ -89,7 +89,6 @@ class Target:
         spent["rows"] += step.rows
         spent["sequences"] += step.batch
         spent["wait"] += step.waited
-        spent["step"] += step.seconds
         spent["sequence_seconds"] += step.batch * (step.waited + step.seconds)
         self._busy = False
         self._free_since = self._clock.now

@@ -18,7 +18,6 @@ from spectre.gateway.speculation.sequence import SequenceState
 
 CONFIDENT = 0.8  # a looked-up token this sure beats a usual tail's, so the tail is not asked
 LEAST_PROB = 0.15  # of a run of looked-up tokens: below it, hardly any row is cheap enough
-_UNRATED = bytes([UNRATED])
 
 
 class Proposer:
@@ -63,7 +62,7 @@ class Proposer:
         tokens = valid_prefix(result.tokens, most, self.vocab_size)
         count = len(tokens)
         if len(result.confidences) < count:
-            return Proposal(tokens, _UNRATED * count, tokens, bytes(count))
+            return Proposal.of(tokens, bytes([UNRATED]) * count)
         kinds = bytes(map(calibration.first_choice_kind, result.confidences[:count]))
         if not (tokens and result.runners_up):
             return Proposal.of(tokens, kinds)

@@ -23,8 +23,8 @@ class SearchBudget:
 
     def refill(self, sequences: int = 1, step_seconds: float = 0.0) -> None:
         self.step += 1
-        self.period = ceil(sequences / max(LEAST_SEQUENCES, SEQUENCES_PER_SECOND * step_seconds))
-        self.period = max(1, self.period)
+        turns = max(LEAST_SEQUENCES, SEQUENCES_PER_SECOND * step_seconds)
+        self.period = ceil(sequences / turns) or 1
         if not self._refused:
             self._turn_began = self.step
         self.left = STEP_COST
