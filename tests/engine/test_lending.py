@@ -91,6 +91,8 @@ def test_tails_are_drained_and_switched_off_in_mid_request(front, target, stock,
 
     lend("on", "off")
     until(lambda: front.speculation()["drafters"][0]["path"] == "ids", "the first tail")
+    # Their arrival renews the pair, and a tail that is draining by then takes no sequence back.
+    until(lambda: not front.speculation()["drafters"][0]["path_reason"], "the vocabularies")
     endless, earlier = {"extra_body": {"ignore_eos": True}}, generated()
     with contextlib.closing(stream(front, tokens=1900, **endless)) as pieces:  # outlasts the test
         with target.patience.for_all():
