@@ -5,14 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from spectre.gateway.engines.base import (
-    NO_DRAFT,
     STILL_PREFILLING,
     Completion,
     DraftRejected,
     Engine,
 )
 from spectre.gateway.failures.tasks import gather_or_cancel
-from spectre.gateway.speculation.drafts import DraftRequest, DraftResult
+from spectre.gateway.speculation.drafts import NO_DRAFT, DraftRequest, DraftResult
 from spectre.gateway.vocabulary.base import Vocabulary, as_drafter_error
 from spectre.gateway.vocabulary.bridge import Bridge, to_text, to_vocabulary, turn_end
 from spectre.gateway.vocabulary.excerpt import Excerpt

@@ -9,9 +9,9 @@ from itertools import islice
 from spectre.compression.head_tail import head_and_tail
 from spectre.gateway.drafters.compressor import Compressor
 from spectre.gateway.drafters.prompt_budget import LADDER, SHORT, Throughputs, prompt_budget
-from spectre.gateway.engines.base import NO_DRAFT, STILL_PREFILLING, Drafter
+from spectre.gateway.engines.base import STILL_PREFILLING, Drafter
 from spectre.gateway.failures.tasks import spawn
-from spectre.gateway.speculation.drafts import DraftRequest, DraftResult
+from spectre.gateway.speculation.drafts import NO_DRAFT, DraftRequest, DraftResult
 from spectre.gateway.speculation.lookup import SharedTokens
 from spectre.gateway.vocabulary.base import Vocabulary
 

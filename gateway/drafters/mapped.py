@@ -7,10 +7,10 @@ from itertools import chain
 
 from msgspec import structs
 
-from spectre.gateway.engines.base import NO_DRAFT, Drafter
+from spectre.gateway.engines.base import Drafter
 from spectre.gateway.engines.common import draft_by_sequence
 from spectre.gateway.failures.tasks import gather_or_cancel
-from spectre.gateway.speculation.drafts import DraftRequest, DraftResult
+from spectre.gateway.speculation.drafts import NO_DRAFT, DraftRequest, DraftResult
 from spectre.gateway.vocabulary.base import Vocabulary, as_drafter_error
 from spectre.gateway.vocabulary.id_map import IdMap, learn_id_map
 from spectre.gateway.vocabulary.prompts import Prompt, Prompts

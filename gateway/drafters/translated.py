@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 
 from msgspec import structs
 
-from spectre.gateway.engines.base import NO_DRAFT, Drafter
+from spectre.gateway.engines.base import Drafter
 from spectre.gateway.engines.common import draft_by_sequence
 from spectre.gateway.failures.tasks import gather_or_cancel
-from spectre.gateway.speculation.drafts import DraftRequest, DraftResult
+from spectre.gateway.speculation.drafts import NO_DRAFT, DraftRequest, DraftResult
 from spectre.gateway.vocabulary.base import Vocabulary, as_drafter_error
 from spectre.gateway.vocabulary.bridge import Bridge, to_vocabulary
 from spectre.gateway.vocabulary.healing import (

@@ -7,7 +7,6 @@ from typing import Any, Literal, Protocol
 from spectre.gateway.speculation.drafts import DraftRequest, DraftResult, Usage
 
 DRAFT_PRIORITY = 1 << 30  # on SGLang the larger wins
-NO_DRAFT = DraftResult(())
 STILL_PREFILLING = DraftResult((), prefilling=True)
 
 Messages = Sequence[Mapping[str, Any]]

@@ -3,10 +3,9 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 
-from spectre.gateway.engines.base import NO_DRAFT
 from spectre.gateway.engines.json_context import JsonContext
 from spectre.gateway.failures.tasks import gather_or_cancel
-from spectre.gateway.speculation.drafts import DraftRequest, DraftResult
+from spectre.gateway.speculation.drafts import NO_DRAFT, DraftRequest, DraftResult
 
 TOKENS_A_TURN = 1 << 17  # of contexts, that are sent before other tasks get a turn
 

@@ -15,10 +15,10 @@ import numpy as np
 from spectre.engine_patches import draft_protocol as wire
 from spectre.engine_patches.protocol import MAX_DRAFT_TOKENS, link_key
 from spectre.gateway.engines import common
-from spectre.gateway.engines.base import NO_DRAFT, DrafterError, DraftSteps
+from spectre.gateway.engines.base import DrafterError, DraftSteps
 from spectre.gateway.engines.http import DRAFT_TIMEOUT, PROBE_TIMEOUT, REFUSALS, Api, NotOffered
 from spectre.gateway.failures.tasks import spawn
-from spectre.gateway.speculation.drafts import DraftRequest, DraftResult, valid_prefix
+from spectre.gateway.speculation.drafts import NO_DRAFT, DraftRequest, DraftResult, valid_prefix
 
 CLOSE_DELAY = 0.2  # seconds that a close waits for a draft call to carry it
 DEFAULT_DRAFT_STEPS = 10

@@ -9,7 +9,7 @@ from math import inf
 
 from spectre.gateway.speculation import rejections, scoring
 from spectre.gateway.speculation.batch import Batch
-from spectre.gateway.speculation.drafts import DraftRequest, DraftResult
+from spectre.gateway.speculation.drafts import NO_DRAFT, DraftRequest, DraftResult
 from spectre.gateway.speculation.lookahead import Want
 from spectre.gateway.speculation.messages import MAX_PREFILLS, Call, Cancel, Drafted, DraftStats
 from spectre.gateway.speculation.planner import Planner
@@ -17,7 +17,6 @@ from spectre.gateway.speculation.proposal import Proposal
 from spectre.gateway.speculation.sequence import Phase, SequenceState
 
 OVERDUE_STEPS = 2  # a call that outlasts these is given up, once nothing can come of it
-_NO_RESULT = DraftResult(())
 
 
 @dataclass(slots=True)
@@ -55,7 +54,7 @@ class PendingCalls:
         if (pending := self.pending.pop(drafted.call, None)) is None:
             return
         call, batch, late = pending.call, pending.batch, 0
-        results = [drafted.results.get(each.sequence, _NO_RESULT) for each in call.requests]
+        results = [drafted.results.get(each.sequence, NO_DRAFT) for each in call.requests]
         read = self._planner.proposer.read
         for want, request, result in zip(pending.wants, call.requests, results, strict=True):
             sequence = want.sequence
@@ -193,9 +192,7 @@ class PendingCalls:
         batch.due = True
         batch.changed = batch.sequences.copy()
         batch.call_seconds += seconds
-        if (
-            pending.steps
-        ):  # the target has waited for an unknown part of it, so this step times no link
+        if pending.steps:  # the target waited for an unknown part of it, so the link is not timed
             batch.awaited_seconds = inf
         elif pending.awaited:
             batch.awaited_seconds += seconds

@@ -30,6 +30,9 @@ class DraftResult(Struct, frozen=True, gc=False):
     usage: Usage = Usage()
 
 
+NO_DRAFT = DraftResult(())
+
+
 def valid_prefix(ids: Sequence[int], count: int, vocab_size: int) -> tuple[int, ...]:
     """Cuts a draft at `count` tokens, and at the first id outside the vocabulary."""
     tokens = tuple(ids[:count])

@@ -127,9 +127,7 @@ class DraftTime:
     def observe(self, batch: int, tokens: int, seconds: float) -> None:
         seconds = max(seconds, 1e-6)
         line = self._by_batch.setdefault(size_class(batch), _Line(tokens, seconds))
-        if (
-            seconds < line.at(tokens) / 2
-        ):  # a call can be held up but not hurried: the tail has changed
+        if seconds < line.at(tokens) / 2:  # nothing hurries a call, so the tail has changed
             line = self._by_batch[size_class(batch)] = _Line(tokens, seconds)
         line.probes = 0
         # A call may have queued behind someone's prefill, so one sample moves it only so far.
