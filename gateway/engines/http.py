@@ -3,16 +3,19 @@
 import asyncio
 import contextlib
 import socket
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Annotated, Any, TypeVar, cast
 
 import aiohttp
 import msgspec
+from aiohttp.http import HttpProcessingError
+from yarl import URL
 
 from spectre.gateway.config.endpoint import Endpoint
 from spectre.gateway.engines.base import DrafterError, DraftRejected
+from spectre.gateway.engines.exchange import exchange
 from spectre.gateway.failures.causes import describe
 
 PROBE_TIMEOUT = aiohttp.ClientTimeout(total=10)
@@ -20,8 +23,6 @@ DRAFT_TIMEOUT = aiohttp.ClientTimeout(total=30, sock_connect=5)  # a first call 
 LOAD_TIMEOUT = aiohttp.ClientTimeout(total=5)
 MAX_REPLY = 16 << 20
 ERROR_BYTES = 512  # that are read of an error's body
-WRITE_BYTES = 128 << 10  # of a long body, at a time
-WRITES_IN_A_ROW = 32  # before other tasks get a turn
 TCP_TIMEOUT_SECONDS = 2.5  # in which the other host's kernel acknowledges nothing
 _TCP_OPTIONS = {
     "TCP_USER_TIMEOUT": int(1000 * TCP_TIMEOUT_SECONDS),  # for the handshake too
@@ -79,12 +80,12 @@ def impatient_socket(address: aiohttp.AddrInfoType) -> socket.socket:
     return sock
 
 
-@dataclass(frozen=True)
 class Api:
     """One engine's routes, as the gateway calls them on its own behalf."""
 
-    session: aiohttp.ClientSession
-    endpoint: Endpoint
+    def __init__(self, session: aiohttp.ClientSession, endpoint: Endpoint) -> None:
+        self.session, self.endpoint = session, endpoint
+        self._requests: dict[tuple[str, str], aiohttp.ClientRequest] = {}  # by method and path
 
     async def fetch(
         self,
@@ -124,44 +125,51 @@ class Api:
         headers: dict[str, str] | None = None,
     ) -> bytearray:
         try:
-            method, pieces = ("GET", []) if body is None else ("POST", _json(body))
+            pieces = [] if body is None else _json(body)
         except UnicodeEncodeError:
             raise DraftRejected(f"{path} cannot be sent text that is not valid Unicode") from None
-        options = self.endpoint.options({"Content-Type": "application/json", **(headers or {})})
-        if (size := sum(map(len, pieces))) > WRITE_BYTES:
-            options["headers"]["Content-Length"] = str(size)
-
-        async def send() -> aiohttp.ClientResponse:
-            data = _chunks(pieces) if size > WRITE_BYTES else b"".join(pieces) or None
-            url = self.endpoint.url + path
-            return await self.session.request(method, url, data=data, timeout=timeout, **options)
-
         try:
-            try:
-                response = await send()
-            except (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError) as error:
-                if isinstance(error, aiohttp.ClientConnectorError):
+            async with asyncio.timeout(timeout.total):
+                try:
+                    return await self._read_once(path, pieces, timeout, headers or {})
+                except aiohttp.ClientConnectorError:
                     raise
-                # Engines close a kept connection after 5 s, and may do so just as we use it.
-                response = await send()
-            async with response:
-                if response.status in (400, 500):
-                    kind = BadRequest if response.status == 400 else ServerFault
-                    raise kind(f"{path} answered {response.status}", await _start_of(response))
-                if response.status != 200:
-                    raise _refusal(path, response.status)
-                reply = bytearray()
-                async for chunk in response.content.iter_any():
-                    reply += chunk
-                    if len(reply) > MAX_REPLY:
-                        raise DrafterError(f"{path} answered with over {MAX_REPLY} bytes")
-                return reply
+                except (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError, ConnectionError):
+                    # Engines close a kept connection after 5 s, and may do so just as we use it.
+                    return await self._read_once(path, pieces, timeout, headers or {})
         except TimeoutError:
             raise DrafterError(f"{path} gave no answer in time") from None
-        except (aiohttp.ClientResponseError, aiohttp.ClientPayloadError):  # these quote the reply
+        except (HttpProcessingError, aiohttp.ClientPayloadError):  # these quote the reply
             raise DrafterError(f"{path} answered with broken HTTP") from None
         except (aiohttp.ClientError, OSError) as error:
             raise DrafterError(f"{path} cannot be reached: {describe(error)}") from None
+
+    async def _read_once(
+        self, path: str, body: list[bytes], timeout: aiohttp.ClientTimeout, headers: dict[str, str]
+    ) -> bytearray:
+        if (connector := self.session.connector) is None:
+            raise DrafterError(f"{path} was not called: the gateway is stopping")
+        request = self._request("POST" if body else "GET", path)
+        async with exchange(connector, request, headers, body, timeout) as (status, content):
+            if status in (400, 500):
+                kind = BadRequest if status == 400 else ServerFault
+                raise kind(f"{path} answered {status}", await _start_of(content))
+            if status != 200:
+                raise _refusal(path, status)
+            reply = bytearray()
+            while chunk := await content.readany():
+                reply += chunk
+                if len(reply) > MAX_REPLY:
+                    raise DrafterError(f"{path} answered with over {MAX_REPLY} bytes")
+            return reply
+
+    def _request(self, method: str, path: str) -> aiohttp.ClientRequest:
+        if (method, path) not in self._requests:
+            options = self.endpoint.options({"Content-Type": "application/json"})
+            del options["allow_redirects"]
+            url, loop = URL(self.endpoint.url + path), asyncio.get_running_loop()
+            self._requests[method, path] = aiohttp.ClientRequest(method, url, loop=loop, **options)
+        return self._requests[method, path]
 
 
 def positive(value: object) -> int | None:
@@ -183,24 +191,9 @@ def _json(body: object) -> list[bytes]:
     return [msgspec.json.encode(body)]
 
 
-async def _chunks(pieces: Sequence[bytes]) -> AsyncIterator[bytes]:
-    chunk = bytearray()
-    writes = 0
-    for piece in pieces:
-        for start in range(0, len(piece), WRITE_BYTES):
-            if len(chunk) >= WRITE_BYTES:
-                yield bytes(chunk)
-                chunk.clear()
-                writes += 1
-                if writes % WRITES_IN_A_ROW == 0:
-                    await asyncio.sleep(0)
-            chunk += piece[start : start + WRITE_BYTES]
-    yield bytes(chunk)
-
-
-async def _start_of(response: aiohttp.ClientResponse) -> bytes:
+async def _start_of(content: aiohttp.StreamReader) -> bytes:
     try:
-        return await response.content.readexactly(ERROR_BYTES)
+        return await content.readexactly(ERROR_BYTES)
     except asyncio.IncompleteReadError as short:
         return short.partial
 

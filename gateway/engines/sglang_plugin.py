@@ -198,7 +198,7 @@ class PluginDrafter:
             await asyncio.sleep(CLOSE_DELAY)
             if names := self._take_closed():
                 call = wire.Call(wire.VERSION, close=names, rank=self._rank)
-                with contextlib.suppress(DrafterError, RuntimeError):  # that: the session is closed
+                with contextlib.suppress(DrafterError):
                     await self._route.call(call, PROBE_TIMEOUT)
 
     def _take_closed(self) -> list[str]:
