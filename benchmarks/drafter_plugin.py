@@ -68,10 +68,10 @@ class Bench:
         """As in ordinary mode: the answer grows by the accepted tokens and one more."""
         for side in self.sides:
             side.open(0, prompt, None)
-            await side.draft([DraftRequest(0, (), 1)])  # the prefill is not timed
+            await side.draft([DraftRequest.of(0, (), 1)])  # the prefill is not timed
         pairs, position = [], 1
         while position < len(answer):
-            request = DraftRequest(0, answer[:position], self.random.randint(3, 5))
+            request = DraftRequest.of(0, answer[:position], self.random.randint(3, 5))
             seconds, drafts = {}, {}
             for index in self.random.sample(range(2), 2):
                 started = time.perf_counter()

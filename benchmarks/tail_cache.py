@@ -44,7 +44,7 @@ async def computed_tokens(drafter: Drafter, prompt_length: int) -> list[int]:
     answer: list[int] = []
     counts = []
     while len(answer) < ANSWER:
-        (guess,) = await drafter.draft([DraftRequest(0, tuple(answer), DRAFT)])
+        (guess,) = await drafter.draft([DraftRequest.of(0, tuple(answer), DRAFT)])
         assert len(guess.tokens) == DRAFT, "a draft was cut short"
         counts.append(guess.usage.prompt - guess.usage.cached)
         accepted = next((i for i in range(DRAFT) if rng.random() > ACCEPTANCE), DRAFT)

@@ -55,9 +55,9 @@ async def replay(drafter, answers, length):
     for stream, (prompt, _) in enumerate(answers):
         drafter.open(stream, prompt, None)
     while places := {s: at for s, at in places.items() if at < len(answers[s][1])}:
-        requests = [DraftRequest(s, answers[s][1][:at], length) for s, at in places.items()]
+        requests = [DraftRequest.of(s, answers[s][1][:at], length) for s, at in places.items()]
         for request, guess in zip(requests, await drafter.draft(requests), strict=True):
-            rest = answers[request.sequence][1][len(request.continuation) : -1]
+            rest = answers[request.sequence][1][request.length : -1]
             right = common_length(guess.tokens, rest)
             places[request.sequence] += right + 1
             totals.update(steps=1, accepted=right, empty=not guess.tokens)

@@ -23,7 +23,7 @@ MAX_STEPS = 1000
 StreamId = Annotated[str, Meta(pattern=r"^[A-Za-z0-9_-]{16,64}\Z")]
 
 
-class Update(Struct, frozen=True, omit_defaults=True):
+class Update(Struct, frozen=True, omit_defaults=True, gc=False):
     """The stream's context becomes its first `keep` tokens, then `tokens`."""
 
     stream: StreamId
@@ -43,12 +43,12 @@ class Call(Struct, frozen=True, omit_defaults=True):
     rank: protocol.Count = 0  # the data-parallel rank that holds these streams
 
 
-class Drafted(Struct, omit_defaults=True):
+class Drafted(Struct, omit_defaults=True, gc=False):
     """Fewer tokens than were asked for, or none, where native requests needed the room."""
 
-    tokens: list[protocol.Count] = []
-    probabilities: list[float] = []
-    runners_up: list[tuple[protocol.Count, float]] = []  # the second choices, with theirs
+    tokens: tuple[protocol.Count, ...] = ()
+    probabilities: tuple[float, ...] = ()
+    runners_up: tuple[tuple[protocol.Count, float], ...] = ()  # the second choices, with theirs
     cached: protocol.Count = 0  # tokens of the context that did not have to be read
     lost: bool = False  # it does not hold the tokens to keep: send the whole context
 

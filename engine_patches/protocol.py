@@ -69,7 +69,7 @@ class EngineHello(Message, frozen=True, kw_only=True, tag="hello"):
     capabilities: tuple[str, ...] = ()
 
 
-class Draft(Struct, frozen=True, omit_defaults=True):
+class Draft(Struct, frozen=True, omit_defaults=True, gc=False):
     """A sequence's newest guess. It replaces the one before."""
 
     sequence: Count

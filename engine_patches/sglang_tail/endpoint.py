@@ -107,7 +107,7 @@ class Endpoint:
             if answer.refusal:
                 raise Refused(*answer.refusal)
             for draft in answer.drafts if call.brief else ():
-                draft.probabilities, draft.runners_up = [], []
+                draft.probabilities = draft.runners_up = ()
             await reply(send, 200, wire.Reply(wire.VERSION, answer.drafts))
 
     async def _ask(self, call: wire.Call, receive: Receive) -> ipc.DraftAnswer | None:

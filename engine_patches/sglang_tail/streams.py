@@ -79,9 +79,9 @@ class Job:
         """`choices` are the model's, after the stream's last token and each draft token."""
         for choice, expected in zip(choices, [*ngram_draft, None], strict=True):
             self.stream.tokens.append(choice.token)
-            self.draft.tokens.append(choice.token)
-            self.draft.probabilities.append(choice.probability)
-            self.draft.runners_up.append((choice.runner_up, choice.its_probability))
+            self.draft.tokens += (choice.token,)
+            self.draft.probabilities += (choice.probability,)
+            self.draft.runners_up += ((choice.runner_up, choice.its_probability),)
             if choice.token != expected:
                 break
         self.stream.read = len(self.stream.tokens) - 1

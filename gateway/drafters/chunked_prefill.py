@@ -101,9 +101,8 @@ class ChunkedPrefill:
                 opened += end
                 budget -= end - state.prefilled
                 self._drafter.open(request.sequence, state.prompt[:end], state.cache_salt)
-                sent.append(
-                    request if end == len(state.prompt) else DraftRequest(request.sequence, (), 1)
-                )
+                whole = end == len(state.prompt)
+                sent.append(request if whole else DraftRequest.of(request.sequence, (), 1))
                 chunks.append((request.sequence, state, end))
         results = await draft_by_sequence(self._drafter, sent)
         for sequence, state, end in chunks:

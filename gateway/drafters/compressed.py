@@ -101,7 +101,7 @@ class Compressed:
         results = await self._drafter.draft([requests[i] for i in ready])
         for (i, state), result in zip(islice(ready.items(), SAMPLED), results, strict=False):
             if not result.prefilling:
-                context = state.length + len(requests[i].continuation)
+                context = state.length + requests[i].length
                 self._context = DECAY * (self._context or context) + (1 - DECAY) * context
         if len(results) == len(requests):
             return results

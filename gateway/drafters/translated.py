@@ -102,13 +102,10 @@ class Translated:
         encoded.roll_back(decoded.follow(request.continuation))
         ids, held = await encoded.follow(self._tail, decoded.text, rules)
         # A tail whose tokens are shorter in this answer needs more of them for the same draft.
-        ratio = min(max(1, len(ids) / (len(request.continuation) + 16)), MAX_TOKEN_RATIO)
-        theirs = structs.replace(
-            request,
-            continuation=ids,
-            count=round(request.count * ratio) + tokens_to_rewrite(held),
-            settled=encoded.settled(decoded.end_of(request.settled)),
-        )
+        ratio = min(max(1, len(ids) / (request.length + 16)), MAX_TOKEN_RATIO)
+        count = round(request.count * ratio) + tokens_to_rewrite(held)
+        settled = encoded.settled(decoded.end_of(request.settled))
+        theirs = DraftRequest.of(request.sequence, ids, count, settled, request.brief)
         return _TailRequest(state, bridge, theirs, held, decoded.context(), request.count)
 
     async def _translate_back(self, job: _TailRequest, result: DraftResult) -> DraftResult:

@@ -60,13 +60,14 @@ class Windowed:
 
     def _fit(self, request: DraftRequest) -> DraftRequest:
         state = self._sequences.get(request.sequence)
-        whole = request.continuation
         if state is None:
             return request
-        if not state.folded and len(state.prompt) + len(whole) + 16 * request.count < self._window:
+        length = len(state.prompt) + request.settled + len(request.draft)
+        if not state.folded and length + 16 * request.count < self._window:
             return request
+        whole = request.continuation
         count = min(request.count, max(1, self._window // 16))
-        if len(state.prompt) + len(whole) - state.folded + count >= self._window:
+        if length - state.folded + count >= self._window:
             # The newest tokens may be drafts that a rollback takes back, so they stay outside.
             unsettled = min(len(whole) - state.folded, self._window // 8)
             settled = whole[state.folded : len(whole) - unsettled]
@@ -74,4 +75,4 @@ class Windowed:
             state.folded += len(settled)
             self._drafter.open(request.sequence, state.prompt, state.cache_salt)
         fixed = max(0, request.settled - state.folded)
-        return DraftRequest(request.sequence, whole[state.folded :], count, fixed, request.brief)
+        return DraftRequest.of(request.sequence, whole[state.folded :], count, fixed, request.brief)

@@ -27,7 +27,7 @@ async def exchange(
 ) -> AsyncIterator[tuple[int, aiohttp.StreamReader]]:
     """Gives the reply's status and body. `request` is only read, so it can be used again."""
     size, all_headers = sum(map(len, body)), request.headers.copy()
-    all_headers.update(headers | {"Content-Length": str(size)} if size else headers)
+    all_headers.update({**headers, "Content-Length": str(size)} if size else headers)
     connection = await connector.connect(request, [], timeout)
     upload = None
     try:

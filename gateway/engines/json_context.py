@@ -41,13 +41,13 @@ class JsonContext:
 
     def pieces(self, request: DraftRequest) -> tuple[bytes, ...]:
         """Returns the context as one JSON list, in pieces."""
-        tokens, settled = request.continuation, request.settled
+        tokens, settled = request.answer, request.settled
         if settled < self._settled:
             self._answer, self._settled = b"", 0
         if settled > self._settled:
             self._answer += self._after_commas(tokens[self._settled : settled])
             self._settled = settled
-        loose = self._after_commas(tokens[settled:]) if settled < len(tokens) else b""
+        loose = self._after_commas(request.draft) if request.draft else b""
         if not self.prompt.ids:  # an engine refuses an empty context
             return b"[", (self._answer + loose)[1:] or b"0", b"]"
         return self.prompt.json, self._answer, loose, b"]"

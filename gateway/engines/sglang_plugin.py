@@ -18,7 +18,13 @@ from spectre.gateway.engines import common
 from spectre.gateway.engines.base import DrafterError, DraftSteps
 from spectre.gateway.engines.http import DRAFT_TIMEOUT, PROBE_TIMEOUT, REFUSALS, Api, NotOffered
 from spectre.gateway.failures.tasks import spawn
-from spectre.gateway.speculation.drafts import NO_DRAFT, DraftRequest, DraftResult, valid_prefix
+from spectre.gateway.speculation.drafts import (
+    NO_DRAFT,
+    DraftRequest,
+    DraftResult,
+    Usage,
+    valid_prefix,
+)
 
 CLOSE_DELAY = 0.2  # seconds that a close waits for a draft call to carry it
 DEFAULT_DRAFT_STEPS = 10
@@ -78,37 +84,37 @@ class _Stream:
     held_length: int = 0  # the length of the two together
     checksum: int = 0  # of them
     settled: int | None = None  # None: the prompt is a new one
-    sent: bool = False
-    length: int = 0  # of the last context
+    length: int = 0  # of the last context; 0 until one has been sent
 
     def update(self, request: DraftRequest, vocab_size: int) -> wire.Update:
-        tokens = request.continuation
-        start = self.settled
-        keep = self.held_length
-        checksum = self.checksum
-        new = []
+        keep, checksum, start, prompt = self.held_length, self.checksum, self.settled, None
         if start is None or request.settled < start:
-            keep = wire.common_length(self.held, self.prompt)
-            start = 0
-            ids = np.frombuffer(self.prompt, np.uint32).astype(np.int64)
-            checksum = crc32(ids[:keep].data)
-            new = self.prompt[keep:].tolist()
-            self.held = self.prompt
-            self.held_length = len(ids)
-            self.checksum = crc32(ids.data)
-        more = common.drop_out_of_vocab(tokens[start : request.settled], vocab_size)
-        self.held_length += len(more)
-        self.checksum = crc32(array("q", more), self.checksum)
+            keep, checksum = self._hold_prompt()
+            start, prompt = 0, self.prompt[keep:]
+        settled = request.answer[start : request.settled]
+        new = [*settled, *request.draft]
+        if new and max(new) >= vocab_size:
+            settled = common.drop_out_of_vocab(settled, vocab_size)
+            new = common.drop_out_of_vocab(new, vocab_size)
+        if prompt:
+            new[:0] = prompt
         self.settled = request.settled
-        self.sent = True
-        new += more
-        if request.settled < len(tokens):
-            new += common.drop_out_of_vocab(tokens[request.settled :], vocab_size)
+        self.held_length += len(settled)
+        self.checksum = crc32(array("q", settled), self.checksum)
         self.length = keep + len(new) or 1
-        count = min(request.count, MAX_DRAFT_TOKENS)
+        count = request.count if request.count < MAX_DRAFT_TOKENS else MAX_DRAFT_TOKENS
         if keep:
             return wire.Update(self.name, count, new, keep, checksum)
         return wire.Update(self.name, count, new or [0], cache_salt=self.salt)
+
+    def _hold_prompt(self) -> tuple[int, int]:
+        """Returns how many of its tokens the tail has already, and their checksum."""
+        keep = wire.common_length(self.held, self.prompt)
+        ids = np.frombuffer(self.prompt, np.uint32).astype(np.int64)
+        self.held = self.prompt
+        self.held_length = len(ids)
+        self.checksum = crc32(ids.data)
+        return keep, crc32(ids[:keep].data)
 
     def reset(self) -> None:
         """The tail has lost it, so the next call carries the whole context."""
@@ -116,7 +122,7 @@ class _Stream:
         self.settled = None
 
 
-_Job = tuple[int, DraftRequest, _Stream]  # with its place among a call's requests
+_Job = tuple[int, _Stream, wire.Update]  # with its place among the requests
 
 
 class PluginDrafter:
@@ -141,52 +147,49 @@ class PluginDrafter:
             self._streams[sequence] = _Stream(ids, secret)
 
     def close(self, sequence: int) -> None:
-        if (state := self._streams.pop(sequence, None)) and state.sent:
+        if (state := self._streams.pop(sequence, None)) and state.length:
             self._closed.append(state.name)
             if self._closer is None or self._closer.done():
                 self._closer = spawn(self._send_closes(), "close draft streams")
 
     async def draft(self, requests: Sequence[DraftRequest]) -> list[DraftResult]:
         results = [NO_DRAFT] * len(requests)
-        work = deque(
-            (index, request, stream)
-            for index, request in enumerate(requests)
-            if (stream := self._streams.get(request.sequence)) and request.count > 0
-        )
+        work = deque(enumerate(requests))
         brief = all(request.brief for request in requests)
         resent = set()
         while jobs := self._next_jobs(work):
-            updates = [stream.update(request, self._vocab_size) for _, request, stream in jobs]
-            for job, draft in zip(jobs, await self._call(updates, brief), strict=True):
-                index, request, stream = job
+            drafts = await self._call([update for _, _, update in jobs], brief)
+            for (index, stream, update), draft in zip(jobs, drafts, strict=True):
                 if not draft.lost:
-                    results[index] = self._result(draft, stream.length, request.count)
+                    results[index] = self._result(draft, stream.length, update.count)
                     continue
                 stream.reset()
                 if index not in resent:
                     resent.add(index)
-                    work.append(job)
+                    work.append((index, requests[index]))
         return results
 
-    def _next_jobs(self, work: deque[_Job]) -> list[_Job]:
+    def _next_jobs(self, work: deque[tuple[int, DraftRequest]]) -> list[_Job]:
         """As many as one call should carry, without those whose streams have closed meanwhile."""
         jobs: list[_Job] = []
         tokens = 0
         while work and len(jobs) < wire.MAX_STREAMS and tokens < CALL_TOKENS:
-            _, request, stream = job = work.popleft()
-            if self._streams.get(request.sequence) is stream:
-                jobs.append(job)
+            index, request = work.popleft()
+            if (stream := self._streams.get(request.sequence)) and request.count > 0:
                 tokens += len(stream.prompt) if stream.settled is None else 0
+                jobs.append((index, stream, stream.update(request, self._vocab_size)))
         return jobs
 
     def _result(self, draft: wire.Drafted, context: int, count: int) -> DraftResult:
-        tokens = valid_prefix(draft.tokens, count, self._vocab_size)
-        usage = common.clamp_usage(context if tokens else 0, draft.cached, len(tokens))
-        if len(draft.probabilities) < len(tokens):
-            return DraftResult(tokens, usage=usage)
-        probabilities = tuple(draft.probabilities[: len(tokens)])
-        runners_up = tuple(draft.runners_up[: len(tokens)])
-        return DraftResult(tokens, probabilities, runners_up, usage=usage)
+        if not (tokens := valid_prefix(draft.tokens, count, self._vocab_size)):
+            return NO_DRAFT
+        count = len(tokens)
+        usage = Usage(context, draft.cached if draft.cached < context else context, count)
+        if len(draft.probabilities) < count:
+            return DraftResult(tokens, (), (), False, usage)
+        return DraftResult(
+            tokens, draft.probabilities[:count], draft.runners_up[:count], False, usage
+        )
 
     async def _call(self, updates: list[wire.Update], brief: bool) -> list[wire.Drafted]:
         steps = max(1, min(self._steps(), wire.MAX_STEPS))

@@ -86,8 +86,7 @@ class DraftDispatcher:
                 pair.tail.failed(error)
             return self._handle(CallFailed(call.call))
         seconds = time.monotonic() - running.started
-        usages = [structs.astuple(result.usage) for result in results.values()]
-        usage = Usage(*map(sum, zip(*usages, strict=True)))
+        usage = Usage.total([result.usage for result in results.values()])
         # Not every engine says what it had cached, so after its prefill a prompt is taken to be.
         prefilled = usage.prompt - usage.cached if call.prefill else 0
         self._end(call.call, "ok", prefilled + usage.generated)

@@ -162,8 +162,11 @@ class LinkSession:
             self._verdicts = COUNT_EVERY  # count again at the next message
 
     def _handle(self, *events: Event, behind: bool = False) -> None:
+        called = False
         try:
-            self._carry_out(commands := self._controller.handle(*events, behind=behind))
+            for command in self._controller.handle(*events, behind=behind):
+                self._carry_out(command)
+                called |= isinstance(command, Call)
         except Exception:
             # The controller may be half way through a change. A new link starts anew.
             self._link.abort()
@@ -171,7 +174,7 @@ class LinkSession:
         self._meter.drafted(events)
         if not self._controller.sequences:
             self._learn()
-        elif not any(isinstance(command, Call) for command in commands):
+        elif not called:
             self._learn_within(LEARN_DELAY)
         else:  # at the call's end, unless that takes long
             self._learn_within(max(LEARN_DELAY, self._planner.usual_step))
@@ -188,20 +191,20 @@ class LinkSession:
             self._learning.cancel()
             self._learning = None
         self._meter.count_steps()
-        self._carry_out(self._controller.learn())
+        for stats in self._controller.learn():
+            self._meter.count_drafts(stats)
         self._meter.report(self.sequences, self._planner.plan.mode)
 
-    def _carry_out(self, commands: Sequence[Command]) -> None:
-        for command in commands:
-            match command:
-                case Send():
-                    self._link.send(command.drafts)
-                case Call():
-                    self._start(command)
-                case Cancel():
-                    self._dispatcher.cancel(command)
-                case DraftStats():
-                    self._meter.count_drafts(command)
+    def _carry_out(self, command: Command) -> None:
+        match command:
+            case Send():
+                self._link.send(command.drafts)
+            case Call():
+                self._start(command)
+            case Cancel():
+                self._dispatcher.cancel(command)
+            case DraftStats():
+                self._meter.count_drafts(command)
 
     def _start(self, call: Call) -> None:
         pair = self._pairs[call.tail]

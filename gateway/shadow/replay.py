@@ -37,8 +37,7 @@ class ReplayedAnswer:
         return len(self.sample.output) - self.position
 
     def request(self, count: int) -> DraftRequest:
-        output = tuple(self.sample.output[: self.position])
-        return DraftRequest(self.sequence, output, count, self.position)
+        return DraftRequest(self.sequence, self.sample.output, self.position, (), count)
 
     def verify(self, draft: Sequence[int]) -> None:
         """An empty draft is a wrong one, as in real drafting."""
@@ -101,7 +100,7 @@ class Replay:
         requests = tuple(answer.request(length) for answer in answers)
         url, prefilled = tail.endpoint.url, answers[0].prefilled
         seconds = self._planner.tail(url).time.predict(len(answers), length)
-        call = Call(next(self._numbers), url, requests, not prefilled, seconds, worth=0.0)
+        call = Call(next(self._numbers), url, requests, length, not prefilled, seconds)
         # Beside a tail's own users a call is slower, so it counts only for want of any other.
         self._call = call, answers, prefilled and not (tail_queue.busy and self.stats.call_ms())
         self._dispatcher.call(call, pair)

@@ -43,10 +43,10 @@ class Answer:
 
     def draft(self, request: DraftRequest) -> DraftResult:
         """After a mistake a drafter is as sure as ever, and wrong."""
-        start = len(request.continuation)
+        start = request.length
         end = start + request.count
         firsts = self._firsts[start:end]
-        if list(request.continuation[request.settled :]) != self.tokens[request.settled : start]:
+        if list(request.draft) != self.tokens[request.settled : start]:
             kept = 0
         else:
             kept = firsts.index(WRONG) + 1 if WRONG in firsts else len(firsts)

@@ -1,7 +1,6 @@
 """The table of calls in flight, and what their results do to the sequences."""
 
 import itertools
-from array import array
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -9,7 +8,7 @@ from math import inf
 
 from spectre.gateway.speculation import rejections, scoring
 from spectre.gateway.speculation.batch import Batch
-from spectre.gateway.speculation.drafts import NO_DRAFT, DraftRequest, DraftResult
+from spectre.gateway.speculation.drafts import NO_DRAFT, DraftResult
 from spectre.gateway.speculation.lookahead import Want
 from spectre.gateway.speculation.messages import MAX_PREFILLS, Call, Cancel, Drafted, DraftStats
 from spectre.gateway.speculation.planner import Planner
@@ -116,25 +115,19 @@ class PendingCalls:
     def _start(self, batch: Batch, wants: list[Want], prefill: bool, awaited: bool) -> Call:
         assert batch.capacity
         number, tail, planner = next(self._numbers), batch.capacity.tail, self._planner
-        brief, requests = not planner.uses_confidences, []
         for want in wants:
-            sequence, prefix = want.sequence, want.prefix.tokens
-            sequence.call = number
-            if awaited:
-                sequence.waiting = True
+            want.sequence.call = number
+            want.sequence.waiting |= awaited
             if prefill:
-                sequence.phase = Phase.PREFILLING
-            output = sequence.output
-            continuation = output + array("q", prefix) if prefix else output[:]
-            requests.append(
-                DraftRequest(sequence.number, continuation, want.count, len(output), brief)
-            )
+                want.sequence.phase = Phase.PREFILLING
+        brief = not planner.uses_confidences
+        requests = tuple([want.request(brief) for want in wants])
         record, longest = planner.tail(tail), max([want.count for want in wants])
         # Each token is accepted about as often as the middle one.
         accepted = longest * record.usual_acceptance ** (longest / 2)
         worth = sum([want.prob for want in wants]) * accepted * planner.usual_step
         seconds = record.time.predict(len(wants), longest)
-        call = Call(number, tail, tuple(requests), prefill, seconds, worth)
+        call = Call(number, tail, requests, longest, prefill, seconds, worth)
         timed = not (prefill or batch.capacity.busy)
         self.pending[number] = _Pending(call, batch, wants, len(wants), timed, awaited)
         if not prefill:

@@ -50,21 +50,21 @@ class Controller:
         self._stepped = 0  # sequences in the last verdict, until there is a plan for them
         self._released = False  # the running step has waited for us
 
-    def handle(self, *events: Event, behind: bool = False) -> list[Command]:
+    def handle(self, *events: Event, behind: bool = False) -> Iterator[Command]:
         """Answers events that have arrived together. Call `learn` once the commands are under way.
 
+        Each command comes as soon as it is decided, so that drafts do not wait for the next call.
         `behind`: newer events are waiting, so nothing is drafted or looked up for these.
         """
         for event in events:
             self._apply(event)
-        commands: list[Command] = []
         if not behind:
             self._placement.update()
             self._plan()
-            for batch in self._batches.values():
-                commands += self._round(batch)
         notices, self._notices = self._notices, []
-        return notices + commands
+        yield from notices
+        for batch in () if behind else self._batches.values():
+            yield from self._round(batch)
 
     def _round(self, batch: Batch) -> Iterator[Command]:
         """For one tail's sequences: hold the target for drafts, or let it go and draft ahead."""

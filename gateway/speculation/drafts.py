@@ -1,17 +1,37 @@
 """A request for one sequence's draft, and its result, shared by the controller and drafters."""
 
+from array import array
 from collections.abc import Sequence
-from itertools import takewhile
+from typing import Self
 
 from msgspec import Struct
 
 
 class DraftRequest(Struct, frozen=True, gc=False):
+    """For `count` tokens after the prompt, the answer's `settled` first tokens, and `draft`."""
+
     sequence: int
-    continuation: Sequence[int]  # all that follows the prompt: the answer, then the draft so far
+    answer: Sequence[int]  # not a copy, so it may have grown since
+    settled: int  # these are the same in every later request
+    draft: Sequence[int]
     count: int
-    settled: int = 0  # so many of its first tokens are the same in every later request
     brief: bool = False  # confidences and second choices will not be read
+
+    @classmethod
+    def of(
+        cls, sequence: int, tokens: Sequence[int], count: int, settled: int = 0, brief: bool = False
+    ) -> Self:
+        """From all the tokens that follow the prompt."""
+        return cls(sequence, tokens, settled, tokens[settled:], count, brief)
+
+    @property
+    def continuation(self) -> "array[int]":
+        """A copy of all the tokens that follow the prompt."""
+        return array("q", self.answer[: self.settled]) + array("q", self.draft)
+
+    @property
+    def length(self) -> int:
+        return self.settled + len(self.draft)
 
 
 class Usage(Struct, frozen=True, gc=False):
@@ -20,6 +40,12 @@ class Usage(Struct, frozen=True, gc=False):
     prompt: int = 0
     cached: int = 0  # of the prompt
     generated: int = 0
+
+    @classmethod
+    def total(cls, usages: Sequence[Self]) -> Self:
+        prompt = sum([each.prompt for each in usages])
+        cached = sum([each.cached for each in usages])
+        return cls(prompt, cached, sum([each.generated for each in usages]))
 
 
 class DraftResult(Struct, frozen=True, gc=False):
@@ -36,6 +62,7 @@ NO_DRAFT = DraftResult(())
 def valid_prefix(ids: Sequence[int], count: int, vocab_size: int) -> tuple[int, ...]:
     """Cuts a draft at `count` tokens, and at the first id outside the vocabulary."""
     tokens = tuple(ids[:count])
-    if not tokens or (min(tokens) >= 0 and max(tokens) < vocab_size):
-        return tokens
-    return tuple(takewhile(lambda token: 0 <= token < vocab_size, tokens))
+    for token in tokens:
+        if not 0 <= token < vocab_size:
+            return tokens[: tokens.index(token)]
+    return tokens

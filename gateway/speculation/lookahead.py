@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from spectre.gateway.speculation.batch import Batch
 from spectre.gateway.speculation.calibration import ONE, as_matrix
+from spectre.gateway.speculation.drafts import DraftRequest
 from spectre.gateway.speculation.planner import Planner
 from spectre.gateway.speculation.policy import profits
 from spectre.gateway.speculation.proposal import EMPTY, Proposal
@@ -26,11 +27,15 @@ class Want(Struct, frozen=True, gc=False):
     prob: float = 1.0  # that the target commits the prefix
     fork: int | None = None  # the place in the sequence's draft at which the prefix leaves it
 
+    def request(self, brief: bool) -> DraftRequest:
+        number, output = self.sequence.number, self.sequence.output
+        return DraftRequest(number, output, len(output), self.prefix.tokens, self.count, brief)
+
 
 def while_waiting(batch: Batch, sequences: Iterable[SequenceState], planner: Planner) -> list[Want]:
     """The drafts that the target should stand still for."""
     # One that begins to wait after its round's call has left goes without, and joins the next.
-    ready = [s for s in _draftable(sequences) if batch.due or s.call]
+    ready = _draftable(sequences if batch.due else [s for s in sequences if s.call])
     if planner.adaptive and planner.prices is not None and planner.batch == 1:
         return [want for s in ready if s.waiting and (want := _next_piece(s, batch, planner))]
     # Once the target waits for one, every draft that is short is topped up.

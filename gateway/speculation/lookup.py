@@ -4,6 +4,7 @@ Tokens are held as the characters of a string, so a search is `str.rfind`: no in
 store, and about a nanosecond for each token passed.
 """
 
+import codecs
 from array import array
 from collections.abc import Sequence
 from functools import cached_property
@@ -20,6 +21,7 @@ RESUME_WITHIN = 64  # tokens after that place
 NEAR = 2048  # tokens at the end of each text, which are searched whatever the budget
 OUTPUT, PREDICTION, PROMPT, HISTORY = range(4)  # in the order of preference
 _MAX_ID = (1 << 32) - 1
+_decode = codecs.utf_32_le_decode if byteorder == "little" else codecs.utf_32_be_decode
 
 
 class SharedTokens(array):  # type: ignore[type-arg]
@@ -43,7 +45,7 @@ def as_text(tokens: Sequence[int]) -> str:
 
 def _encode(tokens: Sequence[int]) -> str:
     try:
-        return array("I", tokens).tobytes().decode(f"utf-32-{byteorder[0]}e", "surrogatepass")
+        return _decode(array("I", tokens), "surrogatepass", True)[0]
     except (OverflowError, UnicodeDecodeError):  # ids of images, or a vast vocabulary
         return "".join(map(_character, tokens))
 

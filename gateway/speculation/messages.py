@@ -75,13 +75,10 @@ class Call(Struct, frozen=True):
     call: int
     tail: str
     requests: tuple[DraftRequest, ...]
+    longest: int  # of their counts
     prefill: bool = False  # the tail has yet to prefill these prompts
     seconds: float = 0.0  # expected
     worth: float = 0.0  # the target's seconds that it is expected to save
-
-    @property
-    def longest(self) -> int:
-        return max([request.count for request in self.requests])
 
     def queued(self, target: Hashable) -> QueuedCall:
         seconds = PREFILL_SECONDS if self.prefill or not self.seconds else self.seconds

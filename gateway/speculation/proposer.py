@@ -8,7 +8,7 @@ from operator import mul
 from msgspec.structs import replace
 
 from spectre.gateway.speculation import calibration
-from spectre.gateway.speculation.calibration import AGREES, DIFFERS, ONE, OVERRIDES, UNRATED
+from spectre.gateway.speculation.calibration import ABSENT, AGREES, DIFFERS, ONE, OVERRIDES, UNRATED
 from spectre.gateway.speculation.drafts import DraftResult, valid_prefix
 from spectre.gateway.speculation.estimates import LONG_MEMORY, Acceptance
 from spectre.gateway.speculation.lookup import MAX_SOUGHT, Lookup, Match
@@ -18,6 +18,7 @@ from spectre.gateway.speculation.sequence import SequenceState
 
 CONFIDENT = 0.8  # a looked-up token this sure beats a usual tail's, so the tail is not asked
 LEAST_PROB = 0.15  # of a run of looked-up tokens: below it, hardly any row is cheap enough
+_UNRATED, _ABSENT = bytes([UNRATED]), bytes([ABSENT])
 
 
 class Proposer:
@@ -62,7 +63,7 @@ class Proposer:
         tokens = valid_prefix(result.tokens, most, self.vocab_size)
         count = len(tokens)
         if len(result.confidences) < count:
-            return Proposal.of(tokens, bytes([UNRATED]) * count)
+            return Proposal(tokens, _UNRATED * count, tokens, _ABSENT * count)
         kinds = bytes(map(calibration.first_choice_kind, result.confidences[:count]))
         if not (tokens and result.runners_up):
             return Proposal.of(tokens, kinds)

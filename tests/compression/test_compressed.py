@@ -101,7 +101,7 @@ async def test_a_prompt_that_is_being_shortened_holds_up_no_other(stack):
     drafter, versions = stack(keep=0.1)
     drafter.open(1, haystack(), None)
     drafter.open(2, [5, 6], None)
-    both = [DraftRequest(1, (), 4), DraftRequest(2, (), 4)]
+    both = [DraftRequest.of(1, (), 4), DraftRequest.of(2, (), 4)]
     assert await drafter.draft(both) == [DraftResult((), prefilling=True), DraftResult((2,))]
     await drafter.draft(both[:1])
     assert await drafter.draft(both) == [DraftResult((1,)), DraftResult((2,))]
@@ -113,14 +113,14 @@ async def test_a_stream_may_be_closed_or_replaced_meanwhile(stack):
     drafter, versions = stack(keep=0.1)
     for stream in (1, 2):
         drafter.open(stream, haystack(), None)
-    waiting = asyncio.create_task(drafter.draft([DraftRequest(1, (), 4)]))
+    waiting = asyncio.create_task(drafter.draft([DraftRequest.of(1, (), 4)]))
     await asyncio.sleep(0)
     drafter.close(1)
     drafter.open(2, [5], None)
     assert (await waiting)[0].tokens == ()
     await settled()
     assert versions == {2: [[5]]}
-    assert await drafter.draft([DraftRequest(1, (), 4)]) == [DraftResult(())]
+    assert await drafter.draft([DraftRequest.of(1, (), 4)]) == [DraftResult(())]
 
 
 async def test_with_no_vocabulary_the_cut_is_by_position(stack):

@@ -38,7 +38,7 @@ def test_a_growing_answer_always_fits_the_window_and_mostly_keeps_its_prefix(win
 
     async def answer():
         for end in range(length, length + 400):
-            await drafter.draft([DraftRequest(1, range(length, end), 4)])
+            await drafter.draft([DraftRequest.of(1, range(length, end), 4)])
 
     asyncio.run(answer())
     contexts = [context for context, _ in inner.calls]
@@ -60,7 +60,7 @@ async def read(drafter, inner, stream, prompt, salt=None):
     """The length of each context until the first draft."""
     inner.calls.clear()
     drafter.open(stream, prompt, salt)
-    while (guess := (await drafter.draft([DraftRequest(stream, [5], 3)]))[0]).prefilling:
+    while (guess := (await drafter.draft([DraftRequest.of(stream, [5], 3)]))[0]).prefilling:
         assert not guess.tokens
     assert (guess.tokens, inner.calls[-1][0]) == ((7, 7, 7), [*prompt, 5])
     return [len(context) for context, _ in inner.calls]
@@ -89,7 +89,7 @@ async def test_new_prompts_share_one_slice_and_hold_up_no_draft():
     for stream in (2, 3):
         drafter.open(stream, range(stream, 300), None)
     inner.calls.clear()
-    guesses = await drafter.draft([DraftRequest(stream, [], 2) for stream in (2, 3, 1)])
+    guesses = await drafter.draft([DraftRequest.of(stream, [], 2) for stream in (2, 3, 1)])
     assert [guess.prefilling for guess in guesses] == [True, True, False]
     assert [len(context) for context, _ in inner.calls] == [100, 10]
 
@@ -100,7 +100,7 @@ async def test_further_samples_of_a_prompt_are_not_read_again_nor_all_opened_at_
         drafter.open(stream, range(OPENED_AT_ONCE // 2), None)
     unread = []
     while unread[-1:] != [0]:
-        guesses = await drafter.draft([DraftRequest(stream, [], 2) for stream in range(4)])
+        guesses = await drafter.draft([DraftRequest.of(stream, [], 2) for stream in range(4)])
         unread.append(sum(guess.prefilling for guess in guesses))
     assert unread[-4:] == [4, 3, 1, 0]
 

@@ -16,7 +16,7 @@ SECRET = "a private prompt"
 async def draft(engine, count=2):
     drafter = engine.drafter()
     drafter.open(1, [5, 100, 6], None)
-    return (await drafter.draft([DraftRequest(1, [1 << 30, 99], count)]))[0]
+    return (await drafter.draft([DraftRequest.of(1, [1 << 30, 99], count)]))[0]
 
 
 def sending(body, status=200):
@@ -112,12 +112,12 @@ async def test_a_guess_is_cut_at_its_count_and_at_an_id_that_is_none(kind):
         drafter = engine.drafter()
         drafter.open(1, [5], None)
         for tail.ids, kept in ([7] * 999, (7, 7, 7)), ([7, 100, 8], (7,)), ([-1, 7], ()), ([], ()):
-            (result,) = await drafter.draft([DraftRequest(1, [], 3)])
+            (result,) = await drafter.draft([DraftRequest.of(1, [], 3)])
             assert (result.tokens, result.confidences, result.prefilling) == (kept, (), False)
         for tail.count in (-5, 1 << 60):
-            assert (await drafter.draft([DraftRequest(1, [], 3)]))[0].usage.prompt == 0
+            assert (await drafter.draft([DraftRequest.of(1, [], 3)]))[0].usage.prompt == 0
         drafter.close(1)
-        assert await drafter.draft([DraftRequest(1, [], 3)]) == [DraftResult(())]
+        assert await drafter.draft([DraftRequest.of(1, [], 3)]) == [DraftResult(())]
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -161,7 +161,7 @@ async def test_one_failure_cancels_the_rest_of_the_call():
         for stream in (1, 2):
             drafter.open(stream, [5], None)
         with pytest.raises(DrafterError, match="503"):
-            await drafter.draft([DraftRequest(1, [], 1), DraftRequest(2, [], 1)])
+            await drafter.draft([DraftRequest.of(1, [], 1), DraftRequest.of(2, [], 1)])
         await asyncio.wait_for(cancelled.wait(), 20)
 
 

@@ -20,7 +20,7 @@ def requests(rand):
         answer += rand.choices(range(100), k=rand.randrange(4))
         tokens = answer + rand.choices(range(100), k=rand.randrange(4))
         settled = rand.choice([len(answer)] * 5 + [0])
-        yield DraftRequest(1, rand.choice([tuple(tokens), array("q", tokens)]), 4, settled)
+        yield DraftRequest.of(1, rand.choice([tuple(tokens), array("q", tokens)]), 4, settled)
 
 
 def whole(prompt, request):
@@ -56,7 +56,7 @@ def test_as_updates_some_of_which_are_lost(seed):
 
 def test_an_update_holds_only_what_is_new():
     stream = _Stream(array("I", range(50)), "salt")
-    stream.update(DraftRequest(1, (1, 2, 3), 4, 2), SIZE)
-    update = stream.update(DraftRequest(1, (1, 2, 5, 6), 4, 3), SIZE)
+    stream.update(DraftRequest.of(1, (1, 2, 3), 4, 2), SIZE)
+    update = stream.update(DraftRequest.of(1, (1, 2, 5, 6), 4, 3), SIZE)
     assert (update.keep, update.tokens) == (52, [5, 6])
     assert update.checksum == checksum(array("q", [*range(50), 1, 2]), 52)

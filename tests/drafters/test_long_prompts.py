@@ -28,7 +28,7 @@ async def test_a_body_that_is_sent_in_chunks_arrives_whole_even_at_the_second_tr
     async with Tail(kind) as tail:
         drafter, tail.fault = (await tail.engine()).drafter(), hang_up
         drafter.open(1, PROMPT, None)
-        (guess,) = await drafter.draft([DraftRequest(1, [3, 4], 1, settled=1)])
+        (guess,) = await drafter.draft([DraftRequest.of(1, [3, 4], 1, settled=1)])
     contexts = [body.get("prompt") or body["input_ids"][0] for body in tail.calls]
     assert guess.tokens == (7,) and contexts == [[*KNOWN, 3, 4]] * 2
 
@@ -51,7 +51,7 @@ async def test_samples_keep_no_copies(route, window):
     async def add_samples(streams):
         for stream in streams:
             drafter.open(stream, PROMPT[:], None)  # a slice is a copy
-        guesses = await drafter.draft([DraftRequest(stream, [3], 1) for stream in streams])
+        guesses = await drafter.draft([DraftRequest.of(stream, [3], 1) for stream in streams])
         assert all(guess.tokens == (7,) for guess in guesses)
 
     async with Tail("sglang" if route == "plugin" else route, slots=4 * SAMPLES) as tail:

@@ -272,7 +272,7 @@ async def test_only_ids_with_a_text_and_an_embedding_are_sent(kind, embedding, v
         assert (engine.facts.vocab_size, engine.facts.hazards) == (valid, ())
         drafter = engine.drafter()
         drafter.open(1, [valid, valid - 1], None)
-        await drafter.draft([DraftRequest(1, [valid, 3, valid], 2, settled=1)])
+        await drafter.draft([DraftRequest.of(1, [valid, 3, valid], 2, settled=1)])
         await engine.complete("text", 2, None)
     by_id, by_text = (
         body.get("prompt") or (body.get("input_ids") or body["text"])[0] for body in tail.calls

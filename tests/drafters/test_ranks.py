@@ -37,9 +37,11 @@ async def test_streams_spread_evenly_and_each_stays_on_its_rank(tail):
             streams = range(3)
             for stream in streams:
                 drafter.open(stream, [10 * number + stream] * length, None)
-            guesses = await drafter.draft([DraftRequest(s, [1] * length, s) for s in streams][::-1])
+            guesses = await drafter.draft(
+                [DraftRequest.of(s, [1] * length, s) for s in streams][::-1]
+            )
             assert [guess.tokens for guess in guesses] == [(7,), (7,), ()]
-            await drafter.draft([DraftRequest(0, [], 1)])
+            await drafter.draft([DraftRequest.of(0, [], 1)])
         seen.update(placed(tail))
     assert len(seen) == 6 and Counter(rank for _, rank in seen) == {0: 3, 1: 3}
 
@@ -49,7 +51,7 @@ async def test_a_conversations_next_turn_goes_to_the_rank_that_has_its_last(tail
     for length in (20, 30, 50):
         for stream in range(12):
             drafter.open(stream, [stream] * length, None)
-            await drafter.draft([DraftRequest(stream, [], 1)])
+            await drafter.draft([DraftRequest.of(stream, [], 1)])
             drafter.close(stream)
     assert len(set(placed(tail))) == 12
 
@@ -58,7 +60,7 @@ async def test_samples_of_one_prompt_do_not_crowd_one_rank(tail):
     drafter = (await tail.engine()).drafter()
     for stream in range(16):
         drafter.open(stream, [5] * 40, None)
-    await drafter.draft([DraftRequest(stream, [], 1) for stream in range(16)])
+    await drafter.draft([DraftRequest.of(stream, [], 1) for stream in range(16)])
     counts = Counter(rank for _, rank in placed(tail))
     assert min(counts[0], counts[1]) >= 7
 

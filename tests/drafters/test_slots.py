@@ -58,7 +58,9 @@ async def test_two_targets_streams_of_one_number_get_two_slots():
         drafters = [engine.drafter() for _ in range(3)]
         for drafter in drafters:
             drafter.open(1, [5], None)
-        guesses = [(await drafter.draft([DraftRequest(1, [], 1)]))[0] for drafter in drafters * 2]
+        guesses = [
+            (await drafter.draft([DraftRequest.of(1, [], 1)]))[0] for drafter in drafters * 2
+        ]
     assert [bool(guess.tokens) for guess in guesses] == [True, True, False] * 2
     assert [body["id_slot"] for body in tail.calls] == [3, 2, 3, 2]
 

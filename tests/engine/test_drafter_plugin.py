@@ -115,7 +115,7 @@ async def test_drafts_equal_the_stock_routes_through_rollbacks_and_batches(tail)
                     tail.plugin.close(stream)
                 open_both(tail, stream, prompts[stream])
         guesses = await agree(
-            tail, [DraftRequest(s, answers[s], rng.randint(1, 6)) for s in chosen]
+            tail, [DraftRequest.of(s, answers[s], rng.randint(1, 6)) for s in chosen]
         )
         for stream, guess in zip(chosen, guesses, strict=True):
             whole = [*answers[stream], *guess.tokens]
@@ -125,9 +125,9 @@ async def test_drafts_equal_the_stock_routes_through_rollbacks_and_batches(tail)
 
 async def test_a_right_ngram_draft_saves_passes_and_only_new_tokens_are_read(tail):
     open_both(tail, 0, ids(random.Random(1), 50))
-    (first,) = await agree(tail, [DraftRequest(0, [7], 12)])
+    (first,) = await agree(tail, [DraftRequest.of(0, [7], 12)])
     tail.trace()
-    (again,) = await agree(tail, [DraftRequest(0, [7], 12)])
+    (again,) = await agree(tail, [DraftRequest.of(0, [7], 12)])
     assert again.tokens == first.tokens and again.usage.cached == 50
     assert tail.trace().replace("n", "") == "ddd"
 
@@ -172,8 +172,8 @@ async def test_a_rollback_into_the_shared_prefix_reads_little_again(tail):
     rng = random.Random(9)
     open_both(tail, 0, ids(rng, 10 * families.WINDOW))
     unsettled = ids(rng, 20)
-    await agree(tail, [DraftRequest(0, unsettled, 2)])
-    (guess,) = await agree(tail, [DraftRequest(0, [unsettled[0] ^ 1], 2)])
+    await agree(tail, [DraftRequest.of(0, unsettled, 2)])
+    (guess,) = await agree(tail, [DraftRequest.of(0, [unsettled[0] ^ 1], 2)])
     assert guess.usage.cached == 10 * families.WINDOW
 
 
@@ -183,7 +183,7 @@ async def test_a_system_prompt_is_cached_once_two_streams_have_had_it(tail):
     system = ids(rng, 3 * families.WINDOW)
     for stream in range(3):
         open_both(tail, stream, [*system, stream, *ids(rng, 5 * families.WINDOW)])
-        (guess,) = await agree(tail, [DraftRequest(stream, (), 2)])
+        (guess,) = await agree(tail, [DraftRequest.of(stream, (), 2)])
     assert guess.usage.cached == len(system)
 
 
@@ -192,14 +192,14 @@ async def test_a_prefix_is_shared_only_within_its_salt(tail):
 
     async def cached(stream, context, salt):
         tail.plugin.open(stream, context, salt)
-        return (await tail.plugin.draft([DraftRequest(stream, (), 2)]))[0].usage.cached
+        return (await tail.plugin.draft([DraftRequest.of(stream, (), 2)]))[0].usage.cached
 
     assert await cached(0, prompt, "one") == 0
     assert await cached(1, prompt, "one") >= 80
     assert await cached(2, prompt, "other") == 0
     assert await cached(1, prompt, "a third") == 0
     assert (await tail.generate(prompt, 1))["meta_info"]["cached_tokens"] == 0
-    await tail.plugin.draft([DraftRequest(0, prompt[:32], 2)])
+    await tail.plugin.draft([DraftRequest.of(0, prompt[:32], 2)])
     tail.plugin.close(0)
     assert await cached(3, [*prompt, *prompt[:32], 1, 2, 3], "one") == 128
 
@@ -216,7 +216,7 @@ async def test_natives_get_their_turn_and_the_same_answer(tail, steps):
         tail.trace()
         native = asyncio.create_task(tail.generate(prompt, 40))
         while not native.done():
-            await tail.plugin.draft([DraftRequest(0, ids(rng, 2 * CHUNK), 40)])
+            await tail.plugin.draft([DraftRequest.of(0, ids(rng, 2 * CHUNK), 40)])
         assert (await native)["output_ids"] == alone["output_ids"]
         between += tail.trace().strip("dp").split("n")
         if max(map(len, between)) >= steps and any("p" in run for run in between):
@@ -230,7 +230,7 @@ async def test_parked_streams_are_bounded_and_give_way_to_natives(tail, natives,
     rng, streams = random.Random(4), range(SLOTS)
     for stream in streams:
         open_both(tail, stream, ids(rng, 120 if natives == 1 else 10))
-    requests = [DraftRequest(stream, (), 3) for stream in streams]
+    requests = [DraftRequest.of(stream, (), 3) for stream in streams]
     before = await tail.plugin.draft(requests)
     assert all(len(guess.tokens) == 3 for guess in before)
     parked = await tail.until(lambda load: load["num_used_tokens"] > 0)
@@ -251,20 +251,20 @@ async def test_streams_outlive_cancels_flushes_and_weight_updates(tail):
     open_both(tail, 0, ids(rng, 40))
     update_weights = "/update_weights_from_disk", {"model_path": str(tail.server.model)}
     for delay in (0, 0.002, 0.02):
-        await agree(tail, [DraftRequest(0, ids(rng, 2), 3)])
+        await agree(tail, [DraftRequest.of(0, ids(rng, 2), 3)])
         tail.trace()
-        call = asyncio.create_task(tail.plugin.draft([DraftRequest(0, ids(rng, 4), 256)]))
+        call = asyncio.create_task(tail.plugin.draft([DraftRequest.of(0, ids(rng, 4), 256)]))
         await asyncio.sleep(delay)
         call.cancel()
     await tail.until(lambda _: not tail.trace())
-    await agree(tail, [DraftRequest(0, [1, 2], 3)])
+    await agree(tail, [DraftRequest.of(0, [1, 2], 3)])
     for disturb in (tail.flush, lambda: tail.ask(*update_weights)):
         await disturb()
-        assert (await agree(tail, [DraftRequest(0, [1, 2], 3)]))[0].usage.cached == 0
+        assert (await agree(tail, [DraftRequest.of(0, [1, 2], 3)]))[0].usage.cached == 0
     await tail.ask("/pause_generation", {"mode": "in_place"})
-    assert (await tail.plugin.draft([DraftRequest(0, [1], 3)]))[0].tokens == ()
+    assert (await tail.plugin.draft([DraftRequest.of(0, [1], 3)]))[0].tokens == ()
     await tail.ask("/continue_generation", {})
-    await agree(tail, [DraftRequest(0, [1], 3)])
+    await agree(tail, [DraftRequest.of(0, [1], 3)])
 
 
 async def test_a_caller_who_leaves_stops_the_work(tail):
@@ -315,7 +315,7 @@ async def test_bad_calls_are_refused_with_their_cause(tail):
         assert 400 <= reply[0] < 500 and reply[1]["error"]["code"] == code
     tail.plugin.open(0, [1] * POOL, None)
     with pytest.raises(DraftRejected):
-        await tail.plugin.draft([DraftRequest(0, (), 1)])
+        await tail.plugin.draft([DraftRequest.of(0, (), 1)])
     longest = update([1] * (POOL // 2 - 2), newer=True)
     assert len((await tail.call(longest, newer=[]))[1]["drafts"][0]["tokens"]) == 2
     wrong = longest | {"keep": 5, "checksum": 1, "tokens": []}
@@ -346,7 +346,7 @@ async def test_two_ranks_draft_together_beside_a_native_request(start):
                 open_both(tail, stream, ids(rng, 40))
             native = asyncio.create_task(tail.generate([1, 2], 12))
             for kept in ([1, 2, 3], [1, 4]):
-                await agree(tail, [DraftRequest(0, kept, 4), DraftRequest(1, kept[:1], 2)])
+                await agree(tail, [DraftRequest.of(0, kept, 4), DraftRequest.of(1, kept[:1], 2)])
             assert (await native)["output_ids"] == (await tail.generate([1, 2], 12))["output_ids"]
             tail.plugin.close(0)
             tail.plugin.close(1)
@@ -365,14 +365,14 @@ async def test_streams_give_way_in_a_small_sliding_window_pool(start):
             await tail.flush()
             for stream in range(4):  # with their drafts they hold nearly all of that pool
                 open_both(tail, stream, ids(rng, 5))
-            requests = [DraftRequest(stream, (), 245) for stream in range(4)]
+            requests = [DraftRequest.of(stream, (), 245) for stream in range(4)]
             before = await tail.plugin.draft(requests)
             assert [len(guess.tokens) for guess in before] == [245] * 4
             async with asyncio.timeout(60):
                 beside = await tail.generate(prompts, 40)
             assert [each["output_ids"] for each in beside] == [a["output_ids"] for a in alone]
             assert not any(each["meta_info"]["num_retractions"] for each in beside)
-            await agree(tail, [DraftRequest(s, before[s].tokens[:100], 4) for s in range(4)])
+            await agree(tail, [DraftRequest.of(s, before[s].tokens[:100], 4) for s in range(4)])
     assert "after a fault" not in server.output()
 
 
@@ -390,7 +390,7 @@ async def test_it_stays_off_where_it_cannot_work(start, family, flags, reason):
             engine = await sglang.probe(Api(session, Endpoint(server.wait().url, API_KEY)), "")
             drafter = engine.drafter()
             drafter.open(0, [1, 2], None)
-            (guess,) = await drafter.draft([DraftRequest(0, (), 2)])
+            (guess,) = await drafter.draft([DraftRequest.of(0, (), 2)])
     assert not engine.facts.plugin and guess.usage.generated == 2
     assert f"does not work with {reason}" in server.output()
 

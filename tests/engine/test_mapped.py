@@ -71,7 +71,7 @@ async def test_it_drafts_the_whole_answer_only_when_its_ids_are_mapped(source, s
         for drafter in (Mapped(theirs.drafter(), target, tail), theirs.drafter()):
             drafter.open(0, prompt, None)
             (guess,) = await drafter.draft(
-                [DraftRequest(0, answer[:1], len(answer) - 1, settled=1)]
+                [DraftRequest.of(0, answer[:1], len(answer) - 1, settled=1)]
             )
             drafts.append(list(guess.tokens))
         assert drafts[0] == answer[1:] != drafts[1]

@@ -84,5 +84,5 @@ async def test_it_drafts_an_answer_to_its_end_in_the_targets_ids(engine):
     drafter = ByText(engine, target)
     drafter.open(1, await target.tokenize(prompt), None)
     answer = await target.tokenize("Hello! How can I help you")
-    (guess,) = await drafter.draft([DraftRequest(1, answer, 5)])
+    (guess,) = await drafter.draft([DraftRequest.of(1, answer, 5)])
     assert b"".join(target.spell(guess.tokens)) == b" today?<|im_end|>"

@@ -64,7 +64,7 @@ async def session():
 async def guess(engine, prompt, continuation=(), count=8, settled=0):
     drafter = engine.drafter()
     drafter.open(1, prompt, None)
-    (found,) = await drafter.draft([DraftRequest(1, continuation, count, settled)])
+    (found,) = await drafter.draft([DraftRequest.of(1, continuation, count, settled)])
     drafter.close(1)
     return found
 
@@ -150,7 +150,9 @@ async def test_each_stream_stays_with_the_rank_that_has_read_it(model, new_log, 
             for stream, prompt in enumerate(prompts):
                 drafter.open(stream, prompt, str(changes))
             rounds = [
-                await drafter.draft([DraftRequest(stream, [9] * length, 3) for stream in range(3)])
+                await drafter.draft(
+                    [DraftRequest.of(stream, [9] * length, 3) for stream in range(3)]
+                )
                 for length in range(4)
             ]
             for stream in range(3):

@@ -87,7 +87,7 @@ async def engine(tail, session):
 
 
 async def guess(drafter, stream, count, continuation=()):
-    return (await drafter.draft([DraftRequest(stream, continuation, count)]))[0]
+    return (await drafter.draft([DraftRequest.of(stream, continuation, count)]))[0]
 
 
 async def load_until(engine, condition, pause=0.05):
@@ -228,7 +228,7 @@ async def test_drafts_leave_llamas_users_their_slots_and_make_way(llama, session
     llama.post("/completion", own)
     for stream in range(4):
         drafter.open(stream, ids, None)
-    guesses = await drafter.draft([DraftRequest(stream, [], 2) for stream in range(4)])
+    guesses = await drafter.draft([DraftRequest.of(stream, [], 2) for stream in range(4)])
     assert [len(each.tokens) for each in guesses] == [2, 2, 0, 0]
     assert llama.post("/completion", own)["timings"]["cache_n"] > 0
 

@@ -78,7 +78,7 @@ async def test_by_text_a_model_drafts_its_own_answer(stock, session):
     drafter, places = ByText(generic, await load_vocabulary(None, engine)), range(0, len(answer), 3)
     for place in places:
         drafter.open(place, prompt, None)
-    guesses = await drafter.draft([DraftRequest(place, answer[:place], 4) for place in places])
+    guesses = await drafter.draft([DraftRequest.of(place, answer[:place], 4) for place in places])
     for place, guess in zip(places, guesses, strict=True):
         expected = answer[place : place + 4]
         assert list(guess.tokens[: len(expected)]) == expected

@@ -15,7 +15,7 @@ FLAT = Profile(step_ms={1: 100}, call_ms={1: CallTime(4, 8)}, acceptance=0.75)
 
 
 def first_choice(answer, at):
-    return answer.draft(DraftRequest(1, answer.tokens[:at], 1, at)).tokens[0]
+    return answer.draft(DraftRequest.of(1, answer.tokens[:at], 1, at)).tokens[0]
 
 
 def test_times_are_interpolated_and_go_on_at_the_last_slope():

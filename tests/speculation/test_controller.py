@@ -20,8 +20,13 @@ from spectre.gateway.speculation.messages import (
 from spectre.gateway.speculation.planner import Planner
 
 
+class Listing(Controller):
+    def handle(self, *events):
+        return list(super().handle(*events))
+
+
 def start(mode, tails=("a",)):
-    controller = Controller(Planner(Settings(mode)), vocab_size=100)
+    controller = Listing(Planner(Settings(mode)), vocab_size=100)
     controller.handle(offers(*tails))
     return controller
 

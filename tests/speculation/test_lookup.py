@@ -6,10 +6,10 @@ from hypothesis import strategies as st
 
 from spectre.engine_patches.protocol import Closed, Commit, Opened, Verdict
 from spectre.gateway.speculation import history
-from spectre.gateway.speculation.controller import Controller
 from spectre.gateway.speculation.lookup import MAX_SOUGHT, OUTPUT, Lookup
 from spectre.gateway.speculation.messages import Owned, Predicted, Send, Settings
 from spectre.gateway.speculation.planner import Planner
+from tests.speculation.test_controller import Listing
 from tests.speculation.world import Script, World
 
 # Among them, the halves of a surrogate pair.
@@ -119,7 +119,7 @@ ANSWER = tuple(range(1, 30))
 
 
 def test_a_prediction_is_drafted_from_its_first_token():
-    controller = Controller(Planner(Settings()), vocab_size=100)
+    controller = Listing(Planner(Settings()), vocab_size=100)
     controller.handle(opened(1))
     (draft,) = drafts(controller, Predicted(1, ANSWER))
     assert draft[:4] == ANSWER[:4]
@@ -128,7 +128,7 @@ def test_a_prediction_is_drafted_from_its_first_token():
 @pytest.mark.parametrize("unknown", [100, 1 << 20, 1 << 30, 1 << 40])
 def test_a_lookup_ends_before_an_id_that_the_target_lacks(unknown):
     text = (*ANSWER[:14], unknown, *ANSWER[14:])
-    controller = Controller(Planner(Settings()), vocab_size=100)
+    controller = Listing(Planner(Settings()), vocab_size=100)
     controller.handle(Opened(tag="g.1", sequence=1, prompt=text), opened(2))
     assert drafts(controller, Predicted(2, text[12:])) == [ANSWER[12:14]]
     assert drafts(controller, Verdict(commits=(Commit(1, 0, ANSWER[:12]),))) == [ANSWER[12:14]]
@@ -139,7 +139,7 @@ def test_a_lookup_ends_before_an_id_that_the_target_lacks(unknown):
     [(b"one", "s", True), (b"two", "s", False), (b"one", "t", False), (None, "s", False)],
 )
 def test_earlier_answers_are_drafted_for_the_same_tenant_alone(owner, salt, found):
-    controller = Controller(Planner(Settings()), vocab_size=100)
+    controller = Listing(Planner(Settings()), vocab_size=100)
     controller.handle(Owned(1, b"one"), opened(1, "s"), Verdict(commits=(Commit(1, 0, ANSWER),)))
     controller.handle(
         Closed(sequence=1, reason="stop"), *[Owned(2, owner)] * bool(owner), opened(2, salt)

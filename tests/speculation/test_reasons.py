@@ -3,10 +3,9 @@
 import pytest
 
 from spectre.engine_patches.protocol import Commit, Step, Verdict
-from spectre.gateway.speculation.controller import Controller
 from spectre.gateway.speculation.messages import CallFailed, Settings, TailCapacity
 from spectre.gateway.speculation.planner import Planner
-from tests.speculation.test_controller import drafted, offers, opened, start, verdict
+from tests.speculation.test_controller import Listing, drafted, offers, opened, start, verdict
 from tests.speculation.world import Script, World
 
 
@@ -42,7 +41,7 @@ def test_the_reason(events, reason):
 def test_the_lookup_is_blamed_only_where_the_model_has_no_tail(tails, reason):
     planner = Planner(Settings())
     planner.configure(Settings(), tails)
-    controller = Controller(planner, vocab_size=100)
+    controller = Listing(planner, vocab_size=100)
     controller.handle(opened())
     assert controller.without_drafts() == {reason: 1}
 

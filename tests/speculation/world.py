@@ -38,8 +38,8 @@ class Script:
 
     def draft(self, request):
         """A drafter is lost after a mistake."""
-        start = len(request.continuation)
-        lost = list(request.continuation[request.settled :]) != self.tokens[request.settled : start]
+        start = request.length
+        lost = list(request.draft) != self.tokens[request.settled : start]
         firsts, seconds = [], []
         for at in range(start, start + request.count):
             first, second = self.choices(at, lost)

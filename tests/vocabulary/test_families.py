@@ -36,7 +36,7 @@ async def shown(families, ours, theirs, messages=MESSAGES, thinking=None, answer
     drafter.open(0, await target.tokenize(await target.render(messages, thinking)), None)
     ids = await target.encode(answer)
     for at in range(len(ids) + 1):  # a token at a time, since markers may have several
-        await drafter.draft([DraftRequest(0, ids[:at], 4, settled=max(0, at - 2))])
+        await drafter.draft([DraftRequest.of(0, ids[:at], 4, settled=max(0, at - 2))])
     return b"".join(await families[theirs].look_up(recorder.shown[-1])).decode()
 
 
@@ -167,7 +167,7 @@ async def test_what_a_tail_is_told_is_settled_never_changes(ours, families):
     answer, fixed = [], []
     for _ in range(200):
         guessed = rng.choices(pool, k=rng.randrange(6))
-        await drafter.draft([DraftRequest(0, answer + guessed, 4, settled=len(answer))])
+        await drafter.draft([DraftRequest.of(0, answer + guessed, 4, settled=len(answer))])
         request = recorder.requests[-1]
         assert list(request.continuation[: len(fixed)]) == fixed
         assert len(fixed) <= request.settled <= len(request.continuation)

@@ -20,7 +20,7 @@ PAIRS = [
 
 
 async def guess(drafter, continuation, count=4, stream=0):
-    return (await drafter.draft([DraftRequest(stream, tuple(continuation), count)]))[0]
+    return (await drafter.draft([DraftRequest.of(stream, tuple(continuation), count)]))[0]
 
 
 async def share_right(drafter, ids):
@@ -148,7 +148,9 @@ async def test_a_stream_may_be_closed_or_opened_anew_during_a_call(vocabularies)
     drafter, old = Translated(recorder, target, tail), await target.encode("old " * 5000)
     for stream in (0, 1):
         drafter.open(stream, old, None)
-    call = asyncio.create_task(drafter.draft([DraftRequest(0, (), 4), DraftRequest(1, (), 4)]))
+    call = asyncio.create_task(
+        drafter.draft([DraftRequest.of(0, (), 4), DraftRequest.of(1, (), 4)])
+    )
     for _ in range(2):
         await asyncio.sleep(0)
     drafter.close(0)

@@ -76,7 +76,8 @@ async def test_a_wrapper_passes_on_every_field_in_the_right_vocabulary(wrapper, 
     answer = await target.encode(" the harbour isn't" * 100)
     asked = {
         "sequence": 7,
-        "continuation": answer,
+        "answer": answer,
+        "draft": (),
         "count": 4,
         "settled": len(answer),
         "brief": True,
@@ -157,7 +158,9 @@ async def test_long_prompts_are_read_a_slice_at_a_time_and_samples_share_one(
     for stream in range(12):  # three requests with four samples
         drafter.open(stream, prompt, f"tenant {stream % 3}")
     Watched.read, most = 0, 0
-    call = asyncio.create_task(drafter.draft([DraftRequest(stream, (), 4) for stream in range(12)]))
+    call = asyncio.create_task(
+        drafter.draft([DraftRequest.of(stream, (), 4) for stream in range(12)])
+    )
     while not call.done():
         before = Watched.read
         await asyncio.sleep(0)
@@ -180,7 +183,7 @@ async def test_a_prompt_is_shared_only_with_its_equals_and_ends_with_them(
     prompts = [array("I", [ids[0], token, *ids]) for token in await target.encode("ab")]
     for stream, prompt in enumerate(prompts):
         drafter.open(stream, prompt, None)
-    await drafter.draft([DraftRequest(0, (), 4), DraftRequest(1, (), 4)])
+    await drafter.draft([DraftRequest.of(0, (), 4), DraftRequest.of(1, (), 4)])
     one, other = drafter._engine.shown[-2:] if way == "text" else recorder.shown
     assert one != other
     references = list(map(weakref.ref, prompts))
