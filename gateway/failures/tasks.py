@@ -1,6 +1,7 @@
 """Background tasks whose failures are logged and counted, and tasks that fail together."""
 
 import asyncio
+import contextvars
 import logging
 import sys
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
@@ -23,10 +24,10 @@ _running: set[asyncio.Task[Any]] = set()  # the event loop holds tasks only weak
 def spawn(coroutine: Coroutine[Any, Any, T], name: str, eager: bool = False) -> asyncio.Task[T]:
     """Starts a task that nobody has to await. `name` is a metric's label, so it is a constant.
 
-    From Python 3.12 on, an `eager` one runs up to its first wait before any other callback.
+    An `eager` one runs up to its first wait before this returns.
     """
-    options: dict[str, Any] = {"eager_start": True} if eager and sys.version_info >= (3, 12) else {}
-    task = asyncio.Task(coroutine, loop=asyncio.get_running_loop(), name=name, **options)
+    loop = asyncio.get_running_loop()
+    task = _eager_task(loop, coroutine, name) if eager else loop.create_task(coroutine, name=name)
     _running.add(task)
     task.add_done_callback(_ended)
     return task
@@ -68,6 +69,29 @@ def report(name: str, error: BaseException) -> None:
     """Logs and counts an exception that a task did not expect."""
     FAILURES.labels(name).inc()
     logger.error("the background task %r failed", name, exc_info=error)
+
+
+def _eager_task(
+    loop: asyncio.AbstractEventLoop, coroutine: Coroutine[Any, Any, T], name: str
+) -> asyncio.Task[T]:
+    if sys.version_info >= (3, 12):
+        return asyncio.Task(coroutine, loop=loop, name=name, eager_start=True)
+    # A new task gives its first step to `call_soon`. Python 3.11 has no other way to get at it.
+    steps, context = [], contextvars.copy_context()
+    vars(loop)["call_soon"] = lambda *step, context=None: steps.append(step)
+    try:
+        task = asyncio.Task(coroutine, loop=loop, name=name, context=context)
+    finally:
+        del vars(loop)["call_soon"]
+    if caller := asyncio.current_task():
+        asyncio._leave_task(loop, caller)
+    try:
+        for step in steps:
+            context.run(*step)
+    finally:
+        if caller:
+            asyncio._enter_task(loop, caller)
+    return task
 
 
 def _ended(task: asyncio.Task[Any]) -> None:

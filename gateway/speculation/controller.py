@@ -88,8 +88,9 @@ class Controller:
         batch.changed = {}
 
     def learn(self) -> list[DraftStats]:
-        """The part of a round that no draft waits for: judging the last drafts."""
+        """The part of a round that no draft waits for: judging drafts, and most searches."""
         stats = self._scores.settle()
+        self._planner.proposer.search_in_turn()
         self._planner.learn()
         return stats
 

@@ -29,7 +29,7 @@ PROBE_EVERY = 16  # steps between two calls while drafting is off, to see whethe
 FIRST_ROUND_TRIP = 0.002  # seconds from a verdict to its answer, until measured
 SPREADS = 4  # of a call's time, left free in a padded batch: one late call costs all of it a step
 LEAST_WAIT_CAP = 0.1  # seconds: an engine may cut a wait to this
-REPLAN_SECONDS = 0.1  # of steps: a plan takes 0.2 ms to make, and the estimates move slowly
+REPLAN_SECONDS = 0.25  # of steps: a plan takes 0.2 ms to make, and the estimates move slowly
 RECENT = 0.2  # the weight of the newest step in a running mean, which so follows within ten
 FEW = 8  # sequences, whose own acceptance can differ from their tail's on average
 
@@ -53,6 +53,8 @@ class Planner:
         self.batch = 1
         self.probing = False
         self.round_trip = FIRST_ROUND_TRIP
+        self._best_round_trip = inf
+        self._round_trip_at = 0  # the step at which it was last measured
         self._lookup_profit = 0.0  # tokens a round, from matches that begin at a verdict
         self.steps = 0
         self._plan_age = inf  # in seconds of steps
@@ -163,10 +165,13 @@ class Planner:
 
     def observe_round_trip(self, seconds: float) -> None:
         seconds = min(seconds, 3 * self.round_trip + 1e-3)  # a stall says little about the next
-        # It is seldom measured while the target does not wait, so a better time counts for more.
-        self.round_trip += (0.5 if seconds < self.round_trip else RECENT) * (
-            seconds - self.round_trip
-        )
+        if seconds > self.round_trip:
+            weight = RECENT
+        else:  # it is not measured while the target does not wait, so ours may be out of date
+            weight = 1.0 if self.steps - self._round_trip_at > 2 else 0.5
+        self.round_trip += weight * (seconds - self.round_trip)
+        self._best_round_trip = min(self._best_round_trip, self.round_trip)
+        self._round_trip_at = self.steps
 
     def observe_missed_wait(self, sequence: SequenceState, waited: float) -> None:
         """A step has run with no answer from us. A tail that used up the wait goes on probation."""
@@ -273,8 +278,12 @@ class Planner:
         return [length for length in lengths if length + 1 in self._widths] or lengths
 
     def _trial(self, costs: policy.CostModel) -> policy.Plan:
-        """The plan for the next wider or narrower step, in turns."""
+        """A plan that waits, to time the link again. Or else a wider and a narrower, in turns."""
         plan, turn, width = self.plan, self.steps // TRY_EVERY, self._width(self.plan.length)
+        if not plan.wait and self._best_round_trip < costs.round_trip / 2:  # it may be so again
+            costs = replace(costs, round_trip=self._best_round_trip)
+            if (hope := policy.choose(costs, self._allowed_lengths(), self.settings.mode)).wait:
+                return hope
         narrower = max((each for each in self._widths if each < width), default=1)
         length = width if turn % 2 else narrower - 1
         if length in self._lengths and length < self._max_width:

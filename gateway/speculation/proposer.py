@@ -29,16 +29,25 @@ class Proposer:
         self.longest = 1  # of a draft with looked-up tokens
         self.searches = SearchBudget()
         self.copied = Acceptance(LONG_MEMORY)  # tokens that the lookup had right
+        self._unsearched: dict[SequenceState, Lookup] = {}
 
     def look_up(self, sequences: Iterable[SequenceState]) -> None:
         """For sequences that have new tokens: follows their matches, or searches in their turn."""
         step, period = self.searches.step, self.searches.period
         for sequence in sequences:
             if lookup := sequence.lookup:
-                search = not sequence.tail or (sequence.number + step) % period == 0
-                if search or lookup.match or lookup.copying or sequence.draft.match:
-                    self._catch_up(sequence, lookup, search)
+                now = period == 1 or not sequence.tail
+                in_turn = (sequence.number + step) % period == 0
+                if now or lookup.match or lookup.copying or sequence.draft.match:
+                    self._catch_up(sequence, lookup, now or in_turn)
                     self.extend(sequence)
+                elif in_turn:
+                    self._unsearched[sequence] = lookup
+
+    def search_in_turn(self) -> None:
+        """Makes the searches that `look_up` has put off, since a batch should not wait for them."""
+        while self._unsearched:
+            self._catch_up(*self._unsearched.popitem(), search=True)
 
     def extend(self, sequence: SequenceState) -> None:
         """Adds the looked-up tokens that are likely to follow the draft."""
