@@ -7,6 +7,7 @@ from array import array
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from zlib import crc32
 
 import aiohttp
@@ -17,7 +18,7 @@ from spectre.engine_patches.protocol import MAX_DRAFT_TOKENS, link_key
 from spectre.gateway.engines import common
 from spectre.gateway.engines.base import DrafterError, DraftSteps
 from spectre.gateway.engines.http import DRAFT_TIMEOUT, PROBE_TIMEOUT, REFUSALS, Api, NotOffered
-from spectre.gateway.failures.tasks import spawn
+from spectre.gateway.failures.tasks import gather_or_cancel, spawn
 from spectre.gateway.speculation.drafts import (
     NO_DRAFT,
     DraftRequest,
@@ -153,6 +154,12 @@ class PluginDrafter:
                 self._closer = spawn(self._send_closes(), "close draft streams")
 
     async def draft(self, requests: Sequence[DraftRequest]) -> list[DraftResult]:
+        """What is too much for one call goes in several at once, which share the tail's passes."""
+        size = wire.MAX_STREAMS
+        parts = [requests[at : at + size] for at in range(0, len(requests), size)]
+        return [*chain.from_iterable(await gather_or_cancel(map(self._draft, parts)))]
+
+    async def _draft(self, requests: Sequence[DraftRequest]) -> list[DraftResult]:
         results = [NO_DRAFT] * len(requests)
         work = deque(enumerate(requests))
         brief = all(request.brief for request in requests)
@@ -173,7 +180,7 @@ class PluginDrafter:
         """As many as one call should carry, without those whose streams have closed meanwhile."""
         jobs: list[_Job] = []
         tokens = 0
-        while work and len(jobs) < wire.MAX_STREAMS and tokens < CALL_TOKENS:
+        while work and tokens < CALL_TOKENS:
             index, request = work.popleft()
             if (stream := self._streams.get(request.sequence)) and request.count > 0:
                 tokens += len(stream.prompt) if stream.settled is None else 0

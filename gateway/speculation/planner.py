@@ -290,8 +290,8 @@ class Planner:
             trial = policy.plan_for_length(costs, length, self.settings.mode)
             if trial.rate > 0.9 * plan.rate or turn % 8 < 2:  # one that looks poor gets fewer turns
                 plan = trial
-        # Drafting ahead shows what a call for fewer sequences takes.
-        return replace(plan, ahead=True) if self.adaptive else plan
+        # Drafting ahead shows what a call for fewer sequences takes. It doubles the round's work.
+        return replace(plan, ahead=True) if self.adaptive and turn % 3 == 0 else plan
 
     def _prices(self, longest: int, discount: float) -> Floats:
         """A row delays the whole batch. One price for all gives the rows to the likeliest."""
