@@ -24,6 +24,8 @@ MAX_GATEWAY_FRAME = 1 << 20
 MAX_ENGINE_FRAME = 16 << 20  # one `Opened` with a prompt of three million tokens
 HEARTBEAT_SECONDS = 1.0
 SILENCE_SECONDS = 10.0  # a link that hears nothing for this long is dead
+# One link may hold up everyone's next step for this many steps' time, within these bounds (s).
+WAIT_STEPS, MIN_WAIT_CAP, MAX_WAIT_CAP = 4, 0.1, 1.0
 
 Count = Annotated[int, Meta(ge=0, lt=1 << 53)]
 Seconds = Annotated[float, Meta(ge=0, le=86400)]

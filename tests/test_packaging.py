@@ -142,7 +142,7 @@ BY_ENGINE = "spectre.engine_patches.sglang_plugin", "spectre.engine_patches.veri
 PURE = (  # no I/O, no clock
     *("__future__", "abc", "array", "bisect", "collections", "copy", "dataclasses", "enum"),
     *("functools", "heapq", "itertools", "math", "msgspec", "operator", "statistics", "typing"),
-    *("sys.byteorder", "sys.maxunicode", "numpy", "zlib"),
+    *("sys.byteorder", "sys.maxunicode", "numpy", "zlib", "codecs"),
 )
 RULES = {
     "compression": lambda name: under(name, "spectre.compression") or not under(name, "spectre"),

@@ -8,24 +8,18 @@ Calls to the drafter plugin's streams are not changed.
 import sys
 from typing import Any
 
-import aiohttp
-import msgspec
-
 from spectre.gateway import cli
+from spectre.gateway.engines.http import Api
 
-DRAFT_ROUTES = ("/generate", "/completion")
-
-send = aiohttp.ClientSession._request
+read = Api.read
 
 
-async def send_untagged(session: Any, method: str, url: Any, **options: Any) -> Any:
-    if str(url).endswith(DRAFT_ROUTES):
-        body = msgspec.json.decode(options["data"])
-        body.pop("priority", None)
-        options["data"] = msgspec.json.encode(body)
-    return await send(session, method, url, **options)
+async def read_untagged(api: Api, path: str, body: Any, *rest: Any) -> bytearray:
+    if path in ("/generate", "/completion"):
+        body = {name: value for name, value in body.items() if name != "priority"}
+    return await read(api, path, body, *rest)
 
 
 if __name__ == "__main__":
-    aiohttp.ClientSession._request = send_untagged
+    Api.read = read_untagged
     sys.exit(cli.main(sys.argv[1:]))

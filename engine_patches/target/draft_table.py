@@ -14,6 +14,9 @@ from numpy.lib.stride_tricks import sliding_window_view
 from ..protocol import (
     MAX_DRAFT_TOKENS,
     MAX_ENGINE_FRAME,
+    MAX_WAIT_CAP,
+    MIN_WAIT_CAP,
+    WAIT_STEPS,
     Closed,
     Commit,
     Message,
@@ -24,8 +27,6 @@ from ..protocol import (
 )
 from .drafts import Ints, PackedDrafts, Plan
 
-# One link may hold up everyone's next step for this many steps' time, within these bounds (s).
-WAIT_STEPS, MIN_WAIT_CAP, MAX_WAIT_CAP = 4, 0.1, 1.0
 MAX_CONTEXT = MAX_ENGINE_FRAME // 6  # tokens that surely fit in one `Opened`
 MAX_BACKLOG = 64 << 20  # bytes that a gateway may leave unread
 # Tokens in the contexts of one gateway's requests. A new link is sent all of them at once, at up to

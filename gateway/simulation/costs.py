@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Self
 
-from spectre.gateway.speculation.policy import is_padded
 from spectre.gateway.speculation.profile import Profile
+from spectre.gateway.speculation.widths import is_padded
 
 
 @dataclass(frozen=True)

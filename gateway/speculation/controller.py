@@ -151,8 +151,8 @@ class Controller:
                 committed[commit.sequence] = sequence
         self._advanced |= committed
         if step:
+            self._planner.observe(step, verdict.commits)
             self._step_ended(step)
-            self._planner.observe_padding(step, verdict.commits)
         elif not committed:
             return
         elif self._planner.adaptive and self._others_run(committed):
@@ -169,7 +169,6 @@ class Controller:
         return any(each.output and number not in these for number, each in self.sequences.items())
 
     def _step_ended(self, step: Step) -> None:
-        self._planner.observe(step)
         in_calls = max(batch.awaited_seconds for batch in self._batches.values())
         if self._released and in_calls < step.waited:  # the rest went to the link and to us
             self._planner.observe_round_trip(step.waited - in_calls)

@@ -67,7 +67,8 @@ class StepTime:
             self._scale *= ratio**0.3
         else:
             point.visits += 1
-            weight = max(0.1, 1 / point.visits)
+            # Nothing hurries a step, so a shorter time than expected is the surer news.
+            weight = max(0.1 if ratio > 1 else 0.3, 1 / point.visits)
             point.seconds *= (ratio * within) ** weight
             point.rows += weight * (rows - point.rows)
             self._scale *= ratio**0.1

@@ -8,7 +8,7 @@ from statistics import fmean
 
 import numpy as np
 
-from spectre.engine_patches.protocol import MAX_DRAFT_TOKENS, Commit, Step
+from spectre.engine_patches.protocol import MIN_WAIT_CAP, Commit, Step
 from spectre.gateway.speculation import policy
 from spectre.gateway.speculation.batch import Batch
 from spectre.gateway.speculation.calibration import FIRST_ACCEPTANCE, Calibration, Floats, as_matrix
@@ -19,6 +19,7 @@ from spectre.gateway.speculation.profile import CallTime, Profile
 from spectre.gateway.speculation.proposer import Proposer
 from spectre.gateway.speculation.records import JITTER_SECONDS, PROBATION, TailRecord
 from spectre.gateway.speculation.sequence import SequenceState
+from spectre.gateway.speculation.widths import Widths
 
 FIRST_LENGTH = 3  # until a step has been timed
 UNTRIED = 1e9  # the rate of a tail of which too little is known, so that it gets tried
@@ -28,8 +29,8 @@ TRY_EVERY = 24
 PROBE_EVERY = 16  # steps between two calls while drafting is off, to see whether it should be
 FIRST_ROUND_TRIP = 0.002  # seconds from a verdict to its answer, until measured
 SPREADS = 4  # of a call's time, left free in a padded batch: one late call costs all of it a step
-LEAST_WAIT_CAP = 0.1  # seconds: an engine may cut a wait to this
 REPLAN_SECONDS = 0.25  # of steps: a plan takes 0.2 ms to make, and the estimates move slowly
+SURPRISE = 0.1  # of a step's time: an estimate that is off by more ends the plan at once
 RECENT = 0.2  # the weight of the newest step in a running mean, which so follows within ten
 FEW = 8  # sequences, whose own acceptance can differ from their tail's on average
 
@@ -59,22 +60,16 @@ class Planner:
         self.steps = 0
         self._plan_age = inf  # in seconds of steps
         self._planned_for: object = None  # the batch's size and limits
-        self._longest = 0  # of the drafts that the engine has verified
-        self._max_width = MAX_DRAFT_TOKENS  # that the engine allows at its present batch size
         self._drafted_rows = 0.0  # for each sequence, lately
         self.set_widths((FIRST_LENGTH + 1,))
 
     def set_widths(self, widths: Sequence[int]) -> None:
-        self._widths = sorted({w for w in widths if 1 <= w <= MAX_DRAFT_TOKENS // 4}) or [1]
-        self._ragged, self._seen_ragged = not policy.is_padded(self._widths), False
-        # One that leaves rows of its width empty can be the longest that the tail has time for.
-        self._lengths = list(range(1, self._widths[-1])) or [1]
-        mode, fixed = self.settings.mode, self.settings.length
-        if fixed:
-            self._lengths = [min(fixed, self._lengths[-1])]
+        mode = self.settings.mode
+        self.widths = Widths(widths, self.settings.length)
         # The running step's draft, its own token, and the next draft.
         self.proposer.longest = 2 * self.longest + 1
-        self.limit = min(self._filling(self._lengths), key=lambda n: abs(n - FIRST_LENGTH))
+        lengths = self.widths.filling(self.widths.lengths)
+        self.limit = min(lengths, key=lambda length: abs(length - FIRST_LENGTH))
         self.plan = policy.Plan(self.limit, mode != "parallel", mode in ("auto", "parallel"))
         self.prices = None
         self._plan_age = inf
@@ -84,7 +79,7 @@ class Planner:
         self.tails_configured = bool(tails)
         if settings != self.settings:
             self.settings = settings
-            self.set_widths(self._widths)
+            self.set_widths(self.widths.offered)
 
     def tail(self, name: str) -> TailRecord:
         return self.tails.get(name) or self.tails.setdefault(name, TailRecord(name))
@@ -103,12 +98,12 @@ class Planner:
 
     @property
     def longest(self) -> int:
-        return self._lengths[-1]
+        return self.widths.lengths[-1]
 
     @property
     def batch_too_large(self) -> bool:
         """Whether the engine verifies no draft at its present batch size."""
-        return self._max_width == 1
+        return self.widths.max_width == 1
 
     @property
     def usual_acceptance(self) -> float:
@@ -137,7 +132,7 @@ class Planner:
             return None
         return Profile(
             step_ms={rows: _millis(seconds) for rows, seconds in self.step_time.curve().items()},
-            widths=tuple(sorted({1, *self._widths})),
+            widths=tuple(sorted({1, *self.widths.offered})),
             call_ms={size: CallTime(*map(_millis, line)) for size, line in lines.items()},
             acceptance=round(record.usual_acceptance, 3),
             copied=round(self.proposer.copied.rate(0.0, 1), 3),
@@ -145,23 +140,14 @@ class Planner:
             round_trip_ms=_millis(self.round_trip),
         )
 
-    def observe(self, step: Step) -> None:
+    def observe(self, step: Step, commits: Sequence[Commit]) -> None:
+        expected = abs(self.step(step.rows) - step.seconds) < SURPRISE * step.seconds
+        self._plan_age += step.seconds if expected else inf
         self.step_time.observe(step.rows, step.seconds)
         self.batch = max(1, step.batch)
         self._drafted_rows += RECENT * (step.rows / self.batch - 1 - self._drafted_rows)
-        self._longest = max(self._longest, step.width - 1)
-        self._max_width = step.max_width or MAX_DRAFT_TOKENS
+        self.widths.observe(step, commits)
         self.steps += 1
-        self._plan_age += step.seconds
-
-    def observe_padding(self, step: Step, commits: Sequence[Commit]) -> None:
-        """Corrects what was assumed from the widths, by a step with unequal drafts."""
-        if self._seen_ragged or self._widths[-1] > len(self._widths):
-            return
-        if step.rows < step.batch * step.width:
-            self._ragged = self._seen_ragged = True
-        elif self._ragged and any(commit.verified < step.width - 1 for commit in commits):
-            self._ragged = False
 
     def observe_round_trip(self, seconds: float) -> None:
         seconds = min(seconds, 3 * self.round_trip + 1e-3)  # a stall says little about the next
@@ -176,7 +162,7 @@ class Planner:
     def observe_missed_wait(self, sequence: SequenceState, waited: float) -> None:
         """A step has run with no answer from us. A tail that used up the wait goes on probation."""
         sent = sequence.sent  # its wait began at the commit, a little before the step's did
-        if sequence.tail and sent and waited >= 0.8 * min(sent.wait, LEAST_WAIT_CAP) > 0:
+        if sequence.tail and sent and waited >= 0.8 * min(sent.wait, MIN_WAIT_CAP) > 0:
             self.tail(sequence.tail).probation = PROBATION
 
     def replan(self, batches: Mapping[str | None, Batch], stepped: int) -> None:
@@ -186,7 +172,7 @@ class Planner:
         self.batch = max(self.batch, stepped)
         placed = {tail: batch for tail, batch in batches.items() if tail and batch.sequences}
         trying = self.steps % TRY_EVERY == 0
-        situation = size_class(self.batch), self._max_width, trying, *placed
+        situation = size_class(self.batch), self.widths.max_width, trying, *placed
         if self._plan_age >= REPLAN_SECONDS or situation != self._planned_for:
             self._plan_age = 0.0
             self._planned_for = situation
@@ -198,7 +184,7 @@ class Planner:
         if self.batch_too_large:
             return
         if self.settings.length or self.settings.mode == "hybrid":
-            self.limit = self.limit or self._lengths[0]
+            self.limit = self.limit or self.widths.lengths[0]
         if self.adaptive and self.settings.lookup:
             self._plan_lookups(batches.values())
 
@@ -230,7 +216,7 @@ class Planner:
 
     def slack(self, tail: str, sequences: int) -> float:
         """Seconds that a call beside a step should leave of it."""
-        if self._ragged or sequences == 1:
+        if not self.widths.padded or sequences == 1:
             return 0.0
         return SPREADS * self.tail(tail).time.spread(sequences)
 
@@ -250,7 +236,7 @@ class Planner:
         return max(g / (step + record.time.predict(sequences, n)) for n, g in enumerate(gains, 1))
 
     def _choose(self, batches: Mapping[str, Batch], trying: bool) -> None:
-        mode, lengths = self.settings.mode, self._allowed_lengths()
+        mode, lengths = self.settings.mode, self.widths.allowed_lengths()
         plain = 1 / self.step(self.batch)
         self.prices = None
         if self.batch_too_large:
@@ -263,31 +249,20 @@ class Planner:
                 self.plan = self._trial(costs)
         else:  # the next sequence starts on the plan that there is
             self.plan = replace(self.plan, rate=plain)
-        if not (self.settings.length or mode == "hybrid") and (self._ragged or self.batch == 1):
+        own_widths = self.batch == 1 or not self.widths.padded
+        if own_widths and not (self.settings.length or mode == "hybrid"):
             discount = 0.5 if trying else 1.0  # so that wider steps get timed
             self.prices = self._prices(lengths[-1], discount)
 
-    def _allowed_lengths(self) -> list[int]:
-        """Up to two widths past the widest so far: beyond it, the step time is only a hope."""
-        wider = [width for width in self._widths if width > self._longest + 1]
-        widest = min(wider[1] if len(wider) > 1 else self._widths[-1], self._max_width)
-        return [length for length in self._lengths if length < widest] or self._lengths[:1]
-
-    def _filling(self, lengths: list[int]) -> list[int]:
-        """Those that leave no row of their width empty, if there are any."""
-        return [length for length in lengths if length + 1 in self._widths] or lengths
-
     def _trial(self, costs: policy.CostModel) -> policy.Plan:
         """A plan that waits, to time the link again. Or else a wider and a narrower, in turns."""
-        plan, turn, width = self.plan, self.steps // TRY_EVERY, self._width(self.plan.length)
+        plan, turn, mode = self.plan, self.steps // TRY_EVERY, self.settings.mode
         if not plan.wait and self._best_round_trip < costs.round_trip / 2:  # it may be so again
-            costs = replace(costs, round_trip=self._best_round_trip)
-            if (hope := policy.choose(costs, self._allowed_lengths(), self.settings.mode)).wait:
-                return hope
-        narrower = max((each for each in self._widths if each < width), default=1)
-        length = width if turn % 2 else narrower - 1
-        if length in self._lengths and length < self._max_width:
-            trial = policy.plan_for_length(costs, length, self.settings.mode)
+            hopeful = replace(costs, round_trip=self._best_round_trip)
+            if (trial := policy.choose(hopeful, self.widths.allowed_lengths(), mode)).wait:
+                return trial
+        if lengths := self.widths.next_to(plan.length, wider=turn % 2 == 1):
+            trial = policy.best_plan(costs, lengths, mode)
             if trial.rate > 0.9 * plan.rate or turn % 8 < 2:  # one that looks poor gets fewer turns
                 plan = trial
         # Drafting ahead shows what a call for fewer sequences takes. It doubles the round's work.
@@ -300,7 +275,7 @@ class Planner:
         # All sequences decide at once, so each is charged as if a quarter of them added rows too.
         alike = max(1.0, self.batch / 4)
         if self.batch == 1:
-            steps = [self.step(self._width(length)) for length in lengths]
+            steps = [self.step(self.widths.of(length)) for length in lengths]
         else:
             steps = [self.step(others + 1 + length * alike) for length in lengths]
         worth, base = discount * self.batch * self.plan.rate / alike, self.step(others + 1)
@@ -316,7 +291,7 @@ class Planner:
         ]
         profit = 0.0
         if sequences:
-            lengths = self._filling(self._allowed_lengths())
+            lengths = self.widths.filling(self.widths.allowed_lengths())
             probs = as_matrix([s.accept_probs(s.proposal.kinds) for s in sequences], lengths[-1])
             if self.prices is None and not self.settings.length:
                 self.limit = max(self.limit, self._padded_length(probs, lengths))
@@ -330,17 +305,15 @@ class Planner:
         gains = [0.0, *probs.cumprod(axis=1).sum(axis=0).cumsum().tolist()]
 
         def rate(length: int) -> float:
-            return (self.batch + gains[length]) / self.step(self.batch * self._width(length))
+            return (self.batch + gains[length]) / self.step(self.batch * self.widths.of(length))
 
         best = max(lengths, key=rate)
         return best if rate(best) > policy.MARGIN * rate(0) else 0
 
-    def _width(self, length: float) -> int:
-        return next((w for w in self._widths if w >= 1 + length), self._widths[-1])
-
     def _cost_model(self, batches: Mapping[str, Batch]) -> policy.CostModel:
         sizes = {tail: len(batch.sequences) for tail, batch in batches.items()}
-        size, records = self.batch, [self.tail(tail) for tail in batches]
+        size, padded = self.batch, self.widths.padded
+        records = [self.tail(tail) for tail in batches]
         ours = min(sum(sizes.values()), size)  # some may be in their prefill
         if sum(sizes.values()) <= FEW:
             acceptance = fmean(
@@ -352,11 +325,10 @@ class Planner:
             acceptance = fmean([record.usual_acceptance for record in records], [*sizes.values()])
 
         def step(length: float) -> float:
-            return self.step(size + ours * length if self._ragged else size * self._width(length))
+            return self.step(size * self.widths.of(length) if padded else size + ours * length)
 
         def call(sequences: float, tokens: int) -> float:
             return max([each.time.predict(sequences / len(records), tokens) for each in records])
 
         slack = max(map(self.slack, sizes, sizes.values()))
-        padded = not self._ragged
         return policy.CostModel(acceptance, ours, size, step, call, self.round_trip, padded, slack)

@@ -1,6 +1,6 @@
 """How long a draft to ask for, and whether the target waits for it. Pure functions."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from math import ceil
 
@@ -96,9 +96,13 @@ def _accepted(acceptance: float, length: int) -> float:
     return sum([acceptance**depth for depth in range(1, length + 1)])
 
 
+def best_plan(costs: CostModel, lengths: Sequence[int], mode: Mode) -> Plan:
+    return max((plan_for_length(costs, n, mode) for n in lengths), key=lambda plan: plan.rate)
+
+
 def choose(costs: CostModel, lengths: Sequence[int], mode: Mode) -> Plan:
-    plan = max((plan_for_length(costs, n, mode) for n in lengths), key=lambda plan: plan.rate)
-    plain = 1 / costs.step(0)
+    """The best plan, or no drafts where that is better."""
+    plan, plain = best_plan(costs, lengths, mode), 1 / costs.step(0)
     return Plan(0, False, False, plain) if mode == "auto" and plan.rate < MARGIN * plain else plan
 
 
@@ -110,11 +114,3 @@ def profits(probs: Floats, prices: Floats) -> Floats:
     net = np.zeros((*probs.shape[:-1], len(prices) + 1))
     net[..., 1:] = probs.cumprod(axis=-1).cumsum(axis=-1) - prices
     return net
-
-
-def is_padded(widths: Collection[int]) -> bool:
-    """Whether an engine with these widths pads all sequences of a step to one.
-
-    Only one that offers every width can do without, and (1, 2) are also a GPU's widths.
-    """
-    return len(widths) < max(widths) or len(widths) <= 2

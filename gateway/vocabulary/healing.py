@@ -140,7 +140,7 @@ def _carry(
     index = 0
     start = 0
     for piece in ours:
-        end = end + len(piece)
+        end += len(piece)
         confidence = 1.0
         while index < len(pieces) and start < end:
             start += len(pieces[index])

@@ -13,6 +13,7 @@ from spectre.engine_patches.protocol import LINK_KEY_VARIABLE
 from spectre.gateway.config.endpoint import Endpoint
 from spectre.gateway.engines import vocab_size
 from spectre.gateway.engines.base import DrafterError, DraftRejected
+from spectre.gateway.engines.http import Api
 from spectre.gateway.engines.sglang_settings import hazards
 from spectre.gateway.runtime import tail_replica
 from spectre.gateway.runtime.metrics import DraftMetrics
@@ -54,7 +55,7 @@ async def test_a_passing_fault_on_any_route_leaves_no_wrong_fact(
     kind, configured, fault, monkeypatch
 ):
     paths, failing, left = [], None, 0
-    send = aiohttp.ClientSession._request
+    send = Api._read_once
 
     async def fail(request):
         nonlocal left
@@ -63,16 +64,16 @@ async def test_a_passing_fault_on_any_route_leaves_no_wrong_fact(
             left -= 1
             return respond(fault, request)
 
-    async def time_out(session, method, url, **options):
+    async def time_out(api, path, *rest):
         nonlocal left
-        if url == f"{tail.url}{failing}" and left:
+        if path.partition("?")[0] == failing and left:
             left = 0
             raise TimeoutError
-        return await send(session, method, url, **options)
+        return await send(api, path, *rest)
 
     monkeypatch.setattr(vocab_size, "MAX_VOCABULARY", 128)  # for a shorter search
     if fault == "time-out":
-        monkeypatch.setattr(aiohttp.ClientSession, "_request", time_out)
+        monkeypatch.setattr(Api, "_read_once", time_out)
     async with Tail(kind) as tail:
         tail.embedding, tail.any_fault = 90, fail
         if kind == "sglang":

@@ -1,8 +1,10 @@
 """No background task dies unseen."""
 
 import asyncio
+import contextlib
 
 import pytest
+import uvloop
 
 from spectre.gateway.failures import tasks
 from spectre.gateway.proxy.metrics import Metrics
@@ -40,3 +42,27 @@ async def test_a_task_is_restarted_until_it_returns(monkeypatch):
 
     await tasks.keep_running(flaky, "flaky")
     assert (errors, failures("flaky")) == ([], 3)
+
+
+@pytest.mark.parametrize("run", [asyncio.run, uvloop.run])
+def test_an_eager_task_starts_at_once_as_a_task_of_its_own(run):
+    seen = []
+
+    async def wait():
+        seen.append(asyncio.current_task())
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(0):
+                await asyncio.Event().wait()
+        return "timed out"
+
+    async def main():
+        caller = asyncio.current_task()
+        task = tasks.spawn(wait(), "eager", eager=True)
+        assert (seen, asyncio.current_task()) == ([task], caller)
+        assert await task == "timed out"
+        task = tasks.spawn(asyncio.Event().wait(), "eager", eager=True)
+        task.cancel()
+        await asyncio.wait([task])
+        assert task.cancelled()
+
+    run(main())

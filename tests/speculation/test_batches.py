@@ -25,8 +25,10 @@ def at_step(world, number, action):
 @pytest.mark.parametrize(("mode", "least"), [("auto", 1.9), ("ordinary", 1.9), ("parallel", 1.7)])
 def test_a_batch_makes_one_call_a_round(mode, least, serial):
     world = World(mode, **GPU, **QUICK, serial=serial)
+    learned = []  # while the batch is full: at its end, the estimate rests on a few tokens
+    at_step(world, 60, lambda: learned.append(world.planner.usual_acceptance))
     assert world.rate(300) > least / GPU["step"](32)
-    assert world.planner.usual_acceptance == pytest.approx(0.76, abs=0.04)
+    assert learned == [pytest.approx(0.76, abs=0.04)]
     full = [call for call in world.calls if len(call.requests) > 8]
     assert len(full) <= world.spent["rounds"]
 

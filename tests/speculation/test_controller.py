@@ -205,3 +205,18 @@ def test_a_draft_counts_for_its_tail_after_that_has_gone():
     controller, _, _ = running_batch("parallel", 1)
     controller.handle(offers(), step(1, {1: (11, 12, 50)}))
     assert controller.learn() == [DraftStats("a", offered=3, accepted=2, rollbacks=1)]
+
+
+def test_a_request_stays_as_it_was_made_while_its_answer_grows():
+    controller, _, commands = running_batch("parallel", 1)
+    controller.handle(step(1, {1: (11, 50)}))
+    assert asks(commands) == [(1, (10, 11, 12, 13), 4)]
+
+
+def test_drafts_are_sent_before_the_next_call_is_worked_out():
+    controller, batch, _ = running_batch("parallel", 1)
+    controller.handle(step(1, {1: (11, 12, 13, 14)}))
+    commands = Controller.handle(controller, results(2, batch, 14, 15, 16, 17))
+    assert sent([next(each for each in commands if isinstance(each, Send))])
+    assert not controller.calls.pending
+    assert asks(list(commands))

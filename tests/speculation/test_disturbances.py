@@ -156,3 +156,11 @@ def test_undisturbed_it_is_near_the_papers_better_mode(pace, serial):
 @pytest.mark.parametrize("disturbance", DISTURBANCES)
 def test_it_recovers(disturbance, pace, serial):
     assert recovered_share(pace, serial, disturbance, seed=0) > 0.9
+
+
+@pytest.mark.parametrize(
+    ("pace", "disturbance", "seed"),
+    [("1", "gateway slow", 2), ("128", "gateway slow", 2), ("8", "target slow", 1)],
+)
+def test_it_corrects_times_that_its_present_plan_does_not_measure(pace, disturbance, seed):
+    assert recovered_share(pace, True, disturbance, seed) > 0.92

@@ -220,7 +220,7 @@ def test_searches_keep_to_a_budget_for_each_step_and_every_sequence_gets_its_tur
 
 async def test_a_fault_in_the_controller_ends_the_link_so_that_a_new_one_starts_anew():
     async def encode(text):
-        target.planner.proposer = None
+        target.planner.proposer.look_up = None
         return [1, 2, 3]
 
     target = Target(vocabulary=SimpleNamespace(encode=encode))

@@ -44,7 +44,7 @@ class Breaker:
         self._move("failure", now)
 
     def answered(self, now: float) -> None:
-        self._answers = self._answers + 1
+        self._answers += 1
         self._timed_out = 0.0
         if self._answers >= TRIAL_CALLS:
             self._move("proven", now)

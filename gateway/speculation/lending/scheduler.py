@@ -109,8 +109,8 @@ class DraftScheduler:
         for want in others:
             if want > slots // sharing:
                 break
-            slots = slots - want
-            sharing = sharing - 1
+            slots -= want
+            sharing -= 1
         return max(1, slots // sharing), tokens
 
     def submit(self, call: QueuedCall) -> None:
