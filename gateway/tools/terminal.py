@@ -4,14 +4,28 @@ import argparse
 import math
 import sys
 import unicodedata
+from collections.abc import Callable
 
 from tqdm import tqdm
+
+from spectre.gateway.config.schema import ConfigError
 
 _BIDI_CONTROLS = frozenset(map(chr, (*range(0x202A, 0x202F), *range(0x2066, 0x206A))))
 
 
 class ToolError(Exception):
     """Ends a tool with this message and no traceback."""
+
+
+def run_tool(name: str, tool: Callable[[argparse.Namespace], int], args: argparse.Namespace) -> int:
+    """Returns the tool's exit status, which is 1 after an error and 130 after Ctrl-C."""
+    try:
+        return tool(args)
+    except (ConfigError, ToolError) as error:
+        log(f"spectre {name}: {error}")
+        return 1
+    except KeyboardInterrupt:
+        return 130
 
 
 def non_negative(text: str) -> float:

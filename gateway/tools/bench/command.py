@@ -23,7 +23,7 @@ from spectre.gateway.tools.bench.report import report
 from spectre.gateway.tools.bench.tables import render
 from spectre.gateway.tools.bench.trials import Run, Side, Workload
 from spectre.gateway.tools.signals import run_until_signalled
-from spectre.gateway.tools.terminal import ToolError, log, non_negative
+from spectre.gateway.tools.terminal import ToolError, non_negative, run_tool
 
 OWN_FIELDS = ("messages", "stream", "stream_options", "cache_salt", "n")
 LENGTH_FIELDS = ("max_tokens", "max_completion_tokens")
@@ -35,11 +35,7 @@ def main(argv: list[str]) -> int:
     args = parser.parse_args(argv)
     if args.native_load and not args.native:
         parser.error("--native-load needs --native, the tail's model")
-    try:
-        return _bench(args)
-    except ToolError as error:
-        log(f"spectre bench: {error}")
-        return 1
+    return run_tool("bench", _bench, args)
 
 
 def _bench(args: argparse.Namespace) -> int:

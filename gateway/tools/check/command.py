@@ -15,7 +15,7 @@ from spectre.gateway.server import command as serve
 from spectre.gateway.tools.check import pairs
 from spectre.gateway.tools.check.answers.run import check_answers
 from spectre.gateway.tools.check.diagnosis import Examination, Report
-from spectre.gateway.tools.terminal import log, printable
+from spectre.gateway.tools.terminal import printable, run_tool
 
 _AT_ONCE = 16  # servers
 
@@ -116,20 +116,16 @@ def _config(args: argparse.Namespace) -> Config:
     return config
 
 
-def main(argv: list[str]) -> int:
-    args = _arguments(argv)
-    try:
-        config = _config(args)
-    except ConfigError as error:
-        log(f"spectre check: {error}")
-        return 1
+def _run(args: argparse.Namespace) -> int:
+    config = _config(args)
     valid = f"{args.config} is valid" if args.config else "The flags are valid"
     print(printable(f"{valid}; the gateway would listen on {config.listen}"), flush=True)
     if args.offline:
         _show_models(config)
         return 0
-    try:
-        sound = asyncio.run(_check(config, answers=args.answers, reference=args.reference))
-    except KeyboardInterrupt:
-        return 130
+    sound = asyncio.run(_check(config, answers=args.answers, reference=args.reference))
     return 0 if sound else 1
+
+
+def main(argv: list[str]) -> int:
+    return run_tool("check", _run, _arguments(argv))

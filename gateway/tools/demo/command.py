@@ -4,7 +4,6 @@ import argparse
 import importlib.util
 import os
 import shutil
-import signal
 import sys
 import tempfile
 from dataclasses import replace
@@ -18,24 +17,21 @@ from spectre.gateway.tools.demo import llama_cpp, machine, models, showcase
 from spectre.gateway.tools.demo.deployment import Deployment
 from spectre.gateway.tools.demo.launch import ROLES, Launch
 from spectre.gateway.tools.signals import run_until_signalled
-from spectre.gateway.tools.terminal import ToolError, log
+from spectre.gateway.tools.terminal import ToolError, log, run_tool
 
 TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 DRAFTER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def main(argv: list[str]) -> int:
-    args = _arguments(argv)
-    try:
-        launch = _prepare(args)
-        logs = Path(tempfile.mkdtemp(prefix="spectre-demo-"))
-        log(f"Logs are in {logs}")
-        received = run_until_signalled(_run(launch, logs, serve=args.serve))
-    except ToolError as error:
-        log(f"spectre demo: {error}")
-        return 1
-    except KeyboardInterrupt:
-        return 128 + signal.SIGINT
+    return run_tool("demo", _demo, _arguments(argv))
+
+
+def _demo(args: argparse.Namespace) -> int:
+    launch = _prepare(args)
+    logs = Path(tempfile.mkdtemp(prefix="spectre-demo-"))
+    log(f"Logs are in {logs}")
+    received = run_until_signalled(_run(launch, logs, serve=args.serve))
     shutil.rmtree(logs, ignore_errors=True)  # kept after a failure
     return 0 if received is None or args.serve else 128 + received
 

@@ -15,7 +15,7 @@ from spectre.gateway.speculation.lending.scheduler import LendingLimits
 from spectre.gateway.speculation.profile import Profile
 from spectre.gateway.tools import profiles
 from spectre.gateway.tools.plan import plot
-from spectre.gateway.tools.terminal import ToolError, log, non_negative, printable
+from spectre.gateway.tools.terminal import ToolError, non_negative, printable, run_tool
 
 MOST_STREAMS = 1 << 15  # in a whole fleet: a simulation's time and memory grow with them
 COLUMNS = (
@@ -34,18 +34,10 @@ class Row:
 
 
 def main(argv: list[str]) -> int:
-    args = _parser().parse_args(argv)
-    try:
-        _plan(args)
-    except ToolError as error:
-        log(f"spectre plan: {error}")
-        return 1
-    except KeyboardInterrupt:
-        return 130
-    return 0
+    return run_tool("plan", _plan, _parser().parse_args(argv))
 
 
-def _plan(args: argparse.Namespace) -> None:
+def _plan(args: argparse.Namespace) -> int:
     profile = _profile(args)
     if args.targets * max(args.streams) > MOST_STREAMS:
         raise ToolError(f"a fleet may have {MOST_STREAMS} streams: scale targets and tails down")
@@ -67,6 +59,7 @@ def _plan(args: argparse.Namespace) -> None:
     _show("", *_notes(profile, rows))
     if args.plot:
         plot.draw(args.plot, {r.streams: (r.outcome, r.tails, r.delay) for r in rows})
+    return 0
 
 
 def _profile(args: argparse.Namespace) -> Profile:

@@ -12,7 +12,7 @@ from pathlib import Path
 import msgspec
 
 from spectre.gateway.config import loader, values
-from spectre.gateway.config.schema import Config, ConfigError, Model
+from spectre.gateway.config.schema import Config, Model
 from spectre.gateway.server.command import flag_type, url_flag
 from spectre.gateway.shadow.forecast import predict
 from spectre.gateway.shadow.limits import Skip
@@ -22,7 +22,7 @@ from spectre.gateway.tools.shadow import answer_log
 from spectre.gateway.tools.shadow.answer_log import Entry
 from spectre.gateway.tools.shadow.run import Result, replay
 from spectre.gateway.tools.signals import run_until_signalled
-from spectre.gateway.tools.terminal import ToolError, log, printable
+from spectre.gateway.tools.terminal import ToolError, log, printable, run_tool
 
 ANSWERS = 200
 MAX_SHOWN = 10  # bad lines
@@ -203,13 +203,8 @@ def _run(args: argparse.Namespace) -> int:
 
 
 def main(argv: list[str]) -> int:
-    args = _arguments(argv)
     try:
-        return _run(args)
-    except (ConfigError, ToolError) as error:
-        log(f"spectre shadow: {error}")
+        return run_tool("shadow", _run, _arguments(argv))
     except OSError as error:
         log(f"spectre shadow: cannot write {error.filename}: {error.strerror}")
-    except KeyboardInterrupt:
-        return 130
-    return 1
+        return 1
