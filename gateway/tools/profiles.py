@@ -8,26 +8,21 @@ import msgspec
 from msgspec.structs import replace
 
 from spectre.gateway.config.endpoint import Endpoint
+from spectre.gateway.config.loader import read_file
 from spectre.gateway.speculation.profile import FORMAT, Profile
 from spectre.gateway.tools.bench import counters
 from spectre.gateway.tools.bench.figures import figures
 from spectre.gateway.tools.bench.trials import Side
 from spectre.gateway.tools.terminal import ToolError
 
-MAX_BYTES = 1 << 20
 LEAST_BUSY = 0.25  # of the tail's time; with less, its effect on the target is lost in the noise
 
 
 def read(path: Path) -> dict[str, Any]:
     """Its fields, which flags may yet complete."""
+    data = read_file(path)
     try:
-        with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
-        if len(data) > MAX_BYTES:
-            raise ToolError(f"{path} is no profile: it is over {MAX_BYTES} bytes")
         fields = msgspec.json.decode(data.removeprefix(b"\xef\xbb\xbf"), type=dict[str, Any])
-    except OSError as error:
-        raise ToolError(f"cannot read {path}: {error.strerror}") from None
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise ToolError(f"{path} is no profile: {error}") from None
     if "sides" in fields:

@@ -9,14 +9,13 @@ from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import msgspec
-
 from spectre.gateway.config import loader, values
 from spectre.gateway.config.schema import Config, Model
 from spectre.gateway.server.command import flag_type, url_flag
 from spectre.gateway.shadow.forecast import predict
 from spectre.gateway.shadow.limits import Skip
 from spectre.gateway.speculation.profile import Profile
+from spectre.gateway.tools import profiles
 from spectre.gateway.tools.formatting import format_milliseconds, format_percent, format_table
 from spectre.gateway.tools.shadow import answer_log
 from spectre.gateway.tools.shadow.answer_log import Entry
@@ -162,13 +161,13 @@ async def _print(results: list[Result]) -> None:
         print("\nThe speed-up is simulated, for one stream. Assumed:", *assumed, sep="\n  ")
 
 
-def _write(profiles: list[Profile], folder: Path) -> None:
+def _write(found: list[Profile], folder: Path) -> None:
     taken = Counter[str]()
-    for profile in profiles:
+    for profile in found:
         stem = re.sub(r"[^\w.-]", "_", f"{profile.target[:50]}--{profile.tail[:50]}").lstrip(".")
         taken[stem.lower()] += 1
         path = folder / (stem + "_" * (taken[stem.lower()] - 1) + ".json")
-        path.write_bytes(msgspec.json.format(msgspec.json.encode(profile)) + b"\n")
+        profiles.write(path, profile)
         print(printable(f"Wrote {path}"))
 
 
