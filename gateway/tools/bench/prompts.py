@@ -1,6 +1,5 @@
 """Prompt files: Spec-Bench, ShareGPT, OpenAI messages or plain lines."""
 
-import codecs
 import hashlib
 import json
 import re
@@ -31,12 +30,6 @@ MT_BENCH = (
 _ROLES = {"human": "user", "user": "user", "system": "system"}  # ShareGPT's; the rest are models
 _JSON_START = re.compile(r"""\s*(\{\s*["']|\[\s*[{\["])""")
 _BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")  # joined files have byte order marks inside
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 
 
 @dataclass(frozen=True)
@@ -81,7 +74,9 @@ def _digest(prompt: Prompt) -> bytes:
 
 
 def _decode(data: bytes) -> str:
-    encoding = next((e for mark, e in _BYTE_ORDER_MARKS if data.startswith(mark)), "utf-8-sig")
+    encoding = json.detect_encoding(data)
+    if encoding not in ("utf-16", "utf-32"):  # with no byte order mark, it has only guessed
+        encoding = "utf-8-sig"
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:
