@@ -17,6 +17,7 @@ from benchmarks.gpu import host, model
 from benchmarks.gpu.tail import Tail
 from benchmarks.harness import results
 from benchmarks.harness.servers import free_port
+from spectre.gateway.tools import stream
 from spectre.gateway.tools.demo import launch, machine
 from spectre.gateway.tools.demo.machine import HOST
 from spectre.gateway.tools.demo.models import DTYPE_BYTES
@@ -112,11 +113,7 @@ async def start_pair(dtype: str, kv_tokens: int, logs: Path) -> AsyncIterator[Pa
     async with contextlib.AsyncExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory())
         model.save(shape, Path(folder))
-        session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, force_close=True),
-            timeout=aiohttp.ClientTimeout(),
-            read_bufsize=1 << 20,
-        )
+        session = stream.client()
         pair = Pair(shape, await stack.enter_async_context(session), logs, stack)
         stack.callback(stop_all, pair.servers)
         assignments = [f"{name}={value}" for name, value in variables.items()]

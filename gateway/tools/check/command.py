@@ -4,14 +4,13 @@ import argparse
 import asyncio
 from dataclasses import replace
 
-import aiohttp
-
 from spectre.gateway.config import loader
 from spectre.gateway.config.schema import Config, ConfigError, Url
 from spectre.gateway.failures.causes import describe
 from spectre.gateway.proxy.replica import endpoint_of
 from spectre.gateway.proxy.resolve import resolve
 from spectre.gateway.server import command as serve
+from spectre.gateway.tools import stream
 from spectre.gateway.tools.check import pairs
 from spectre.gateway.tools.check.answers.run import check_answers
 from spectre.gateway.tools.check.diagnosis import Examination, Report
@@ -37,10 +36,7 @@ async def examine(config: Config) -> list[Report]:
         return await asyncio.gather(*(replica(name, url, host) for host in hosts))
 
     # A new connection for each question, so that a load balancer shows several engines.
-    connector = aiohttp.TCPConnector(limit=0, force_close=True)
-    async with aiohttp.ClientSession(
-        connector=connector, cookie_jar=aiohttp.DummyCookieJar()
-    ) as session:
+    async with stream.client() as session:
         urls = [(name, url) for name, model in config.models.items() for url in model.urls]
         groups = await asyncio.gather(*(replicas(name, url) for name, url in urls))
         reports = [report for group in groups for report in group]
