@@ -6,6 +6,7 @@ import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
 
 from spectre.gateway.config.endpoint import Endpoint
+from spectre.gateway.proxy.replica import read_some
 
 Series = tuple[str, tuple[tuple[str, str], ...]]  # name and labels
 Counters = dict[Series, float]
@@ -48,11 +49,9 @@ async def read(session: aiohttp.ClientSession, server: Endpoint) -> Counters | N
             f"{server.url}/spectre/metrics", timeout=aiohttp.ClientTimeout(10), **server.options()
         ) as response:
             response.raise_for_status()
-            page = bytearray()
-            async for piece in response.content.iter_any():
-                page += piece
-                if len(page) > MAX_PAGE_BYTES:
-                    return None
+            page = await read_some(response, MAX_PAGE_BYTES + 1)
+        if len(page) > MAX_PAGE_BYTES:
+            return None
         return {
             (sample.name, tuple(sorted(sample.labels.items()))): sample.value
             for family in text_string_to_metric_families(page.decode())
