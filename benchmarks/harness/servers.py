@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import inspect
 import json
-import os
 import signal
 import socket
 import subprocess
@@ -133,9 +132,7 @@ class LocalServer(Server):
             for child in self.descendants():
                 child.kill()
         self.signal(signal.SIGKILL)
-        if self.process.poll() is None:  # it may not have its own group yet
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(self.process.pid, signal.SIGKILL)
+        self.process.kill()  # it may not have its own group yet
 
     def kill(self):
         self.stop()
