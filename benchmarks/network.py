@@ -245,17 +245,14 @@ async def measure(args: argparse.Namespace, held: rig.Rig) -> None:
 
 def main() -> None:
     parser = rig.parser(__doc__)
-    results.add_options(parser, max_tokens=32)
+    results.add_options(parser, max_tokens=32, prompts=False)
     results.add_parts(parser, PARTS)
     add = parser.add_argument
     add("--delays", type=float, nargs="+", default=[1, 10, 50], metavar="MS", help="each way")
     add("--loss", type=float, default=2, metavar="PERCENT", help="each way (default: 2)")
     add("--partitions", type=float, nargs="+", default=[2, 14], metavar="SECONDS")
     add("--fault-delay", type=float, default=10, metavar="MS", help="with loss and partitions")
-    args = parser.parse_args()
-    if args.prompts:
-        parser.error("this benchmark has its own prompts")
-    rig.run(args, measure)
+    rig.run(parser.parse_args(), measure)
 
 
 if __name__ == "__main__":

@@ -229,15 +229,13 @@ async def measure(args: argparse.Namespace, held: rig.Rig) -> None:
 
 def main() -> None:
     parser = rig.parser(__doc__)
-    results.add_options(parser, max_tokens=24)
+    results.add_options(parser, max_tokens=24, prompts=False)
     add = parser.add_argument
     add("--tail", choices=[name for name in TAILS if name != "gpt2"], default="llama.cpp")
     add("--seconds", type=float, default=200, help="after which no pair of windows starts")
     add("--load", type=float, default=50, metavar="PERCENT", help="the native user's (default: 50)")
     add("--budget", type=float, default=10, metavar="PERCENT", help="the tail's max_slowdown")
     args = parser.parse_args()
-    if args.prompts:
-        parser.error("this benchmark has its own prompts")
     if not 0 < args.load <= 100:
         parser.error("--load takes a percentage over 0, up to 100")
     rig.run(args, measure)

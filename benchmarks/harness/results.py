@@ -14,9 +14,10 @@ from spectre.gateway.tools.bench.report import Report
 from spectre.gateway.tools.bench.tables import render
 
 
-def add_options(parser: argparse.ArgumentParser, max_tokens: int) -> None:
+def add_options(parser: argparse.ArgumentParser, max_tokens: int, *, prompts: bool = True) -> None:
     add = parser.add_argument
-    add("--prompts", type=Path, metavar="FILE", help="Spec-Bench's question.jsonl")
+    if prompts:
+        add("--prompts", type=Path, metavar="FILE", help="Spec-Bench's question.jsonl")
     add("--max-tokens", type=int, default=max_tokens, help=f"default: {max_tokens}")
     add("--json", type=Path, default=Path("build/benchmarks"), metavar="FOLDER")
     add(
