@@ -11,12 +11,11 @@ from pathlib import Path
 from typing import Any
 
 import aiohttp
-from aiohttp import web
 
 from benchmarks.gpu import host, model
 from benchmarks.gpu.tail import Tail
 from benchmarks.harness import results
-from benchmarks.harness.servers import free_port
+from benchmarks.harness.servers import free_port, listen
 from spectre.gateway.tools import stream
 from spectre.gateway.tools.demo import launch, machine
 from spectre.gateway.tools.demo.machine import HOST
@@ -40,14 +39,11 @@ class Pair:
 
     async def gateway(self, tail: Tail, mode: str) -> str:
         """Starts the tail, and a gateway that it drafts for. Returns the gateway's URL."""
-        runner = web.AppRunner(tail.application(), access_log=None, shutdown_timeout=0.1)
-        await runner.setup()
-        self.stack.push_async_callback(runner.cleanup)
-        await web.TCPSite(runner, HOST, 0).start()
+        tail_url = await listen(self.stack, tail.application())
         target = {"urls": [self.urls["plugin"]], "drafters": ["tail"], "mode": mode}
         # The script is the only source of drafts, and it needs whole prompts.
         target |= {"lookup": "off", "compression": {"method": "none"}}
-        models = {"target": target, "tail": {"urls": [f"{HOST}:{runner.addresses[0][1]}"]}}
+        models = {"target": target, "tail": {"urls": [tail_url]}}
         address, name = f"{HOST}:{free_port()}", f"gateway-{len(self.servers) - len(SIDES)}"
         config = {"listen": address, "shutdown": {"delay": 0}, "models": models}
         self.start(name, serve_command(self.logs / f"{name}.yaml", config))

@@ -13,6 +13,7 @@ from collections import deque
 from pathlib import Path
 
 import psutil
+from aiohttp import web
 
 from spectre.gateway.tools.demo.servers import Server
 
@@ -57,6 +58,16 @@ async def until_async(condition, seconds=60, interval=0.02):
             if result:
                 return result
             await asyncio.sleep(interval)
+
+
+async def listen(stack, application):
+    """Serves an aiohttp application in this process, until `stack` closes. Returns its URL."""
+    options = {"access_log": None, "handler_cancellation": True, "shutdown_timeout": 0.1}
+    runner = web.AppRunner(application, **options)
+    await runner.setup()
+    stack.push_async_callback(runner.cleanup)
+    await web.TCPSite(runner, "127.0.0.1", port := free_port(), backlog=4096).start()
+    return f"http://127.0.0.1:{port}"
 
 
 def cpu_seconds(processes):

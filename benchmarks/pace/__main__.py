@@ -7,6 +7,7 @@ docs/benchmarks.md has the method and the results.
 
 import argparse
 import asyncio
+import contextlib
 import gc
 import logging
 import os
@@ -14,10 +15,9 @@ import tempfile
 from pathlib import Path
 
 import uvloop
-from aiohttp import web
 
 from benchmarks.harness import checkouts, results
-from benchmarks.harness.servers import LocalServer, cpu_seconds, free_port, until_async
+from benchmarks.harness.servers import LocalServer, cpu_seconds, free_port, listen, until_async
 from benchmarks.pace.engines import Engines
 from benchmarks.pace.loads import LOADS
 from spectre.gateway.tools.demo.servers import serve_command
@@ -56,14 +56,10 @@ def gateway(args, folder, checkout, target, tail):
 async def measure(args, load, folder, checkout):
     """Returns the target's sums over the measured time, and the gateway's CPU seconds in it."""
     engines = Engines(load, args.context, args.tokens, plugin=not args.stock_tail)
-    options = {"access_log": None, "handler_cancellation": True, "shutdown_timeout": 0.1}
-    runner = web.AppRunner(engines.application(), **options)
-    await runner.setup()
-    ports = free_port(), free_port()
-    for port in ports:
-        await web.TCPSite(runner, "127.0.0.1", port, backlog=4096).start()
     loop, clients = asyncio.get_running_loop(), []
-    with gateway(args, folder, checkout, *(f"http://127.0.0.1:{p}" for p in ports)) as server:
+    async with contextlib.AsyncExitStack() as stack:
+        urls = [await listen(stack, engines.application()) for _ in ("target", "tail")]
+        server = stack.enter_context(gateway(args, folder, checkout, *urls))
         await until_async(lambda: engines.links)
         await asyncio.sleep(2)  # for the tail's probe
         for _ in range(load.streams):
@@ -79,7 +75,6 @@ async def measure(args, load, folder, checkout):
         gc.enable()
         for client in clients:
             client.abort()
-    await runner.cleanup()
     return measured
 
 

@@ -15,15 +15,15 @@ import os
 import re
 import socket
 import sys
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import aiohttp
 import uvloop
-from aiohttp import web
 
 from benchmarks.harness import checkouts, results
-from benchmarks.harness.servers import free_port, until_async
+from benchmarks.harness.servers import free_port, listen, until_async
 from benchmarks.proxy import servers
 from benchmarks.proxy.backend import MODEL, chat
 from benchmarks.proxy.heavy_loads import LOADS, Load
@@ -92,17 +92,7 @@ def _gateway(
 
 async def _measure(load: Load, checkout: Path, folder: Path, backend: Server, core: int) -> Result:
     async with contextlib.AsyncExitStack() as stack:
-
-        async def listen(application: web.Application) -> str:
-            runner = web.AppRunner(
-                application, access_log=None, handler_cancellation=True, shutdown_timeout=0.1
-            )
-            await runner.setup()
-            stack.push_async_callback(runner.cleanup)
-            await web.TCPSite(runner, "127.0.0.1", port := free_port(), backlog=1024).start()
-            return f"http://127.0.0.1:{port}"
-
-        models = {**await load.models(listen), MODEL: {"urls": backend.url}}
+        models = {**await load.models(partial(listen, stack)), MODEL: {"urls": backend.url}}
         gateway = stack.enter_context(_gateway(folder, checkout, core, models, load.files))
         await asyncio.to_thread(gateway.wait)
         innocent = Innocent(gateway, core)
