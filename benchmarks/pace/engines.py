@@ -23,6 +23,9 @@ EVENT = b"%x\r\n%b\r\n" % (len(EVENT % (b"a" * 120)), EVENT % (b"a" * 120))
 IDS = range(10_000, VOCAB_SIZE - 2)  # five digits each, so a context's length shows in its JSON
 STRATUM = 125  # tokens in which the tail is right exactly as often as it should be
 ANSWERS = 256  # made beforehand, so that no call waits for the making of one
+HELLO = protocol.EngineHello(
+    versions=(1,), widths=WIDTHS, fingerprint=protocol.fingerprint([1]), vocab_size=VOCAB_SIZE
+)
 
 
 def _answer(length, rand):
@@ -172,12 +175,11 @@ class _Link:
         self._engine = Engine(WIDTHS, padded=True, slots=2 * load.streams)
         self._clients, self._prefilled = {}, []  # the first by script
         self._news, self._drafted_at = asyncio.Event(), 0.0
-        facts = {"fingerprint": protocol.fingerprint([1]), "vocab_size": VOCAB_SIZE}
-        transport.write(_chunk([protocol.EngineHello(versions=(1,), widths=WIDTHS, **facts)]))
+        transport.write(link_chunk([HELLO]))
 
     async def serve(self, script, client):
         slot = self._engine.open(script)
-        self._transport.write(_chunk(self._engine.messages()))
+        self._transport.write(link_chunk(self._engine.messages()))
         await asyncio.sleep(PREFILL_SECONDS)
         done = asyncio.Event()
         self._clients[script] = client, done
@@ -202,7 +204,7 @@ class _Link:
             if self._prefilled:
                 engine.prefilled(self._prefilled, ends)
                 self._prefilled.clear()
-            chunk = _chunk(engine.messages() or [protocol.Verdict()])
+            chunk = link_chunk(engine.messages() or [protocol.Verdict()])
             await _sleep_until(ends)
             self._transport.write(chunk)
             self._count(step, tokens, time.perf_counter() - ended)
@@ -241,7 +243,7 @@ class _Link:
                 done.set()
 
 
-def _chunk(messages):
+def link_chunk(messages):
     data = b"".join(map(protocol.frame, messages))
     return b"%x\r\n%b\r\n" % (len(data), data)
 

@@ -17,12 +17,11 @@ import zstandard
 from aiohttp import web
 from msgspec.structs import replace
 
-from benchmarks.pace.engines import IDS, Engines
+from benchmarks.pace.engines import HELLO, IDS, Engines, link_chunk
 from benchmarks.pace.loads import LOADS as PACES
 from benchmarks.pace.loads import WIDTHS
 from benchmarks.proxy.servers import CHAT
 from spectre.engine_patches import protocol
-from spectre.gateway.simulation.answers import VOCAB_SIZE
 from spectre.gateway.simulation.engine import Engine
 
 MB = 1 << 20
@@ -228,8 +227,7 @@ class LongPrompts(Load):
         response = web.StreamResponse(headers={"Content-Type": protocol.LINK_CONTENT_TYPE})
         await response.prepare(request)
         self._link = request.transport
-        facts = {"fingerprint": protocol.fingerprint([1]), "vocab_size": VOCAB_SIZE}
-        self._tell([protocol.EngineHello(versions=(1,), widths=WIDTHS, **facts)])
+        self._tell([HELLO])
         frames = protocol.gateway_frames()
         async for data in request.content.iter_any():
             for message in frames.feed(data):
@@ -240,8 +238,7 @@ class LongPrompts(Load):
 
     def _tell(self, messages: list[Any]) -> None:
         if self._link and not self._link.is_closing():
-            data = b"".join(map(protocol.frame, messages))
-            self._link.write(b"%x\r\n%b\r\n" % (len(data), data))
+            self._link.write(link_chunk(messages))
 
 
 class FewDescriptors(Load):
