@@ -7,7 +7,6 @@ which every proxy passes on, starts with the seconds between steps and a token's
 import asyncio
 import json
 import re
-import resource
 import sys
 from functools import cache
 from typing import cast
@@ -164,11 +163,5 @@ async def _serve(port: int) -> None:
     await server.serve_forever()
 
 
-def allow_more_files() -> None:
-    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 1 << 16), hard))
-
-
 if __name__ == "__main__":
-    allow_more_files()
     uvloop.run(_serve(int(sys.argv[1])))

@@ -15,7 +15,8 @@ from typing import Any
 
 from benchmarks.harness import checkouts
 from benchmarks.harness.servers import ROOT, LocalServer, free_port
-from benchmarks.proxy.backend import MODEL, allow_more_files, chat
+from benchmarks.proxy.backend import MODEL, chat
+from spectre.gateway.server.command import allow_more_files
 from spectre.gateway.tools.demo.servers import GATEWAY
 
 PEERS = ROOT / ".venv-peers"
@@ -161,7 +162,7 @@ def litellm(folder: Path, upstream: Server, core: int) -> Server:
 @contextlib.contextmanager
 def workspace() -> Iterator[tuple[Path, contextlib.ExitStack]]:
     """A folder for configs and logs, and a stack for the servers, which end before it goes."""
-    allow_more_files()
+    allow_more_files()  # the servers inherit the limit
     with TemporaryDirectory(prefix="spectre-bench-") as folder, contextlib.ExitStack() as stack:
         yield Path(folder), stack
 

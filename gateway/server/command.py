@@ -90,7 +90,7 @@ def config_from_flags(args: argparse.Namespace) -> Config:
     return dataclasses.replace(config, listen=Address("127.0.0.1", args.port or config.listen.port))
 
 
-def _allow_more_files() -> None:
+def allow_more_files() -> None:
     """A stream takes two descriptors, and the usual soft limit is 1024."""
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):
@@ -111,7 +111,7 @@ def main(argv: list[str]) -> int:
     except ConfigError as error:
         print(f"spectre serve: {error}", file=sys.stderr)
         return 1
-    _allow_more_files()
+    allow_more_files()
     # An engine in the same container may have set these for its own metrics.
     for variable in ("PROMETHEUS_MULTIPROC_DIR", "prometheus_multiproc_dir"):
         os.environ.pop(variable, None)
