@@ -27,8 +27,7 @@ async def generate(
     body = {"input_ids": prompt, "stream": True, "return_logprob": sampling.pop("logprobs", False)}
     fixed = {"max_new_tokens": tokens, "ignore_eos": True, "stream_interval": STREAM_INTERVAL}
     body["sampling_params"] = {"temperature": 0} | fixed | sampling
-    async with session.post(f"{url}/generate", json=body) as response:
-        await _check(response)
+    async with session.post(f"{url}/generate", json=body, raise_for_status=_check) as response:
         events = [
             (time.perf_counter(), line.removeprefix(b"data: "))
             async for line in response.content
@@ -62,8 +61,7 @@ async def score(
         "logprob_start_len": len(prompt) - 1,
         "top_logprobs_num": 1,
     }
-    async with session.post(f"{url}/generate", json=body) as response:
-        await _check(response)
+    async with session.post(f"{url}/generate", json=body, raise_for_status=_check) as response:
         meta = (await response.json())["meta_info"]
     own, best = meta["input_token_logprobs"][1:], meta["input_top_logprobs"][1:]
     if [entry[1] for entry in own] != answer:
