@@ -4,18 +4,17 @@ import argparse
 import asyncio
 from dataclasses import replace
 
-import aiohttp
-
 from spectre.gateway.config import loader
 from spectre.gateway.config.schema import Config, ConfigError, Url
 from spectre.gateway.failures.causes import describe
 from spectre.gateway.proxy.replica import endpoint_of
 from spectre.gateway.proxy.resolve import resolve
 from spectre.gateway.server import command as serve
+from spectre.gateway.tools import stream
 from spectre.gateway.tools.check import pairs
 from spectre.gateway.tools.check.answers.run import check_answers
 from spectre.gateway.tools.check.diagnosis import Examination, Report
-from spectre.gateway.tools.terminal import log, printable
+from spectre.gateway.tools.terminal import printable, run_tool
 
 _AT_ONCE = 16  # servers
 
@@ -37,10 +36,7 @@ async def examine(config: Config) -> list[Report]:
         return await asyncio.gather(*(replica(name, url, host) for host in hosts))
 
     # A new connection for each question, so that a load balancer shows several engines.
-    connector = aiohttp.TCPConnector(limit=0, force_close=True)
-    async with aiohttp.ClientSession(
-        connector=connector, cookie_jar=aiohttp.DummyCookieJar()
-    ) as session:
+    async with stream.client() as session:
         urls = [(name, url) for name, model in config.models.items() for url in model.urls]
         groups = await asyncio.gather(*(replicas(name, url) for name, url in urls))
         reports = [report for group in groups for report in group]
@@ -116,20 +112,16 @@ def _config(args: argparse.Namespace) -> Config:
     return config
 
 
-def main(argv: list[str]) -> int:
-    args = _arguments(argv)
-    try:
-        config = _config(args)
-    except ConfigError as error:
-        log(f"spectre check: {error}")
-        return 1
+def _run(args: argparse.Namespace) -> int:
+    config = _config(args)
     valid = f"{args.config} is valid" if args.config else "The flags are valid"
     print(printable(f"{valid}; the gateway would listen on {config.listen}"), flush=True)
     if args.offline:
         _show_models(config)
         return 0
-    try:
-        sound = asyncio.run(_check(config, answers=args.answers, reference=args.reference))
-    except KeyboardInterrupt:
-        return 130
+    sound = asyncio.run(_check(config, answers=args.answers, reference=args.reference))
     return 0 if sound else 1
+
+
+def main(argv: list[str]) -> int:
+    return run_tool("check", _run, _arguments(argv))

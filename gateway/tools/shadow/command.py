@@ -9,20 +9,19 @@ from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import msgspec
-
 from spectre.gateway.config import loader, values
-from spectre.gateway.config.schema import Config, ConfigError, Model
+from spectre.gateway.config.schema import Config, Model
 from spectre.gateway.server.command import flag_type, url_flag
 from spectre.gateway.shadow.forecast import predict
 from spectre.gateway.shadow.limits import Skip
 from spectre.gateway.speculation.profile import Profile
+from spectre.gateway.tools import profiles
 from spectre.gateway.tools.formatting import format_milliseconds, format_percent, format_table
 from spectre.gateway.tools.shadow import answer_log
 from spectre.gateway.tools.shadow.answer_log import Entry
 from spectre.gateway.tools.shadow.run import Result, replay
 from spectre.gateway.tools.signals import run_until_signalled
-from spectre.gateway.tools.terminal import ToolError, log, printable
+from spectre.gateway.tools.terminal import ToolError, log, printable, run_tool
 
 ANSWERS = 200
 MAX_SHOWN = 10  # bad lines
@@ -162,13 +161,13 @@ async def _print(results: list[Result]) -> None:
         print("\nThe speed-up is simulated, for one stream. Assumed:", *assumed, sep="\n  ")
 
 
-def _write(profiles: list[Profile], folder: Path) -> None:
+def _write(found: list[Profile], folder: Path) -> None:
     taken = Counter[str]()
-    for profile in profiles:
+    for profile in found:
         stem = re.sub(r"[^\w.-]", "_", f"{profile.target[:50]}--{profile.tail[:50]}").lstrip(".")
         taken[stem.lower()] += 1
         path = folder / (stem + "_" * (taken[stem.lower()] - 1) + ".json")
-        path.write_bytes(msgspec.json.format(msgspec.json.encode(profile)) + b"\n")
+        profiles.write(path, profile)
         print(printable(f"Wrote {path}"))
 
 
@@ -203,13 +202,8 @@ def _run(args: argparse.Namespace) -> int:
 
 
 def main(argv: list[str]) -> int:
-    args = _arguments(argv)
     try:
-        return _run(args)
-    except (ConfigError, ToolError) as error:
-        log(f"spectre shadow: {error}")
+        return run_tool("shadow", _run, _arguments(argv))
     except OSError as error:
         log(f"spectre shadow: cannot write {error.filename}: {error.strerror}")
-    except KeyboardInterrupt:
-        return 130
-    return 1
+        return 1
