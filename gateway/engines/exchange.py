@@ -35,9 +35,8 @@ async def exchange(
         assert protocol is not None
         protocol.set_response_params(read_until_eof=True)
         writer = StreamWriter(protocol, asyncio.get_running_loop())
-        await writer.write_headers(
-            f"{request.method} {request.url.raw_path_qs} HTTP/1.1", all_headers
-        )
+        line = f"{request.method} {request.url.raw_path_qs} HTTP/1.1"
+        await writer.write_headers(line, all_headers)
         if size > WRITE_BYTES:  # in a task, since the server may answer without reading all of it
             upload = spawn(_upload(writer, body), "upload")
         else:

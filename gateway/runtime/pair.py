@@ -102,23 +102,21 @@ class DrafterPair:
 
     def capacity(self) -> TailCapacity:
         tail = self.tail
-        tail_queue = self.tail.queue
-        max_sequences, tokens = tail_queue.scheduler.room(self._target)
+        max_sequences, tokens = tail.queue.scheduler.room(self._target)
         on_trial = tail.breaker.state == "trial"
         return TailCapacity(
             tail.url,
             1 if on_trial else max_sequences,
             tokens,
             self.spec.engine.facts.window,
-            busy=tail_queue.busy or on_trial,
-            shared=tail_queue.shared,
+            busy=tail.queue.busy or on_trial,
+            shared=tail.queue.shared,
             draining=tail.config.lend == "drain",
         )
 
     def open(self, sequence: int, prompt: Sequence[int], cache_salt: str | None) -> None:
-        if sequence not in self.sequences:
-            self.sequences.add(sequence)
-            self._drafter.open(sequence, prompt, cache_salt)
+        self.sequences.add(sequence)
+        self._drafter.open(sequence, prompt, cache_salt)
 
     async def draft(self, requests: Sequence[DraftRequest]) -> list[DraftResult]:
         return await self._drafter.draft(requests)

@@ -46,12 +46,10 @@ class LinkSession:
         vocabulary: Callable[[], Vocabulary | None],
     ) -> None:
         planner.set_widths(link.hello.widths)
-        self._link, self._planner, self._tagged, self._vocabulary = (
-            link,
-            planner,
-            tagged,
-            vocabulary,
-        )
+        self._link = link
+        self._planner = planner
+        self._tagged = tagged
+        self._vocabulary = vocabulary
         self._controller = Controller(planner, link.hello.vocab_size)
         self._meter = meter
         self._sequences = Sequences(store)

@@ -146,13 +146,14 @@ class ShadowedModel:
 
     async def add(self, prompt: Prompt, answer: Answer, timing: Timing | None = None) -> None:
         """Tokenize an answer and queue it for each usable drafter. Raises Skip."""
+        usable = self._usable  # the answer waits for one that fails meanwhile
         sample, tokens = await self.tokens.sample(prompt, answer)
         if timing:
             timed = tokens * answer.timed_share(streamed=timing.first_token is not None)
             if timing.first_token is None and answer.tokens:
                 timed = answer.tokens
             self.times.observe(timing, len(sample.prompt), round(timed))
-        queues = [self._queues[name] for name in self._usable]
+        queues = [self._queues[name] for name in (usable | self._usable) & self._queues.keys()]
         if not (free := [queue for queue in queues if len(queue) < MAX_QUEUED]):
             raise Skip("backlog" if queues else "no_drafter")
         for queue in free:

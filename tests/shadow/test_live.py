@@ -13,6 +13,7 @@ import pytest
 from spectre.engine_patches.protocol import PATH, TAG_HEADER
 from spectre.gateway.config import loader
 from spectre.gateway.config.schema import ConfigError
+from spectre.gateway.engines.base import DrafterError
 from spectre.gateway.server import app
 from spectre.gateway.server.listeners import Listeners
 from spectre.gateway.shadow import forecast, tokens
@@ -290,3 +291,20 @@ async def test_a_target_that_comes_back_with_another_vocabulary_starts_anew(fron
 def test_a_shadow_needs_drafters():
     with pytest.raises(ConfigError, match=r"models\.big\.shadow: needs `drafters`"):
         load({"big": {"urls": 1, "shadow": "5%"}})
+
+
+async def test_an_answer_waits_for_a_tail_that_fails_while_it_is_tokenized(front, monkeypatch):
+    shadowed = front.gateway.shadows.models["big"]
+    sample = shadowed.tokens.sample
+
+    async def fail_meanwhile(*arguments):
+        found = await sample(*arguments)
+        for candidate in shadowed.candidates.values():
+            candidate.replica.failed(DrafterError("it answered 503"))
+        assert not shadowed.backlog
+        return found
+
+    monkeypatch.setattr(shadowed.tokens, "sample", fail_meanwhile)
+    await front.ask()
+    await front.replayed(1)
+    assert not shadowed.skipped
