@@ -29,7 +29,7 @@ async def exchange(
     size, all_headers = sum(map(len, body)), request.headers.copy()
     all_headers.update({**headers, "Content-Length": str(size)} if size else headers)
     connection = await connector.connect(request, [], timeout)
-    upload = None
+    upload = content = None
     try:
         protocol = connection.protocol
         assert protocol is not None
@@ -41,16 +41,15 @@ async def exchange(
             upload = spawn(_upload(writer, body), "upload")
         else:
             await writer.write_eof(b"".join(body))
-        head, content = await protocol.read()
-        while head.code < 200:
-            head, content = await protocol.read()
+        while (reply := await protocol.read())[0].code in (100, 102, 103):
+            pass
+        head, content = reply
         yield head.code, content
-        if upload is None or upload.done():
-            connection.release()  # which closes it if some of the reply is unread
     finally:
-        if upload:
-            upload.cancel()
-        connection.close()
+        unsent = upload is not None and upload.cancel()
+        if unsent or content is None:
+            connection.close()
+        connection.release()  # which closes it if some of the reply is unread
 
 
 async def _upload(writer: StreamWriter, pieces: Sequence[bytes]) -> None:

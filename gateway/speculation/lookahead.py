@@ -15,7 +15,7 @@ from spectre.gateway.speculation.proposal import EMPTY, Proposal
 from spectre.gateway.speculation.sequence import Phase, SequenceState
 
 PROBE_TOKENS = 4  # enough to tell a call's time, and how often the tail is right
-PROBED = 4  # prompts that a tail keeps prefilled while drafting is off
+PROBED = 8  # prompts kept prefilled while drafting is off: a probe then outweighs the last
 LEAST_PROB = 0.05  # of an outcome that is drafted for: below it, a call gains under 2%
 FIT = 0.9  # of a step's time, which further calls may fill; the rest is for their jitter
 

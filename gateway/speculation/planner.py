@@ -150,13 +150,13 @@ class Planner:
         self.steps += 1
 
     def observe_round_trip(self, seconds: float) -> None:
+        self._best_round_trip = min(self._best_round_trip, seconds)
         seconds = min(seconds, 3 * self.round_trip + 1e-3)  # a stall says little about the next
         if seconds > self.round_trip:
             weight = RECENT
         else:  # it is not measured while the target does not wait, so ours may be out of date
             weight = 1.0 if self.steps - self._round_trip_at > 2 else 0.5
         self.round_trip += weight * (seconds - self.round_trip)
-        self._best_round_trip = min(self._best_round_trip, self.round_trip)
         self._round_trip_at = self.steps
 
     def observe_missed_wait(self, sequence: SequenceState, waited: float) -> None:
@@ -257,11 +257,11 @@ class Planner:
     def _trial(self, costs: policy.CostModel) -> policy.Plan:
         """A plan that waits, to time the link again. Or else a wider and a narrower, in turns."""
         plan, turn, mode = self.plan, self.steps // TRY_EVERY, self.settings.mode
-        if not plan.wait and self._best_round_trip < costs.round_trip / 2:  # it may be so again
+        if turn % 2 and not plan.wait and self._best_round_trip < costs.round_trip / 2:
             hopeful = replace(costs, round_trip=self._best_round_trip)
             if (trial := policy.choose(hopeful, self.widths.allowed_lengths(), mode)).wait:
                 return trial
-        if lengths := self.widths.next_to(plan.length, wider=turn % 2 == 1):
+        if lengths := self.widths.next_to(plan.length, wider=turn % 4 in (1, 2)):
             trial = policy.best_plan(costs, lengths, mode)
             if trial.rate > 0.9 * plan.rate or turn % 8 < 2:  # one that looks poor gets fewer turns
                 plan = trial

@@ -77,8 +77,10 @@ def plan_for_length(costs: CostModel, length: int, mode: Mode) -> Plan:
     steps_per_call = max(1, ceil(latency / (ON_TIME * shortest_step)))
     p_restart = acceptance**steps_per_call
     useful = p_restart / (1 - p_full_accept + p_restart) if acceptance else 0.0  # of the calls
-    # The target goes on while a slow tail drafts, and uses up the draft's first tokens.
-    kept = _accepted(acceptance, length + 1 - steps_per_call) / (accepted or 1) / steps_per_call
+    # The target goes on while a slow tail drafts, and uses up the draft's first tokens. Where the
+    # delay is the link's, the next call need not wait for it, which simulations show saves half.
+    interval = (steps_per_call + max(1, ceil(ahead_call / (ON_TIME * shortest_step)))) / 2
+    kept = _accepted(acceptance, length + 1 - steps_per_call) / (accepted or 1) / interval
     undrafted = 1 - useful * kept  # the share of the batch: the paper's r
     if ours == 1:
         parallel_round = undrafted * costs.step(0) + (1 - undrafted) * step

@@ -7,6 +7,7 @@ import socket
 import aiohttp
 import pytest
 
+from benchmarks.harness.servers import until_async
 from spectre.engine_patches import draft_protocol as wire
 from spectre.gateway.config.endpoint import Endpoint
 from spectre.gateway.engines.base import DrafterError, DraftRejected
@@ -70,11 +71,22 @@ async def test_requests_share_a_connection_and_no_headers():
     assert connection.received.count(b"Authorization: Bearer key\r\n") == 3
 
 
-async def test_a_connection_with_an_unread_reply_is_not_used_again():
+@pytest.mark.parametrize(("sent", "opened"), [(100, 1), (99, 2)])
+async def test_after_a_refusal_a_connection_is_used_again_only_if_all_of_it_came(sent, opened):
     unfinished = b"HTTP/1.1 503 Busy\r\nContent-Length: 100\r\n\r\n"
-    async with served(unfinished, OK) as (api, connections):
+    async with served(unfinished + b" " * sent, OK) as (api, connections):
         with pytest.raises(DrafterError, match="503"):
             await api.read("/path", 1)
+        assert await api.fetch("/path", 1, int) == 7
+    assert len(connections) == opened
+
+
+async def test_the_connection_of_a_cancelled_call_is_not_used_again():
+    async with served(b"", OK) as (api, connections):
+        call = asyncio.create_task(api.read("/path", 1))
+        await until_async(lambda: connections and connections[0].received)
+        call.cancel()
+        await asyncio.wait([call])
         assert await api.fetch("/path", 1, int) == 7
     assert len(connections) == 2
 

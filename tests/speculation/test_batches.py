@@ -4,6 +4,7 @@ import random
 
 import pytest
 
+from benchmarks.pace.loads import LOADS
 from spectre.gateway.speculation.messages import Predicted
 from spectre.gateway.speculation.search_budget import LEAST_SEQUENCES
 from tests.speculation.test_lookup import copying
@@ -139,3 +140,13 @@ def test_answers_that_repeat_themselves_while_lookups_begin_to_take_turns(seed):
         world.clock.later(0.1 + 0.15 * number, world.target.submit, script(10))
     world.run(scripts)
     assert world.accepted["lookup"] and world.counted_every_accepted_token()
+
+
+@pytest.mark.parametrize("round_trip", [0.025, 0.04])
+def test_behind_a_slow_link_it_finds_the_better_mode(round_trip):
+    costs = {"step": LOADS["32"].step, "call": LOADS["32"].call, "round_trip": round_trip}
+    auto, *forced = (
+        World(mode, **GPU | QUICK | costs, seed=1).rate(400)
+        for mode in ("auto", "parallel", "ordinary")
+    )
+    assert auto > 0.95 * max(forced)

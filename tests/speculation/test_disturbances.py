@@ -160,7 +160,12 @@ def test_it_recovers(disturbance, pace, serial):
 
 @pytest.mark.parametrize(
     ("pace", "disturbance", "seed"),
-    [("1", "gateway slow", 2), ("128", "gateway slow", 2), ("8", "target slow", 1)],
+    [
+        ("1", "gateway slow", 2),
+        ("128", "gateway slow", 2),
+        ("8", "target slow", 1),
+        ("128", "tail wrong", 1),
+    ],
 )
 def test_it_corrects_times_that_its_present_plan_does_not_measure(pace, disturbance, seed):
     assert recovered_share(pace, True, disturbance, seed) > 0.92
