@@ -4,7 +4,6 @@ import asyncio
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import islice
 
 from spectre.compression.head_tail import head_and_tail
 from spectre.gateway.drafters.compressor import Compressor
@@ -91,25 +90,22 @@ class Compressed:
 
     async def draft(self, requests: Sequence[DraftRequest]) -> list[DraftResult]:
         """A sequence whose prompt is still being shortened holds up no other."""
-        states = [self._sequences.get(request.sequence) for request in requests]
-        ready = {i: state for i, state in enumerate(states) if state and not state.pending}
-        if not ready:
-            # Waiting keeps the caller from asking again in a tight loop.
-            if futures := [state.pending for state in states if state and state.pending]:
-                await asyncio.wait(futures, return_when=asyncio.FIRST_COMPLETED)
-            return [STILL_PREFILLING if state else NO_DRAFT for state in states]
-        results = await self._drafter.draft([requests[i] for i in ready])
-        for (i, state), result in zip(islice(ready.items(), SAMPLED), results, strict=False):
+        states = self._sequences
+        ready = [r for r in requests if (state := states.get(r.sequence)) and not state.pending]
+        contexts = [states[each.sequence].length + each.length for each in ready[:SAMPLED]]
+        results = await self._drafter.draft(ready) if ready else []
+        for context, result in zip(contexts, results, strict=False):
             if not result.prefilling:
-                context = state.length + requests[i].length
                 self._context = DECAY * (self._context or context) + (1 - DECAY) * context
-        if len(results) == len(requests):
+        if len(ready) == len(requests):
             return results
-        by_index = dict(zip(ready, results, strict=True))
-        return [
-            by_index.get(i, STILL_PREFILLING if state else NO_DRAFT)
-            for i, state in enumerate(states)
-        ]
+        opened = {r.sequence: state for r in requests if (state := states.get(r.sequence))}
+        if not ready and (futures := [each.pending for each in opened.values() if each.pending]):
+            # Waiting keeps the caller from asking again in a tight loop.
+            await asyncio.wait(futures, return_when=asyncio.FIRST_COMPLETED)
+        found = dict.fromkeys(opened, STILL_PREFILLING)
+        found.update(zip([each.sequence for each in ready], results, strict=True))
+        return [found.get(request.sequence, NO_DRAFT) for request in requests]
 
     def _forget(self, sequence: int) -> None:
         if state := self._sequences.pop(sequence, None):

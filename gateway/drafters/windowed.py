@@ -40,13 +40,16 @@ class Windowed:
         self._drafter.close(sequence)
 
     async def draft(self, requests: Sequence[DraftRequest]) -> list[DraftResult]:
-        fitted = []
+        fitted = list(requests)
         cuts = self._cuts
-        for request in requests:
-            before = self._cuts
-            fitted.append(self._fit(request))
-            if self._cuts != before:  # a request's samples all reach the window together
-                await asyncio.sleep(0)
+        for at, request in enumerate(requests):
+            state = self._sequences.get(request.sequence)
+            needed = request.settled + len(request.draft) + 16 * request.count
+            if state and (state.folded or len(state.prompt) + needed >= self._window):
+                before = self._cuts
+                fitted[at] = self._fit(request)
+                if self._cuts != before:  # a request's samples all reach the window together
+                    await asyncio.sleep(0)
         if self._cuts != cuts:  # a sequence may have been opened anew meanwhile
             fitted = [self._fit(request) for request in requests]
         return await self._drafter.draft(fitted)
@@ -62,12 +65,9 @@ class Windowed:
         state = self._sequences.get(request.sequence)
         if state is None:
             return request
-        length = len(state.prompt) + request.settled + len(request.draft)
-        if not state.folded and length + 16 * request.count < self._window:
-            return request
         whole = request.continuation
         count = min(request.count, max(1, self._window // 16))
-        if length - state.folded + count >= self._window:
+        if len(state.prompt) + len(whole) - state.folded + count >= self._window:
             # The newest tokens may be drafts that a rollback takes back, so they stay outside.
             unsettled = min(len(whole) - state.folded, self._window // 8)
             settled = whole[state.folded : len(whole) - unsettled]

@@ -101,7 +101,7 @@ class _Stream:
             new[:0] = prompt
         self.settled = request.settled
         self.held_length += len(settled)
-        self.checksum = crc32(array("q", settled), self.checksum)
+        self.checksum = crc32(array("Q", settled), self.checksum)
         self.length = keep + len(new) or 1
         count = request.count if request.count < MAX_DRAFT_TOKENS else MAX_DRAFT_TOKENS
         if keep:

@@ -183,7 +183,7 @@ class Controller:
         planner, sampled = self._planner, opened.sampling.temperature > 0
         sequence = SequenceState(
             opened.sequence,
-            array("q", opened.output),
+            array("Q", opened.output),  # signed types take twice as long to extend
             planner.calibration(None, sampled),
             opened.sampling.max_tokens,
             sampled,

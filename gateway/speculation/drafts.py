@@ -27,7 +27,7 @@ class DraftRequest(Struct, frozen=True, gc=False):
     @property
     def continuation(self) -> "array[int]":
         """A copy of all the tokens that follow the prompt."""
-        return array("q", self.answer[: self.settled]) + array("q", self.draft)
+        return array("Q", self.answer[: self.settled]) + array("Q", self.draft)
 
     @property
     def length(self) -> int:

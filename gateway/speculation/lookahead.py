@@ -32,8 +32,12 @@ class Want(Struct, frozen=True, gc=False):
         return DraftRequest(number, output, len(output), self.prefix.tokens, self.count, brief)
 
 
-def while_waiting(batch: Batch, sequences: Iterable[SequenceState], planner: Planner) -> list[Want]:
+def while_waiting(
+    batch: Batch, sequences: Collection[SequenceState], planner: Planner
+) -> list[Want]:
     """The drafts that the target should stand still for."""
+    if not any(s.waiting and (planner.batch == 1 or not s.draft.tokens) for s in sequences):
+        return []
     # One that begins to wait after its round's call has left goes without, and joins the next.
     ready = _draftable(sequences if batch.due else [s for s in sequences if s.call])
     if planner.adaptive and planner.prices is not None and planner.batch == 1:
