@@ -140,7 +140,7 @@ class DraftScheduler:
         """Starts the calls that may run, by priority. None overtakes, or a long one starves."""
         granted: list[QueuedCall] = []
         self.wake_at = None
-        while call := self._next():
+        while self.queue and (call := self._next()):
             if not self.budget.native_requests:
                 self._steps_in_a_row = 0
             elif call.steps > self._limits.draft_steps:
