@@ -28,6 +28,9 @@ class Forked:
     def poll(self):
         return self.returncode
 
+    def kill(self):
+        self._process.kill()
+
     def wait(self, timeout=None):
         self._process.join(timeout)
         return self.poll()
