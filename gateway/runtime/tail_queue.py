@@ -29,7 +29,8 @@ class TailQueue:
         self._timer: asyncio.TimerHandle | None = None
         self._has_demand = asyncio.Event()
         self._counted = 0.0, 0.0
-        self._counters = metrics.native_seconds.labels(name), metrics.delay_seconds.labels(name)
+        self._native_seconds = metrics.native_seconds.labels(name)
+        self._delay_seconds = metrics.delay_seconds.labels(name)
         self.task = keep_running(self._poll, "tail load")
 
     def set_engine(self, engine: Engine) -> None:
@@ -43,10 +44,11 @@ class TailQueue:
     def demand(self, target: Hashable, sequences: int) -> None:
         others = self.scheduler.targets - {target}
         self.scheduler.demand(target, sequences)
-        if others or sequences:
-            self._has_demand.set()
-        else:
+        if not (others or sequences):
             self._has_demand.clear()
+        elif not self._has_demand.is_set():
+            self._has_demand.set()
+            self._wake()  # without demand, native requests are only counted
         if others:  # their capacity has changed
             asyncio.get_running_loop().call_soon(self._changed)
 
@@ -64,7 +66,8 @@ class TailQueue:
 
     def native_arrives(self) -> NativeRequest:
         native = self._advance().budget.arrive()
-        self._settle()
+        if self._has_demand.is_set():
+            self._settle()
         return native
 
     def native_answers(self, native: NativeRequest) -> None:
@@ -74,7 +77,10 @@ class TailQueue:
 
     def native_leaves(self, native: NativeRequest) -> None:
         self._advance().budget.leave(native)
-        self._settle()
+        if self._has_demand.is_set() or self._grants:
+            self._settle()
+        else:
+            self._count()
 
     def status(self) -> dict[str, object]:
         scheduler = self._advance()
@@ -110,11 +116,12 @@ class TailQueue:
 
     def _count(self) -> None:
         budget = self.scheduler.budget
-        totals = budget.native_seconds, budget.delay_seconds
-        for counter, total, counted in zip(self._counters, totals, self._counted, strict=True):
-            if total > counted:
-                counter.inc(total - counted)
-        self._counted = totals
+        native, delay = self._counted
+        if budget.native_seconds > native:
+            self._native_seconds.inc(budget.native_seconds - native)
+        if budget.delay_seconds > delay:
+            self._delay_seconds.inc(budget.delay_seconds - delay)
+        self._counted = budget.native_seconds, budget.delay_seconds
 
     async def _poll(self) -> None:
         budget = self.scheduler.budget
