@@ -43,13 +43,10 @@ class Windowed:
         fitted = list(requests)
         cuts = self._cuts
         for at, request in enumerate(requests):
-            state = self._sequences.get(request.sequence)
-            needed = request.settled + len(request.draft) + 16 * request.count
-            if state and (state.folded or len(state.prompt) + needed >= self._window):
-                before = self._cuts
-                fitted[at] = self._fit(request)
-                if self._cuts != before:  # a request's samples all reach the window together
-                    await asyncio.sleep(0)
+            before = self._cuts
+            fitted[at] = self._fit(request)
+            if self._cuts != before:  # a request's samples all reach the window together
+                await asyncio.sleep(0)
         if self._cuts != cuts:  # a sequence may have been opened anew meanwhile
             fitted = [self._fit(request) for request in requests]
         return await self._drafter.draft(fitted)
@@ -63,7 +60,8 @@ class Windowed:
 
     def _fit(self, request: DraftRequest) -> DraftRequest:
         state = self._sequences.get(request.sequence)
-        if state is None:
+        needed = request.length + 16 * request.count
+        if state is None or (not state.folded and len(state.prompt) + needed < self._window):
             return request
         whole = request.continuation
         count = min(request.count, max(1, self._window // 16))

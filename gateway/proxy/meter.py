@@ -14,17 +14,6 @@ _TAIL = 1024  # bytes of each of the last three reads, where a stream reports it
 
 
 class LatencyMeter:
-    __slots__ = (
-        "_first",
-        "_last",
-        "_latencies",
-        "_marker",
-        "_on_token",
-        "_start",
-        "_streams",
-        "_tail",
-    )
-
     def __init__(
         self, latencies: Latencies, route: str, start: float, on_token: Callable[[], None] | None
     ) -> None:

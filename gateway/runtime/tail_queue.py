@@ -48,7 +48,7 @@ class TailQueue:
             self._has_demand.clear()
         elif not self._has_demand.is_set():
             self._has_demand.set()
-            self._wake()  # without demand, native requests are only counted
+            self._wake()
         if others:  # their capacity has changed
             asyncio.get_running_loop().call_soon(self._changed)
 
@@ -66,8 +66,7 @@ class TailQueue:
 
     def native_arrives(self) -> NativeRequest:
         native = self._advance().budget.arrive()
-        if self._has_demand.is_set():
-            self._settle()
+        self._settle()
         return native
 
     def native_answers(self, native: NativeRequest) -> None:
@@ -77,10 +76,7 @@ class TailQueue:
 
     def native_leaves(self, native: NativeRequest) -> None:
         self._advance().budget.leave(native)
-        if self._has_demand.is_set() or self._grants:
-            self._settle()
-        else:
-            self._count()
+        self._settle()
 
     def status(self) -> dict[str, object]:
         scheduler = self._advance()
@@ -93,6 +89,9 @@ class TailQueue:
         return self.scheduler
 
     def _settle(self) -> None:
+        self._count()
+        if not (self._has_demand.is_set() or self._grants):
+            return  # nothing is to be granted, and nobody reads `busy`
         scheduler = self.scheduler
         loop = asyncio.get_running_loop()
         for call in scheduler.grant():
@@ -108,7 +107,6 @@ class TailQueue:
         if state != (self.busy, self.shared):
             self.busy, self.shared = state
             loop.call_soon(self._changed)
-        self._count()
 
     def _wake(self) -> None:
         self._advance()

@@ -130,6 +130,20 @@ async def test_a_tail_is_probed_and_polled_again_after_a_fault_in_the_gateway(
     assert not load_faults
 
 
+async def test_a_tail_is_known_to_be_busy_from_its_first_sequence_on():
+    changes = []
+    tail_queue = TailQueue("small", DraftMetrics(None), lambda: changes.append(tail_queue.busy))
+    native = tail_queue.native_arrives()
+    await asyncio.sleep(0)
+    assert not changes
+    tail_queue.demand("target", 1)
+    assert tail_queue.busy and tail_queue.shared
+    await asyncio.sleep(0)
+    tail_queue.native_leaves(native)
+    await until(lambda: changes == [True, False])
+    tail_queue.task.cancel()
+
+
 @pytest.mark.parametrize("turns", range(6))
 async def test_a_watch_ends_when_it_is_cancelled_just_after_a_failure(monkeypatch, turns):
     async def refused(*_):

@@ -59,8 +59,9 @@ class DraftScheduler:
         self._slots, self._cache = slots or UNLIMITED, cache_tokens or UNLIMITED
 
     def advance(self, now: float) -> None:
-        refill = max(0.0, now - self._now) * self._lent(self._cache) / CACHE_SECONDS
-        self._cache_debt = max(0.0, self._cache_debt - refill)
+        if self._cache_debt and now > self._now:
+            refill = (now - self._now) * self._lent(self._cache) / CACHE_SECONDS
+            self._cache_debt = max(0.0, self._cache_debt - refill)
         self._now = now
         self.budget.advance(now)
 

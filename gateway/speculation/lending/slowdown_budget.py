@@ -48,15 +48,12 @@ class SlowdownBudget:
         return len(self.natives) + self.direct_requests
 
     @property
-    def shares_refill(self) -> bool:
-        """Whether native requests come through here, and so perhaps through other gateways too."""
-        return bool(self.natives) or self._now < self._last_proxied + IDLE_SECONDS
-
-    @property
     def refill_rate(self) -> float:
         """Credit gained each second, while native requests are present."""
-        ours = len(self.natives) / self.native_requests if self.shares_refill else 1
-        return self.share * USED_SHARE * ours
+        # Where they come through here, the others may come through other gateways.
+        if self.direct_requests and (self.natives or self._now < self._last_proxied + IDLE_SECONDS):
+            return self.share * USED_SHARE * len(self.natives) / self.native_requests
+        return self.share * USED_SHARE
 
     @property
     def interference(self) -> float:
@@ -71,11 +68,11 @@ class SlowdownBudget:
         passed = max(0.0, now - self._now)
         self._now = max(now, self._now)
         self.draft_seconds += passed * self.drafting
-        if self.native_requests:
+        if self.natives or self.direct_requests:
             self.last_native = now
             self.native_seconds += passed
             self.credit += passed * self.refill_rate
-            self.charge(passed * self.drafting * self.interference)
+            self.charge(passed * self.interference if self.drafting else 0.0)
         elif now >= self.last_native + IDLE_SECONDS:
             self.credit = 0.0
 
@@ -131,7 +128,7 @@ class SlowdownBudget:
 
     def _learn(self, itl: float, overlap: float) -> None:
         size = self.native_requests.bit_length()
-        usual = self.usual_itl
+        usual = self._itls.get(size)
         weight = 1 / max(1, len(self.natives) - len(self.prefilling))  # all see the same delay
         if usual is None:
             if not overlap:
