@@ -18,6 +18,9 @@ PATH = "/verify_tokens"
 LINK_CONTENT_TYPE = "application/x-spectre-link"
 LINK_KEY_VARIABLE = "SPECTRE_LINK_KEY"
 TAG_HEADER = "x-spectre-tag"  # "<gateway id>.<request id>"
+# A capability. An engine has it if it runs a drafter of its own, such as an EAGLE3 or MTP head.
+# A gateway has it if it reckons with that drafter.
+LOCAL_DRAFTS = "local_drafts"
 
 MAX_DRAFT_TOKENS = 256
 MAX_GATEWAY_FRAME = 1 << 20
@@ -69,6 +72,7 @@ class EngineHello(Message, frozen=True, kw_only=True, tag="hello"):
     vocab_size: Count
     widths: Annotated[tuple[Annotated[int, Meta(ge=1)], ...], Meta(min_length=1)]
     capabilities: tuple[str, ...] = ()
+    local_length: Annotated[int, Meta(ge=0, le=MAX_DRAFT_TOKENS)] = 0  # of each local draft
 
 
 class Draft(Struct, frozen=True, omit_defaults=True, gc=False):
@@ -81,6 +85,8 @@ class Draft(Struct, frozen=True, omit_defaults=True, gc=False):
     wait: Seconds = 0.0  # how long the target may wait for the next, once this one is used up
     # Entry i replaces `limit` for a step that starts with i of these tokens committed.
     limits: Annotated[tuple[Count, ...], Meta(max_length=MAX_DRAFT_TOKENS)] = ()
+    # If it first differs from the local draft at token i, it is verified only if byte i is not 0.
+    overrides: Annotated[bytes, Meta(max_length=MAX_DRAFT_TOKENS)] = b""
 
     def limit_at(self, position: int) -> int:
         passed = position - self.position
@@ -112,7 +118,10 @@ class Commit(Struct, frozen=True, omit_defaults=True, gc=False):
     sequence: Count
     position: Count
     tokens: tuple[Count, ...]  # the accepted draft tokens, then the target's own
-    verified: Count = 0  # draft tokens that the step checked
+    # The step checked one chain, which starts with so many tokens of each draft.
+    verified: Count = 0  # the gateway's
+    local_verified: Count = 0  # the engine's own
+    local_right: Count = 0  # how many of `tokens` the local draft starts with, checked or not
 
 
 class Step(Struct, frozen=True, omit_defaults=True):

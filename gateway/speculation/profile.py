@@ -37,6 +37,9 @@ class Profile(Struct, frozen=True, kw_only=True):
     round_trip_ms: Millis = 1.0  # between the target and the gateway
     # Where the two share hardware: the share by which a working tail lengthens those steps.
     interference: Share = 0.0
+    # The target's own drafter, such as an EAGLE3 head. Its time is part of every step's.
+    local_length: Annotated[int, Meta(ge=0, le=62)] = 0  # tokens that it drafts; 0: there is none
+    local_acceptance: Share = 0.0  # of each, where all before it was right
     assumptions: tuple[str, ...] = ()  # what in here was not measured
 
     def __post_init__(self) -> None:
