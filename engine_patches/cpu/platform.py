@@ -8,6 +8,8 @@ from sglang.srt.platforms.cpu import CpuSRTPlatform
 from sglang.srt.platforms.device_mixin import PlatformEnum
 from sglang.srt.platforms.interface import PlatformCapabilities
 
+from . import disaggregation, dp_attention
+
 # Uncapped, the pools would take most of the machine's memory.
 DEFAULT_KV_TOKENS = 16384
 DEFAULT_RECURRENT_STATES = 64
@@ -36,6 +38,8 @@ class CpuPlatform(CpuSRTPlatform):  # type: ignore[misc]
             args.max_mamba_cache_size = DEFAULT_RECURRENT_STATES
         if args.mem_fraction_static is None:
             args.mem_fraction_static = 0.95  # of the memory free at start: the caps decide
+        disaggregation.set_defaults(args)
+        dp_attention.set_defaults(args)
 
     def get_default_attention_backend(self) -> str:
         return "torch_native"
@@ -58,6 +62,8 @@ class CpuPlatform(CpuSRTPlatform):  # type: ignore[misc]
         # Asked for no device in particular, a CUDA build of torch answers with CUDA.
         device_module = torch.get_device_module
         vars(torch)["get_device_module"] = lambda device=None: device_module(device or "cpu")
+        disaggregation.install()
+        dp_attention.install()
 
     def post_load_model(self, model: torch.nn.Module) -> None:
         from sglang.srt.mem_cache import allocation
