@@ -17,6 +17,7 @@ VERSIONS = (1,)
 PATH = "/verify_tokens"
 LINK_CONTENT_TYPE = "application/x-spectre-link"
 LINK_KEY_VARIABLE = "SPECTRE_LINK_KEY"
+TARGET_VARIABLE = "SPECTRE_TARGET"  # 1 turns the target's plugin on, whatever else speculates
 TAG_HEADER = "x-spectre-tag"  # "<gateway id>.<request id>"
 # A capability. An engine has it if it runs a drafter of its own, such as an EAGLE3 or MTP head.
 # A gateway has it if it reckons with that drafter.

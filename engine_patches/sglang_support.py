@@ -9,6 +9,7 @@ _MODELS = {
     "IQuestQ1ForCausalLM": "IQuest Q1",
     "Qwen4ExpForConditionalGeneration": "Qwen4",
 }
+STACKABLE = ("EAGLE", "EAGLE3", "NEXTN", "STANDALONE")
 _BACKENDS = ("flex_attention", "hpc_ops")
 
 
@@ -29,7 +30,6 @@ def unsupported(settings: Mapping[str, Any], architectures: Collection[str] = ()
         "--dcp-size above 1": over_one("dcp_size"),
         "--dwdp-size above 1": over_one("dwdp_size"),
         "--startup-weight-load-mode overlap": settings.get("startup_weight_load_mode") == "overlap",
-        "--disaggregation-mode": settings.get("disaggregation_mode") not in (None, "null"),
         "--weight-cache-mode": settings.get("weight_cache_mode") not in (None, "off"),
         # Their graphs for verify steps attend past the model's chunk.
         "Llama 4 on FlashAttention": (
@@ -60,3 +60,24 @@ def unsupported(settings: Mapping[str, Any], architectures: Collection[str] = ()
         faults[f"--attention-backend {name}"] = name in backends
     found = [flag for flag, present in faults.items() if present]
     return found + [_MODELS[name] for name in architectures if name in _MODELS]
+
+
+def unstackable(settings: Mapping[str, Any]) -> list[str]:
+    """What else it refuses on top of the server's own speculation."""
+    algorithm = str(settings.get("speculative_algorithm")).upper()
+    if algorithm not in STACKABLE:
+        return [f"--speculative-algorithm {algorithm} (it stacks on {', '.join(STACKABLE)})"]
+    faults = {
+        "--speculative-eagle-topk above 1": (settings.get("speculative_eagle_topk") or 1) > 1,
+        "--speculative-num-steps 0": settings.get("speculative_num_steps") == 0,
+    }
+    for name in ("speculative_accept_threshold_single", "speculative_accept_threshold_acc"):
+        faults[f"--{name.replace('_', '-')} below 1"] = settings.get(name) not in (None, 1)
+    for name in (
+        "enable_mixed_chunk",
+        "enable_multi_layer_eagle",
+        "speculative_use_block_verification",
+        "speculative_use_rejection_sampling",
+    ):
+        faults["--" + name.replace("_", "-")] = bool(settings.get(name))
+    return [flag for flag, present in faults.items() if present]

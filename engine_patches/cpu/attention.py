@@ -16,6 +16,12 @@ from . import kernels
 
 class CpuAttention(TorchNativeAttnBackend):  # type: ignore[misc]
     needs_cpu_seq_lens = False
+    max_context_len = 0  # SGLang sizes a mask by it, which is not read here
+
+    def __init__(self, runner: Any, drafted: int = 0) -> None:
+        """`drafted`: tokens of a drafter's own steps, which a batch's lengths leave out."""
+        super().__init__(runner)
+        self._drafted = drafted
 
     def init_forward_metadata(self, forward_batch: Any) -> None:
         super().init_forward_metadata(forward_batch)
@@ -27,6 +33,7 @@ class CpuAttention(TorchNativeAttnBackend):  # type: ignore[misc]
             totals = totals + widths
         elif mode.is_decode_or_idle():
             widths = torch.ones_like(totals)
+            totals = totals + self._drafted
         else:
             widths = forward_batch.extend_seq_lens.long()
         table = self.req_to_token_pool.req_to_token

@@ -1,6 +1,7 @@
 """What SGLang asks of a platform, answered for a CPU with no SGLang kernels."""
 
 import os
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -21,6 +22,8 @@ class CpuPlatform(CpuSRTPlatform):  # type: ignore[misc]
     capabilities = PlatformCapabilities()
 
     def apply_server_args_defaults(self, args: Any) -> None:
+        from sglang.srt.arg_groups import speculative_hook
+
         if args.device != "cpu":
             raise ValueError(f"SPECTRE_CPU=1 needs --device cpu, not {args.device}")
         # SGLang's default, whose kernels the wheel lacks. It refuses torch_native for gpt-oss, but
@@ -29,8 +32,11 @@ class CpuPlatform(CpuSRTPlatform):  # type: ignore[misc]
             args.attention_backend = "torch_native"
         if args.moe_runner_backend == "auto":
             args.moe_runner_backend = "triton"  # of the runners, this one has a path in torch
+        if (args.speculative_eagle_topk or 1) > 1:
+            raise ValueError("SPECTRE_CPU=1 verifies only chains: use --speculative-eagle-topk 1")
         args.lora_backend = "torch_native"
         args.disable_overlap_schedule |= os.environ.get(OVERLAP_VARIABLE) != "1"
+        speculative_hook._disable_overlap_schedule_for_cpu = lambda _: None  # decided just above
         args.sleep_on_idle = True  # or an idle scheduler spins a core
         if args.max_total_tokens is None:
             args.max_total_tokens = DEFAULT_KV_TOKENS
@@ -45,7 +51,12 @@ class CpuPlatform(CpuSRTPlatform):  # type: ignore[misc]
         return "torch_native"
 
     def supports_speculative_algorithm(self, algorithm: str) -> bool:
-        return algorithm == "SPECTRE"
+        return algorithm in ("SPECTRE", "EAGLE", "EAGLE3", "STANDALONE")  # NEXTN is EAGLE by now
+
+    def get_speculative_cache_locs_fn(self) -> Callable[..., torch.Tensor]:
+        from .eagle import next_slots
+
+        return next_slots
 
     def support_mamba_cache_extra_buffer(self) -> bool:
         return True
@@ -67,16 +78,20 @@ class CpuPlatform(CpuSRTPlatform):  # type: ignore[misc]
 
     def post_load_model(self, model: torch.nn.Module) -> None:
         from sglang.srt.mem_cache import allocation
-        from sglang.srt.runtime_context import get_lora, get_parallel
+        from sglang.srt.runtime_context import get_lora, get_parallel, get_spec
 
-        from . import gpt2, layers, llama, pinning, stand_ins
+        from . import eagle, gpt2, layers, llama, pinning, stand_ins
 
         allocation.assign_req_to_token_pool_func = _assign_slots
         stand_ins.install(model)
         lora = bool(get_lora().enable_lora)
         if lora:
             pinning.turn_off_for_lora()
-        layers.pack(model, head=not lora)  # LoRA's head reads the plain matrix
+        algorithm = get_spec().speculative_algorithm
+        if algorithm not in (None, "SPECTRE", "NGRAM"):
+            eagle.install()
+        # LoRA's head reads the plain matrix, and so does a drafter that shares it.
+        layers.pack(model, head=not (lora or algorithm in ("EAGLE", "EAGLE3")))
         if not lora and get_parallel().tp_size == get_parallel().pp_size == 1:
             llama.fuse(model)
             gpt2.fuse(model)

@@ -1,11 +1,15 @@
-"""SPECTRE as an SGLang speculative algorithm."""
+"""SPECTRE as an SGLang speculative algorithm, and on top of SGLang's own."""
 
 from typing import Any
 
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 from sglang.srt.speculative.spec_registry import CustomSpecAlgo
 
+from ..sglang_patching import after, around
 from . import arguments
+
+LORA_CHECK = "arg_groups.lora_hook:check_lora_speculative_compatibility"
+CHOOSE_WORKER = "speculative.spec_info:SpeculativeAlgorithm.create_worker"
 
 
 class Spectre(CustomSpecAlgo):  # type: ignore[misc]
@@ -30,6 +34,7 @@ class Spectre(CustomSpecAlgo):  # type: ignore[misc]
 
         arguments.settle(args)
         hooks.install_frontend()
+        around(LORA_CHECK, lambda *_: None)  # it passes NGRAM, but only under that name
 
 
 def _worker_class(server_args: Any) -> type:
@@ -41,11 +46,20 @@ def _worker_class(server_args: Any) -> type:
     return SpectreWorker
 
 
+def _stack(*_: Any) -> None:
+    from . import hooks, stacked_hooks
+
+    stacked_hooks.install_scheduler()
+    hooks.install_scheduler()
+
+
 def register() -> None:
     SpeculativeAlgorithm.register(arguments.NAME, supports_overlap=True, spec_class=Spectre)(
         _worker_class
     )
     arguments.register()
+    if arguments.asked_by_variable():
+        after(CHOOSE_WORKER, _stack)  # SPECTRE itself is no member of that class
     # Here, because the data-parallel controller relays these messages and runs no other code of
     # ours. It only widens the set of types that SGLang's MessagePack decoder accepts.
     from sglang.srt.managers.io_struct import hook_custom_types

@@ -6,6 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 from .. import sglang_support
+from ..protocol import TARGET_VARIABLE
+from . import stacked_arguments
 
 logger = logging.getLogger(__name__)
 
@@ -39,16 +41,48 @@ def register() -> None:
         register_resolution_hook(step)(_as_stock)
     register_resolution_hook("handle_platform_defaults")(_check_hooks)
     register_resolution_hook("handle_speculative_decoding")(_look_at_model)
+    register_resolution_hook("handle_deprecated_dp_attention")(_choose_by_default)  # the first
+    if asked_by_variable():
+        register_resolution_hook("handle_speculative_decoding")(_stack)
+        stacked_arguments.register()
+
+
+def asked_by_variable() -> bool:
+    return os.environ.get(TARGET_VARIABLE) == "1"
+
+
+def _choose_by_default(args: Any, step: Callable[[Any], None]) -> None:
+    """A misspelt value is refused here, since SGLang only logs what a plugin's entry raises."""
+    from sglang.srt.arg_groups.overrides import declare_resolution
+
+    if (value := os.environ.get(TARGET_VARIABLE, "")) not in ("", "0", "1"):
+        raise ValueError(f"{TARGET_VARIABLE} is 1 or 0, not {value!a}")
+    if args.speculative_algorithm is None and asked_by_variable():
+        declare_resolution(args, NAME, speculative_algorithm=NAME)
+    step(args)
+
+
+def _stack(args: Any, step: Callable[[Any], None]) -> None:
+    """On top of another algorithm, whose own step settles its flags."""
+    step(args)
+    if not _chosen(args):
+        from . import hooks, stacked_hooks
+
+        _refuse_unsupported(args)
+        hooks.install_frontend()
+        stacked_hooks.install_frontend()
 
 
 def _chosen(args: Any) -> bool:
+    if args.speculative_algorithm is None:
+        return asked_by_variable()
     return str(args.speculative_algorithm).upper() == NAME
 
 
 def _check_hooks(args: Any, step: Callable[[Any], None]) -> None:
     """Before any of our other steps."""
     step(args)
-    if _chosen(args):
+    if _chosen(args) or asked_by_variable():
         from . import hooks
 
         hooks.check()
@@ -77,14 +111,26 @@ def _look_at_model(args: Any, step: Callable[[Any], None]) -> None:
         from sglang.srt.configs.hybrid_arch import mambaish_config
 
         flags, model = resolving_view(args), model_config_of(args)
-        refused = sglang_support.unsupported(_Settings(flags), model.hf_config.architectures)
-        if os.environ.get("SGLANG_RUST_SERVER", "").lower() in ("1", "true", "yes", "y"):
-            refused.append("SGLANG_RUST_SERVER")
-        if refused:
-            raise ValueError(f"SPECTRE does not work with {', '.join(refused)}")
+        _refuse_unsupported(args)
         if flags.speculative_num_draft_tokens is None and mambaish_config(model) is not None:
             declare_resolution(args, NAME, speculative_num_draft_tokens=RECURRENT_WIDTH)
     step(args)
+
+
+def _refuse_unsupported(args: Any) -> None:
+    from sglang.srt.arg_groups.overrides import model_config_of, resolving_view
+
+    flags, model = resolving_view(args), model_config_of(args)
+    refused = sglang_support.unsupported(_Settings(flags), model.hf_config.architectures)
+    if not _chosen(args):
+        refused += sglang_support.unstackable(_Settings(flags))
+        widths = args.speculative_num_draft_tokens, flags.speculative_num_draft_tokens
+        if any((width or 0) > MAX_WIDTH for width in widths):
+            refused.append(f"--speculative-num-draft-tokens above {MAX_WIDTH}")
+    if os.environ.get("SGLANG_RUST_SERVER", "").lower() in ("1", "true", "yes", "y"):
+        refused.append("SGLANG_RUST_SERVER")
+    if refused:
+        raise ValueError(f"SPECTRE does not work with {', '.join(refused)}")
 
 
 def settle(args: Any) -> None:

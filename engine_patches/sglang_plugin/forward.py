@@ -1,6 +1,5 @@
 """The forward pass of a decode step: its width, its attention metadata and its recurrent state."""
 
-import logging
 from typing import Any
 
 import torch
@@ -12,15 +11,12 @@ from sglang.srt.speculative import spec_utils
 from ..verify.layout import Layout
 from . import chain, graphs, widths
 
-logger = logging.getLogger(__name__)
-
 
 class Forward:
     def __init__(self, target_worker: Any) -> None:
         self._target_worker, self.model_runner = target_worker, target_worker.model_runner
         config = self.model_runner.model_config
-        self._graphs = graphs.of(self.model_runner)
-        self._widths = widths.verify_widths(config)
+        self.graphs = graphs.of(self.model_runner)
         self._context_length: int = config.context_len
         self._recurrent = mambaish_config(config) is not None
         self._masked = chain.needs_mask()
@@ -32,34 +28,18 @@ class Forward:
 
     def capture(self) -> None:
         runner = self.model_runner
-        if runner.device != "cpu":
-            logger.warning(
-                "SPECTRE's GPU path has not run on a GPU yet: its tests ran on CPUs."
-                " Run `make gpu-report` before you rely on it."
-            )
-        self._graphs.capture()
-        for width in self._widths:
-            with self._graphs.using(width):
+        self.graphs.capture()
+        for width in self.graphs.widths:
+            with self.graphs.using(width):
                 masked = self._masked and width > 1
                 self._host_lengths[width] = bool(runner.attn_backend.needs_cpu_seq_lens or masked)
 
-    def width_limit(self, batch_size: int) -> int:
-        """The widest step that a batch of this size may take."""
-        limits = self._graphs.batch_limits
-        return max(width for width in self._widths if batch_size <= limits.get(width, batch_size))
-
     def padded_width(self, batch: Any, rows: int, longest: int) -> int | None:
-        """The width of a step whose longest sequence wants `rows`; None if it needs no padding.
-
-        It is less than `rows` where the batch is too large for that many, or where padding would
-        take a sequence of `longest` tokens past the context, at which the graphs' page tables end.
-        """
+        """The width of a step whose longest sequence wants `rows`; None if it needs no padding."""
         # SGLang reads hidden states as if all sequences were equally wide.
         if self._ragged and not batch.return_hidden_states:
             return None
-        most = min(self.width_limit(len(batch.reqs)), self._context_length - longest)
-        allowed = [width for width in self._widths if width <= most] or self._widths[:1]
-        return next((width for width in allowed if width >= rows), allowed[-1])
+        return self.graphs.fitting_width(len(batch.reqs), rows, longest)
 
     def needs_host_lengths(self, width: int) -> bool:
         """Whether `run` needs an exact `batch.seq_lens_cpu` at this width."""
@@ -78,7 +58,7 @@ class Forward:
         if self._recurrent and not self._decodes(layout):
             kept = layout.depths.view(-1, layout.width) < counts[:, None]
             rows = torch.where(kept, layout.grid(), -1).int()
-            with self._graphs.using(layout.width):
+            with self.graphs.using(layout.width):
                 spec_utils.commit_mamba_states_after_verify(
                     self._target_worker, batch, counts, rows, layout.width
                 )
@@ -118,5 +98,5 @@ class Forward:
         if self._masked:
             info.custom_mask = chain.causal_mask(batch.seq_lens_cpu, layout.width, positions.device)
         batch.spec_info = info
-        with self._graphs.using(layout.width):
+        with self.graphs.using(layout.width):
             return self._target_worker.forward_batch_generation(batch, is_verify=True)

@@ -14,7 +14,7 @@ from ..target.drafts import PackedDrafts
 from ..target.endpoint import Endpoint
 from ..target.links import Links
 from . import ipc
-from .widths import verify_widths
+from .widths import local_length, verify_widths
 
 
 class SglangEngine:
@@ -65,6 +65,8 @@ def mount(manager: Any) -> None:
         fingerprint=protocol.fingerprint(ids),
         vocab_size=manager.model_config.vocab_size,
         widths=verify_widths(manager.model_config),
+        capabilities=(protocol.LOCAL_DRAFTS,) if local_length() else (),
+        local_length=local_length(),
     )
     engine = SglangEngine(manager)
     links = Links(hello, engine)

@@ -7,6 +7,7 @@ from importlib.metadata import version
 from typing import Any
 
 from .. import sglang_usage
+from ..protocol import TARGET_VARIABLE
 from ..sglang_patching import START_FRONTEND, START_SCHEDULER, TESTED_VERSION, after, around
 
 logger = logging.getLogger(__name__)
@@ -19,7 +20,6 @@ _GRAPH_RUNNER = "model_executor.runner.decode_cuda_graph_runner:DecodeCudaGraphR
 
 TOKENIZED = f"{_TOKENIZER}._create_tokenized_object"
 SEND_REQUEST = f"{_TOKENIZER}._send_one_request"
-LORA_CHECK = "arg_groups.lora_hook:check_lora_speculative_compatibility"
 INGEST = f"{_SCHEDULER}.ingest_requests"
 PROCESS_RESULT = f"{_SCHEDULER}.process_batch_result"
 PENALIZERS = "sampling.penaltylib:BatchedPenalizerOrchestrator.__init__"
@@ -37,6 +37,10 @@ CLASSES = sglang_usage.CLASSES | {
     "attn_backend": "layers.attention.base_attn_backend:AttentionBackend",
     "cache": "mem_cache.unified_radix_cache:UnifiedRadixCache",
     "configurator": "mem_cache.kv_cache_configurator:KVCacheConfigurator",
+    "draft_input": "speculative.eagle_info:EagleDraftInput",
+    "draft_runner": "model_executor.model_runner:ModelRunner",
+    "drafter": "speculative.eagle_worker_v2:EagleDraftWorker",
+    "eagle_worker": "speculative.eagle_worker_v2:EAGLEWorkerV2",
     "forward_batch": "model_executor.forward_batch_info:ForwardBatch",
     "forwarded": "managers.utils:GenerationBatchResult",
     "future_map": "managers.overlap_utils:FutureMap",
@@ -54,6 +58,7 @@ CLASSES = sglang_usage.CLASSES | {
     "state": "managers.tokenizer_manager:ReqState",
     "target_worker": "managers.tp_worker:TpModelWorker",
     "triton": "layers.attention.triton_backend:TritonAttnBackend",
+    "verify_input": "speculative.eagle_info:EagleVerifyInput",
 }
 
 
@@ -63,7 +68,8 @@ def check() -> None:
     if missing:
         raise RuntimeError(
             f"SPECTRE cannot run on SGLang {installed}, which lacks {', '.join(missing)}."
-            f" Install sglang=={TESTED_VERSION}, or start without --speculative-algorithm SPECTRE."
+            f" Install sglang=={TESTED_VERSION}, or start without --speculative-algorithm SPECTRE"
+            f" and {TARGET_VARIABLE}."
         )
     if installed.partition("+")[0] != TESTED_VERSION:
         logger.warning(
@@ -83,12 +89,11 @@ def install_frontend() -> None:
     around(SEND_REQUEST, tagging.count_samples)
     around(OUTPUT_ARRIVES, token_events.hold_back)
     around(STREAM_OUTPUTS, token_events.one_at_a_time)
-    around(LORA_CHECK, lambda *_: None)  # it passes NGRAM, but only under that name
 
 
 @functools.cache
 def install_scheduler() -> None:
-    from . import finishing, sessions
+    from . import disaggregation, dp_attention, finishing, sessions
     from .scheduling import SchedulerHook
     from .token_output import RunSplitter
 
@@ -97,7 +102,8 @@ def install_scheduler() -> None:
         around(INGEST, hook.ingest)
         around(RECEIVE, hook.receive)
         around(PROCESS_RESULT, hook.process)
-        around(KEEP_SESSION_KV, functools.partial(sessions.keep_written_kv, scheduler.draft_worker))
+        verifier = scheduler.draft_worker.verifier
+        around(KEEP_SESSION_KV, functools.partial(sessions.keep_written_kv, verifier))
 
     def without_penalizers(init: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         """SGLang's keep dense counts, one token a step, which nothing would read."""
@@ -110,3 +116,5 @@ def install_scheduler() -> None:
     splitter = RunSplitter()
     after(RESOLVE_TOKENS, lambda runs, _, __, batch: splitter.note(runs, batch))
     around(SEND_OUTPUT, splitter.stream)
+    disaggregation.install()
+    dp_attention.install()

@@ -43,14 +43,15 @@ def _graph_bytes(configurator: Any, slots: int | None) -> int:
     decode = get_exec().graph.cuda_graph_config.decode
     if decode.backend == Backend.DISABLED or not current_platform.capabilities.graph_capture:
         return 0
-    stock_rows = min(max(decode.bs), _running_requests(configurator))
+    stock_rows = min(max(decode.bs), _running_requests(configurator)) * widths.narrowest()
     more_rows = max(0, graph_rows(model_config, slots) - stock_rows)
     total: int = more_rows * (ROW_BYTES + 4 * model_config.vocab_size)  # logits are float32
+    models = 2 if widths.local_length() else 1  # a local drafter reads the same rows
     for width, limit in widths.batch_limits(model_config, slots).items():
         sizes = widths.graph_sizes(limit)
-        total += len(sizes) * GRAPH_BYTES
+        total += models * len(sizes) * GRAPH_BYTES
         for name in {widths.verify_backend(), attention_backends()[1]}:
-            total += _backend_bytes(name, model_config, window, width, sizes)
+            total += models * _backend_bytes(name, model_config, window, width, sizes)
     return total
 
 
@@ -86,10 +87,29 @@ def _running_requests(configurator: Any) -> int:
 
 def state_slots(runner: Any) -> int | None:
     """How many requests have room for the recurrent states of a draft; None without such state."""
-    if mambaish_config(runner.model_config) is None or not widths.stock_decode():
+    laid_out_by_sglang = widths.local_length() or not widths.stock_decode()
+    if mambaish_config(runner.model_config) is None or laid_out_by_sglang:
         return None
     states = runner.req_to_token_pool.mamba_pool.mamba_cache.intermediate_ssm
     return int(states.shape[1]) - 1  # [layers, requests and one for padding, width, ...]
+
+
+def kv_bytes_beside_a_drafter(profile: Callable[..., int], configurator: Any, *args: Any) -> int:
+    """Only the wide steps' graphs are ours to pay for."""
+    ours = 0 if configurator.post_capture_kv_active else _graph_bytes(configurator, None)
+    return _left(profile(configurator, *args), ours)
+
+
+def _left(available: int, ours: int) -> int:
+    if ours >= available:
+        raise ValueError(
+            f"SPECTRE needs {ours / MIB:.0f} MiB of the {available / MIB:.0f} MiB that are left"
+            " for the KV pool. Lower --context-length or --cuda-graph-max-bs-decode, or raise"
+            " --mem-fraction-static."
+        )
+    if ours:
+        logger.info("SPECTRE takes %.2f GB from the KV pool", ours / MIB / 1024)
+    return available - ours
 
 
 class Reserve:
@@ -112,15 +132,7 @@ class Reserve:
         ours = self._state_bytes(configurator, available)
         if not configurator.post_capture_kv_active:  # which measures what the graphs have left
             ours += _graph_bytes(configurator, self._slots or None)
-        if ours >= available:
-            raise ValueError(
-                f"SPECTRE needs {ours / MIB:.0f} MiB of the {available / MIB:.0f} MiB that are left"
-                " for the KV pool. Lower --context-length or --cuda-graph-max-bs-decode, or raise"
-                " --mem-fraction-static."
-            )
-        if ours:
-            logger.info("SPECTRE takes %.2f GB from the KV pool", ours / MIB / 1024)
-        return available - ours
+        return _left(available, ours)
 
     def make_state_pool(self, init: Callable[..., None], pool: Any, **options: Any) -> None:
         options["mamba_spec_state_size"] = min(options["mamba_spec_state_size"], self._slots)

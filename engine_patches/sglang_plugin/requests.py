@@ -53,22 +53,25 @@ def settings_of(req: Any) -> Settings:
     )
 
 
-def tracked(req: Any) -> TrackedRequest | None:
-    """None for a request that takes no drafts."""
-    tag, params = constants_of(req).tag, req.sampling_params
-    constrained = req.grammar is not None
-    if (
-        not tag
-        or req.custom_logit_processor  # it may read the answer so far, which a draft is not in
-        or (constrained and get_exec().kernel.grammar_backend == "outlines")  # it cannot roll back
+def takes_drafts(req: Any) -> bool:
+    outlines = req.grammar is not None and get_exec().kernel.grammar_backend == "outlines"
+    return not (
+        req.custom_logit_processor  # it may read the answer so far, which a draft is not in
+        or outlines  # it cannot roll back
         or keeps_recurrent_state(req)
-    ):
+    )
+
+
+def tracked(req: Any) -> TrackedRequest | None:
+    """None for a request that takes no drafts from a gateway."""
+    tag, params = constants_of(req).tag, req.sampling_params
+    if not (tag and takes_drafts(req)):
         return None
     return TrackedRequest(
         tag=tag,
         prompt=req.origin_input_ids_unpadded,
         output=list(req.output_ids),
-        sampling=Sampling(_temperature(params), params.max_new_tokens, constrained),
+        sampling=Sampling(_temperature(params), params.max_new_tokens, req.grammar is not None),
         cache_salt=_salt(req),
     )
 

@@ -17,13 +17,13 @@ from sglang.utils import TypeBasedDispatcher
 
 from ..protocol import Step
 from ..target.draft_table import DraftTable
-from ..target.drafts import Ints
+from ..target.drafts import Checked, Ints
 from ..target.links import outgoing
 from ..target.step_timer import StepTimer
 from . import ipc, requests
 
 if TYPE_CHECKING:
-    from .worker import Launched, SpectreWorker
+    from .verifier import Launched, Verifier
 
 logger = logging.getLogger(__name__)
 
@@ -35,8 +35,8 @@ PROCESSED = SimpleNamespace(reqs=[]), SimpleNamespace(grammar_advanced=True)
 class SchedulerHook:
     def __init__(self, scheduler: Any) -> None:
         self._scheduler = scheduler
-        self._worker: SpectreWorker = scheduler.draft_worker
-        self._worker.hook = self
+        self._verifier: Verifier = scheduler.draft_worker.verifier
+        self._verifier.hook = self
         self._send = scheduler.ipc_channels.send_to_tokenizer.send_output
         self._socket = scheduler.ipc_channels.recv_from_tokenizer
         self._timer = StepTimer()
@@ -46,20 +46,23 @@ class SchedulerHook:
         self._table: DraftTable | None = None  # on other ranks, and after a fault
         if self._socket is not None:
             slots = len(scheduler.req_to_token_pool.req_to_token)
-            width = self._worker.speculative_num_draft_tokens
-            parallel = get_parallel()
-            self._table = DraftTable(slots, width, parallel.dp_rank or 0, parallel.num_dp_ranks)
-        scheduler.future_map.needs_cpu_seq_lens = False  # the worker knows them with no read
+            verifier, parallel = self._verifier, get_parallel()
+            replica, replicas = parallel.dp_rank or 0, parallel.num_dp_ranks
+            self._table = DraftTable(
+                slots, verifier.widest, replica, replicas, verifier.local_length
+            )
+        if not self._verifier.local_length:  # our own worker knows them with no read
+            scheduler.future_map.needs_cpu_seq_lens = False
         scheduler._request_dispatcher += TypeBasedDispatcher(
             [(ipc.NextStep, self._take_plan), (ipc.Drain, self._take_drain)]
         )
 
     def ingest(self, ingest: Callable[..., list[Any]], *args: Any, **kwargs: Any) -> list[Any]:
         """Wraps the scheduler's receive, broadcast and dispatch, on every rank."""
-        self._worker.plan = None
+        self._verifier.plan = None
         self._draining = False
         received = ingest(*args, **kwargs)
-        if self._draining and self._worker.in_flight:
+        if self._draining and self._verifier.in_flight:
             queue = self._scheduler.result_queue
             self._scheduler.process_batch_result(*queue.popleft())
             queue.append(PROCESSED)
@@ -73,8 +76,8 @@ class SchedulerHook:
     ) -> None:
         """Wraps the processing of a step's result, so that its verdict leaves before its tokens."""
         if result is not PROCESSED[1]:
-            if self._worker.in_flight and self._worker.in_flight[0].result is result:
-                self._worker.settle()
+            if self._verifier.in_flight and self._verifier.in_flight[0].result is result:
+                self._verifier.settle()
             if self._pass_metrics and batch.seq_lens_cpu is None:  # those metrics read them
                 batch.seq_lens_cpu = torch.tensor([req.seqlen - 1 for req in batch.reqs])
             process(scheduler, batch, result)
@@ -113,6 +116,9 @@ class SchedulerHook:
         except Exception as error:
             self.fail(error)
 
+    def blocked(self, seconds: float) -> None:
+        self._timer.blocked(seconds)
+
     def launched(self) -> None:
         self._timer.launched(time.monotonic())
 
@@ -126,15 +132,15 @@ class SchedulerHook:
         if launched.complete is not None:
             self._timer.restart(now)
             return None
-        limit = self._worker.width_limit(size)
+        limit = self._verifier.width_limit(size)
         return self._timer.ended(now, size, layout.width, layout.rows, limit)
 
     def committed(
-        self, slots: Ints, tokens: Ints, counts: Ints, verified: Ints, step: Step | None
+        self, slots: Ints, tokens: Ints, counts: Ints, checked: Checked, step: Step | None
     ) -> None:
         if table := self._table:
             try:
-                table.commit(slots, tokens, counts, verified, step, time.monotonic())
+                table.commit(slots, tokens, counts, checked, step, time.monotonic())
                 self._flush(table)
             except Exception as error:
                 self.fail(error)
@@ -150,8 +156,8 @@ class SchedulerHook:
         self, table: DraftTable, messages: list[Any], others: list[Any], pull: Callable[[], Any]
     ) -> None:
         """Takes drafts for as long as is useful, and adds what all ranks must know to `others`."""
-        running = self._worker.in_flight[0] if self._worker.in_flight else None
-        takes_drafts = self._worker.width_limit(len(self._scheduler.running_batch.reqs)) > 1
+        running = self._verifier.in_flight[0] if self._verifier.in_flight else None
+        takes_drafts = self._verifier.width_limit(len(self._scheduler.running_batch.reqs)) > 1
         may_wait = takes_drafts and self._decodes_next()
 
         def must_drain() -> bool:
@@ -159,7 +165,7 @@ class SchedulerHook:
             if not running or not may_wait or others:
                 return False
             # Where the launch would block on that step anyway, it may as well take fresh drafts.
-            return table.asked_to_wait() or self._worker.blocks_behind(running)
+            return table.asked_to_wait() or self._verifier.blocks_behind(running)
 
         if must_drain():
             self._take(table, messages)
@@ -217,7 +223,7 @@ class SchedulerHook:
             self._send(ipc.LinkOutput(output=outgoing(gateway, table.links[gateway], messages)))
 
     def _take_plan(self, message: ipc.NextStep) -> None:
-        self._worker.plan = message.plan
+        self._verifier.plan = message.plan
 
     def _take_drain(self, _: ipc.Drain) -> None:
         self._draining = True

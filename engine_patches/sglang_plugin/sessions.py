@@ -8,17 +8,17 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .worker import SpectreWorker
+    from .verifier import Verifier
 
 
 def keep_written_kv(
-    worker: "SpectreWorker", keep: Callable[..., bool], sessions: Any, req: Any
+    verifier: "Verifier", keep: Callable[..., bool], sessions: Any, req: Any
 ) -> bool:
     """Wraps the hand-over of a finished or retracted turn's KV to its session."""
     if req.session is None:
         return keep(sessions, req)
     kv = req.kv
-    written = kv.kv_committed_len + worker.is_decoding(kv.req_pool_idx)
+    written = kv.kv_committed_len + verifier.is_decoding(kv.req_pool_idx)
     kept = keep(sessions, req)
     if kept:
         kv.kv_committed_len = min(kv.kv_committed_len, written)

@@ -19,6 +19,7 @@ class Members(NamedTuple):
     serials: Ints  # a slot's serial changes at every prefill in it
     settings: BatchSettings
     position_offsets: Tensor  # int64 [B]: an answer's length, less the tokens that have KV
+    undrafted: Tensor | None  # bool [B]: those for which no draft would be exact; None: none
 
 
 class Slots:
@@ -28,6 +29,7 @@ class Slots:
         self.seq_lens = np.zeros(count, np.int64)
         self._serials = np.zeros(count, np.int64)
         self._position_offsets = np.zeros(count, np.int64)
+        self._undrafted = np.zeros(count, bool)
         self._penalized: dict[int, Any] = {}  # requests, by slot
         self._device = device
         self._last: tuple[Tensor, Members] | None = None
@@ -45,6 +47,7 @@ class Slots:
         self.seq_lens[slots] = seq_lens
         self._serials[slots] += 1
         self._position_offsets[slots] = [len(req.output_ids) + 1 for req in reqs] - seq_lens
+        self._undrafted[slots] = [not requests.takes_drafts(req) for req in reqs]
         self._last = None
 
     def members(self, batch: Any) -> Members:
@@ -53,8 +56,10 @@ class Slots:
         if self._last is None or self._last[0] is not indices:
             slots = indices.numpy().astype(np.int64)
             offsets = to_device(self._position_offsets[slots], self._device)
-            members = Members(slots, self._serials[slots], self.settings.upload(slots), offsets)
-            self._last = indices, members
+            mask = self._undrafted[slots]
+            undrafted = to_device(mask, self._device) if mask.any() else None
+            settings = self.settings.upload(slots)
+            self._last = indices, Members(slots, self._serials[slots], settings, offsets, undrafted)
         return self._last[1]
 
     def unchanged(self, members: Members) -> Any:

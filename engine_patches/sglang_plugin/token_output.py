@@ -10,6 +10,8 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from .requests import constants_of
+
 
 class RunSplitter:
     def __init__(self) -> None:
@@ -19,7 +21,8 @@ class RunSplitter:
     def note(self, runs: list[list[int]], batch: Any) -> None:
         """Comes after the runs are cut, and before they are added to their requests."""
         for req, run in zip(batch.reqs, runs, strict=True):
-            if len(run) > 1 and not (req.finished() or req.is_retracted):
+            # An untagged request's runs are the engine's own, and go out as they would without us.
+            if len(run) > 1 and constants_of(req).tag and not (req.finished() or req.is_retracted):
                 for later in range(1, len(run)):
                     self._longer_than[later].append(req)
 

@@ -11,10 +11,12 @@ from sglang.srt.runtime_context import (
     get_memory,
     get_parallel,
     get_spec,
+    max_speculative_num_draft_tokens,
 )
 
 # Beside 1 and the widest. Each costs a set of graphs: start-up time and GPU memory.
 NARROW_WIDTHS = (3, 5)
+STACKED_WIDTH = 8  # likewise, between a local drafter's and the widest
 # Four draft tokens at batch 128. Far past a GPU's ridge point, a row costs as much as a request.
 ROW_BUDGET = 640
 GRAPH_SIZES = (1, 2, 4, 8, 12, 16, 24, 32, 48, 64, 96, 128, 160, 192, 256)
@@ -35,8 +37,23 @@ def stock_decode() -> bool:
     return not (replays or get_memory().enable_hisparse)
 
 
+def local_length() -> int:
+    """How many tokens the engine's own drafter drafts for each step; 0 if there is none."""
+    spec = get_spec()
+    return 0 if spec.speculative_algorithm == "SPECTRE" else int(spec.speculative_num_steps)
+
+
+def narrowest() -> int:
+    """The width of a step without a gateway's drafts, which runs on SGLang's own graphs."""
+    return 1 + local_length()
+
+
 def verify_widths(model_config: Any) -> tuple[int, ...]:
-    widest: int = get_spec().speculative_num_draft_tokens
+    widest: int = max_speculative_num_draft_tokens()
+    if local_length():
+        between = range(narrowest() + 1, widest)
+        kept = (width for width in between if any_width() or width == STACKED_WIDTH)
+        return tuple(sorted({narrowest(), *kept, widest}))
     if not stock_decode():
         return (widest,)
     if mambaish_config(model_config) is not None:
@@ -67,7 +84,7 @@ def batch_limits(model_config: Any, state_slots: int | None = None) -> dict[int,
     return {
         width: max(1, min(rows // width, requests))
         for width in verify_widths(model_config)
-        if width > 1
+        if width > narrowest()
     }
 
 

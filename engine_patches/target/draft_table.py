@@ -25,7 +25,7 @@ from ..protocol import (
     Step,
     Verdict,
 )
-from .drafts import Ints, PackedDrafts, Plan
+from .drafts import Checked, Ints, PackedDrafts, Plan
 
 MAX_CONTEXT = MAX_ENGINE_FRAME // 6  # tokens that surely fit in one `Opened`
 MAX_BACKLOG = 64 << 20  # bytes that a gateway may leave unread
@@ -50,7 +50,9 @@ class TrackedRequest:
 
 
 class DraftTable:
-    def __init__(self, slots: int, max_width: int, replica: int = 0, replicas: int = 1) -> None:
+    def __init__(
+        self, slots: int, max_width: int, replica: int = 0, replicas: int = 1, local_length: int = 0
+    ) -> None:
         self.links: dict[str, int] = {}  # each gateway's, by number
         self.outbox: defaultdict[str, list[Message]] = defaultdict(list)
         self.requests: dict[int, TrackedRequest] = {}  # by slot
@@ -60,6 +62,7 @@ class DraftTable:
         self._tracked_tokens: Counter[str] = Counter()  # by gateway
         self._sample_tokens: Counter[str] = Counter()  # by tag
         self._max_width = max_width
+        self._local_length = local_length
         self._step_seconds = 0.0
 
         self._tracked = np.zeros(slots, bool)
@@ -77,6 +80,7 @@ class DraftTable:
         self._steps = np.arange(2 * max_width)
         self._tokens = np.zeros((slots, MAX_DRAFT_TOKENS + len(self._steps)), np.int64)
         self._limits = np.zeros_like(self._tokens)
+        self._overrides = np.zeros_like(self._tokens, np.uint8)
         self._token_windows = sliding_window_view(self._tokens, len(self._steps), axis=1)
         self._limit_windows = sliding_window_view(self._limits, len(self._steps), axis=1)
 
@@ -140,6 +144,11 @@ class DraftTable:
         positions = np.frombuffer(drafts.positions, np.int64)[rows]
         self._tokens[slots, : tokens.shape[1]] = tokens
         self._limits[slots, : tokens.shape[1]] = limits
+        if drafts.overrides:
+            overrides = np.frombuffer(drafts.overrides, np.uint8).reshape(count, -1)[rows]
+            self._overrides[slots, : tokens.shape[1]] = overrides
+        elif self._local_length:
+            self._overrides[slots] = 0
         self._position[slots] = positions
         self._length[slots] = np.frombuffer(drafts.lengths, np.int64)[rows]
         self._wait[slots] = np.frombuffer(drafts.waits)[rows]
@@ -158,7 +167,13 @@ class DraftTable:
             self._in_flight[slots] += np.minimum(usable, width - 1)
 
     def commit(
-        self, slots: Ints, tokens: Ints, counts: Ints, verified: Ints, step: Step | None, now: float
+        self,
+        slots: Ints,
+        tokens: Ints,
+        counts: Ints,
+        checked: Checked,
+        step: Step | None,
+        now: float,
     ) -> None:
         """Adds the first `counts` of each row of `tokens` to the answers, and posts verdicts."""
         self._lag = 0
@@ -166,7 +181,7 @@ class DraftTable:
             self._step_seconds = step.seconds
         if np.count_nonzero(tracked := self._tracked[slots]) < len(slots):
             slots, tokens = slots[tracked], tokens[tracked]
-            counts, verified = counts[tracked], verified[tracked]
+            counts, checked = counts[tracked], checked.of(tracked)
         positions, steps = self._answer_length[slots], self._steps[: tokens.shape[1]]
         committed = steps < counts[:, None]
         if np.count_nonzero(self._agrees):
@@ -181,11 +196,12 @@ class DraftTable:
 
         flat, start = tuple(tokens[committed].tolist()), 0
         by_gateway = defaultdict(list)
-        columns = slots.tolist(), positions.tolist(), counts.cumsum().tolist(), verified.tolist()
-        for slot, position, end, checked in zip(*columns, strict=True):
+        details = zip(*(each.tolist() for each in checked if each is not None), strict=True)
+        columns = slots.tolist(), positions.tolist(), counts.cumsum().tolist(), details
+        for slot, position, end, detail in zip(*columns, strict=True):
             request, run = self.requests[slot], flat[start:end]
             request.output += run
-            by_gateway[request.gateway].append(Commit(request.number, position, run, checked))
+            by_gateway[request.gateway].append(Commit(request.number, position, run, *detail))
             start = end
         for gateway, theirs in by_gateway.items():
             self._post(gateway, Verdict(commits=tuple(theirs), step=step))
@@ -223,7 +239,11 @@ class DraftTable:
             return None
         tokens = self._token_windows[slots, passed, : lag + self._max_width - 1]
         rows = np.concatenate((self._answer_length[slots, None], limits, tokens), axis=1)
-        return Plan(lag, slots, expected, rows)
+        overrides = None
+        if self._local_length:
+            columns = passed[:, None] + self._steps[: lag + self._local_length]
+            overrides = self._overrides[slots[:, None], columns]
+        return Plan(lag, slots, expected, rows, overrides)
 
     def _start_alike(self, slots: Ints, drafts: Ints) -> list[bool]:
         """Whether each draft starts with what was committed since its position."""

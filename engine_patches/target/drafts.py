@@ -22,6 +22,7 @@ class PackedDrafts(Struct, frozen=True):
     waits: bytes  # float64 [drafts]
     tokens: bytes  # int64 [drafts, longest]
     limits: bytes  # int64 [drafts, longest]: for a step that starts at each token
+    overrides: bytes = b""  # uint8 [drafts, longest]; empty if none has any
 
 
 def pack(drafts: Collection[Draft]) -> PackedDrafts:
@@ -34,6 +35,10 @@ def pack(drafts: Collection[Draft]) -> PackedDrafts:
     for row, draft in enumerate(drafts):
         if given := draft.limits[: len(draft.tokens)]:
             limits[row, : len(given)] = given
+    overrides = b""
+    if any(draft.overrides for draft in drafts):
+        longest = used.shape[1]
+        overrides = b"".join(draft.overrides[:longest].ljust(longest, b"\0") for draft in drafts)
     return PackedDrafts(
         sequences=[draft.sequence for draft in drafts],
         positions=np.array([draft.position for draft in drafts], np.int64).tobytes(),
@@ -41,6 +46,7 @@ def pack(drafts: Collection[Draft]) -> PackedDrafts:
         waits=np.array([draft.wait for draft in drafts], np.float64).tobytes(),
         tokens=tokens.tobytes(),
         limits=limits.tobytes(),
+        overrides=overrides,
     )
 
 
@@ -55,6 +61,8 @@ class Plan(NamedTuple):
     # - how many tokens to verify, by how many the step in flight commits;
     # - the draft, from that length on.
     rows: Ints
+    # [n, lag + local length], beside a local drafter: not 0 for the tokens that win against its.
+    overrides: NDArray[np.uint8] | None = None
 
     def for_batch(self, slots: Ints) -> "Plan":
         """A row for each of these slots, in their order. Those with no draft verify nothing."""
@@ -63,4 +71,17 @@ class Plan(NamedTuple):
         expected = self.expected.take(places, mode="clip")
         rows = self.rows.take(places, 0, mode="clip")
         expected[missing] = rows[missing] = 0
-        return Plan(self.lag, slots, expected, rows)
+        overrides = None if self.overrides is None else self.overrides.take(places, 0, mode="clip")
+        return Plan(self.lag, slots, expected, rows, overrides)
+
+
+class Checked(NamedTuple):
+    """What a step verified for each sequence, as in `Commit`."""
+
+    verified: Ints
+    local_verified: Ints | None = None
+    local_right: Ints | None = None
+
+    def of(self, rows: NDArray[np.bool_]) -> "Checked":
+        local = (None if column is None else column[rows] for column in self[1:])
+        return Checked(self.verified[rows], *local)

@@ -7,6 +7,7 @@ import logging
 from collections.abc import AsyncIterator, Sequence
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from .. import protocol
 from ..asgi import Receive, Refused, Send, check_ids
@@ -58,6 +59,7 @@ class Link:
         self.credit: dict[int, int] = {}  # by open sequence
         self.wake = asyncio.Event()
         self.ended = False
+        self.may_wait = True
 
     def push(self, frames: bytes) -> None:
         if len(self.backlog) + len(frames) > MAX_BACKLOG:
@@ -162,6 +164,8 @@ class Links:
         if old := self._links.get(hello.gateway):
             old.end("replaced", "this gateway opened a newer link")
         link.gateway = hello.gateway
+        # One that knows of no local drafter weighs a wait against plain decoding.
+        link.may_wait = protocol.LOCAL_DRAFTS in hello.capabilities or not self.hello.local_length
         self._links[link.gateway] = link
         link.push(frame(self.hello))
         self._engine.link_changed(link.gateway, link.number)
@@ -172,7 +176,7 @@ class Links:
             check_ids(draft.tokens, self.hello.vocab_size, "a draft")
             if link.credit.get(draft.sequence, 0) > 0:
                 link.credit[draft.sequence] -= 1
-                newest[draft.sequence] = draft
+                newest[draft.sequence] = draft if link.may_wait else replace(draft, wait=0.0)
         if newest:
             self._engine.offer(link.gateway, pack(newest.values()))
 

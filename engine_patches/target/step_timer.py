@@ -35,6 +35,10 @@ class StepTimer:
     def planned(self, now: float) -> None:
         self._planned_at = now
 
+    def blocked(self, seconds: float) -> None:
+        """A launch has waited for the step in flight, which a later one would not have."""
+        self._planned_at += seconds
+
     def launched(self, now: float) -> None:
         self._launches.append(now - self._planned_at)
 

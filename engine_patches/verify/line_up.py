@@ -24,7 +24,7 @@ def padded_runs(accepted: Accepted, width: int) -> Tensor:
     tokens = accepted.tokens.long()
     if tokens.shape[1] == 1:
         return tokens.expand(-1, width)
-    return tokens.gather(1, _steps(width, tokens.device).minimum(accepted.counts[:, None] - 1))
+    return tokens.gather(1, steps(width, tokens.device).minimum(accepted.counts[:, None] - 1))
 
 
 def line_up(plan: Plan, width: int, positions: Tensor, last_runs: Tensor) -> Chains:
@@ -41,12 +41,12 @@ def line_up(plan: Plan, width: int, positions: Tensor, last_runs: Tensor) -> Cha
     )
     if lag:
         passed = (positions[:, None] - known).clamp_(0, lag)  # 0 if not in the step in flight
-        differs = (drafts[:, :lag] != last_runs[:, :lag]) & (_steps(lag, device) < passed)
+        differs = (drafts[:, :lag] != last_runs[:, :lag]) & (steps(lag, device) < passed)
         lengths = lengths.gather(1, passed).masked_fill_(differs.any(1, keepdim=True), 1)
-        drafts = drafts.gather(1, passed + _steps(width - 1, device))
+        drafts = drafts.gather(1, passed + steps(width - 1, device))
     return Chains(torch.cat((last_runs[:, -1:], drafts), 1), lengths.int().view(-1))
 
 
 @functools.cache
-def _steps(count: int, device: torch.device) -> Tensor:
+def steps(count: int, device: torch.device) -> Tensor:
     return torch.arange(count, device=device)

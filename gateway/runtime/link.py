@@ -99,7 +99,10 @@ class Link:
 
     async def _body(self) -> AsyncIterator[bytes]:
         """Each is written as one whole chunk, so `send` can put its own between them."""
-        yield frame(protocol.GatewayHello(versions=protocol.VERSIONS, gateway=self._gateway))
+        hello = protocol.GatewayHello(
+            versions=protocol.VERSIONS, gateway=self._gateway, capabilities=(protocol.LOCAL_DRAFTS,)
+        )
+        yield frame(hello)
         while True:
             await asyncio.sleep(protocol.HEARTBEAT_SECONDS)
             yield frame(Drafts())
@@ -158,7 +161,7 @@ def _check_status(response: aiohttp.ClientResponse) -> None:
         raise LinkError(
             "no_plugin",
             f"it has no {protocol.PATH}: install spectre-gateway beside SGLang and start the engine"
-            " with --speculative-algorithm SPECTRE (the URL has to be an engine's, not a router's)",
+            " with SPECTRE_TARGET=1 (the URL has to be an engine's, not a router's)",
         )
 
 

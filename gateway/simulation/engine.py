@@ -7,7 +7,7 @@ import numpy as np
 
 from spectre.engine_patches.protocol import Draft, Message, Sampling, Step
 from spectre.engine_patches.target.draft_table import DraftTable, TrackedRequest
-from spectre.engine_patches.target.drafts import pack
+from spectre.engine_patches.target.drafts import Checked, pack
 from spectre.gateway.speculation.drafts import DraftRequest, DraftResult
 from spectre.gateway.speculation.lookup import common_length
 
@@ -86,8 +86,8 @@ class Engine:
             verified.append(len(draft))
             if start + counts[-1] == len(script.tokens):
                 ended.append(slot)
-        slots = np.array(list(batch))
-        self.table.commit(slots, np.array(tokens), np.array(counts), np.array(verified), step, now)
+        slots, checked = np.array(list(batch)), Checked(np.array(verified))
+        self.table.commit(slots, np.array(tokens), np.array(counts), checked, step, now)
         for slot in ended:
             del self.running[slot], self.scripts[requests[slot].number]
             self.table.close(slot, "length")

@@ -11,12 +11,20 @@ from dataclasses import dataclass
 import aiohttp
 import msgspec
 
-from spectre.engine_patches.protocol import TAG_HEADER, Closed, Draft, Opened, Verdict
+from spectre.engine_patches.protocol import (
+    MAX_DRAFT_TOKENS,
+    TAG_HEADER,
+    Closed,
+    Draft,
+    Opened,
+    Verdict,
+)
 from spectre.gateway.config.endpoint import Endpoint
 from spectre.gateway.runtime.link import LinkError, connect
 from tests.engine import patience
 
 KINDS = ("right", "wrong", "erratic")
+ALL = b"\1" * MAX_DRAFT_TOKENS  # every token wins against a local draft's
 
 
 @dataclass
@@ -41,6 +49,7 @@ class Scripted:
     def __init__(self, url, kind, answers=None, key=None):
         self.kind, self.answers = kind, defaultdict(list) if answers is None else answers
         self.verified, self.accepted = defaultdict(int), defaultdict(int)  # by name
+        self.local_accepted = defaultdict(int)  # likewise, of the engine's own drafts
         self.open, self.steps, self.reasons, self.refusals = {}, [], [], []
         self._endpoint, self._id = Endpoint(url, key), secrets.token_hex(8)
         if self.patient and kind != "silent":
@@ -114,7 +123,9 @@ class Scripted:
                     assert commit.position == len(followed.output)
                     followed.output += commit.tokens
                     self.verified[followed.name] += commit.verified
-                    self.accepted[followed.name] += len(commit.tokens) - 1
+                    right = len(commit.tokens) - 1
+                    self.accepted[followed.name] += min(right, commit.verified)
+                    self.local_accepted[followed.name] += min(right, commit.local_verified)
                 return [d for commit in message.commits for d in self._drafts(commit.sequence)]
 
     def _rest(self, sequence):
@@ -127,7 +138,8 @@ class Scripted:
     def _first(self, opened):
         """The erratic kind starts each sequence well, since all its other drafts may be late."""
         right = self._rest(opened.sequence)[:4]
-        return [Draft(opened.sequence, len(opened.output), tuple(right), 3, patience.BRIEF)]
+        at = len(opened.output)
+        return [Draft(opened.sequence, at, tuple(right), 3, patience.BRIEF, overrides=ALL)]
 
     def _drafts(self, sequence):
         if self.kind == "silent":
@@ -136,16 +148,18 @@ class Scripted:
         at, right = len(self.open[sequence].output), self._rest(sequence)
         if self.kind == "right":
             # Lengths vary, so that an answer's end falls at every place in a run.
-            return [Draft(sequence, at, tuple(right), rand.randint(3, 7), 1.0 if right else 0.0)]
+            limit = rand.randint(3, 15 if self.hello.local_length else 7)
+            return [Draft(sequence, at, tuple(right), limit, 1.0 if right else 0.0, overrides=ALL)]
         if self.kind == "wrong":
             wrong = [(token + 1) % size for token in right or [0]]
-            return [Draft(sequence, at, tuple(wrong), rand.randint(1, 2), 1.0)]
+            return [Draft(sequence, at, tuple(wrong), rand.randint(1, 2), 1.0, overrides=ALL)]
         tokens = [t if rand.random() < 0.85 else rand.randrange(size) for t in right]
         if next(self._count) % 300 == 150:
             tokens.append(rand.choice([-1, size, 1 << 40]))
         position = max(0, at + rand.choice([0, 0, 0, 0, 0, 0, -1, 1, 1000]))
         limit, wait = rand.randint(0, 9), rand.choice([0, patience.BRIEF])
-        draft = Draft(sequence, position, tuple(tokens), limit, wait)
+        overrides = bytes(rand.randint(0, 1) for _ in range(rand.choice([0, 3, 20])))
+        draft = Draft(sequence, position, tuple(tokens), limit, wait, overrides=overrides)
         self._held += [draft] * rand.choice([1, 1, 2])
         rand.shuffle(self._held)
         keep = rand.choice([0, 0, 0, 1, 3])

@@ -11,6 +11,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.harness.servers import LocalServer, free_port, until
+from spectre.engine_patches.protocol import TARGET_VARIABLE
 from spectre.gateway.tools.demo.launch import PLUGIN_FLAGS, TAIL_FLAGS
 from spectre.gateway.tools.demo.servers import GATEWAY, PYTHON, serve_command
 from tests.engine.forked import CPU_ENVIRONMENT, Forked
@@ -20,6 +21,7 @@ NO_FORK_VARIABLE = "SPECTRE_TEST_NO_FORK"  # start engines as a user would: slow
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MEDIUM = "HuggingFaceTB/SmolLM2-360M-Instruct"
 PLUGIN = PLUGIN_FLAGS
+STACKED = {TARGET_VARIABLE: "1"}
 AS_A_TAIL = TAIL_FLAGS
 
 
@@ -74,13 +76,14 @@ class Engine(Server):
     def __init__(self, model, *flags, log, env=None):
         port, env = free_port(), env or {}
         path = model if Path(model).is_dir() else snapshot(model)
+        has_plugin = "SPECTRE" in flags or env.get(TARGET_VARIABLE) == "1"
         if gpus():  # of SGLang's GPU attention back ends, only Triton's takes float32
             device = [] if "--dtype" in flags else ["--attention-backend", "triton"]
-            if "SPECTRE" not in flags:  # under overlap, stock penalties lag one token behind
+            if not has_plugin:  # under overlap, stock penalties lag one token behind
                 device.append("--disable-overlap-schedule")
         else:
             device, env = ["--device", "cpu", "--context-length", 2048], CPU_ENVIRONMENT | env
-        if "SPECTRE" in flags:
+        if has_plugin:
             self.patience = Patience(Path(log).with_suffix(".patience"))
             env = env | self.patience.environment(os.environ | env)
         command = [Path(sys.executable).with_name("sglang"), "serve", "--model-path", path]

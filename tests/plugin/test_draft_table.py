@@ -8,7 +8,7 @@ import torch
 
 from spectre.engine_patches.protocol import MAX_DRAFT_TOKENS, Closed, Draft, Opened, Sampling, Step
 from spectre.engine_patches.target.draft_table import IDLE_TOKENS, DraftTable, TrackedRequest
-from spectre.engine_patches.target.drafts import pack
+from spectre.engine_patches.target.drafts import Checked, pack
 from spectre.engine_patches.target.links import Link, outgoing
 from spectre.engine_patches.verify import Accepted
 from spectre.engine_patches.verify.line_up import line_up, padded_runs
@@ -30,7 +30,7 @@ def commit(table, runs, step, now, drafts=None):
     tokens = np.array([[*run, *[0] * (width - len(run))] for run in runs.values()])
     counts = np.array([len(run) for run in runs.values()])
     verified = np.array([len((drafts or {}).get(slot, ())) for slot in runs])
-    table.commit(np.array(list(runs)), tokens, counts, verified, step, now)
+    table.commit(np.array(list(runs)), tokens, counts, Checked(verified), step, now)
 
 
 def request(length=50, tag="gateway.1"):

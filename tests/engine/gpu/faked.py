@@ -243,7 +243,7 @@ def run(gpu, case):
     if forward:
         from spectre.engine_patches.sglang_plugin import graphs, memory
 
-        found["width_limits"] = [forward.width_limit(size) for size in range(1, 1025)]
+        found["width_limits"] = [forward.graphs.width_limit(size) for size in range(1, 1025)]
         found["state_slots"] = memory.state_slots(runner)
         for width in sorted(graphs.of(runner).batch_limits):
             with graphs.of(runner).using(width):

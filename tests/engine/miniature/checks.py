@@ -5,11 +5,12 @@ import itertools
 import random
 
 import pytest
+from msgspec.structs import replace
 
 from spectre.engine_patches.protocol import Draft
 from tests.engine.miniature import sabotage, sessions
 from tests.engine.miniature.traffic import CONTEXT, POOL, Known, prompt, request
-from tests.engine.scripted import KINDS, Scripted
+from tests.engine.scripted import ALL, KINDS, Scripted
 from tests.engine.servers import until
 
 
@@ -20,7 +21,7 @@ class Ahead(Scripted):
         followed, rand = self.open[sequence], self._random
         (answer,), at = self.answers[followed.name, followed.prompt], len(followed.output)
         tokens = [token if rand.random() < 0.93 else 0 for token in answer[at:]]
-        return [Draft(sequence, at, tuple(tokens), rand.randint(1, 7))]
+        return [Draft(sequence, at, tuple(tokens), rand.randint(1, 7), overrides=ALL)]
 
 
 class HardCases:
@@ -143,7 +144,7 @@ class Saboteur(Scripted):
     def _drafts(self, sequence):
         (draft,) = super()._drafts(sequence)
         limit = self._limit if sum(self.accepted.values()) > 30 else draft.limit
-        return [Draft(draft.sequence, draft.position, draft.tokens, limit, draft.wait)]
+        return [replace(draft, limit=limit)]
 
 
 async def fault_turns_speculation_off(engine, known, place):
@@ -154,6 +155,7 @@ async def fault_turns_speculation_off(engine, known, place):
         later = await known.replay(drafter, ["r1", "r10", "r19", "r28"])
     assert {error.code for error in drafter.refusals} == {"disabled"}
     assert "ZeroDivisionError" in str(drafter.refusals[0])
-    assert all(answer["meta_info"]["spec_accept_length"] <= 1.2 for answer in later)
+    most = 1.2 + drafter.hello.local_length
+    assert all(answer["meta_info"]["spec_accept_length"] <= most for answer in later)
     assert engine.metric("spectre_plugin_faults_total") == 1
     assert "SPECTRE turns speculation off" in engine.output()

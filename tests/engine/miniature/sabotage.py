@@ -76,9 +76,9 @@ def _raise_when(owner, name, condition):
 
 def _bias():
     from spectre.engine_patches.sglang_plugin.requests import constants_of
-    from spectre.engine_patches.sglang_plugin.worker import SpectreWorker
+    from spectre.engine_patches.sglang_plugin.verifier import Verifier
 
-    sample = SpectreWorker._sample
+    sample = Verifier._sample
 
     def biased(worker, batch, output, sampler, chains, masks):
         for index, req in enumerate(batch.reqs):
@@ -87,7 +87,7 @@ def _bias():
                 output.next_token_logits[sampler.layout.grid()[index, : len(draft)], draft] += BIAS
         return sample(worker, batch, output, sampler, chains, masks)
 
-    SpectreWorker._sample = biased
+    Verifier._sample = biased
 
 
 def _check_host_lengths():
