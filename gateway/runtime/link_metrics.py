@@ -6,8 +6,10 @@ from collections.abc import Callable, Iterable, Sequence
 
 from spectre.engine_patches.protocol import Closed, Commit, Opened, Step, Verdict
 from spectre.gateway.runtime.metrics import DraftMetrics
+from spectre.gateway.speculation.agreement import run_length
+from spectre.gateway.speculation.local_drafter import LocalDrafter
 from spectre.gateway.speculation.messages import MAX_SEQUENCES, Drafted, DraftStats, Event
-from spectre.gateway.speculation.sequence import LOOKUP
+from spectre.gateway.speculation.sequence import LOCAL, LOOKUP
 
 LEAST_PREFILL = 64  # tokens; a shorter prompt's time is mostly overhead
 
@@ -35,6 +37,7 @@ class LinkMeter:
         self._sources: dict[str, str] = {}  # the drafter's name for each tail's URL
         self._reported: tuple[int, str | None] = 0, None
         self._fewest_rows = float("inf")
+        self._local = LocalDrafter(0)
         self._uncounted: list[tuple[Step, Sequence[Commit]]] = []
         self._step_counts = no_counts()
         self._draft_counts: defaultdict[str, Counts] = defaultdict(no_counts)
@@ -46,8 +49,13 @@ class LinkMeter:
         self._prefill_seconds = self._prefill_paces = 0.0
         self.name(LOOKUP, LOOKUP)
 
+    def set_local_drafter(self, local: LocalDrafter) -> None:
+        self._local = local
+        if local.length:
+            self.name(LOCAL, LOCAL)
+
     def take_counts(self) -> tuple[Counts, dict[str, Counts]]:
-        """The counts since the last call: of steps, and of drafts by the tail's URL or LOOKUP."""
+        """Those since the last call: of steps, and of drafts by a tail's URL, LOOKUP or LOCAL."""
         taken = self._step_counts, self._draft_counts
         self._step_counts = no_counts()
         self._draft_counts = defaultdict(no_counts)
@@ -75,7 +83,7 @@ class LinkMeter:
     def count_steps(self) -> None:
         """Counts those that it has seen. It is a call of its own so that no draft waits for it."""
         for step, commits in self._uncounted:
-            self._count_step(step, len(commits), sum([len(each.tokens) for each in commits]))
+            self._count_step(step, commits)
         self._uncounted.clear()
 
     def drafted(self, events: Iterable[Event]) -> None:
@@ -117,8 +125,9 @@ class LinkMeter:
                 self._prefill_seconds = 0.98 * self._prefill_seconds + seconds
                 self._prefill_paces = 0.98 * self._prefill_paces + seconds * seconds / began[1]
 
-    def _count_step(self, step: Step, sequences: int, tokens: int) -> None:
+    def _count_step(self, step: Step, commits: Sequence[Commit]) -> None:
         """A step counts once for each of our sequences in it."""
+        sequences, tokens = len(commits), sum([len(each.tokens) for each in commits])
         self._metrics.steps.labels(self._model).inc(sequences)
         self._metrics.tokens.labels(self._model).inc(tokens)
         self._metrics.step_seconds.labels(self._model).inc(sequences * step.seconds)
@@ -130,12 +139,23 @@ class LinkMeter:
         counts[self._mode()] += sequences
         if plain := self._plain_seconds(step):
             counts["priced_steps"] += sequences
-            counts["plain_seconds"] += tokens * plain
+            counts["plain_seconds"] += self._plain_steps(commits, tokens) * plain
             counts["spent_seconds"] += sequences * (step.seconds + step.waited)
         self._fewest_rows = min(self._fewest_rows, step.rows)
 
     def _plain_seconds(self, step: Step) -> float | None:
-        """The step's time without drafts, or None if no step that small has been timed."""
-        if step.rows <= step.batch:
+        """The step's time without our drafts, or None if no step that small has been timed."""
+        rows = step.batch * (1 + self._local.length)
+        if step.rows <= rows:
             return step.seconds
-        return self._step_time(step.batch) if step.batch >= self._fewest_rows else None
+        return self._step_time(rows) if rows >= self._fewest_rows else None
+
+    def _plain_steps(self, commits: Sequence[Commit], tokens: int) -> float:
+        """The steps that the target would have taken for these tokens without us."""
+        local = self._local
+        if not local.length:
+            return tokens
+        # Where ours are right, as in a copy, the local drafter mostly does better than usual.
+        rate = run_length(max(local.acceptance, local.beside_ours.rate(0.0, 1)), local.length)
+        beyond = tokens - len(commits) - sum([each.local_right for each in commits])
+        return len(commits) + beyond / rate

@@ -45,7 +45,8 @@ class LinkSession:
         store: PromptStore,
         vocabulary: Callable[[], Vocabulary | None],
     ) -> None:
-        planner.set_widths(link.hello.widths)
+        planner.set_target(link.hello.widths, link.hello.local_length)
+        meter.set_local_drafter(planner.local)
         self._link = link
         self._planner = planner
         self._tagged = tagged

@@ -2,11 +2,13 @@
 
 import random
 from collections.abc import Iterator, Sequence
+from copy import copy
 from functools import lru_cache
 from statistics import fmean
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from spectre.gateway.speculation.drafts import DraftRequest, DraftResult
+from spectre.gateway.speculation.profile import Profile
 
 VOCAB_SIZE = 50_000
 WRONG = VOCAB_SIZE - 1  # in no answer, and nor is the one before it
@@ -32,6 +34,7 @@ class Answer:
     ) -> None:
         self.prompt: Sequence[int] = prompt
         self.tokens = tokens
+        self.local_hits: Sequence[bool] = ()
         pairs = list(zip(tokens, outcomes, strict=True))
         self._firsts = tuple(token if outcome.rank == 0 else WRONG for token, outcome in pairs)
         self._confidences = tuple(outcome.confidence for outcome in outcomes)
@@ -40,6 +43,12 @@ class Answer:
             for token, outcome in pairs
         )
         self._lost_seconds = tuple((WRONG - 1, chance) for _, chance in self._seconds)
+
+    def beside_a_local_drafter(self, if_right: Iterator[bool], if_wrong: Iterator[bool]) -> Self:
+        """Takes whether that drafter has each token, for those that the tail has and has not."""
+        answer = copy(self)
+        answer.local_hits = [next(if_wrong if at == WRONG else if_right) for at in self._firsts]
+        return answer
 
     def draft(self, request: DraftRequest) -> DraftResult:
         """After a mistake a drafter is as sure as ever, and wrong."""
@@ -70,6 +79,27 @@ def answers(acceptance: float, copied: float, seed: int) -> tuple[Answer, ...]:
     patterns = sorted((_copy_runs(copied, rand) for _ in range(count)), key=_copied_tokens)
     quantiles = ((0.5 + number * GOLDEN_RATIO) % 1 for number in range(DISTINCT_ANSWERS))
     return tuple(_answer(patterns[int(each * count)], outcomes, rand) for each in quantiles)
+
+
+def answers_for(profile: Profile, seed: int) -> Sequence[Answer]:
+    tail, local = profile.acceptance, profile.local_acceptance
+    plain = answers(tail, profile.copied, seed)
+    if not profile.local_length:
+        return plain
+    least, most = max(0.0, 1 - (1 - local) / (tail or 1)), min(1.0, local / (tail or 1))
+    # Unmeasured, the two are taken to be half way from independent to as alike as they can be.
+    shared = (local + most) / 2 if profile.local_agreement is None else profile.local_agreement
+    shared = min(max(shared, least), most)
+    rand, rescued = random.Random(seed), (local - tail * shared) / ((1 - tail) or 1)
+    hits = _hits(shared, rand), _hits(rescued, rand)
+    return [answer.beside_a_local_drafter(*hits) for answer in plain]
+
+
+def _hits(chance: float, rand: random.Random) -> Iterator[bool]:
+    """Stratified, as `_outcomes` are."""
+    while True:
+        offset = rand.random()
+        yield from rand.sample([at + offset < chance * STRATA for at in range(STRATA)], STRATA)
 
 
 def _copy_runs(copied: float, rand: random.Random) -> list[int]:

@@ -19,6 +19,7 @@ class Costs:
     max_sequences: int | None = None  # that one tail drafts for at once
     confidences: bool = True  # the tail gives them, and its second choices
     serial: bool = False  # the tail takes one call at a time; else its calls share passes
+    local_length: int = 0  # of the target's own drafts
     # By the number of prompts. An engine does nothing else meanwhile.
     target_prefill: Callable[[int], float] = lambda _: 0.0
     tail_prefill: Callable[[int], float] = lambda _: 0.0
@@ -26,7 +27,8 @@ class Costs:
     @classmethod
     def of(cls, profile: Profile) -> Self:
         """A profile describes decoding, so prefills take no time."""
-        widths = sorted(set(profile.widths))
+        narrowest = 1 + profile.local_length
+        widths = sorted({narrowest, *(width for width in profile.widths if width > narrowest)})
         return cls(
             cache(profile.step),
             cache(profile.call),
@@ -35,4 +37,5 @@ class Costs:
             profile.round_trip_ms / 1000,
             profile.seats,
             profile.confidences,
+            local_length=profile.local_length,
         )

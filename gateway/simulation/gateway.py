@@ -38,7 +38,7 @@ class Gateway:
     ) -> None:
         """`scripts`: those of the open sequences. `send` takes drafts to the target."""
         self.planner = Planner(settings)
-        self.planner.set_widths(costs.widths)
+        self.planner.set_target(costs.widths, costs.local_length)
         self.controller = Controller(self.planner, vocab_size)
         self.tails = {tail.name: tail for tail in tails}
         self.accepted = Counter[str]()  # draft tokens, by source

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from spectre.gateway.simulation.answers import VOCAB_SIZE, Answer, answers
+from spectre.gateway.simulation.answers import VOCAB_SIZE, Answer, answers_for
 from spectre.gateway.simulation.clock import Clock
 from spectre.gateway.simulation.costs import Costs
 from spectre.gateway.simulation.gateway import Gateway
@@ -36,12 +36,13 @@ class Fleet:
 
 @dataclass(frozen=True)
 class Outcome:
-    speed_up: float  # of decoding
+    speed_up: float  # of decoding, over the target alone with any drafter of its own
     worst_speed_up: float  # of one target
     tokens_per_step: float
     rows: float  # of a mean step
     lent: float  # the share of the tails' time
     slowdown: float | None  # of their own users
+    baseline_tokens_per_step: float = 1.0  # of the target alone
 
 
 def speed_up(profile: Profile, streams: int = 1) -> float:
@@ -52,7 +53,7 @@ def simulate(profile: Profile, fleet: Fleet, seed: int = 0, length: float = 1.0)
     """The same arguments give the same outcome. `length` scales the run."""
     clock, rand = Clock(), random.Random(seed)
     costs = Costs.of(_delayed(profile, fleet.delay_ms))
-    scripts = itertools.cycle(answers(profile.acceptance, profile.copied, seed))
+    scripts = itertools.cycle(answers_for(profile, seed))
     tails = [
         Tail(str(number), clock, costs, fleet.limits, fleet.native_load, rand)
         for number in range(fleet.tails)
@@ -78,8 +79,8 @@ def simulate(profile: Profile, fleet: Fleet, seed: int = 0, length: float = 1.0)
     run(length * rounds, began + length * seconds)
 
     lent = sum(tail.drafting_seconds for tail in tails) / (clock.now - began) / max(1, len(tails))
-    plain_step = profile.step(fleet.streams) / (1 + profile.interference * lent)
-    gains = [t.spent["tokens"] * plain_step / t.spent["sequence_seconds"] for t in targets]
+    plain_step = profile.step(fleet.streams * costs.widths[0]) / (1 + profile.interference * lent)
+    gains = [t.spent["plain_steps"] * plain_step / t.spent["sequence_seconds"] for t in targets]
     steps, tokens, rows = (sum(t.spent[k] for t in targets) for k in ("rounds", "tokens", "rows"))
     waited = sum(tail.native_seconds for tail in tails)
     return Outcome(
@@ -89,6 +90,7 @@ def simulate(profile: Profile, fleet: Fleet, seed: int = 0, length: float = 1.0)
         rows=rows / steps,
         lent=lent,
         slowdown=max(0.0, 1 - sum(tail.native_work for tail in tails) / waited) if waited else None,
+        baseline_tokens_per_step=tokens / sum(t.spent["plain_steps"] for t in targets),
     )
 
 
@@ -106,7 +108,7 @@ def _loaded_target(
     target.link = gateway.receive
     if costs.padded:
         fitting = (width for width in costs.widths if width * fleet.streams <= ROW_BUDGET)
-        target.max_width = max(fitting, default=1)
+        target.max_width = max(fitting, default=costs.widths[0])
 
     def refill(_: object) -> None:
         for script in itertools.islice(scripts, fleet.streams - len(target.engine.running)):

@@ -16,11 +16,12 @@ JITTER = 0.03  # of a step's time
 
 class Target:
     def __init__(self, clock: Clock, costs: Costs, slots: int, rand: random.Random) -> None:
-        self.engine = Engine(costs.widths, costs.padded, slots)
+        self.engine = Engine(costs.widths, costs.padded, slots, costs.local_length)
         self.max_width = 0  # that it allows; 0: any
         self.link: Callable[[Sequence[Event]], None] = lambda _: None  # the gateway's end
         self.after_step: Callable[[Step], None] = lambda _: None
         # Sums over its steps: rounds, tokens, rows, sequences, and seconds by what they went to.
+        # `plain_steps` are those that each sequence would have taken without us.
         self.spent = defaultdict[str, float](float)
         self._clock, self._costs, self._rand = clock, costs, rand
         self._arrived: list[tuple[Script, int]] = []
@@ -85,6 +86,7 @@ class Target:
     def _stepped(self, step: Step) -> None:
         spent = self.spent
         spent["tokens"] += self.engine.end(step, self._clock.now)
+        spent["plain_steps"] += self.engine.plain_steps
         spent["rounds"] += 1
         spent["rows"] += step.rows
         spent["sequences"] += step.batch

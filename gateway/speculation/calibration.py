@@ -6,17 +6,16 @@ draft that predicted it was verified.
 """
 
 from bisect import bisect_right
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from functools import partial
 from itertools import product
 from math import inf
 
 import numpy as np
-from numpy.typing import NDArray
 
+from spectre.gateway.speculation.agreement import Agreement, Floats
 from spectre.gateway.speculation.lookup import Match
-
-Floats = NDArray[np.float64]
 
 FIRST_ACCEPTANCE = 0.7  # about what a small model of the target's family reaches
 MEMORY = 256  # tokens of one kind
@@ -99,6 +98,10 @@ class Calibration:
         self._right_counts = np.zeros(256)
         self._counts = np.zeros(256)
         self.table = self._table()  # for `bytes.translate`: each kind's probability, as a byte
+        # By the level of the local drafter's acceptance. Without one there are none.
+        self.agreements = defaultdict[int, Agreement](
+            partial(Agreement, slice(UNRATED, OVERRIDES), slice(OVERRIDES, len(_priors)))
+        )
 
     def learn(self) -> tuple[int, int]:
         """Returns how many of the tail's first choices were right, and how many wrong."""

@@ -154,7 +154,7 @@ class PendingCalls:
             passed = committed[len(prefix.tokens) :]
             late = min(len(passed), len(drafted.tokens))
             if late:
-                scoring.judge(sequence, drafted, passed)
+                scoring.judge(sequence, drafted, passed, position + len(prefix.tokens))
             prefix, drafted = prefix.after(committed), drafted.after(passed)
         if drafted.tokens:
             sequence.drafted_by = sequence.tail

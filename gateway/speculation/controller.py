@@ -43,7 +43,7 @@ class Controller:
         self._planner = planner
         self._placement = Placement(planner, self._left_tail)
         self._batches = self._placement.batches
-        self._scores = Scores()
+        self._scores = Scores(planner.local)
         self._notices: list[Command] = []  # cancellations and counts, which follow from events
         self._owner: tuple[int, Hashable] | None = None
         self._advanced: Sequences = {}  # those with tokens that the lookup has not been shown
@@ -140,13 +140,15 @@ class Controller:
 
     def _commit(self, verdict: Verdict) -> None:
         committed: Sequences = {}
-        step = verdict.step
+        step, local = verdict.step, self._planner.local
         for commit in verdict.commits:
             sequence = self.sequences.get(commit.sequence)
             if sequence and commit.position == len(sequence.output):
                 if sequence.waiting and step:
                     self._planner.observe_missed_wait(sequence, step.waited)
                 self._scores.add(sequence, commit)
+                if local.length:
+                    local.mark(sequence, commit, stepped=step is not None)
                 sequence.commit(commit.tokens)
                 committed[commit.sequence] = sequence
         self._advanced |= committed
@@ -191,6 +193,8 @@ class Controller:
             affinity=hash(tuple(opened.prompt[:AFFINITY_TOKENS])),
         )
         self.sequences[sequence.number] = self._advanced[sequence.number] = sequence
+        if planner.local.length:
+            planner.local.begin(sequence)
         self._placement.add(sequence)
         if planner.adaptive and planner.settings.lookup:
             if self._owner and self._owner[0] == opened.sequence:

@@ -1,16 +1,19 @@
 """What to ask a tail for: while the target waits, while it steps, and for new prompts."""
 
+from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from math import prod
 
 import numpy as np
 from msgspec import Struct
 
+from spectre.gateway.speculation import gains
 from spectre.gateway.speculation.batch import Batch
 from spectre.gateway.speculation.calibration import ONE, as_matrix
 from spectre.gateway.speculation.drafts import DraftRequest
+from spectre.gateway.speculation.messages import TailCapacity
 from spectre.gateway.speculation.planner import Planner
-from spectre.gateway.speculation.policy import profits
+from spectre.gateway.speculation.policy import Plan, profits
 from spectre.gateway.speculation.proposal import EMPTY, Proposal
 from spectre.gateway.speculation.sequence import Phase, SequenceState
 
@@ -39,11 +42,11 @@ def while_waiting(
     if not any(s.waiting and (planner.batch == 1 or not s.draft.tokens) for s in sequences):
         return []
     # One that begins to wait after its round's call has left goes without, and joins the next.
-    ready = _draftable(sequences if batch.due else [s for s in sequences if s.call])
+    ready = _draftable(sequences if batch.due else [s for s in sequences if s.call], planner)
     if planner.adaptive and planner.prices is not None and planner.batch == 1:
         return [want for s in ready if s.waiting and (want := _next_piece(s, batch, planner))]
     # Once the target waits for one, every draft that is short is topped up.
-    wants = _continuations(ready, planner.plan.length, planner.plan.length)
+    wants = _continuations(ready, planner.plan.length)
     if any(want.sequence.waiting and not want.prefix.tokens for want in wants):
         return wants
     return []
@@ -51,24 +54,29 @@ def while_waiting(
 
 def while_stepping(batch: Batch, planner: Planner) -> list[Want]:
     """Drafts for after the running step."""
-    plan, capacity, sequences = planner.plan, batch.capacity, batch.sequences.values()
-    if capacity is None:
+    if batch.capacity is None:
         return []
-    if not plan.length:  # a probe takes all that are prefilled, to time a call of the real size
-        probed = _draftable(sequences) if planner.probing and not batch.called else []
-        return [Want(s, EMPTY, count) for s in probed if (count := s.room(PROBE_TOKENS)) > 0]
+    wants = _ahead(batch, batch.capacity, planner) if planner.plan.length else []
+    if planner.probing and not batch.called:
+        # A probe takes all that are prefilled and not drafted for, to time a call of the real size.
+        unused = [s for s in batch.sequences.values() if s.skipped or not planner.plan.length]
+        wants += _probes(_prefilled(unused))
+    return wants
+
+
+def _ahead(batch: Batch, capacity: TailCapacity, planner: Planner) -> list[Want]:
+    plan, sequences = planner.plan, batch.sequences.values()
     waits = planner.wait_timeout(batch) > 0
     has_drafts = any(s.draft.tokens or s.verifying for s in sequences)
     if waits and has_drafts and not plan.ahead:
         return []
-    ready = _draftable(sequences)
+    ready = _draftable(sequences, planner)
     # A long shot needs a tail with time to spare, and a target that can take it up.
     idle = not (capacity.shared or capacity.busy)
     usable = waits or planner.prices is not None
     spare = bool(ready and planner.adaptive and planner.step_time and idle and usable)
     if not batch.called and not (spare and waits and has_drafts):
-        # The running step's own token, and the next draft.
-        wants = _continuations(ready, plan.length + 1, plan.length + 1, past_step=True)
+        wants = _past_the_step(ready, plan)
         if wants:
             return wants
     fitting = _fitting_tokens(batch, capacity.tail, ready, planner) if spare else 0
@@ -84,28 +92,46 @@ def for_new_prompts(batch: Batch, planner: Planner) -> list[Want]:
         for sequence in batch.unprefilled.values()
         if sequence.call is None and sequence.no_draft_at != len(sequence.output)
     ]
-    if length := planner.plan.length:
-        return _continuations(idle, length + 1, length + 1, past_step=True)
+    wants = []
+    if planner.plan.length:
+        wants = _past_the_step([s for s in idle if not s.skipped], planner.plan)
+        idle = [sequence for sequence in idle if sequence.skipped]
     begun = [sequence for sequence in idle if sequence.phase is Phase.PREFILLING]
-    if planner.probing and not begun:
-        new = sum(sequence.phase is Phase.NEW for sequence in batch.unprefilled.values())
-        begun = idle[: max(0, PROBED - (len(batch.sequences) - new))]
-    return [Want(s, EMPTY, count) for s in begun if (count := s.room(PROBE_TOKENS)) > 0]
+    if planner.probing and idle and not begun:
+        held = Counter(s.level for s in batch.sequences.values() if s.phase is not Phase.NEW)
+        for sequence in idle:
+            if held[sequence.level] < PROBED:
+                held[sequence.level] += 1
+                begun.append(sequence)
+    return wants + _probes(begun)
 
 
-def _draftable(sequences: Iterable[SequenceState]) -> list[SequenceState]:
+def _probes(sequences: Iterable[SequenceState]) -> list[Want]:
+    return [Want(s, EMPTY, count) for s in sequences if (count := s.room(PROBE_TOKENS)) > 0]
+
+
+def _prefilled(sequences: Iterable[SequenceState]) -> list[SequenceState]:
     drafting = Phase.DRAFTING
     return [s for s in sequences if s.phase is drafting and s.no_draft_at != len(s.output)]
 
 
-def _continuations(
-    sequences: Iterable[SequenceState], most: int, length: int, past_step: bool = False
-) -> list[Want]:
-    """Up to `most` tokens for each draft that is short of `length`, after the running step's."""
-    wants = []
+def _draftable(sequences: Iterable[SequenceState], planner: Planner) -> list[SequenceState]:
+    ready = _prefilled(sequences)
+    return [s for s in ready if not s.skipped] if planner.local.length else ready
+
+
+def _continuations(sequences: Iterable[SequenceState], length: int) -> list[Want]:
+    """For each draft that is short of `length`."""
+    counts = ((s, s.room(length) - len(s.draft.tokens)) for s in sequences)
+    return [Want(sequence, sequence.draft, count) for sequence, count in counts if count > 0]
+
+
+def _past_the_step(sequences: Iterable[SequenceState], plan: Plan) -> list[Want]:
+    """The tokens that the running step will commit beyond its draft, and the next draft."""
+    wants, most = [], plan.length + plan.lead
     for sequence in sequences:
-        end = length + len(sequence.verifying) if past_step else length
-        count = sequence.room(end) - len(sequence.draft.tokens)
+        end = plan.length + len(sequence.verifying) + 1
+        count = sequence.room(end if end > most else most) - len(sequence.draft.tokens)
         if count > 0:
             wants.append(Want(sequence, sequence.draft, count if count < most else most))
     return wants
@@ -120,9 +146,9 @@ def _next_piece(sequence: SequenceState, batch: Batch, planner: Planner) -> Want
     if room <= 0:
         return None
     record, offered = planner.tail(sequence.tail), sequence.proposal
-    more = bytes([round(ONE * record.acceptance_for(sequence))]) * room
-    rows = sequence.accept_probs(offered.kinds), sequence.accept_probs(draft.kinds) + more
-    now, longer = profits(as_matrix(rows, len(prices)), prices).tolist()
+    offered_gains = gains.of_drafts(planner.local, [sequence], np.arange(len(prices)))[0]
+    more = gains.with_more(planner.local, sequence, record.acceptance_for(sequence), len(prices))
+    now, longer = profits(np.stack((offered_gains, more)), prices).tolist()
     net = [
         longer[drafted + count] - planner.plan.rate * record.time.predict(1, count)
         for count in range(1, room + 1)
@@ -141,11 +167,11 @@ def _fitting_tokens(
 ) -> int:
     """The length of the longest useful call that would end within the running step."""
     time, size = planner.tail(tail).time, len(sequences)
-    width = 1 + max([len(sequence.verifying) for sequence in sequences])
+    width = 1 + max([planner.local.length, *[len(each.verifying) for each in sequences]])
     left = (
         FIT * planner.step(planner.batch * width) - batch.call_seconds - planner.slack(tail, size)
     )
-    counts = range(planner.plan.length + 1, 0, -1)
+    counts = range(planner.plan.length + planner.plan.lead, 0, -1)
     return next((count for count in counts if time.predict(size, count) <= left), 0)
 
 
@@ -166,7 +192,7 @@ def _likeliest_outcomes(
     probs[:, 1:] *= firsts[:, :-1].cumprod(axis=1)
     # Tokens past the plan's length are of use only where a likely draft gets a longer step.
     length = planner.plan.length if planner.prices is None else planner.longest
-    ends = [s.room(len(s.verifying) + 1 + length) for s in sequences]
+    ends = [s.room(max(len(s.verifying) + 1, planner.plan.lead) + length) for s in sequences]
     for row, (sequence, end) in enumerate(zip(sequences, ends, strict=True)):
         if len(sequence.draft.tokens) >= end:
             probs[row, -1] = 0

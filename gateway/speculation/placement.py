@@ -94,6 +94,8 @@ class Placement:
     def _rebalance(self) -> None:
         for tail, capacity in self.capacities.items():
             batch, kept, tokens = self.batches[tail], 0, 0
+            if self._planner.local.length:
+                self._make_room(batch, capacity)
             for number in sorted(batch.sequences):  # the oldest keep their places
                 size = _size(batch.sequences[number], capacity)
                 if kept < capacity.max_sequences and (not kept or tokens + size <= capacity.tokens):
@@ -107,6 +109,15 @@ class Placement:
                 for sequence in list(self.batches[tail].sequences.values()):
                     if sequence.placed_at + REBALANCE_STEPS <= self._planner.steps:
                         self._choose(sequence)
+
+    def _make_room(self, batch: Batch, capacity: TailCapacity) -> None:
+        """Sequences that the tail would help take the places of those that are skipped."""
+        skipped = [sequence for sequence in batch.sequences.values() if sequence.skipped]
+        for sequence in list(self.batches[None].sequences.values()):
+            agreements = self._planner.calibration(capacity.tail, sequence.sampled).agreements
+            if skipped and agreements[sequence.level].helps and not self._fits(sequence, capacity):
+                self.move(skipped.pop(), None)
+                self._choose(sequence)
 
     def _choose(self, sequence: SequenceState) -> None:
         free = [each for each in self.capacities.values() if self._fits(sequence, each)]

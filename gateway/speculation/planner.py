@@ -2,18 +2,20 @@
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
-from itertools import accumulate, repeat
+from itertools import accumulate, chain, repeat
 from math import inf
 from statistics import fmean
 
 import numpy as np
 
 from spectre.engine_patches.protocol import MIN_WAIT_CAP, Commit, Step
-from spectre.gateway.speculation import policy
+from spectre.gateway.speculation import gains, policy
+from spectre.gateway.speculation.agreement import Floats, run_length
 from spectre.gateway.speculation.batch import Batch
-from spectre.gateway.speculation.calibration import FIRST_ACCEPTANCE, Calibration, Floats, as_matrix
+from spectre.gateway.speculation.calibration import FIRST_ACCEPTANCE, ONE, Calibration
 from spectre.gateway.speculation.estimates import StepTime, size_class
 from spectre.gateway.speculation.history import History
+from spectre.gateway.speculation.local_drafter import LocalDrafter
 from spectre.gateway.speculation.messages import Settings
 from spectre.gateway.speculation.profile import CallTime, Profile
 from spectre.gateway.speculation.proposer import Proposer
@@ -32,6 +34,7 @@ SPREADS = 4  # of a call's time, left free in a padded batch: one late call cost
 REPLAN_SECONDS = 0.25  # of steps: a plan takes 0.2 ms to make, and the estimates move slowly
 SURPRISE = 0.1  # of a step's time: an estimate that is off by more ends the plan at once
 RECENT = 0.2  # the weight of the newest step in a running mean, which so follows within ten
+LEAST_GAIN = 0.04  # of a sequence's tokens a step, that a tail has to add to a local drafter's
 FEW = 8  # sequences, whose own acceptance can differ from their tail's on average
 
 
@@ -61,7 +64,16 @@ class Planner:
         self._plan_age = inf  # in seconds of steps
         self._planned_for: object = None  # the batch's size and limits
         self._drafted_rows = 0.0  # for each sequence, lately
+        self.local = LocalDrafter(0)
+        self._plain_tokens = 1.0  # of a step without our drafts
+        self._skips = False  # some sequence is left to the local drafter
         self.set_widths((FIRST_LENGTH + 1,))
+
+    def set_target(self, widths: Sequence[int], local_length: int) -> None:
+        """For a new link, before its controller is made."""
+        if local_length != self.local.length:
+            self.local = LocalDrafter(local_length)
+        self.set_widths(widths)
 
     def set_widths(self, widths: Sequence[int]) -> None:
         mode = self.settings.mode
@@ -90,6 +102,10 @@ class Planner:
     def learn(self) -> None:
         for record in (self._no_tail, *self.tails.values()):
             record.learn()
+            for calibration in record.calibrations if self.local.length else ():
+                probs = np.frombuffer(calibration.table, np.uint8) / ONE
+                for level, agreement in calibration.agreements.items():
+                    agreement.learn(probs, self.local.acceptance_at(level), self.local.length)
 
     @property
     def adaptive(self) -> bool:
@@ -138,6 +154,9 @@ class Planner:
             copied=round(self.proposer.copied.rate(0.0, 1), 3),
             confidences=record.has_confidences,
             round_trip_ms=_millis(self.round_trip),
+            local_length=self.local.length,
+            local_acceptance=round(self.local.usual.rate(self.local.acceptance, 1), 3),
+            local_agreement=record.local_agreement and round(record.local_agreement, 3),
         )
 
     def observe(self, step: Step, commits: Sequence[Commit]) -> None:
@@ -176,9 +195,12 @@ class Planner:
         if self._plan_age >= REPLAN_SECONDS or situation != self._planned_for:
             self._plan_age = 0.0
             self._planned_for = situation
+            everyone = (each for batch in batches.values() for each in batch.sequences.values())
+            self._plain_tokens = self.local.tokens_per_step(everyone)
             self._choose(placed, trying)
-        self.probing = not (self.plan.length or self.batch_too_large or self.steps % PROBE_EVERY)
-        for tail in placed if self.probing else ():
+        unused = self._skips or not self.plan.length
+        self.probing = unused and not (self.batch_too_large or self.steps % PROBE_EVERY)
+        for tail in placed if self.probing and not self.plan.length else ():
             self.tail(tail).before_probe()
         self.limit = self.plan.length
         if self.batch_too_large:
@@ -192,12 +214,12 @@ class Planner:
         """For a step that starts at each token of a sequence's proposal, how many to verify."""
         if (prices := self.prices) is None:
             return repeat((), len(sequences))
-        rows = [sequence.accept_probs(sequence.proposal.kinds) for sequence in sequences]
+        rows = [sequence.proposal.kinds for sequence in sequences]
         if not (longest := max(map(len, rows))):
             return repeat((), len(sequences))
         windows = np.arange(longest)[:, None] + np.arange(len(prices))
-        probs = as_matrix(rows, longest + len(prices))[:, windows]
-        best = policy.profits(probs, prices).argmax(axis=-1)
+        added = gains.of_drafts(self.local, sequences, windows)
+        best = policy.profits(added, prices).argmax(axis=-1)
         if not self.adaptive:  # the paper's modes always verify
             best = np.maximum(best, 1)
         return [tuple(each[: len(row)]) for each, row in zip(best.tolist(), rows, strict=True)]
@@ -211,7 +233,7 @@ class Planner:
         if record.probation and not forced:
             return 0.0
         # A stale call may have to end before the fresh one, and either may be slow.
-        call = record.time.predict(len(batch.sequences), self.plan.length + 1)
+        call = record.time.predict(len(batch.sequences), self.plan.length + self.plan.lead)
         return 1.0 if forced or not call else JITTER_SECONDS + 3 * call
 
     def slack(self, tail: str, sequences: int) -> float:
@@ -224,6 +246,11 @@ class Planner:
         return self.step_time.predict(rows) if self.step_time else 0.0
 
     @property
+    def plain_step(self) -> float:
+        """Seconds, without our drafts."""
+        return self.step(self.batch * (1 + self.local.length))
+
+    @property
     def usual_step(self) -> float:
         return self.step(self.batch * (1 + self._drafted_rows))
 
@@ -232,27 +259,47 @@ class Planner:
         record, step = self.tail(tail), self.usual_step
         if not record.tried or not self.step_time:
             return UNTRIED
-        gains = accumulate(acceptance**n for n in range(1, self.longest + 1))
-        return max(g / (step + record.time.predict(sequences, n)) for n, g in enumerate(gains, 1))
+        totals = accumulate(acceptance**n for n in range(1, self.longest + 1))
+        return max(g / (step + record.time.predict(sequences, n)) for n, g in enumerate(totals, 1))
 
     def _choose(self, batches: Mapping[str, Batch], trying: bool) -> None:
         mode, lengths = self.settings.mode, self.widths.allowed_lengths()
-        plain = 1 / self.step(self.batch)
+        plain = self._plain_tokens / self.plain_step
         self.prices = None
         if self.batch_too_large:
             self.plan = policy.Plan(0, False, False, plain)
             return
-        if batches:
-            costs = self._cost_model(batches)
+        if helped := self._helped(batches, lengths[-1]):
+            costs = self._cost_model(helped)
             self.plan = policy.choose(costs, lengths, mode)
             if trying and self.plan.length:
                 self.plan = self._trial(costs)
+        elif batches:
+            self.plan = policy.Plan(0, False, False, plain)
         else:  # the next sequence starts on the plan that there is
             self.plan = replace(self.plan, rate=plain)
         own_widths = self.batch == 1 or not self.widths.padded
         if own_widths and not (self.settings.length or mode == "hybrid"):
             discount = 0.5 if trying else 1.0  # so that wider steps get timed
             self.prices = self._prices(lengths[-1], discount)
+
+    def _helped(self, batches: Mapping[str, Batch], longest: int) -> dict[str, list[SequenceState]]:
+        """By tail, the sequences to draft for: all but those that a local drafter does as well."""
+        helped = {tail: list(batch.sequences.values()) for tail, batch in batches.items()}
+        if not (local := self.local).length:
+            return helped
+        length = self.plan.length or min(longest, local.length + 2)
+        for record in map(self.tail, batches):
+            for calibration in record.calibrations:
+                for level, agreement in calibration.agreements.items():
+                    added = gains.of_tail(local, agreement, level, record.usual_acceptance, length)
+                    enough = LEAST_GAIN * run_length(local.acceptance_at(level), local.length)
+                    agreement.helps = added.sum() >= enough or not (
+                        self.adaptive and agreement.tried
+                    )
+        helped = {tail: [s for s in each if not s.skipped] for tail, each in helped.items()}
+        self._skips = any(len(helped[tail]) < len(batches[tail].sequences) for tail in batches)
+        return {tail: sequences for tail, sequences in helped.items() if sequences}
 
     def _trial(self, costs: policy.CostModel) -> policy.Plan:
         """A plan that waits, to time the link again. Or else a wider and a narrower, in turns."""
@@ -278,7 +325,8 @@ class Planner:
             steps = [self.step(self.widths.of(length)) for length in lengths]
         else:
             steps = [self.step(others + 1 + length * alike) for length in lengths]
-        worth, base = discount * self.batch * self.plan.rate / alike, self.step(others + 1)
+        worth = discount * self.batch * self.plan.rate / alike
+        base = self.step(others + 1 + self.local.length)
         return np.array([worth * (step - base) for step in steps])
 
     def _plan_lookups(self, batches: Iterable[Batch]) -> None:
@@ -292,26 +340,27 @@ class Planner:
         profit = 0.0
         if sequences:
             lengths = self.widths.filling(self.widths.allowed_lengths())
-            probs = as_matrix([s.accept_probs(s.proposal.kinds) for s in sequences], lengths[-1])
+            added = gains.of_drafts(self.local, sequences, np.arange(lengths[-1]))
             if self.prices is None and not self.settings.length:
-                self.limit = max(self.limit, self._padded_length(probs, lengths))
+                self.limit = max(self.limit, self._padded_length(added, lengths))
             prices = np.zeros(self.limit) if self.prices is None else self.prices
-            new = probs[[not sequence.offered.tokens for sequence in sequences], : len(prices)]
+            new = added[[not sequence.offered.tokens for sequence in sequences], : len(prices)]
             profit = float(policy.profits(new, prices[: lengths[-1]]).max(axis=1).sum())
         self._lookup_profit += (profit - self._lookup_profit) / 32  # matches begin that seldom
 
-    def _padded_length(self, probs: Floats, lengths: Sequence[int]) -> int:
-        """The length at which drafts with these probabilities give the most tokens a second."""
-        gains = [0.0, *probs.cumprod(axis=1).sum(axis=0).cumsum().tolist()]
+    def _padded_length(self, added: Floats, lengths: Sequence[int]) -> int:
+        """The length at which drafts that add so much give the most tokens a second."""
+        totals = [0.0, *added.sum(axis=0).cumsum().tolist()]
 
         def rate(length: int) -> float:
-            return (self.batch + gains[length]) / self.step(self.batch * self.widths.of(length))
+            tokens = self.batch * self._plain_tokens + totals[length]
+            return tokens / self.step(self.batch * self.widths.of(length))
 
         best = max(lengths, key=rate)
         return best if rate(best) > policy.MARGIN * rate(0) else 0
 
-    def _cost_model(self, batches: Mapping[str, Batch]) -> policy.CostModel:
-        sizes = {tail: len(batch.sequences) for tail, batch in batches.items()}
+    def _cost_model(self, batches: Mapping[str, list[SequenceState]]) -> policy.CostModel:
+        sizes = {tail: len(sequences) for tail, sequences in batches.items()}
         size, padded = self.batch, self.widths.padded
         records = [self.tail(tail) for tail in batches]
         ours = min(sum(sizes.values()), size)  # some may be in their prefill
@@ -319,7 +368,7 @@ class Planner:
             acceptance = fmean(
                 record.acceptance_for(sequence)
                 for record in records
-                for sequence in batches[record.name].sequences.values()
+                for sequence in batches[record.name]
             )
         else:
             acceptance = fmean([record.usual_acceptance for record in records], [*sizes.values()])
@@ -331,4 +380,10 @@ class Planner:
             return max([each.time.predict(sequences / len(records), tokens) for each in records])
 
         slack = max(map(self.slack, sizes, sizes.values()))
-        return policy.CostModel(acceptance, ours, size, step, call, self.round_trip, padded, slack)
+        floor = None
+        if self.local.length:
+            sequences = chain.from_iterable(batches.values())
+            floor = gains.floor(self.local, self._plain_tokens, sequences, acceptance, self.longest)
+        return policy.CostModel(
+            acceptance, ours, size, step, call, self.round_trip, padded, slack, floor
+        )

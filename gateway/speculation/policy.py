@@ -6,10 +6,10 @@ from math import ceil
 
 import numpy as np
 
-from spectre.gateway.speculation.calibration import Floats
+from spectre.gateway.speculation.agreement import Floats
 from spectre.gateway.speculation.messages import Mode
 
-MARGIN = 1.02  # drafting has to promise this much over plain decoding
+MARGIN = 1.02  # drafting has to promise this much over what the target does alone
 ON_TIME = 0.93  # of a step: a call that is expected to take longer often misses it
 LEAST_SAVING = 0.1  # of the target's wait, for which a second call each round is worth making
 
@@ -20,10 +20,21 @@ class Plan:
     wait: bool  # for a fresh draft after a rollback (ordinary), or take one token (parallel)
     ahead: bool  # the drafter goes on from the draft that is being verified
     rate: float = 0.0  # expected tokens a second, for each sequence
+    lead: int = 1  # tokens that a draft made ahead needs for the running step, if that has none
 
     @property
     def mode(self) -> str:
         return "off" if not self.length else "ordinary" if self.wait else "parallel"
+
+
+@dataclass(frozen=True, slots=True)
+class Floor:
+    """The steps of a target that runs its own drafter, and what a tail adds to them."""
+
+    tokens: float  # that such a step commits
+    gains: Sequence[float]  # the tokens that a tail's draft adds, by its length
+    p_outlast: float  # that the tail has all tokens of such a step right
+    lead: int  # how many those then are, on average
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,6 +47,18 @@ class CostModel:
     round_trip: float  # of the link
     padded: bool  # one sequence's draft makes the step as wide for all
     slack: float = 0.0  # seconds that a parallel call should leave of its step
+    floor: Floor | None = None  # None: the target has no drafter of its own
+
+    @property
+    def plain_tokens(self) -> float:
+        """Of a step without our drafts."""
+        return self.floor.tokens if self.floor else 1.0
+
+    def gain(self, length: int) -> float:
+        """The tokens that a draft of this length adds to a step."""
+        if self.floor:
+            return self.floor.gains[max(0, length)]
+        return sum([self.acceptance**depth for depth in range(1, length + 1)])
 
 
 def threshold(tokens: float, ordinary_round: float, parallel_round: float) -> float:
@@ -56,12 +79,13 @@ def threshold(tokens: float, ordinary_round: float, parallel_round: float) -> fl
 def plan_for_length(costs: CostModel, length: int, mode: Mode) -> Plan:
     """The better way to run drafts of this length."""
     acceptance, ours = costs.acceptance, costs.sequences
-    accepted = _accepted(acceptance, length)
-    tokens = 1 + accepted * ours / costs.batch  # the acceptance length
+    p_outlast, lead = (costs.floor.p_outlast, costs.floor.lead) if costs.floor else (acceptance, 1)
+    accepted, plain = costs.gain(length), costs.plain_tokens
+    tokens = 1 + accepted / plain * ours / costs.batch  # the acceptance length, over the plain one
     step = costs.step(length)
     # A draft made ahead holds if this one is accepted and the step's own token was drafted too.
-    p_full_accept = acceptance ** (length + 1)
-    ahead_call = costs.call(ours, length + 1)
+    p_full_accept = acceptance ** max(length + 1, lead)
+    ahead_call = costs.call(ours, length + lead)
 
     # Ordinary mode. Drafting ahead spares it the sequences that have no rollback.
     wait = costs.call(ours, length) + costs.round_trip
@@ -70,18 +94,18 @@ def plan_for_length(costs: CostModel, length: int, mode: Mode) -> Plan:
     ahead = mode == "auto" and ahead_call <= step and shorter < (1 - LEAST_SAVING) * wait
     ordinary_round = step + (shorter if ahead else wait)
 
-    # Parallel mode. After a rollback, the one-token steps during a call have to be drafted right.
+    # Parallel mode. After a rollback, the plain steps during a call have to be drafted right.
     full_width = costs.padded and ours > 1
     shortest_step = step if full_width else costs.step(length * (1 - 1 / ours) / 2)
     latency = ahead_call + costs.round_trip + costs.slack
     steps_per_call = max(1, ceil(latency / (ON_TIME * shortest_step)))
-    p_restart = acceptance**steps_per_call
+    p_restart = p_outlast**steps_per_call
     useful = p_restart / (1 - p_full_accept + p_restart) if acceptance else 0.0  # of the calls
     # The target goes on while a slow tail drafts, and uses up the draft's first tokens. Where the
     # delay is the link's, the next call need not wait for it, which simulations show saves half.
     interval = (steps_per_call + max(1, ceil(ahead_call / (ON_TIME * shortest_step)))) / 2
-    kept = _accepted(acceptance, length + 1 - steps_per_call) / (accepted or 1) / interval
-    undrafted = 1 - useful * kept  # the share of the batch: the paper's r
+    kept = costs.gain(length - lead * (steps_per_call - 1)) / (accepted or 1) / interval
+    undrafted = 1 - useful * min(max(kept, 0.0), 1.0)  # the share of the batch: the paper's r
     if ours == 1:
         parallel_round = undrafted * costs.step(0) + (1 - undrafted) * step
     else:
@@ -90,12 +114,8 @@ def plan_for_length(costs: CostModel, length: int, mode: Mode) -> Plan:
     parallel = undrafted <= threshold(tokens, ordinary_round, parallel_round)
     if mode == "parallel" or (mode != "ordinary" and parallel):
         rate = ((1 - undrafted) * tokens + undrafted) / parallel_round
-        return Plan(length, wait=False, ahead=True, rate=rate)
-    return Plan(length, wait=True, ahead=ahead, rate=tokens / ordinary_round)
-
-
-def _accepted(acceptance: float, length: int) -> float:
-    return sum([acceptance**depth for depth in range(1, length + 1)])
+        return Plan(length, wait=False, ahead=True, rate=plain * rate, lead=lead)
+    return Plan(length, wait=True, ahead=ahead, rate=plain * tokens / ordinary_round, lead=lead)
 
 
 def best_plan(costs: CostModel, lengths: Sequence[int], mode: Mode) -> Plan:
@@ -104,15 +124,15 @@ def best_plan(costs: CostModel, lengths: Sequence[int], mode: Mode) -> Plan:
 
 def choose(costs: CostModel, lengths: Sequence[int], mode: Mode) -> Plan:
     """The best plan, or no drafts where that is better."""
-    plan, plain = best_plan(costs, lengths, mode), 1 / costs.step(0)
+    plan, plain = best_plan(costs, lengths, mode), costs.plain_tokens / costs.step(0)
     return Plan(0, False, False, plain) if mode == "auto" and plan.rate < MARGIN * plain else plan
 
 
-def profits(probs: Floats, prices: Floats) -> Floats:
-    """The accepted tokens to expect beyond their price, if 0, 1, 2, ... of a draft are verified.
+def profits(gains: Floats, prices: Floats) -> Floats:
+    """The tokens to expect beyond their price, if 0, 1, 2, ... of a draft are verified.
 
-    The last axis of `probs` has a draft's accept probabilities, one for each price.
+    The last axis of `gains` has what each of a draft's tokens adds, one for each price.
     """
-    net = np.zeros((*probs.shape[:-1], len(prices) + 1))
-    net[..., 1:] = probs.cumprod(axis=-1).cumsum(axis=-1) - prices
+    net = np.zeros((*gains.shape[:-1], len(prices) + 1))
+    net[..., 1:] = gains.cumsum(axis=-1) - prices
     return net

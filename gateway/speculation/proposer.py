@@ -115,13 +115,13 @@ class Proposer:
         """Gives the lookup the tokens committed since it last had any, and judges its matches."""
         if lookup.length == len(sequence.output):
             return
-        tokens = sequence.output[lookup.length :]
+        position = lookup.length
+        tokens = sequence.output[position:]
         every_token = self.searches.period == 1 and len(tokens) <= MAX_SOUGHT  # more are a backlog
         runs = lookup.commit(tokens, search, every_token)
-        for _, match, agreed, other in runs:
+        for start, match, agreed, other in runs:
             kinds = calibration.match_kinds(match, agreed + (other is not None))
-            sequence.calibration.right += kinds[:agreed]
-            sequence.calibration.wrong += kinds[agreed:]
+            sequence.judged(kinds, agreed, position + start)
         if every_token:
             copied = sum([run.agreed for run in runs])
             self.copied.observe_many(copied, len(tokens) - copied)

@@ -13,6 +13,7 @@ Reason = Literal[
     "memory_limit",
     "prompt_too_long",
     "batch_too_large",
+    "local_is_better",
     "not_worth_it",
     "no_drafter",
     "no_match",
@@ -36,6 +37,8 @@ def why_no_drafts(
         return None
     if planner.batch_too_large:
         return "batch_too_large"
+    if sequence.skipped:
+        return "local_is_better"
     capacity = capacities.get(sequence.tail) if sequence.tail else None
     if capacity is None:
         if any(map(sequence.is_rejected_by, capacities)):

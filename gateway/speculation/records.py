@@ -1,5 +1,7 @@
 """What one target has learned about one tail. It outlives links, reloads and the tail's faults."""
 
+import numpy as np
+
 from spectre.gateway.speculation.calibration import FIRST_ACCEPTANCE, Calibration
 from spectre.gateway.speculation.estimates import Acceptance, DraftTime
 from spectre.gateway.speculation.sequence import SequenceState
@@ -29,6 +31,13 @@ class TailRecord:
     @property
     def tried(self) -> bool:
         return self.acceptance.judged >= PRIOR_WEIGHT
+
+    @property
+    def local_agreement(self) -> float | None:
+        """How often the target's own drafter has a token that this tail has right."""
+        agreements = [each for one in self.calibrations for each in one.agreements.values()]
+        both, right = np.sum([(0, 0), *(each.shared_tokens for each in agreements)], axis=0)
+        return float(both / right) if right else None
 
     def acceptance_for(self, sequence: SequenceState) -> float:
         own = sequence.acceptance.get(self.name)

@@ -6,12 +6,14 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from spectre.engine_patches.protocol import Draft
+from spectre.gateway.speculation.agreement import Agreement
 from spectre.gateway.speculation.calibration import Calibration
 from spectre.gateway.speculation.estimates import Acceptance
 from spectre.gateway.speculation.lookup import Lookup
 from spectre.gateway.speculation.proposal import EMPTY, Proposal
 
-LOOKUP = "lookup"  # as a source of drafts; the others are tails
+LOOKUP = "lookup"  # as a source of drafts, beside the tails
+LOCAL = "local"  # likewise: the target's own drafter
 
 
 class Phase(Enum):
@@ -60,6 +62,11 @@ class SequenceState:
     verifying: bytes = b""  # the kinds of the tokens in the running step
     verified_at: int | None = None  # the answer's length after the last step that verified a draft
 
+    # The target's own drafter, if it has one.
+    local_marks: bytearray = field(default_factory=bytearray)  # for each token of `output`
+    local_acceptance: Acceptance | None = None
+    level: int = 0  # of that acceptance
+
     def commit(self, tokens: tuple[int, ...]) -> None:
         self.output.extend(tokens)
         rest = self.draft.after(tokens)
@@ -89,6 +96,22 @@ class SequenceState:
 
     def accept_probs(self, kinds: bytes) -> bytes:
         return kinds.translate(self.calibration.table)
+
+    @property
+    def agreement(self) -> Agreement:
+        return self.calibration.agreements[self.level]
+
+    @property
+    def skipped(self) -> bool:
+        """Whether its tail would add too little to the local drafter's tokens to be asked."""
+        return self.local_acceptance is not None and not self.agreement.helps
+
+    def judged(self, kinds: bytes, right: int, position: int) -> None:
+        """Teaches its estimates about our tokens from there on. Only the last may be wrong."""
+        self.calibration.right += kinds[:right]
+        self.calibration.wrong += kinds[right:]
+        if self.local_acceptance:
+            self.agreement.record(kinds, right, self.local_marks[position : position + right + 1])
 
     def is_rejected_by(self, tail: str) -> bool:
         return len(self.output) < self.rejected_until.get(tail, 0)

@@ -16,8 +16,9 @@ _RELEASE = Proposal.of((0,), bytes([ABSENT]))
 def draft_updates(sequences: Sequence[SequenceState], wait: float, planner: Planner) -> list[Draft]:
     """`wait`: how long the target may wait for their tail. It stops waiting for any of them."""
     limit, lookup_wait, drafting, updates = planner.limit, planner.lookup_wait, Phase.DRAFTING, []
+    has_local = planner.local.length > 0
     for sequence, limits in zip(sequences, planner.limits(sequences), strict=True):
-        if wait and sequence.phase is drafting:
+        if wait and sequence.phase is drafting and not (has_local and sequence.skipped):
             seconds = wait
         else:
             seconds = lookup_wait if sequence.lookup else 0.0
@@ -53,5 +54,9 @@ def _update(
         return None
     position = len(sequence.output)
     sequence.offered = draft
-    sequence.sent = Draft(sequence.number, position, tokens, limit, wait, limits[: len(tokens)])
+    overrides = b""
+    if sequence.local_acceptance:
+        overrides = draft.kinds.translate(sequence.agreement.overrides).rstrip(b"\0")
+    limits = limits[: len(tokens)]
+    sequence.sent = Draft(sequence.number, position, tokens, limit, wait, limits, overrides)
     return sequence.sent

@@ -89,5 +89,6 @@ def test_no_object_of_sglang_goes_by_a_name_that_the_check_does_not_know(plugin)
             if isinstance(node, ast.Attribute):
                 variable = sglang_usage.variable_of(node)
                 private = node.attr.startswith("_") and not node.attr.startswith("__")
-                if private or variable in untyped:
+                inherited = ast.unparse(node.value) == "super()"
+                if (private and not inherited) or variable in untyped:
                     assert variable in ours | hooks.CLASSES.keys(), (module, ast.unparse(node))

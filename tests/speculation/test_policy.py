@@ -28,7 +28,7 @@ def test_drafts_that_gain_nothing_are_not_waited_for():
 
 def test_a_draft_is_verified_as_far_as_it_pays():
     def worth_verifying(probs, prices):
-        return profits(np.array(probs), np.array(prices)).argmax()
+        return profits(np.cumprod(probs), np.array(prices)).argmax()
 
     prices = 0.4, 0.8, 1.2
     assert worth_verifying([0.9, 0.9, 0.3], prices) == 2

@@ -22,11 +22,16 @@ class Script:
 
     names_runners_up = True
 
-    def __init__(self, length, acceptance, seed=0):
+    def __init__(self, length, acceptance, seed=0, local=0.0):
+        """`local`: the acceptance of the target's own drafter, which finds the same tokens easy."""
         self.prompt, self.tokens = [NONSENSE - 1], list(range(1, length + 1))
         rand = random.Random(seed)
         self._chances = [rand.betavariate(1e-9 + acceptance, 1 - acceptance) for _ in self.tokens]
         self._draws = [rand.random() for _ in self.tokens]
+        hardness = [draw - chance for draw, chance in zip(self._draws, self._chances, strict=True)]
+        hardness = [each + rand.gauss(0, 0.2) for each in hardness]
+        hardest = sorted(hardness)[int(local * length)]
+        self.local_hits = [each < hardest for each in hardness]
 
     def choices(self, at, lost):
         """The drafter's first two, each with its confidence."""
