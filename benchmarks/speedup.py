@@ -37,6 +37,16 @@ USELESS = [*PYTHON, str(ROOT / "benchmarks/harness/useless.py")]
 Gateways = dict[str, Gateway]  # by the name of their side
 
 
+def rewrites() -> list[Prompt]:
+    """The code edit: source files to be written out again with one name changed."""
+    files = []
+    for path, (old, new) in RENAMES.items():
+        ask = f"Rename `{old}` to `{new}` in this file. Reply with the whole file, and no more."
+        text = f"{ask}\n\n```python\n{(ROOT / path).read_text()}```"
+        files.append(Prompt(path, "rewrite", [{"role": "user", "content": text}]))
+    return files
+
+
 class Parts:
     """A method for each part."""
 
@@ -77,13 +87,8 @@ class Parts:
         await self._rewrite(gateways)
 
     async def _rewrite(self, gateways: Gateways) -> None:
-        files = []
-        for path, (old, new) in RENAMES.items():
-            ask = f"Rename `{old}` to `{new}` in this file. Reply with the whole file, and no more."
-            text = f"{ask}\n\n```python\n{(ROOT / path).read_text()}```"
-            files.append(Prompt(path, "rewrite", [{"role": "user", "content": text}]))
         tokens = 2 * self._args.max_tokens
-        await self._cached("a source file again", files, gateways, max_tokens=tokens)
+        await self._cached("a source file again", rewrites(), gateways, max_tokens=tokens)
 
     async def streams(self, servers: Servers) -> None:
         name = "sglang-plugin" if machine.free_gpu_memory() else "llama.cpp"

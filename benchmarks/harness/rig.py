@@ -34,6 +34,8 @@ SHORT = 1000  # characters
 START_SECONDS = 900
 STOCK_PORT = 10  # from the rig's first
 
+Engines = Callable[[Launch, Launch], tuple[Launch, Launch]]  # the plugin's, and the stock one
+
 
 def body(messages: Any, tokens: int, **more: Any) -> dict[str, Any]:
     """A greedy request, which shares the engines' prefix caches with all others."""
@@ -129,6 +131,10 @@ async def await_ready(
         raise ToolError(f"{url} is not ready after {START_SECONDS} s") from None
 
 
+def _unchanged(plugin: Launch, stock: Launch) -> tuple[Launch, Launch]:
+    return plugin, stock
+
+
 def _running(file: Path) -> State | None:
     with contextlib.suppress(OSError, psutil.Error):
         state = State(**json.loads(file.read_text()))
@@ -138,14 +144,16 @@ def _running(file: Path) -> State | None:
     return None
 
 
-def _start(target: str, port: int, stack: contextlib.ExitStack) -> tuple[State, list[Server]]:
+def _start(
+    target: str, port: int, stack: contextlib.ExitStack, engines: Engines
+) -> tuple[State, list[Server]]:
     model = models.find(target)
     models.download(model)
     cores, gpu = machine.split_cores(), machine.free_gpu_memory()
     logs = Path(tempfile.mkdtemp(prefix="spectre-rig-"))
     tokens = GPU_KV_TOKENS if gpu else KV_TOKENS
     launch = Launch({"target": model}, None, "auto", port, *cores, gpu, kv_tokens=tokens)
-    stock = replace(launch, port=port + STOCK_PORT, target_flags=())
+    launch, stock = engines(launch, replace(launch, port=port + STOCK_PORT, target_flags=()))
     servers: list[Server] = []
     stack.callback(stop_all, servers)
     for name, each in (("plugin", launch), ("stock", stock)):
@@ -157,15 +165,18 @@ def _start(target: str, port: int, stack: contextlib.ExitStack) -> tuple[State, 
 
 
 @contextlib.asynccontextmanager
-async def connect(target: str | None, port: int) -> AsyncIterator[Rig]:
+async def connect(
+    target: str | None, port: int, engines: Engines | None = None
+) -> AsyncIterator[Rig]:
+    """`engines` changes how the two are started, so a running rig will not do."""
     file = Path(tempfile.gettempdir(), f"spectre-rig-{os.getuid()}-{port}.json")
     with contextlib.ExitStack() as stack:
         state, servers = _running(file), [None, None]
         if state is None:
-            state, servers = _start(target or demo.TARGET, port, stack)
+            state, servers = _start(target or demo.TARGET, port, stack, engines or _unchanged)
             file.write_text(json.dumps(asdict(state)))
             stack.callback(file.unlink)
-        elif target not in (None, state.target):
+        elif engines or target not in (None, state.target):
             raise ToolError(f"the rig on port {port} holds {state.target}: pass another --port")
         log(f"The rig holds {state.target}. Its logs are in {state.logs}")
         os.sched_setaffinity(0, state.other_cores)

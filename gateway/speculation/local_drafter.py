@@ -32,6 +32,10 @@ class LocalDrafter:
     def acceptance_at(self, level: int) -> float:
         return self._levels[level].rate(FIRST_ACCEPTANCES[level], PRIOR_WEIGHT)
 
+    def acceptance_for(self, sequence: SequenceState) -> float:
+        assert sequence.local_acceptance
+        return sequence.local_acceptance.rate(self.acceptance, PRIOR_WEIGHT)
+
     def tokens_per_step(self, sequences: Iterable[SequenceState]) -> float:
         """The acceptance length that they would have without us."""
         if not self.length:
@@ -62,7 +66,7 @@ class LocalDrafter:
             acceptance.observe_many(right, wrong)
         if ours := min(commit.verified, len(commit.tokens) - 1):
             self.beside_ours.observe_many(marks.count(RIGHT, 0, ours), marks.count(WRONG, 0, ours))
-        sequence.level = bisect_right(LEVELS, own.rate(self.acceptance, PRIOR_WEIGHT))
+        sequence.level = bisect_right(LEVELS, self.acceptance_for(sequence))
 
 
 @cache

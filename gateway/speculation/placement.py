@@ -17,6 +17,7 @@ REBALANCE_STEPS = 16  # between two looks for a better tail: each visits every s
 CLEARLY = 1.15  # how much more a move has to promise, to pay for its prefill
 ALIKE = 0.93  # tails this close to the best differ by noise, and share the load
 BUSY_SHARE = 0.25  # of a tail's yield, while its own users have it
+LOCAL_GAP = 0.25  # in local acceptance, for which one sequence takes the place of another
 SEQUENCE_MEMORY = 32  # tokens: an answer's acceptance changes from one paragraph to the next
 
 
@@ -111,12 +112,16 @@ class Placement:
                         self._choose(sequence)
 
     def _make_room(self, batch: Batch, capacity: TailCapacity) -> None:
-        """Sequences that the tail would help take the places of those that are skipped."""
-        skipped = [sequence for sequence in batch.sequences.values() if sequence.skipped]
-        for sequence in list(self.batches[None].sequences.values()):
+        """On a full tail, those that the local drafter serves best give way to its worst."""
+        acceptance = self._planner.local.acceptance_for
+        placed = sorted(batch.sequences.values(), key=acceptance)
+        for sequence in sorted(self.batches[None].sequences.values(), key=acceptance):
+            if not placed or acceptance(placed[-1]) < acceptance(sequence) + LOCAL_GAP:
+                return
             agreements = self._planner.calibration(capacity.tail, sequence.sampled).agreements
-            if skipped and agreements[sequence.level].helps and not self._fits(sequence, capacity):
-                self.move(skipped.pop(), None)
+            closed = capacity.draining or sequence.is_rejected_by(capacity.tail)
+            if agreements[sequence.level].helps and not (closed or self._fits(sequence, capacity)):
+                self.move(placed.pop(), None)
                 self._choose(sequence)
 
     def _choose(self, sequence: SequenceState) -> None:

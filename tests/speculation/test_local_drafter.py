@@ -74,7 +74,7 @@ def test_where_the_local_drafter_is_better_it_costs_nothing_and_says_so(streams,
     assert gain(world) > 0.995
     assert sum(step.waited for step in steps) < 0.01 * sum(step.seconds for step in steps)
     assert sum(step.width > LENGTH + 1 for step in steps) < 0.02 * len(steps)
-    assert drafted_tokens(world) < 0.15 * tokens
+    assert drafted_tokens(world) < tokens / 4  # a tail in use drafts more than there are
     assert "local_is_better" in reasons
 
 
