@@ -173,7 +173,7 @@ class Controller:
     def _step_ended(self, step: Step) -> None:
         in_calls = max(batch.awaited_seconds for batch in self._batches.values())
         if self._released and in_calls < step.waited:  # the rest went to the link and to us
-            self._planner.observe_round_trip(step.waited - in_calls)
+            self._planner.link_time.observe(step.waited - in_calls, self._planner.steps)
         self._released = False
         for batch in self._batches.values():
             batch.awaited_seconds = 0.0

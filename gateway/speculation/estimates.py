@@ -1,4 +1,4 @@
-"""What the gateway learns as it goes: acceptance, the target's step time, a tail's draft time."""
+"""What the gateway learns as it goes: acceptance, and the times of steps, calls and the link."""
 
 import math
 from bisect import bisect_left
@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 LONG_MEMORY = 4096  # steps, calls or tokens, for a profile
 STALE_PROBES = 3  # after which a size of call that has not been timed again is forgotten
+RECENT = 0.2  # the weight of the newest step in a running mean, which so follows within ten
+FIRST_ROUND_TRIP = 0.002  # seconds, until measured
 
 
 @dataclass(slots=True)
@@ -29,6 +31,25 @@ class Acceptance:
 
     def rate(self, prior: float, weight: float) -> float:
         return (self.right + prior * weight) / (self.judged + weight)
+
+
+class RoundTrip:
+    """Seconds from a verdict to our answer's arrival, without the tail's call."""
+
+    def __init__(self) -> None:
+        self.seconds = FIRST_ROUND_TRIP
+        self.best = math.inf
+        self._measured_at = 0  # the step
+
+    def observe(self, seconds: float, step: int) -> None:
+        self.best = min(self.best, seconds)
+        seconds = min(seconds, 3 * self.seconds + 1e-3)  # a stall says little about the next
+        if seconds > self.seconds:
+            weight = RECENT
+        else:  # it is not measured while the target does not wait, so ours may be out of date
+            weight = 1.0 if step - self._measured_at > 2 else 0.5
+        self.seconds += weight * (seconds - self.seconds)
+        self._measured_at = step
 
 
 def size_class(size: float) -> int:

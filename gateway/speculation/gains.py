@@ -7,10 +7,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from spectre.gateway.speculation import policy
-from spectre.gateway.speculation.agreement import Agreement, Floats, Odds, token_gains
+from spectre.gateway.speculation.agreement import Agreement, Floats, Odds, run_length, token_gains
 from spectre.gateway.speculation.calibration import ONE, as_matrix
 from spectre.gateway.speculation.local_drafter import LocalDrafter
+from spectre.gateway.speculation.records import TailRecord
 from spectre.gateway.speculation.sequence import SequenceState
+
+LEAST_GAIN = 0.04  # of a sequence's tokens a step: less is lost in the estimates' noise
 
 
 def of_drafts(
@@ -41,12 +44,23 @@ def with_more(
     return token_gains(probs, Odds(*odds), local.length, local.acceptance_at(sequence.level))
 
 
-def of_tail(
+def _of_tail(
     local: LocalDrafter, agreement: Agreement, level: int, acceptance: float, width: int
 ) -> Floats:
     """[width]: for the tokens of a tail's usual draft."""
     odds = Odds(*agreement.usual[:, None].repeat(width, axis=1))
     return token_gains(np.full(width, acceptance), odds, local.length, local.acceptance_at(level))
+
+
+def choose_levels(local: LocalDrafter, record: TailRecord, length: int | None) -> None:
+    """Sets where the tail is asked: where drafts of this length add enough, or else everywhere."""
+    for calibration in record.calibrations:
+        for level, agreement in calibration.agreements.items():
+            agreement.helps = True
+            if length and agreement.tried:
+                added = _of_tail(local, agreement, level, record.usual_acceptance, length).sum()
+                plain = run_length(local.acceptance_at(level), local.length)
+                agreement.helps = added >= LEAST_GAIN * plain
 
 
 def floor(
@@ -59,7 +73,7 @@ def floor(
     """For the sequences that a tail of this acceptance drafts for, on average."""
     groups = Counter((sequence.agreement, sequence.level) for sequence in sequences)
     width, weights = longest + local.length + 1, list(groups.values())
-    gains = [of_tail(local, *group, acceptance, width) for group in groups]
+    gains = [_of_tail(local, *group, acceptance, width) for group in groups]
     totals = np.average(gains, axis=0, weights=weights).cumsum()
     both = acceptance * np.average([each.usual[0] for each, _ in groups], weights=weights)
     # A draft outlasts a step of the local drafter's if it has that step's 1, 2, ... tokens right.

@@ -10,10 +10,10 @@ import numpy as np
 
 from spectre.engine_patches.protocol import MIN_WAIT_CAP, Commit, Step
 from spectre.gateway.speculation import gains, policy
-from spectre.gateway.speculation.agreement import Floats, run_length
+from spectre.gateway.speculation.agreement import Floats
 from spectre.gateway.speculation.batch import Batch
-from spectre.gateway.speculation.calibration import FIRST_ACCEPTANCE, ONE, Calibration
-from spectre.gateway.speculation.estimates import StepTime, size_class
+from spectre.gateway.speculation.calibration import FIRST_ACCEPTANCE, Calibration
+from spectre.gateway.speculation.estimates import RECENT, RoundTrip, StepTime, size_class
 from spectre.gateway.speculation.history import History
 from spectre.gateway.speculation.local_drafter import LocalDrafter
 from spectre.gateway.speculation.messages import Settings
@@ -29,12 +29,9 @@ UNTRIED = 1e9  # the rate of a tail of which too little is known, so that it get
 # A trial loses about a tenth of its step, and a probe costs the tail a sixteenth of drafting.
 TRY_EVERY = 24
 PROBE_EVERY = 16  # steps between two calls while drafting is off, to see whether it should be
-FIRST_ROUND_TRIP = 0.002  # seconds from a verdict to its answer, until measured
 SPREADS = 4  # of a call's time, left free in a padded batch: one late call costs all of it a step
 REPLAN_SECONDS = 0.25  # of steps: a plan takes 0.2 ms to make, and the estimates move slowly
 SURPRISE = 0.1  # of a step's time: an estimate that is off by more ends the plan at once
-RECENT = 0.2  # the weight of the newest step in a running mean, which so follows within ten
-LEAST_GAIN = 0.04  # of a sequence's tokens a step, that a tail has to add to a local drafter's
 FEW = 8  # sequences, whose own acceptance can differ from their tail's on average
 
 
@@ -56,9 +53,7 @@ class Planner:
         self.prices: Floats | None = None
         self.batch = 1
         self.probing = False
-        self.round_trip = FIRST_ROUND_TRIP
-        self._best_round_trip = inf
-        self._round_trip_at = 0  # the step at which it was last measured
+        self.link_time = RoundTrip()
         self._lookup_profit = 0.0  # tokens a round, from matches that begin at a verdict
         self.steps = 0
         self._plan_age = inf  # in seconds of steps
@@ -91,6 +86,8 @@ class Planner:
         self.tails_configured = bool(tails)
         if settings != self.settings:
             self.settings = settings
+            for record in self.tails.values():
+                gains.choose_levels(self.local, record, None)
             self.set_widths(self.widths.offered)
 
     def tail(self, name: str) -> TailRecord:
@@ -101,11 +98,11 @@ class Planner:
 
     def learn(self) -> None:
         for record in (self._no_tail, *self.tails.values()):
-            record.learn()
-            for calibration in record.calibrations if self.local.length else ():
-                probs = np.frombuffer(calibration.table, np.uint8) / ONE
-                for level, agreement in calibration.agreements.items():
-                    agreement.learn(probs, self.local.acceptance_at(level), self.local.length)
+            record.learn(self.local)
+
+    @property
+    def round_trip(self) -> float:
+        return self.link_time.seconds
 
     @property
     def adaptive(self) -> bool:
@@ -167,16 +164,6 @@ class Planner:
         self._drafted_rows += RECENT * (step.rows / self.batch - 1 - self._drafted_rows)
         self.widths.observe(step, commits)
         self.steps += 1
-
-    def observe_round_trip(self, seconds: float) -> None:
-        self._best_round_trip = min(self._best_round_trip, seconds)
-        seconds = min(seconds, 3 * self.round_trip + 1e-3)  # a stall says little about the next
-        if seconds > self.round_trip:
-            weight = RECENT
-        else:  # it is not measured while the target does not wait, so ours may be out of date
-            weight = 1.0 if self.steps - self._round_trip_at > 2 else 0.5
-        self.round_trip += weight * (seconds - self.round_trip)
-        self._round_trip_at = self.steps
 
     def observe_missed_wait(self, sequence: SequenceState, waited: float) -> None:
         """A step has run with no answer from us. A tail that used up the wait goes on probation."""
@@ -286,17 +273,11 @@ class Planner:
     def _helped(self, batches: Mapping[str, Batch], longest: int) -> dict[str, list[SequenceState]]:
         """By tail, the sequences to draft for: all but those that a local drafter does as well."""
         helped = {tail: list(batch.sequences.values()) for tail, batch in batches.items()}
-        if not (local := self.local).length:
+        if not ((local := self.local).length and self.adaptive):
             return helped
         length = self.plan.length or min(longest, local.length + 2)
         for record in map(self.tail, batches):
-            for calibration in record.calibrations:
-                for level, agreement in calibration.agreements.items():
-                    added = gains.of_tail(local, agreement, level, record.usual_acceptance, length)
-                    enough = LEAST_GAIN * run_length(local.acceptance_at(level), local.length)
-                    agreement.helps = added.sum() >= enough or not (
-                        self.adaptive and agreement.tried
-                    )
+            gains.choose_levels(local, record, length)
         helped = {tail: [s for s in each if not s.skipped] for tail, each in helped.items()}
         self._skips = any(len(helped[tail]) < len(batches[tail].sequences) for tail in batches)
         return {tail: sequences for tail, sequences in helped.items() if sequences}
@@ -304,8 +285,8 @@ class Planner:
     def _trial(self, costs: policy.CostModel) -> policy.Plan:
         """A plan that waits, to time the link again. Or else a wider and a narrower, in turns."""
         plan, turn, mode = self.plan, self.steps // TRY_EVERY, self.settings.mode
-        if turn % 2 and not plan.wait and self._best_round_trip < costs.round_trip / 2:
-            hopeful = replace(costs, round_trip=self._best_round_trip)
+        if turn % 2 and not plan.wait and self.link_time.best < costs.round_trip / 2:
+            hopeful = replace(costs, round_trip=self.link_time.best)
             if (trial := policy.choose(hopeful, self.widths.allowed_lengths(), mode)).wait:
                 return trial
         if lengths := self.widths.next_to(plan.length, wider=turn % 4 in (1, 2)):

@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from spectre.gateway.speculation.calibration import FIRST_ACCEPTANCE, Calibration
+from spectre.gateway.speculation.calibration import FIRST_ACCEPTANCE, ONE, Calibration
 from spectre.gateway.speculation.estimates import Acceptance, DraftTime
+from spectre.gateway.speculation.local_drafter import LocalDrafter
 from spectre.gateway.speculation.sequence import SequenceState
 
 MEMORY = 1024  # tokens, over which acceptance is known to about 0.01
@@ -43,9 +44,12 @@ class TailRecord:
         own = sequence.acceptance.get(self.name)
         return own.rate(self.usual_acceptance, PRIOR_WEIGHT) if own else self.usual_acceptance
 
-    def learn(self) -> None:
+    def learn(self, local: LocalDrafter) -> None:
         for calibration in self.calibrations:
             self.acceptance.observe_many(*calibration.learn())
+            for level, agreement in calibration.agreements.items():
+                probs = np.frombuffer(calibration.table, np.uint8) / ONE
+                agreement.learn(probs, local.acceptance_at(level), local.length)
 
     def before_probe(self) -> None:
         """Probes are few and small, so what led to drafting being off has to fade."""
