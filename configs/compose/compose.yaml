@@ -53,8 +53,7 @@ services:
     command:
       - --model-path=${TARGET_MODEL:-Qwen/Qwen3-8B}
       - --served-model-name=big
-      - --speculative-algorithm=SPECTRE
-    environment: [HF_TOKEN]
+    environment: [HF_TOKEN, SPECTRE_TARGET=1]
     networks: {default: {aliases: [target]}}
     # SGLang sizes its pool from the memory that is free at its start, so the tail goes first.
     depends_on:
@@ -92,10 +91,9 @@ services:
     command:
       - --model-path=${TARGET_MODEL:-HuggingFaceTB/SmolLM2-1.7B-Instruct}
       - --served-model-name=big
-      - --speculative-algorithm=SPECTRE
       - --device=cpu
       - --dtype=bfloat16
-    environment: [HF_TOKEN]
+    environment: [HF_TOKEN, SPECTRE_TARGET=1]
     networks: {default: {aliases: [target]}}
     cpuset: ${TARGET_CPUS:-0}
 

@@ -1,15 +1,19 @@
-"""What an SGLang server's flags, as /server_info states them, mean for draft calls."""
+"""What an SGLang server's flags, as /server_info states them, mean for drafting."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from math import lcm
+from statistics import fmean
 from typing import Any
 
+from spectre.engine_patches.sglang_support import STACKABLE
 from spectre.gateway.engines.base import DRAFT_PRIORITY
 from spectre.gateway.engines.http import positive
 
 Settings = dict[str, Any]
 
 MAX_RANKS = 1024
+MAX_LOCAL_LENGTH = 62  # that a profile can hold
 CHECKPOINT_TOKENS = 64  # between the recurrent states that a prefill caches
 # For any other sampling parameter, null is neutral.
 _NEUTRAL = {
@@ -22,6 +26,34 @@ _NEUTRAL = {
     "min_new_tokens": 0,
     "n": 1,
 }
+
+
+@dataclass(frozen=True)
+class LocalDrafter:
+    """A server's own speculation, such as an EAGLE3 or MTP head."""
+
+    algorithm: str
+    length: int  # the most draft tokens that one step can accept
+    # Tokens a step, over all requests since it started. None until it has logged some steps.
+    acceptance_length: float | None = field(default=None, compare=False)
+
+
+def local_drafter(settings: Settings) -> LocalDrafter | None:
+    algorithm = str(settings.get("speculative_algorithm") or "").upper()
+    if algorithm in ("", "SPECTRE"):
+        return None
+    width = positive(settings.get("speculative_num_draft_tokens")) or 2
+    steps = positive(settings.get("speculative_num_steps")) if algorithm in STACKABLE else None
+    length = min(max(steps or width - 1, 1), MAX_LOCAL_LENGTH)
+    states = settings.get("internal_states")
+    averages = [
+        average
+        for state in (states if isinstance(states, list) else ())
+        if isinstance(state, dict)
+        and isinstance(average := state.get("avg_spec_accept_length"), int | float)
+        and average >= 1
+    ]
+    return LocalDrafter(algorithm, length, min(fmean(averages), length + 1) if averages else None)
 
 
 def draft_tags(settings: Settings) -> dict[str, Any]:

@@ -87,7 +87,7 @@ def test_compose_runs_the_engines_that_its_config_names(profile):
         )
         for engine in engines
     }
-    with_plugin = [e for e in engines if "--speculative-algorithm=SPECTRE" in e["command"]]
+    with_plugin = [e for e in engines if "SPECTRE_TARGET=1" in e["environment"]]
     targets = [name for name, model in config.models.items() if model.is_target]
     assert [flag(each["command"], "served-model-name") for each in with_plugin] == targets
 

@@ -204,7 +204,7 @@ def test_check_tells_a_ready_target_from_a_stock_one(gateway, target, stock, tmp
     findings = [line.strip() for line in text.splitlines() if " - " in line]
     findings = [line for line in findings if not line.startswith("- advice")]
     assert status == 1 and len(findings) == 1, text
-    assert findings[0].startswith("- missing: --speculative-algorithm SPECTRE")
+    assert findings[0].startswith("- missing: SPECTRE_TARGET=1")
     status, text = check(gateway.url)
     assert status == 1 and "another spectre gateway" in text
 

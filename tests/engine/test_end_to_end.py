@@ -244,7 +244,7 @@ def proxied_plainly(gateway, expected, advice):
 
 def test_a_target_without_the_plugin(tail, new_log):
     with Gateway(tail.url, tail.url, log=new_log("stock")) as gateway:
-        proxied_plainly(gateway, answer(tail, STORY, 8), "--speculative-algorithm SPECTRE")
+        proxied_plainly(gateway, answer(tail, STORY, 8), "SPECTRE_TARGET=1")
 
 
 def test_a_gateway_without_the_engines_key(engines, own, new_log):

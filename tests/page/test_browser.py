@@ -51,7 +51,7 @@ async def test_the_page_follows_a_gateway_through_its_states(browser, launch, lo
 
     page = await visit(browser, status_port)
     await shows(page, ".target", "Ready, with no traffic")
-    await shows(page, ".target:nth-child(2)", "--speculative-algorithm SPECTRE")
+    await shows(page, ".target:nth-child(2)", "SPECTRE_TARGET=1")
     await shows(page, ".target tbody tr", f"small{tail.url}")
     await shows(page, ".tail", "of a budget of 15%")
     await shows(page, ".tail", "lent to big, stock, tried")

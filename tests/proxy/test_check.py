@@ -58,13 +58,43 @@ async def test_a_stock_target_hears_all_that_its_restart_needs(check, lookalikes
     assert status == 1
     for expected in (
         f"FAULT big at {target.url}",
-        "missing: --speculative-algorithm SPECTRE",
-        "in the way: --speculative-algorithm EAGLE",
+        "missing: SPECTRE_TARGET=1",
+        "advice: keep its own EAGLE drafter: the",
         "in the way: --pp-size above 1",
         "in the way: SGLANG_RUST_SERVER",
         "has another vocabulary",
     ):
         assert expected in text
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({}, []),
+        ({"speculative_eagle_topk": 4}, ["topk above 1: set it to 1.*changes the baseline"]),
+        ({"speculative_use_rejection_sampling": True}, ["rejection-sampling: drop it$"]),
+        ({"speculative_algorithm": "NGRAM"}, ["NGRAM .it stacks on EAGLE.*gives up its gain"]),
+    ],
+)
+async def test_a_head_stays_and_only_what_cannot_be_stacked_is_in_the_way(
+    check, lookalikes, settings, expected
+):
+    head = {"speculative_algorithm": "EAGLE3", "speculative_num_steps": 3}
+    states = [{"avg_spec_accept_length": 2}, {"avg_spec_accept_length": 2.5}, {}]
+    target = await lookalikes(**head | settings, internal_states=states)
+    _, text = await check(pair(target, await lookalikes()))
+    for pattern, found in zip(expected, re.findall("in the way: (.*)", text), strict=True):
+        assert re.search(pattern, found)
+    kept = "keep its own EAGLE3 drafter (acceptance length 2.25"
+    assert (kept in text) == ("NGRAM" not in text)
+
+
+@pytest.mark.parametrize("name", ["local", "lookup"])
+async def test_a_drafter_may_have_the_name_of_another_source(check, lookalikes, name):
+    target, tail = await lookalikes(plugin=True), await lookalikes()
+    models = {"big": {"urls": target.url, "drafters": name}, name: {"urls": tail.url}}
+    status, text = await check(models)
+    assert status == 0 and f'advice: in the metrics, source="{name}" is also' in text
 
 
 @pytest.mark.parametrize(

@@ -37,7 +37,7 @@ async def test_the_quick_start_needs_no_config_file(check, lookalikes):
     assert f"ok    target at {target.url}" in text and f"ok    drafter at {tail.url}" in text
     assert "may refuse the name" not in text  # no client knows those two names
     status, text = await check(await lookalikes(), tail)
-    assert status == 1 and "missing: --speculative-algorithm SPECTRE" in text
+    assert status == 1 and "missing: SPECTRE_TARGET=1" in text
 
 
 @pytest.mark.parametrize(
@@ -97,7 +97,7 @@ async def test_a_small_llama_cpp_in_the_targets_place_is_a_swap_too(check, looka
 async def test_one_drafter_that_is_too_large_hides_no_other_fault(check, lookalikes):
     servers = [await lookalikes(model_path=f"m-{size}B") for size in (8, 1, 70)]
     _, text = await check(*servers)
-    assert text.count("larger than its target") == 1 and "missing: --speculative" in text
+    assert text.count("larger than its target") == 1 and "missing: SPECTRE_TARGET" in text
 
 
 async def test_a_server_is_not_its_own_drafter(check, lookalikes):
@@ -131,7 +131,7 @@ async def test_a_tails_hazards_are_printed(check, lookalikes):
 
 async def test_answers_do_not_pass_where_none_was_compared(check, lookalikes):
     status, text = await check(await lookalikes(), flags=["--answers"])
-    assert status == 1 and "missing: --speculative-algorithm" in text and "not tested" in text
+    assert status == 1 and "missing: SPECTRE_TARGET=1" in text and "not tested" in text
     status, text = await check(await lookalikes(plugin=True), flags=["--answers"])
     assert status == 1 and "not tested: on the target, /v1/chat/completions answered 404" in text
 

@@ -212,7 +212,7 @@ async def test_check_takes_a_stock_target_in_shadow_mode(run, target, tail, tmp_
     config.write_text(json.dumps({"models": {"big": big, "small": {"urls": tail.url}}}))
     status, text = await run("check", "--config", config)
     assert status == 0 and "in shadow mode" in text
-    assert "advice: real drafts will need --speculative-algorithm SPECTRE" in text
+    assert "advice: real drafts will need SPECTRE_TARGET=1" in text
     big["engine"] = "openai"
     config.write_text(json.dumps({"models": {"big": big, "small": {"urls": tail.url}}}))
     status, text = await run("check", "--config", config)

@@ -22,11 +22,11 @@ spec:
           args:
             - --model-path=Qwen/Qwen3-32B
             - --served-model-name=big
-            - --speculative-algorithm=SPECTRE
             - --host=0.0.0.0
             - --port=30000
             - --api-key=$(ENGINE_KEY)
           env:
+            - {name: SPECTRE_TARGET, value: "1"}
             - name: ENGINE_KEY
               valueFrom:
                 secretKeyRef: {name: spectre, key: engine-key}

@@ -16,17 +16,21 @@ from spectre.gateway.engines.base import DrafterError, Engine
 from spectre.gateway.engines.client import probe_fingerprint
 from spectre.gateway.engines.http import Api
 from spectre.gateway.engines.probe import probe
+from spectre.gateway.engines.sglang_settings import local_drafter
 from spectre.gateway.failures.causes import describe
 from spectre.gateway.proxy.replica import health, read_some
 from spectre.gateway.runtime.link import LinkError, probe_link
+from spectre.gateway.tools.check import stacking
 from spectre.gateway.tools.check.model_size import ModelSize, size_of
 from spectre.gateway.tools.check.tail_advice import advice, describe_tail
 from spectre.gateway.vocabulary.base import VocabularyError
 from spectre.gateway.vocabulary.load import load_vocabulary
 
 TIMEOUT_SECONDS = 10.0
-_PLUGIN_FLAG = "--speculative-algorithm SPECTRE"
-_PLUGIN = f"{_PLUGIN_FLAG}, with spectre-gateway installed beside SGLang"
+_PLUGIN = (
+    f"{protocol.TARGET_VARIABLE}=1 in its environment, with spectre-gateway installed beside SGLang"
+)
+_OTHER_SOURCES = {"lookup": "prompt lookup", "local": "a target's own drafter"}  # in the metrics
 _LOOKS = 4  # at /server_info, to see whether the same engine answers each time
 
 
@@ -157,6 +161,10 @@ class Examination:
             self._report.verifies = True
             self._report.fingerprint = hello.fingerprint
             self._report.about += f", verifies up to {max(hello.widths) - 1} drafted tokens a step"
+            if hello.local_length:
+                local = local_drafter(settings)
+                whose = f"its own {local.algorithm} drafter" if local else "its own drafter"
+                self._report.about += f", of which {whose} gives {hello.local_length}"
 
     async def _check_shadowed(self, settings: dict[str, Any]) -> None:
         """It only has to tokenize. What real drafts would need is advice."""
@@ -169,30 +177,38 @@ class Examination:
         report.engine = engine
         report.fingerprint = engine.facts.fingerprint
         report.about = f"{report.about or engine.facts.model}, in shadow mode"
-        algorithm = str(settings.get("speculative_algorithm") or "").upper()
+        if local := local_drafter(settings):
+            report.about += f", which predicts the gain over its own {local.algorithm} drafter"
         if not settings:
             self._advise("real drafts will need SGLang here: no other engine can verify them")
-        elif algorithm != "SPECTRE":
-            drop = ", ".join(await self._obstacles(settings))
-            self._advise(f"real drafts will need {_PLUGIN}" + (drop and f", and no {drop}"))
-            if algorithm:
-                self._advise("it speculates already, so its measured step times are too short")
+        elif not await self._has_plugin():
+            self._advise(f"real drafts will need {_PLUGIN}")
+            for obstacle in await self._obstacles(settings):
+                self._advise(f"in the way of real drafts: {obstacle}")
+            report.advice += stacking.advice(settings)
+
+    async def _has_plugin(self) -> bool:
+        try:
+            await probe_link(self._session, self._endpoint)
+        except LinkError as error:
+            return error.code != "no_plugin"
+        return True
 
     async def _explain_no_plugin(self, settings: dict[str, Any]) -> None:
         algorithm = settings.get("speculative_algorithm")
         if str(algorithm).upper() == "SPECTRE":
             return self._fault(
-                f"it runs with {_PLUGIN_FLAG}, but {protocol.PATH} does not answer: see its log for"
+                f"its algorithm is SPECTRE, but {protocol.PATH} does not answer: see its log for"
                 " a plugin that failed to load, and look for a proxy in between"
             )
         self._fault(f"missing: {_PLUGIN}")
         for obstacle in await self._obstacles(settings):
             self._fault(f"in the way: {obstacle}")
+        self._report.advice += stacking.advice(settings)
 
     async def _obstacles(self, settings: dict[str, Any]) -> list[str]:
         """To the plugin, on an engine that does not have it."""
-        algorithm = settings.get("speculative_algorithm")
-        obstacles = [f"--speculative-algorithm {algorithm}"] if algorithm else []
+        obstacles = stacking.obstacles(settings)
         if settings.get("frontend") == "rust":
             obstacles.append("SGLANG_RUST_SERVER")
         listed = (await self._get("/model_info"))[1].get("architectures")
@@ -200,6 +216,11 @@ class Examination:
         return [*obstacles, *sglang_support.unsupported(settings, architectures)]
 
     async def _check_tail(self, settings: dict[str, Any]) -> None:
+        if other := _OTHER_SOURCES.get(self._report.model):
+            self._advise(
+                f'in the metrics, source="{self._report.model}" is also {other}, so the two are'
+                " added up: rename this model, and keep the name in `aliases`"
+            )
         for name in ("is_embedding", "skip_tokenizer_init"):
             if settings.get(name):
                 return self._fault(f"in the way of drafting: --{name.replace('_', '-')}")

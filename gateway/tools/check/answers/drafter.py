@@ -22,6 +22,7 @@ class Script:
     opened: bool = False  # False: the engine takes no drafts for such a request
     verified: int = 0
     accepted: int = 0
+    added: int = 0  # accepted tokens that the engine's own drafter did not have
     # Only while the answer is the script's, since no other token is known to be wrong.
     mistakes_verified: int = 0
     mistakes_accepted: int = 0
@@ -37,6 +38,7 @@ class _Sequence:
 
 class ScriptedDrafter:
     def __init__(self, link: Link, gateway: str) -> None:
+        self.local_length = link.hello.local_length  # of the engine's own drafts
         self._link = link
         self._gateway = gateway
         self._lengths = sorted(
@@ -89,7 +91,10 @@ class ScriptedDrafter:
             sequence.mistake_at = at + place
         # An id out of range would end the link, and a reference's model may have more of them.
         tokens = [token % self._link.hello.vocab_size for token in tokens]
-        return Draft(number, at, tuple(tokens), length, WAIT_SECONDS if tokens else 0.0)
+        # Or the engine's own drafter would win wherever the two differ, and no mistake be verified.
+        overrides = b"\1" * len(tokens) if self.local_length else b""
+        wait = WAIT_SECONDS if tokens else 0.0
+        return Draft(number, at, tuple(tokens), length, wait, overrides=overrides)
 
 
 def _commit(sequence: _Sequence, commit: Commit) -> None:
@@ -97,7 +102,9 @@ def _commit(sequence: _Sequence, commit: Commit) -> None:
     output = sequence.output
     output += commit.tokens
     script.verified += commit.verified
-    script.accepted += len(commit.tokens) - 1
+    accepted = min(commit.verified, len(commit.tokens) - 1)
+    script.accepted += accepted
+    script.added += max(0, accepted - commit.local_right)
     at = sequence.mistake_at
     reached = commit.position <= at < commit.position + min(commit.verified, len(commit.tokens))
     if reached and output[:at] == list(script.answer[:at]):

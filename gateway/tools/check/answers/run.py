@@ -251,7 +251,8 @@ class _Comparison:
                 report.advice.append(
                     f"its {key} is {ours.get(key)}, the reference's {theirs.get(key)}"
                 )
-        against = "those without drafts" if self._baseline is self._target else "the reference's"
+        alone = "with only its own drafter" if self._drafter.local_length else "without drafts"
+        against = f"those {alone}" if self._baseline is self._target else "the reference's"
         verdict = "were compared with" if report.faults else "agree with"
         report.about = (
             f"{self._counts['answers']} answers {verdict} {against}, within {self._tolerance:.2g}"
@@ -259,3 +260,10 @@ class _Comparison:
             f"{'' if report.faults else ' at a near tie'};"
             f" {accepted} of {verified} draft tokens were accepted"
         )
+        if self._drafter.local_length:
+            added = sum(script.added for script in self._scripts)
+            report.about += f", {added} of them beyond its own drafter's"
+            if accepted and not added:
+                report.advice.append(
+                    "its own drafter had every accepted token too, so only wrong drafts were tested"
+                )
