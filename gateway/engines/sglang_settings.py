@@ -6,7 +6,7 @@ from math import lcm
 from statistics import fmean
 from typing import Any
 
-from spectre.engine_patches.sglang_support import STACKABLE
+from spectre.engine_patches.sglang_support import STACKABLE, unstackable
 from spectre.gateway.engines.base import DRAFT_PRIORITY
 from spectre.gateway.engines.http import positive
 
@@ -34,6 +34,8 @@ class LocalDrafter:
 
     algorithm: str
     length: int  # the most draft tokens that one step can accept
+    refused: tuple[str, ...] = ()  # its settings that the plugin does not run on top of
+    one_width: bool = False  # the plugin could verify no longer drafts than it
     # Tokens a step, over all requests since it started. None until it has logged some steps.
     acceptance_length: float | None = field(default=None, compare=False)
 
@@ -53,7 +55,17 @@ def local_drafter(settings: Settings) -> LocalDrafter | None:
         and isinstance(average := state.get("avg_spec_accept_length"), int | float)
         and average >= 1
     ]
-    return LocalDrafter(algorithm, length, min(fmean(averages), length + 1) if averages else None)
+    return LocalDrafter(
+        algorithm,
+        length,
+        refused=tuple(unstackable(settings)),
+        one_width=serves_adapters(settings) or recurrent(settings),
+        acceptance_length=min(fmean(averages), length + 1) if averages else None,
+    )
+
+
+def serves_adapters(settings: Settings) -> bool:
+    return bool(settings.get("enable_lora") or settings.get("lora_paths"))
 
 
 def draft_tags(settings: Settings) -> dict[str, Any]:

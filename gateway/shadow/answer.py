@@ -22,6 +22,7 @@ class Answer:
         self.ids: list[int] = []  # the target's own, where it gives them
         self.characters = 0
         self.tokens: int | None = None  # by the engine's count, which includes a stop token
+        self.acceptance_length: float | None = None  # where a speculating engine says
         self.finished = False
 
     @property

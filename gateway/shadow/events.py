@@ -78,13 +78,19 @@ class _Finish(Struct):
     type: str
 
 
-class _Generated(Struct):
+class _Speculation(Struct):
+    spec_verify_ct: int = 0
+    spec_num_correct_drafts: int = 0
+
+
+class _Generated(_Speculation):
     completion_tokens: int = 0
     finish_reason: _Finish | None = None
 
 
 class _Extension(Struct):
     output_ids: list[Ids] | None = None  # with SGLang's --return-output-ids
+    spec_tokens_details: _Speculation | list[_Speculation] | None = None  # if a client asks
 
 
 class _Event(Struct):
@@ -180,6 +186,8 @@ class AnswerReader:
             self._finish(choice.finish_reason)
         if extension and extension.output_ids:
             answer.ids = extension.output_ids[0][:MAX_TOKENS]
+        if extension and (details := extension.spec_tokens_details):
+            self._count_steps(details[0] if isinstance(details, list) else details)
 
     def _read_message(self, event: _Event) -> None:
         self._read_blocks(event.content or [])
@@ -245,6 +253,7 @@ class AnswerReader:
         """By a flag of the server, each event holds all so far or only what is new."""
         answer, meta, ids = self.answer, event.meta_info or _Generated(), event.output_ids
         self._finish(meta.finish_reason.type if meta.finish_reason else None)
+        self._count_steps(meta)
         if ids and meta.completion_tokens:
             answer.ids[max(0, meta.completion_tokens - len(ids)) :] = ids
             del answer.ids[MAX_TOKENS:]
@@ -255,6 +264,11 @@ class AnswerReader:
     def _count(self, usage: _Usage | None) -> None:
         if usage and not self._several:
             self.answer.tokens = usage.completion_tokens or usage.output_tokens
+
+    def _count_steps(self, counts: _Speculation) -> None:
+        steps, accepted = counts.spec_verify_ct, counts.spec_num_correct_drafts
+        if steps > 0 and 0 <= accepted <= steps * MAX_TOKENS:
+            self.answer.acceptance_length = 1 + accepted / steps
 
     def _finish(self, reason: str | None) -> None:
         if reason in _FAILED:

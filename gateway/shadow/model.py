@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections import Counter, deque
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -14,10 +14,12 @@ from spectre.gateway.runtime.manager import SpeculationManager
 from spectre.gateway.runtime.pair import PairSpec, pair_spec
 from spectre.gateway.runtime.tail_replica import TailReplica
 from spectre.gateway.runtime.target_replica import Target
+from spectre.gateway.shadow import baseline
 from spectre.gateway.shadow.answer import Answer
-from spectre.gateway.shadow.forecast import Forecast
+from spectre.gateway.shadow.forecast import LEAST_TOKENS, Forecast, Profiles
+from spectre.gateway.shadow.groups import Group, Tally
 from spectre.gateway.shadow.limits import MAX_BYTES, Reason, Skip
-from spectre.gateway.shadow.measures import ReplayStats, TargetTimes
+from spectre.gateway.shadow.measures import ReplayStats, TargetTimes, baseline_of
 from spectre.gateway.shadow.parser_process import ParserProcess
 from spectre.gateway.shadow.prompt import ROUTES, Prompt, parse_prompt
 from spectre.gateway.shadow.replay import Replay, ReplayedAnswer
@@ -97,7 +99,7 @@ class ShadowedModel:
         for candidate, spec in specs:  # first, since their answers go back to the queues
             if not isinstance(spec, PairSpec):
                 self._use(candidate, None)
-        for candidate, spec in sorted(specs, key=lambda each: each[0].replay.stats.answers):
+        for candidate, spec in sorted(specs, key=lambda each: each[0].replay.stats.total.answers):
             if isinstance(spec, PairSpec):
                 self._use(candidate, spec)
         self._review_queues()
@@ -148,17 +150,34 @@ class ShadowedModel:
         """Tokenize an answer and queue it for each usable drafter. Raises Skip."""
         usable = self._usable  # the answer waits for one that fails meanwhile
         sample, tokens = await self.tokens.sample(prompt, answer)
-        if timing:
-            timed = tokens * answer.timed_share(streamed=timing.first_token is not None)
-            if timing.first_token is None and answer.tokens:
-                timed = answer.tokens
-            self.times.observe(timing, len(sample.prompt), round(timed))
+        sample = replace(sample, baseline=self._measure(sample, tokens, answer, timing))
         queues = [self._queues[name] for name in (usable | self._usable) & self._queues.keys()]
         if not (free := [queue for queue in queues if len(queue) < MAX_QUEUED]):
             raise Skip("backlog" if queues else "no_drafter")
         for queue in free:
             queue.append(sample)
         self.refresh()
+
+    def _measure(
+        self, sample: Sample, tokens: int, answer: Answer, timing: Timing | None
+    ) -> baseline.Baseline | None:
+        """Time the answer's steps. Returns its own acceptance length, if it has one that shows."""
+        local = self.tokens.local_drafter
+        streamed = timing is not None and timing.first_token is not None
+        timed = tokens * answer.timed_share(streamed=streamed)
+        if not streamed and answer.tokens:
+            timed = answer.tokens
+        own: baseline.Baseline | None = None
+        length: float | None = 1.0
+        if local:
+            # The tokens of a tool call are not timed, and their share is only estimated.
+            stepwise = self.tokens.settings.get("stream_interval") in (None, 1) and not answer.calls
+            own = baseline.of_answer(local, answer, timing if stepwise else None, timed)
+            length = own.length if own else local.acceptance_length
+        self.times.expect(local)
+        if timing and length:
+            self.times.observe(timing, len(sample.prompt), round(timed / length))
+        return own
 
     def skip(self, reason: Reason) -> None:
         self.skipped[reason] += 1
@@ -170,28 +189,53 @@ class ShadowedModel:
             return spec
         return "lend is drain" if candidate.replica.config.lend == "drain" else None
 
-    def profile(self, candidate: Candidate) -> Profile | None:
-        names = self.target.model, candidate.replica.name
-        return candidate.replay.stats.profile(*names, self.times, self.target.settings.lookup)
+    def profiles(self, candidate: Candidate) -> Profiles:
+        """Of all answers, then of each group that has enough of them."""
+        stats = candidate.replay.stats
+        tallies: dict[Group | None, Tally] = {None: stats.total}
+        for group, tally in stats.groups.tallies().items():
+            if tally.tokens >= LEAST_TOKENS:
+                tallies[group] = tally
+        profiles = ((group, self._profile(candidate, tally)) for group, tally in tallies.items())
+        return {group: profile for group, profile in profiles if profile}
+
+    def _profile(self, candidate: Candidate, tally: Tally) -> Profile | None:
+        local, lookup = self.tokens.local_drafter, self.target.settings.lookup
+        profile = candidate.replay.stats.profile(tally, self.times, local, lookup)
+        names = {"target": self.target.model, "tail": candidate.replica.name}
+        return profile and msgspec.structs.replace(profile, **names)
 
     def status(self) -> list[dict[str, Any]]:
         return [self._describe(candidate) for candidate in self.candidates.values()]
 
     def _describe(self, candidate: Candidate) -> dict[str, Any]:
         stats = candidate.replay.stats
-        engine = candidate.replica.engine
+        engine, local = candidate.replica.engine, self.tokens.local_drafter
+
+        def figures(group: Group | None, tally: Tally) -> dict[str, Any]:
+            own = baseline_of(tally, local)
+            return {
+                "answers": tally.answers,
+                "tokens": tally.tokens,
+                "acceptance": tally.acceptance and round(tally.acceptance, 3),
+                "local_acceptance_length": own and round(own.length, 2),
+                "local_basis": own and own.basis,
+                "predicted_speed_up": candidate.forecast.speed_ups.get(group),
+            }
+
         return {
             "name": candidate.replica.name,
             "url": candidate.replica.url,
             "problem": self.problem(candidate),
             "hazards": list(engine.facts.hazards) if engine else [],
             **candidate.replica.queue.status(),
-            "answers": stats.answers,
-            "tokens": stats.tokens,
-            "acceptance": stats.acceptance and round(stats.acceptance, 3),
-            "predicted_speed_up": candidate.forecast.speed_up,
+            **figures(None, stats.total),
+            "groups": [
+                group._asdict() | figures(group, tally)
+                for group, tally in stats.groups.tallies().items()
+            ],
             "streams": candidate.forecast.streams,
-            "profile": msgspec.to_builtins(self.profile(candidate), str_keys=True),
+            "profile": msgspec.to_builtins(self._profile(candidate, stats.total), str_keys=True),
         }
 
     def _new_candidate(self, key: object, replica: TailReplica) -> Candidate:
@@ -240,12 +284,12 @@ class ShadowedModel:
         candidate = self.candidates[key]
         metrics = self._manager.metrics
         labels = self.target.model, candidate.replica.name
-        tokens = candidate.replay.stats.tokens
+        tokens = candidate.replay.stats.total.tokens
         metrics.shadow_answers.labels(*labels).inc()
         metrics.shadow_tokens.labels(*labels).inc(answer.position - 1)
         metrics.shadow_accepted.labels(*labels).inc(answer.accepted)
-        if candidate.forecast.is_due(tokens) and (profile := self.profile(candidate)):
-            candidate.forecast.renew(profile, self.times.streams, tokens)
+        if candidate.forecast.is_due(tokens) and (profiles := self.profiles(candidate)):
+            candidate.forecast.renew(profiles, self.times.streams, tokens)
 
     def _spec(self, replica: TailReplica) -> PairSpec | str:
         compressor = self._manager.compressor(self.target.model)

@@ -2,7 +2,7 @@
 
 import json
 from array import array
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from hashlib import sha256
 from typing import Any
 
@@ -18,6 +18,7 @@ TEMPLATE_OPTIONS = (
     *("tools", "tool_choice", "chat_template_kwargs", "reasoning_effort", "reasoning"),
     *("continue_final_message", "response_format"),
 )
+MAX_NAME = 256  # characters of a model's or an adapter's name
 _MEDIA = ("image_data", "video_data", "audio_data", "input_embeds")
 
 
@@ -29,6 +30,16 @@ class Prompt:
     chat: bytes = b""  # a JSON object: the messages, and the options of the chat template
     cache_salt: str | None = None
     echo: bool = False  # the answer starts with the prompt
+    model: str = ""  # SGLang takes "base:adapter" here
+    lora_path: str = ""
+
+    def adapter(self, served_name: str) -> str:
+        """As an SGLang server with adapters reads it. Empty for the base model."""
+        if self.model.startswith(f"{served_name}:") or self.model == served_name:
+            named = self.model[len(served_name) + 1 :]
+        else:
+            named = self.model.partition(":")[2]
+        return named.strip() or self.lora_path
 
 
 class _Tokens(msgspec.Struct):
@@ -60,14 +71,23 @@ def read_prompt(route: str, body: Any) -> Prompt:
         raise Skip("stored")
     keys = body.get("cache_salt"), body.get("extra_key")  # either keeps a prefix cache apart
     salt = sha256(ascii(keys).encode()).hexdigest()[:32] if any(keys) else None
+    common = Prompt(
+        cache_salt=salt, model=_name(body.get("model")), lora_path=_name(body.get("lora_path"))
+    )
     if route in _AS_CHAT:
         try:
             body = _AS_CHAT[route](body)
         except (TypeError, KeyError, AttributeError):
             raise Skip("unreadable", f"the request is no body of {route}") from None
     if body.get("messages") is not None and not body.get("input_ids"):
-        return Prompt(chat=_chat(body), cache_salt=salt)
-    return Prompt(_prompt(body), cache_salt=salt, echo=bool(body.get("echo")))
+        return replace(common, chat=_chat(body))
+    return replace(common, content=_prompt(body), echo=bool(body.get("echo")))
+
+
+def _name(value: Any) -> str:
+    """A batch of one prompt has a list. Half of a surrogate pair could not go into the status."""
+    name = value[0] if isinstance(value, list) and value else value
+    return name[:MAX_NAME].encode(errors="replace").decode() if isinstance(name, str) else ""
 
 
 def _chat(body: Json) -> bytes:

@@ -171,11 +171,7 @@ class Replay:
             pair.close(answer.sequence)
             pair.tail.queue.demand(self, len(self.answers))
         if not answer.remaining:
-            stats = self.stats
-            stats.answers += 1
-            stats.tokens += answer.position - 1
-            stats.accepted += answer.accepted
-            stats.copied += answer.sample.copied
+            self.stats.add(answer.sample, answer.accepted)
             self._ended(answer)
         elif (failures := answer.sample.failures + 1) < MAX_FAILURES:
             self._queue.appendleft(replace(answer.sample, failures=failures))

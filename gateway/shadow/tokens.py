@@ -1,21 +1,25 @@
 """Turns a request and its answer into the token ids that the target had."""
 
 import asyncio
+import contextlib
 import time
 from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import aiohttp
 
 from spectre.engine_patches.protocol import FINGERPRINT_TEXT, fingerprint
 from spectre.gateway.config.endpoint import Endpoint
 from spectre.gateway.config.schema import EngineKind
+from spectre.gateway.engines import sglang_settings
 from spectre.gateway.engines.base import DrafterError, DraftRejected, Engine
 from spectre.gateway.engines.http import Api, ServerFault
 from spectre.gateway.engines.probe import probe
 from spectre.gateway.shadow.answer import Answer
 from spectre.gateway.shadow.answer_encoder import AnswerEncoder
+from spectre.gateway.shadow.baseline import Baseline
 from spectre.gateway.shadow.limits import MAX_TOKENS, Skip
 from spectre.gateway.shadow.parser_process import ParserProcess
 from spectre.gateway.shadow.prompt import Prompt
@@ -36,6 +40,8 @@ class Sample:
     output: Sequence[int]
     cache_salt: str | None
     copied: int  # of the output's tokens, those that the lookup would have had right
+    adapter: str = ""
+    baseline: Baseline | None = None  # where the target speculates, and the answer told
     failures: int = 0  # of tails, while they replayed it
 
 
@@ -59,6 +65,7 @@ class TargetTokens:
     ) -> None:
         self.source = source
         self.fingerprint: str | None = None
+        self.settings: sglang_settings.Settings = {}  # the target's latest, if it is SGLang
         self._session = session
         self._parser = parser
         self._changed = changed
@@ -69,9 +76,14 @@ class TargetTokens:
         self.loader = VocabularyLoader(self._load, changed)
 
     @property
-    def served(self) -> tuple[str | None, str]:
-        """Changes when the target comes back with another model."""
-        return self.fingerprint, self._engine[0].facts.model if self._engine else ""
+    def local_drafter(self) -> sglang_settings.LocalDrafter | None:
+        return sglang_settings.local_drafter(self.settings)
+
+    @property
+    def served(self) -> tuple[object, ...]:
+        """Changes when the target comes back with another model, or another drafter of its own."""
+        model = self._engine[0].facts.model if self._engine else ""
+        return self.fingerprint, model, self.local_drafter
 
     def configure(self, source: TokenizerSource) -> None:
         """Follow a change of replicas."""
@@ -86,7 +98,10 @@ class TargetTokens:
             raise Skip("too_short")
         replayed = array("I", output[:MAX_TOKENS])
         copied = await _copied(prompt_ids, replayed)
-        return Sample(prompt_ids, replayed, prompt.cache_salt, copied), len(output)
+        adapter = prompt.lora_path
+        if sglang_settings.serves_adapters(self.settings):
+            adapter = prompt.adapter(str(self.settings.get("served_model_name")))
+        return Sample(prompt_ids, replayed, prompt.cache_salt, copied, adapter), len(output)
 
     async def _retrying(self, prompt: Prompt, answer: Answer) -> tuple[Sequence[int], list[int]]:
         pauses = iter(RETRY_SECONDS)
@@ -134,8 +149,8 @@ class TargetTokens:
         self._engine = served
         self._checked = time.monotonic()
         template = Template(vocabulary, served, self._parser)
-        settings = served[0].facts.settings if served else {}
-        self._encoders = template, AnswerEncoder(template, settings)
+        self.settings = dict(served[0].facts.settings) if served else {}
+        self._encoders = template, AnswerEncoder(template, self.settings)
         return vocabulary
 
     def _reload(self) -> None:
@@ -150,6 +165,14 @@ class TargetTokens:
                 self._changed()
                 raise Skip("untokenized", "the target has another vocabulary now")
             self._checked = time.monotonic()
+            await self._read_settings()
+        elif (local := self.local_drafter) and not local.acceptance_length:
+            await self._read_settings()  # a new server has none until it has run some steps
+
+    async def _read_settings(self) -> None:
+        if self._engine and self._engine[0].facts.kind == "sglang":
+            with contextlib.suppress(DrafterError):
+                self.settings = await self._engine[1].fetch("/server_info", None, dict[str, Any])
 
 
 def _new_text(prompt: Prompt, answer: Answer) -> str:

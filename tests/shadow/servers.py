@@ -2,10 +2,12 @@
 
 import asyncio
 import json
+from itertools import pairwise
 
 import jinja2
 from aiohttp import web
 
+from spectre.engine_patches.protocol import PATH
 from tests.drafters.tail import refusal_of_bias
 
 # 20 tokens follow the first. A model that counts misses three: the letters after "c" and "h".
@@ -31,6 +33,7 @@ class Server:
         self.status = self.draft_status = 200
         self.faults = {}  # by path, the statuses of the gateway's next calls
         self.largest_batch, self.refused = 1000, 0
+        self.per_step = 1  # tokens in each event of a stream but the first
         self.reply = None  # a whole body, in place of `answer`
         self.template, self.settings = template, settings
 
@@ -49,6 +52,9 @@ class Server:
         return "".join(chr((token - self.shift) % 128) for token in tokens if token < 128)
 
     async def _handle(self, request):
+        if request.path == PATH:  # whose body has no end
+            self.paths.append(PATH)
+            return web.Response(status=404)
         body = await request.json() if request.method == "POST" else None
         if request.path == "/generate" and (refusal := refusal_of_bias(body, 128)) is not None:
             return refusal
@@ -103,7 +109,7 @@ class Server:
             meta = {"completion_tokens": end, "finish_reason": stop and {"type": stop}}
             so_far = self.answer[:end]
             return {"text": so_far, "output_ids": ids(so_far), "meta_info": meta}
-        name = "message" if end - start > 1 else "delta"
+        name = "message" if end - start == len(self.answer) else "delta"
         said = {name: {"content": text}} if "chat" in path else {"text": text}
         return {"choices": [{"index": 0, "finish_reason": stop, **said}]}
 
@@ -113,7 +119,8 @@ class Server:
         size = len(self.answer)
         if not stream:
             return [json.dumps(self._piece(path, 0, size)).encode()]
-        return [*(event(self._piece(path, n, n + 1)) for n in range(size)), b"data: [DONE]\n\n"]
+        steps = pairwise([0, *range(1, size, self.per_step), size])
+        return [*(event(self._piece(path, *step)) for step in steps), b"data: [DONE]\n\n"]
 
     async def _answer(self, request, body):
         await self.open.wait()

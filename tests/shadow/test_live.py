@@ -263,7 +263,7 @@ async def test_an_answer_outlasts_a_passing_fault_of_the_tokenizer(front, monkey
 
 
 async def test_a_failed_simulation_is_run_again(monkeypatch):
-    results = [None, 1.5]
+    results = [{}, {None: 1.5}]
 
     async def predict(*_):
         return results.pop(0)
@@ -273,7 +273,7 @@ async def test_a_failed_simulation_is_run_again(monkeypatch):
     made = forecast.Forecast(asyncio.Lock())
     made.renew(None, 1, 100)
     await made.task
-    assert made.speed_up == 1.5
+    assert made.speed_ups == {None: 1.5}
 
 
 async def test_a_target_that_comes_back_with_another_vocabulary_starts_anew(front, monkeypatch):

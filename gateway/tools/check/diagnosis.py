@@ -191,7 +191,7 @@ class Examination:
         try:
             await probe_link(self._session, self._endpoint)
         except LinkError as error:
-            return error.code != "no_plugin"
+            return error.code not in ("no_plugin", "unreachable")
         return True
 
     async def _explain_no_plugin(self, settings: dict[str, Any]) -> None:

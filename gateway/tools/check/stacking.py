@@ -20,7 +20,8 @@ _REMEDIES = {
 
 def obstacles(settings: dict[str, Any]) -> list[str]:
     """Each setting that the plugin refuses on top of the server's own drafter, with a remedy."""
-    refused = sglang_support.unstackable(settings) if local_drafter(settings) else []
+    local = local_drafter(settings)
+    refused = local.refused if local else ()
     return [f"{flag}: {_REMEDIES.get(flag.split()[0], 'drop it')}" for flag in refused]
 
 

@@ -12,12 +12,10 @@ from pathlib import Path
 from spectre.gateway.config import loader, values
 from spectre.gateway.config.schema import Config, Model
 from spectre.gateway.server.command import flag_type, url_flag
-from spectre.gateway.shadow.forecast import predict
 from spectre.gateway.shadow.limits import Skip
 from spectre.gateway.speculation.profile import Profile
 from spectre.gateway.tools import profiles
-from spectre.gateway.tools.formatting import format_milliseconds, format_percent, format_table
-from spectre.gateway.tools.shadow import answer_log
+from spectre.gateway.tools.shadow import answer_log, tables
 from spectre.gateway.tools.shadow.answer_log import Entry
 from spectre.gateway.tools.shadow.run import Result, replay
 from spectre.gateway.tools.signals import run_until_signalled
@@ -57,8 +55,8 @@ def _arguments(argv: list[str]) -> argparse.Namespace:
         "--step-ms",
         type=flag_type(_step_times),
         metavar="MS",
-        help="the target's time for a token, which a prediction needs. By requests in flight:"
-        " 1=25,64=40",
+        help="the target's time for a token (TPOT) as it runs now, which a prediction needs. By"
+        " requests in flight: 1=25,64=40",
     )
     add(
         "--answers",
@@ -134,33 +132,6 @@ def _draw(config: Config, most: int, losses: _Losses) -> dict[str, list[tuple[in
     return drawn
 
 
-async def _speed_up(result: Result) -> str:
-    value = result.profile and await predict(result.profile, 1)
-    return f"{value:.2f}x" if value else "-"
-
-
-async def _print(results: list[Result]) -> None:
-    rows = [["target", "drafter", "answers", "tokens", "acceptance", "lookup", "call ms"]]
-    rows[0] += ["ms a token", "predicted"]
-    for result in results:
-        found = result.stats
-        call = next(iter(found.call_ms().values()), None)
-        rows.append(
-            [
-                *(printable(result.target), printable(result.tail)),
-                *(str(found.answers), str(found.tokens), format_percent(found.acceptance)),
-                format_percent(found.copied / found.tokens if found.tokens else None),
-                format_milliseconds(call.overhead_ms / 1000 if call else None),
-                format_milliseconds(call.token_ms / 1000 if call else None),
-                await _speed_up(result),
-            ]
-        )
-    print(*format_table(rows, names=2), sep="\n")
-    assumed = dict.fromkeys(a for r in results if r.profile for a in r.profile.assumptions)
-    if assumed:
-        print("\nThe speed-up is simulated, for one stream. Assumed:", *assumed, sep="\n  ")
-
-
 def _write(found: list[Profile], folder: Path) -> None:
     taken = Counter[str]()
     for profile in found:
@@ -184,19 +155,23 @@ def _run(args: argparse.Namespace) -> int:
 
     signal = run_until_signalled(work())
     if results:
-        asyncio.run(_print(results))
+        print(*map(printable, asyncio.run(tables.render(results))), sep="\n")
+        for name in drawn:
+            if config.models[name].tokenizer:
+                unasked = f"{name} has a `tokenizer`, so it was not asked whether it speculates"
+                print(printable(f"{unasked}: the baseline is plain decoding."))
         if not args.step_ms:
             print("\nFor a predicted speed-up, state the target's time for a token: --step-ms")
     if losses.counts:
         print("Skipped:", ", ".join(f"{n} {why}" for why, n in losses.counts.most_common()))
     if args.profile:
-        _write([result.profile for result in results if result.profile], args.profile)
+        _write([each.profiles[None] for each in results if None in each.profiles], args.profile)
     for result in results:
         if result.problem:
             log(f"spectre shadow: {result.target} with {result.tail}: {result.problem}")
     if signal:
         return 128 + signal
-    if not any(result.stats.tokens or result.problem for result in results):
+    if not any(result.stats.total.tokens or result.problem for result in results):
         raise ToolError(f"{args.log} has no answer that can be replayed")
     return int(any(result.problem for result in results))
 

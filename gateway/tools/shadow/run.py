@@ -9,18 +9,19 @@ from dataclasses import dataclass
 from tqdm import tqdm
 
 from spectre.gateway.config.schema import Config
+from spectre.gateway.engines.sglang_settings import LocalDrafter
 from spectre.gateway.failures.causes import describe
 from spectre.gateway.proxy.replica import endpoint_of
 from spectre.gateway.proxy.resolve import resolve
 from spectre.gateway.runtime.manager import SpeculationManager
 from spectre.gateway.runtime.tail_replica import NOT_PROBED, Tail
 from spectre.gateway.runtime.target_replica import Target
+from spectre.gateway.shadow.forecast import Profiles
 from spectre.gateway.shadow.limits import Skip
 from spectre.gateway.shadow.measures import ReplayStats, TargetTimes
 from spectre.gateway.shadow.model import FAILED_TAIL_SECONDS, MAX_QUEUED, Candidate, ShadowedModel
 from spectre.gateway.shadow.tokens import TokenizerSource
 from spectre.gateway.speculation.messages import Settings
-from spectre.gateway.speculation.profile import Profile
 from spectre.gateway.tools.shadow.answer_log import Entry
 from spectre.gateway.tools.terminal import ToolError
 from spectre.gateway.vocabulary.loader import LOADING
@@ -33,7 +34,8 @@ class Result:
     target: str
     tail: str
     stats: ReplayStats
-    profile: Profile | None
+    profiles: Profiles
+    local: LocalDrafter | None  # the target's own drafter
     problem: str | None
 
 
@@ -64,9 +66,10 @@ async def replay(
     finally:
         for each in shadow.candidates.values():
             stats, problem = each.replay.stats, shadow.problem(each)
-            if shadow.skipped["interrupted"] and not stats.answers:
+            if shadow.skipped["interrupted"] and not stats.total.answers:
                 problem = problem or "it failed or refused the draft calls"
-            report(Result(name, each.replica.name, stats, shadow.profile(each), problem))
+            local = shadow.tokens.local_drafter
+            report(Result(name, each.replica.name, stats, shadow.profiles(each), local, problem))
         for reason in shadow.skipped.elements():
             skipped(0, Skip(reason))
         shadow.close()
@@ -96,7 +99,7 @@ async def _feed(
 
     async def wait_while(condition: Callable[[], object]) -> None:
         while condition():
-            bar.update(max(each.replay.stats.answers for each in candidates) - bar.n)
+            bar.update(max(each.replay.stats.total.answers for each in candidates) - bar.n)
             await asyncio.sleep(POLL_SECONDS)
 
     async def has_drafter(patience: float) -> bool:
