@@ -1,5 +1,6 @@
 import json
 import os
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -171,3 +172,32 @@ def test_a_gpu_that_torch_cannot_use_is_explained(tmp_path, monkeypatch, capsys)
     monkeypatch.setattr(machine, "PYTHON", ["python"])
     assert machine.free_gpu_memory() is None
     assert "run on the CPU. RuntimeError: The NVIDIA driver" in capsys.readouterr().err
+
+
+def test_a_local_drafter_is_the_algorithm_and_the_plugin_goes_on_top(tmp_path, monkeypatch):
+    monkeypatch.setattr("spectre.gateway.tools.demo.launch.Server", lambda *given: given)
+    found = {role: models.Model(role, Path(role), LLAMA, GIB) for role in ("target", "drafter")}
+    local = models.Model("local", Path("small"), GPT2, GIB)
+    launch = Launch(found, None, "auto", 8000, [0], [1], None, local_drafter=local)
+
+    command, _, env, _ = launch.start_engine("target", tmp_path)
+    words = " ".join(command)
+    assert "STANDALONE --speculative-draft-model-path small" in words and "SPECTRE" not in words
+    assert "--context-length 1024" in words and env["SPECTRE_TARGET"] == "1"
+    command, _, env, _ = launch.start_engine("drafter", tmp_path)
+    assert "STANDALONE" not in command and env["SPECTRE_TARGET"] == "0"
+    command, _, env, _ = replace(launch, target_flags=()).start_engine("target", tmp_path)
+    assert "STANDALONE" in command and env["SPECTRE_TARGET"] == "0"
+
+
+def test_a_local_drafter_with_another_vocabulary_is_refused_before_any_download(
+    monkeypatch, capsys
+):
+    def find(name):
+        return models.Model(name, Path(), LLAMA | {"vocab_size": len(name)}, GIB)
+
+    monkeypatch.setattr(machine, "check_port", lambda *_: None)
+    monkeypatch.setattr(models, "find", find)
+    monkeypatch.setattr(models, "download", lambda _: pytest.fail("it downloads"))
+    assert demo.main(["--target", "big", "--local-drafter", "small"]) == 1
+    assert "small has 5 tokens, and big has 3" in capsys.readouterr().err

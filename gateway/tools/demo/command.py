@@ -48,6 +48,12 @@ def _prepare(args: argparse.Namespace) -> Launch:
         llama_cpp.find_server()
     find_drafter = llama_cpp.find_gguf if llama_cpp.is_gguf(args.drafter) else models.find
     found = {"target": models.find(args.target), "drafter": find_drafter(args.drafter)}
+    local = models.find(args.local_drafter) if args.local_drafter else None
+    if local and local.vocab_size != found["target"].vocab_size:
+        raise ToolError(
+            f"--local-drafter needs the target's vocabulary: {local.name} has {local.vocab_size}"
+            f" tokens, and {args.target} has {found['target'].vocab_size}"
+        )
     launch = Launch(
         found,
         args.dtype,
@@ -57,6 +63,7 @@ def _prepare(args: argparse.Namespace) -> Launch:
         machine.free_gpu_memory(),
         args.drafter_engine,
         args.drafter_plugin,
+        local_drafter=local,
     )
     launch.check_memory()
     on_cpu = launch.gpu_memory is None
@@ -70,10 +77,14 @@ def _prepare(args: argparse.Namespace) -> Launch:
     if on_llama_cpp:
         launch = replace(launch, models=found | {"drafter": llama_cpp.as_gguf(found["drafter"])})
     models.download(found["target"])
+    if local:
+        models.download(local)
     _check_ports(args.port)  # a download can take long
     for role, model in found.items():
         place = f"CPU {', '.join(map(str, launch.cores(role)))}" if on_cpu else "the GPU"
         log(f"The {role} is {model.name}, on {place}")
+    if local:
+        log(f"The target also runs {local.name} as its own drafter")
     return launch
 
 
@@ -95,7 +106,8 @@ async def _run(launch: Launch, logs: Path, *, serve: bool) -> None:
                 print(_invitation(url), flush=True)
                 await deployment.hold()
             else:
-                await showcase.compare(session, Endpoint(url), exact=launch.dtype == "float32")
+                exact, local = launch.dtype == "float32", launch.local_drafter is not None
+                await showcase.compare(session, Endpoint(url), exact=exact, local=local)
         except (stream.AnswerError, aiohttp.ClientError) as error:
             await deployment.blame()
             raise ToolError(f"the request failed: {error}") from None
@@ -146,6 +158,11 @@ def _parser() -> argparse.ArgumentParser:
         help="llama.cpp needs llama-server (default: sglang, or llama.cpp for a .gguf file)",
     )
     add("--drafter-plugin", action="store_true", help="turn our plugin on in an SGLang drafter")
+    add(
+        "--local-drafter",
+        metavar="MODEL",
+        help="the target also runs this model as its own drafter, which is then the baseline",
+    )
     add(
         "--dtype",
         choices=list(models.DTYPE_BYTES),

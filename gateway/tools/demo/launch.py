@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from spectre.engine_patches.protocol import TARGET_VARIABLE
 from spectre.gateway.tools.demo import llama_cpp, machine
 from spectre.gateway.tools.demo.models import Model
 from spectre.gateway.tools.demo.servers import PYTHON, Server, serve_command
@@ -19,6 +20,7 @@ GPU_ENGINE_BYTES = 2 * GIB  # CUDA context, graphs and activations; a guess
 GPU_FRACTION = 0.9
 SGLANG = (*PYTHON, "-c", "from sglang.cli.main import main; main()")
 PLUGIN_FLAGS = ("--speculative-algorithm", "SPECTRE")
+LOCAL_LENGTH = 3  # SGLang's default for STANDALONE
 TAIL_FLAGS = ("--enable-priority-scheduling", "--disable-priority-preemption")
 # SGLang's default GPU kernels take only 16 bits.
 GPU_FLOAT32_FLAGS = ["--attention-backend", "triton", "--disable-prefill-cuda-graph"]
@@ -40,6 +42,8 @@ class Launch:
     llama_streams: int = 2  # that a llama.cpp drafter can draft for at once
     target_flags: tuple[str, ...] = PLUGIN_FLAGS
     sglang: tuple[str, ...] = SGLANG
+    local_drafter: Model | None = None  # that the target runs itself
+    local_length: int = LOCAL_LENGTH
 
     def url(self, role: str) -> str:
         return f"http://{machine.HOST}:{self._port(role)}"
@@ -74,7 +78,7 @@ class Launch:
             "host": machine.HOST,
             "port": self._port(role),
             "max-total-tokens": self.kv_tokens,
-            "context-length": model.context,
+            "context-length": min(each.context for each in self._loaded(role)),
             "dtype": self.dtype,
         }
         if self.gpu_memory is None:
@@ -86,7 +90,7 @@ class Launch:
         words = [w for key, value in flags.items() if value for w in (f"--{key}", str(value))]
         if self.gpu_memory is not None and self.dtype == "float32":
             words += GPU_FLOAT32_FLAGS
-        words += self.target_flags if role == "target" else TAIL_FLAGS
+        words += self._speculation_flags() if role == "target" else TAIL_FLAGS
         return [*self.sglang, "serve", *words]
 
     def start_engine(self, role: str, logs: Path) -> Server:
@@ -97,6 +101,8 @@ class Launch:
         elif self._is_sglang(role):
             env |= machine.cuda_toolkit()
             env |= GPU_FLOAT32_VARIABLES if self.dtype == "float32" else {}
+        # Also the 0, since the user's shell may export the variable.
+        env[TARGET_VARIABLE] = "1" if role == "target" and self._stacks else "0"
         if role == "drafter" and self.drafter_plugin:
             env["SPECTRE_DRAFTER"] = "1"
         return Server(self.command(role), logs / f"{role}.log", env, self.cores(role))
@@ -117,6 +123,27 @@ class Launch:
             return sorted(os.sched_getaffinity(0))
         return self.target_cores if role == "target" else self.other_cores
 
+    @property
+    def _stacks(self) -> bool:
+        """Whether the plugin runs on top of a local drafter, which then is the algorithm."""
+        return self.local_drafter is not None and self.target_flags == PLUGIN_FLAGS
+
+    def _speculation_flags(self) -> tuple[str, ...]:
+        if self.local_drafter is None:
+            return self.target_flags
+        return (
+            *("--speculative-algorithm", "STANDALONE"),
+            *("--speculative-draft-model-path", str(self.local_drafter.folder)),
+            *("--speculative-num-steps", str(self.local_length), "--speculative-eagle-topk", "1"),
+            *("--speculative-num-draft-tokens", str(self.local_length + 1)),
+            *(() if self._stacks else self.target_flags),
+        )
+
+    def _loaded(self, role: str) -> list[Model]:
+        """The models in one engine."""
+        local = [self.local_drafter] if role == "target" and self.local_drafter else []
+        return [self.models[role], *local]
+
     def _is_sglang(self, role: str) -> bool:
         return role == "target" or self.drafter_engine == "sglang"
 
@@ -126,7 +153,8 @@ class Launch:
     def _model_bytes(self, role: str) -> int:
         model = self.models[role]
         if self._is_sglang(role):
-            return model.memory(self.dtype or "bfloat16", self.kv_tokens)
+            dtype = self.dtype or "bfloat16"
+            return sum(each.memory(dtype, self.kv_tokens) for each in self._loaded(role))
         return model.memory("float16", llama_cpp.kv_tokens(model, self.llama_streams))
 
     def _gpu_bytes(self, *roles: str) -> int:

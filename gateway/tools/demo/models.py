@@ -28,6 +28,10 @@ class Model:
         return min(MAX_CONTEXT, self._size("max_position_embeddings", "n_positions") or MAX_CONTEXT)
 
     @property
+    def vocab_size(self) -> int:
+        return self._size("vocab_size")
+
+    @property
     def head_size(self) -> int:
         heads = self._size("num_attention_heads", "n_head") or 1
         return self._size("head_dim") or self._size("hidden_size", "n_embd") // heads

@@ -16,25 +16,34 @@ from spectre.gateway.tools.terminal import log, printable
 QUESTION = "How do I keep my houseplants alive while I am away for two weeks?"
 WARM_UP = "What should I pack for a day of hiking?"
 MAX_TOKENS = 96
+# The two answers, by whether the target runs a drafter of its own.
+LABELS = {False: ("Without drafts", "With drafts"), True: ("Own drafter", "With ours too")}
 
 
-async def compare(session: aiohttp.ClientSession, gateway: Endpoint, *, exact: bool) -> None:
-    """`exact`: the engine computes in float32, where the answers have to be equal."""
+async def compare(
+    session: aiohttp.ClientSession, gateway: Endpoint, *, exact: bool, local: bool = False
+) -> None:
+    """`exact`: the engine computes in float32, where the answers have to be equal.
+
+    `local`: the target runs a drafter of its own, for both answers.
+    """
+    without, with_drafts = LABELS[local]
     log("Warming up")
     await ask(session, gateway, _body(WARM_UP, 4), drafts=False)
     await ask(session, gateway, _body(WARM_UP, 32))
 
     print(f"\n> {QUESTION}")
-    print("\nWithout drafts:", flush=True)
+    print(f"\n{without}:", flush=True)
     plain = await ask(session, gateway, _body(QUESTION, MAX_TOKENS), drafts=False, show=_echo)
-    print("\n\nWith drafts:", flush=True)
+    print(f"\n\n{with_drafts}:", flush=True)
     fast = await ask(session, gateway, _body(QUESTION, MAX_TOKENS), show=_echo)
 
     colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
     pieces = split(fast, await _drafted_ends(session, gateway, fast))
-    print(f"\n\nThe same again, with {mark([('accepted drafts', True)], colour)} marked:")
+    legend = mark([("accepted drafts", True)], colour) + " of either drafter" * local
+    print(f"\n\nThe same again, with {legend} marked:")
     print(mark(pieces, colour), end="\n\n")
-    print(summary(plain, fast, exact=exact), flush=True)
+    print(summary(plain, fast, exact=exact, local=local), flush=True)
 
 
 def _body(question: str, max_tokens: int) -> dict[str, Any]:
@@ -86,15 +95,20 @@ def mark(pieces: list[tuple[str, bool]], colour: bool) -> str:
     return "".join(marked)
 
 
-def summary(plain: Answer, fast: Answer, *, exact: bool) -> str:
-    lines = [f"Without drafts  {_speed(plain)}", f"With drafts     {_speed(fast)}"]
+def summary(plain: Answer, fast: Answer, *, exact: bool, local: bool = False) -> str:
+    without, with_drafts = LABELS[local]
+    lines = [f"{without:<16}{_speed(plain)}", f"{with_drafts:<16}{_speed(fast)}"]
     if plain.decode_tokens and (steps := fast.steps()):
         drafted = fast.decode_tokens - len(steps)
-        lines.append(f"Speed-up        {_rate(fast) / _rate(plain):7.2f}x")
+        over = " over the target's own drafter" * local
+        lines.append(f"Speed-up        {_rate(fast) / _rate(plain):7.2f}x{over}")
         lines.append(
             f"Drafted         {drafted} of {fast.tokens} tokens,"
             f" {fast.decode_tokens / len(steps):.2f} tokens a step"
         )
+        if local:
+            tokens, count = plain.step_counts()
+            lines[-1] += f", against {tokens / count:.2f} with its own drafter alone"
     if plain.ids == fast.ids and plain.text == fast.text:
         lines.append("The answers are equal, token for token.")
     else:
