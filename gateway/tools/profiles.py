@@ -50,12 +50,15 @@ def write(path: Path, profile: Profile) -> None:
 
 def with_interference(profile: Profile, plain: Side, drafted: Side, streams: int) -> Profile:
     """The gateway times steps only while it drafts. The baseline shows them with an idle tail."""
-    rate = figures(plain.trials, None).decode_rate
+    alone = figures(plain.trials, None)
+    rate = alone.decode_rate
     seconds = sum(trial.wall_seconds for trial in drafted.trials)
     busy = min(1.0, counters.total(drafted.growth, "draft_call_seconds") / (seconds or 1))
     if not rate or busy < LEAST_BUSY:
         return profile
-    share = (profile.step(streams) * rate - 1) / busy
+    if profile.local_length:  # from tokens to steps
+        rate /= alone.tokens_per_step or 1
+    share = (profile.step(streams * (1 + profile.local_length)) * rate - 1) / busy
     return replace(profile, interference=round(min(max(share, 0.0), 1.0), 3))
 
 

@@ -35,6 +35,7 @@ class Answer(Struct, frozen=True):
     prompt_tokens: int
     stepwise: bool  # False: the engine gave only a total, so only the two ends are known
     ids: tuple[int, ...] = ()  # from SGLang, if the request asked for them
+    counted_steps: int = 0  # of decoding, by a speculating engine's count
 
     @property
     def text(self) -> str:
@@ -59,6 +60,13 @@ class Answer(Struct, frozen=True):
     @property
     def decode_seconds(self) -> float:
         return self.seconds - self.first_token_seconds
+
+    def step_counts(self) -> tuple[int, int]:
+        """Decoded tokens and their steps. The engine's count holds even if it merged events."""
+        if self.counted_steps:
+            return self.tokens - 1, self.counted_steps
+        steps = self.steps()
+        return sum(tokens for tokens, _ in steps), len(steps)
 
     def steps(self) -> list[tuple[int, float]]:
         """Tokens and seconds of each arrival after the first."""
@@ -168,7 +176,9 @@ class Recording:
             first = Arrival(self._first_text, 1, "")
             return Answer((first, last), self._prompt_tokens, stepwise=False, ids=self._ids)
         arrivals = _by_step([*earlier, last], self._steps) if self._steps else (*earlier, last)
-        return Answer(arrivals, self._prompt_tokens, stepwise=True, ids=self._ids)
+        return Answer(
+            arrivals, self._prompt_tokens, stepwise=True, ids=self._ids, counted_steps=self._steps
+        )
 
 
 def _by_step(events: list[Arrival], steps: int) -> tuple[Arrival, ...]:

@@ -70,3 +70,19 @@ def test_a_share_is_not_taken_for_a_percentage(capsys):
     with pytest.raises(SystemExit):
         plan.main([*STATED, "--acceptance", "0.75"])
     assert "expected a percentage" in capsys.readouterr().err
+
+
+def test_the_baseline_is_the_targets_own_drafter(capsys):
+    def run(*flags):
+        times = "--step-ms", "1=100,64=110", "--call-ms", "3+8", "--acceptance", "75"
+        assert plan.main([*times, "--streams", "1", *flags]) == 0
+        out = capsys.readouterr().out
+        return float(re.search(r"^ +1 +([0-9.]+)x", out, re.M)[1]), out
+
+    gain, out = run()
+    assert gain > 1.8 and "over plain decoding" in out
+    gain, out = run("--local-length", "3", "--local-acceptance", "90")
+    assert 0.95 < gain < 1.4
+    assert re.search(r"own drafter, which drafts 3 tokens and gives 3\.[345]\d a step", out)
+    assert plan.main([*STATED, "--local-length", "3"]) == 1
+    assert "go together" in capsys.readouterr().err

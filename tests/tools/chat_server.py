@@ -14,9 +14,10 @@ def event(text=None, tokens=None, finish=None):
 
 
 class ChatServer:
-    """Sends `per_step` tokens a chunk, or one with drafts off."""
+    """Sends `per_step` tokens a chunk, or with drafts off one and `local` from its own drafter."""
 
-    def __init__(self, name, log, per_step=1, gateway=False, key=None):
+    def __init__(self, name, log, per_step=1, gateway=False, key=None, local=0):
+        self.local = local
         self.name, self.log, self.per_step, self.key = name, log, per_step, key
         self.steps = self.tokens = 0
         self.hanging = asyncio.Event()
@@ -44,7 +45,8 @@ class ChatServer:
         await response.prepare(request)
         tokens = 0
         while tokens < body["max_tokens"]:
-            count = min(1 if off or not tokens else self.per_step, body["max_tokens"] - tokens)
+            step = 1 + self.local if off else self.per_step
+            count = min(step if tokens else 1, body["max_tokens"] - tokens)
             if tokens and not off:
                 self.steps, self.tokens = self.steps + 1, self.tokens + count
             tokens += count
@@ -58,6 +60,7 @@ class ChatServer:
         return response
 
     async def metrics(self, request):
+        local = self.local * self.steps
         values = {
             'target_steps_total{model="m"}': 1000 + self.steps,
             'target_tokens_total{model="m"}': 1000 + self.tokens,
@@ -66,6 +69,8 @@ class ChatServer:
             'draft_calls_total{outcome="ok",source="d"}': 2 * self.steps,
             'draft_call_seconds_total{source="d"}': self.steps,
             'draft_tokens_offered_total{model="m",source="d"}': 4 * self.steps,
-            'draft_tokens_accepted_total{model="m",source="d"}': self.tokens - self.steps,
+            'draft_tokens_accepted_total{model="m",source="d"}': self.tokens - self.steps - local,
+            'draft_tokens_offered_total{model="m",source="local"}': 2 * local,
+            'draft_tokens_accepted_total{model="m",source="local"}': local,
         }
         return web.Response(text="".join(f"spectre_{k} {v}\n" for k, v in values.items()))

@@ -84,6 +84,7 @@ async def test_drafts_on_against_off_with_the_built_in_prompts(serve, run, log):
         "draft_calls_per_step": 2,
         "draft_call_seconds": 0.5,
         "accepted_share": 0.5,
+        "local_accepted_share": None,
     }
     steps = {"name": "spectre_target_steps_total", "labels": {"model": "m"}, "delta": 48}
     assert steps in on["counters"]
@@ -95,6 +96,20 @@ async def test_drafts_on_against_off_with_the_built_in_prompts(serve, run, log):
     leaders = [request["off"] for request in requests[::2]]
     assert all(leaders[group] != leaders[group + 6] for group in range(6))
     assert requests[0]["prompt"] not in json.dumps(result.json) + result.out + result.err
+
+
+async def test_the_baseline_keeps_the_targets_own_drafter_and_says_so(serve, run):
+    gateway = await serve(per_step=3, gateway=True, local=1)
+    result = await run("--url", gateway.url, prompts=["one"])
+    off, on = result.json["sides"]
+    assert (off["overall"]["tokens_per_step"], on["overall"]["tokens_per_step"]) == (2, 3)
+    assert (on["profile"]["accepted_share"], on["profile"]["local_accepted_share"]) == (0.25, 0.5)
+    assert "drafts off keeps that drafter, so the ratios are the gain over it" in result.out
+
+    plain = await serve("plain")
+    result = await run("--url", gateway.url, "--against", f"old={plain.url}", prompts=["one"])
+    assert "old seems not to, so the ratios include that drafter's gain" in result.out
+    assert "keeps that drafter" not in result.out
 
 
 async def test_the_first_other_url_is_the_baseline_and_every_side_leads(serve, run, log):

@@ -12,6 +12,7 @@ Series = tuple[str, tuple[tuple[str, str], ...]]  # name and labels
 Counters = dict[Series, float]
 
 MAX_PAGE_BYTES = 16 << 20
+LOCAL_LABEL = "source", "local"
 NAMES = frozenset(
     f"spectre_{name}_total"
     for name in (
@@ -39,7 +40,8 @@ class Profile:
     wait_seconds: float
     draft_calls_per_step: float
     draft_call_seconds: float | None  # for one call
-    accepted_share: float | None  # of the tokens offered
+    accepted_share: float | None  # of the tokens that the gateway offered
+    local_accepted_share: float | None = None  # likewise, of the target's own drafter's
 
 
 async def read(session: aiohttp.ClientSession, server: Endpoint) -> Counters | None:
@@ -76,9 +78,18 @@ def total(counters: Counters, short: str) -> float:
     return sum(v for (name, _), v in counters.items() if name == f"spectre_{short}_total")
 
 
+def _local_total(counters: Counters, short: str) -> float:
+    """The part from the target's own drafter. A tail of that name is told by its calls."""
+    own = {series: value for series, value in counters.items() if LOCAL_LABEL in series[1]}
+    return 0.0 if total(own, "draft_calls") else total(own, short)
+
+
 def profile(counters: Counters) -> Profile | None:
     steps, calls = total(counters, "target_steps"), total(counters, "draft_calls")
-    offered = total(counters, "draft_tokens_offered")
+    local_offered = _local_total(counters, "draft_tokens_offered")
+    local_accepted = _local_total(counters, "draft_tokens_accepted")
+    offered = total(counters, "draft_tokens_offered") - local_offered
+    accepted = total(counters, "draft_tokens_accepted") - local_accepted
     if not steps:
         return None
     return Profile(
@@ -88,5 +99,6 @@ def profile(counters: Counters) -> Profile | None:
         wait_seconds=total(counters, "target_wait_seconds") / steps,
         draft_calls_per_step=calls / steps,
         draft_call_seconds=total(counters, "draft_call_seconds") / calls if calls else None,
-        accepted_share=total(counters, "draft_tokens_accepted") / offered if offered else None,
+        accepted_share=accepted / offered if offered else None,
+        local_accepted_share=local_accepted / local_offered if local_offered else None,
     )

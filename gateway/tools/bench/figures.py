@@ -2,7 +2,6 @@
 
 import math
 import random
-import statistics
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -76,7 +75,7 @@ def figures(trials: list[Trial], baseline: list[Trial] | None) -> Figures:
         first_token_seconds=divide(*_sums(trials, _first_token)),
         inter_token_p50_seconds=percentile(gaps, 0.5) if gaps else None,
         inter_token_p99_seconds=percentile(gaps, 0.99) if gaps else None,
-        tokens_per_step=statistics.fmean(tokens for tokens, _ in steps) if steps else None,
+        tokens_per_step=divide(*_sums(trials, lambda trial: trial.answer.step_counts())),
         against_baseline=None if baseline is None else _compare(trials, baseline),
     )
 

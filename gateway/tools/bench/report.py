@@ -10,6 +10,7 @@ from spectre.gateway.tools.bench.mixed import LoadFigures, load_figures
 from spectre.gateway.tools.bench.trials import Side, Trial, Workload
 
 FORMAT = 1
+SPECULATING = 1.05  # tokens a step; merged events alone can give a little over 1
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,11 @@ class SideReport:
     requests: list[dict[str, Any]]
     failures: list[dict[str, Any]]
     native_loads: list[LoadFigures]
+
+    @property
+    def has_local_drafter(self) -> bool:
+        """As far as a gateway's counters show, which cover only requests with drafts."""
+        return bool(self.profile and self.profile.local_accepted_share is not None)
 
 
 @dataclass(frozen=True)
@@ -45,7 +51,15 @@ def report(work: Workload, sides: list[Side], *, interrupted: bool) -> Report:
         "body": work.body,
         "native": work.native and work.native.model,
     }
-    warnings = [warning for side in reports for warning in _too_fast(side)]
+    same_target = None if sides[0].drafts else reports[0]
+    warnings = [warning for side in reports for warning in _too_fast(side, same_target)]
+    if not same_target and 0 < (reports[0].overall.tokens_per_step or 0) < SPECULATING:
+        warnings += [
+            f"{side.name} runs a drafter of its own and {reports[0].name} seems not to, so the"
+            " ratios include that drafter's gain"
+            for side in reports[1:]
+            if side.has_local_drafter
+        ]
     for side in sides:
         if errors := [error for window in side.windows for error in window.errors]:
             warnings.append(f"{side.name}: {len(errors)} native requests failed: {errors[0]}")
@@ -95,9 +109,10 @@ def _request(trial: Trial) -> dict[str, Any]:
     }
 
 
-def _too_fast(side: SideReport) -> list[str]:
-    """A step that checks drafts is never faster than a plain one, so this bounds a speed-up."""
+def _too_fast(side: SideReport, drafts_off: SideReport | None) -> list[str]:
+    """A step that checks more drafts is never faster, so its added tokens bound a speed-up."""
     parts = [("overall", side.overall), *(side.groups.items() if len(side.groups) > 1 else ())]
+    local = drafts_off if side.has_local_drafter else None
     found = []
     for name, part in parts:
         ratio = part.against_baseline and part.against_baseline.decode_rate
@@ -105,11 +120,16 @@ def _too_fast(side: SideReport) -> list[str]:
             continue
         # A group has few prompts, so noise alone would often put it over.
         speed_up = ratio.interval[0] if ratio.interval and part is not side.overall else ratio.value
-        if speed_up > part.tokens_per_step + 0.01:
-            found.append(f"{name} {ratio.value:.2f}x at {part.tokens_per_step:.2f}")
+        bound = part.tokens_per_step
+        if local:
+            alone = local.overall if part is side.overall else local.groups[name]
+            bound /= alone.tokens_per_step or 1
+        if speed_up > bound + 0.01:
+            found.append(f"{name} {ratio.value:.2f}x at {bound:.2f}")
     if not found:
         return []
+    limit = "the gain in tokens per step" if local else "the tokens per step"
     return [
-        f"{side.name}: the speed-up exceeds the tokens per step ({', '.join(found)}). Drafts"
+        f"{side.name}: the speed-up exceeds {limit} ({', '.join(found)}). Drafts"
         " cannot explain that: the baseline is handicapped, or the run is too noisy"
     ]

@@ -18,6 +18,7 @@ MAX_ERRORS_SHOWN = 5  # for each side
 def render(report: Report) -> str:
     baseline, *others = report.sides
     blocks = [_speeds(report.sides), _ratios(others, baseline.name), _profiles(report.sides)]
+    blocks.append(_local_drafter(baseline, others))
     blocks.append(_native_loads(report.sides))
     blocks.append([line for side in report.sides for line in _failures(side)])
     blocks.append([f"warning: {warning}" for warning in report.warnings])
@@ -71,6 +72,22 @@ def _ratios(sides: list[SideReport], baseline: str) -> list[str]:
                 ]
             )
     return [f"Ratios to {baseline}:", *format_table(rows, names=2)] if rows[1:] else []
+
+
+def _local_drafter(baseline: SideReport, others: list[SideReport]) -> list[str]:
+    lines = []
+    for side in (baseline, *others):
+        if side.profile and side.has_local_drafter:
+            lines.append(
+                f"{side.name}: the target also runs its own drafter, and kept"
+                f" {format_percent(side.profile.local_accepted_share)} of its tokens."
+                ' "accepted" counts only those beyond them.'
+            )
+            if side is not baseline and side.url == baseline.url:
+                lines.append(
+                    f"{baseline.name} keeps that drafter, so the ratios are the gain over it."
+                )
+    return lines
 
 
 def _profiles(sides: list[SideReport]) -> list[str]:

@@ -23,6 +23,7 @@ COLUMNS = (
     *("Tails lent", "Tails' slowdown", "Tails needed", "Gain ends at"),
 )
 STATED = {"step_ms": "--step-ms", "call_ms": "--call-ms", "acceptance": "--acceptance"}
+LOCAL = ("local_length", "local_acceptance")
 
 
 @dataclass(frozen=True)
@@ -58,19 +59,24 @@ def _plan(args: argparse.Namespace) -> int:
         _show("  ".join(map(str.rjust, _cells(rows[-1]), map(len, COLUMNS))))
     _show("", *_notes(profile, rows))
     if args.plot:
-        plot.draw(args.plot, {r.streams: (r.outcome, r.tails, r.delay) for r in rows})
+        over = "its own drafter" if profile.local_length else "plain decoding"
+        plot.draw(args.plot, {r.streams: (r.outcome, r.tails, r.delay) for r in rows}, over)
     return 0
 
 
 def _profile(args: argparse.Namespace) -> Profile:
     fields = profiles.read(args.profile) if args.profile else {}
-    stated = {key: getattr(args, key) for key in (*STATED, "widths", "seats")}
+    stated = {key: getattr(args, key) for key in (*STATED, *LOCAL, "widths", "seats")}
     stated = {key: value for key, value in stated.items() if value is not None}
     if missing := [flag for key, flag in STATED.items() if key not in fields | stated]:
         raise ToolError(
             f"give a profile from `spectre bench` or shadow mode, or {', '.join(missing)}"
         )
-    return profiles.parse(fields | stated)
+    profile = profiles.parse(fields | stated)
+    local = {key for key in LOCAL if key in stated or fields.get("local_length")}
+    if len(local) == 1:
+        raise ToolError("--local-length and --local-acceptance go together")
+    return profile
 
 
 def _show(*lines: str) -> None:
@@ -91,6 +97,13 @@ def _notes(profile: Profile, rows: list[Row]) -> Iterator[str]:
     yield (
         "Streams and tails are for each target. The gain ends at a delay added to each round trip."
     )
+    if profile.local_length:
+        yield (
+            f"The speed-up is over the target's own drafter, which drafts {profile.local_length}"
+            f" tokens and gives {rows[0].outcome.baseline_tokens_per_step:.2f} a step by itself."
+        )
+    else:
+        yield "The speed-up is over plain decoding."
     yield from (f"Assumed: {assumption}" for assumption in profile.assumptions)
     measured = max(profile.step_ms)
     if beyond := [str(row.streams) for row in rows if row.outcome.rows > 1.5 * measured]:
@@ -139,6 +152,10 @@ def _parser() -> argparse.ArgumentParser:
     add("--acceptance", type=_percent, metavar="PERCENT", help="of a tail's first choice")
     add("--widths", type=_counts, metavar="N,...", help="that a step can have (default: 1 to 8)")
     add("--seats", type=_count, metavar="N", help="sequences on one tail (default: any number)")
+    text = "tokens that the target's own drafter drafts; --step-ms then includes its time"
+    add("--local-length", type=_count, metavar="N", help=text)
+    text = "of each of those, if all before it were right"
+    add("--local-acceptance", type=_percent, metavar="PERCENT", help=text)
     return parser
 
 

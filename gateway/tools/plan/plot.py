@@ -20,7 +20,7 @@ def check(path: Path) -> None:
         raise ToolError("--plot needs matplotlib, which the extra `plot` installs")
 
 
-def draw(path: Path, loads: Mapping[int, tuple[Outcome, Sweep, Sweep]]) -> None:
+def draw(path: Path, loads: Mapping[int, tuple[Outcome, Sweep, Sweep]], baseline: str) -> None:
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 
@@ -32,7 +32,7 @@ def draw(path: Path, loads: Mapping[int, tuple[Outcome, Sweep, Sweep]]) -> None:
         (dot,) = load.plot(streams, gain, "o", label=f"{streams} stream{'s' * (streams > 1)}")
         for axes, sweep in zip((tails, delay), sweeps, strict=True):
             axes.plot(*zip(*sweep.points, strict=True), ".-", color=dot.get_color())
-    load.set(xlabel="Streams on each target", ylabel="Speed-up (simulated)")
+    load.set(xlabel="Streams on each target", ylabel=f"Speed-up over {baseline} (simulated)")
     tails.set(xlabel="Tails for each target")
     delay.set(xlabel="Delay added to each round trip, ms")
     for axes in (load, tails):
