@@ -63,6 +63,7 @@ groups:
 
       - alert: SpectreDraftsSlower
         # Needs both arms, so `speculate` below 100%, and streams that report their usage.
+        # A target's own drafter runs in both arms, so this compares with that drafter alone.
         expr: |
           sum by (namespace, job, model) (rate(spectre_time_per_output_token_seconds_sum{arm="drafts"}[30m]))
           / sum by (namespace, job, model) (rate(spectre_time_per_output_token_seconds_count{arm="drafts"}[30m]))
@@ -79,7 +80,7 @@ groups:
         annotations:
           summary: >-
             A token of {{ $labels.model }} takes {{ $value | printf "%.2f" }} times as long with
-            drafts as without. `speculate: 0` stops them.
+            the gateway's drafts as without. `speculate: 0` stops them.
 
       - alert: SpectreDraftCallsFailing
         expr: |

@@ -42,7 +42,7 @@ def explain(config: Model, model: Status, minute: Counts, tails: Mapping[str, Co
     links = [replica["speculation"] for replica in drafting]
     drafters = [each for link in links for each in link["drafters"] if not each["problem"]]
     if minute["steps"]:
-        state, headline, reasons = _when_busy(config, minute, drafters, tails, _kept_out(drafting))
+        state, headline, reasons = _when_busy(config, minute, drafters, tails, drafting)
     else:
         state, headline, reasons = _when_idle(config, minute, drafting)
     if len(drafting) < len(replicas):
@@ -63,11 +63,11 @@ def _in_shadow(config: Model, model: Status) -> Finding:
     return Finding("quiet", headline, [reason, *found])
 
 
-def _kept_out(replicas: list[Status]) -> bool:
-    """Whether most sequences are kept from getting drafts."""
+def _mostly(replicas: list[Status], *reasons: str) -> bool:
+    """Whether most sequences have no drafts for one of these reasons."""
     counts = advice.without_drafts(replicas)
     sequences: int = sum(replica["speculation"]["sequences"] for replica in replicas)
-    return 2 * sum(counts[reason] for reason in _KEPT_OUT) > sequences
+    return 2 * sum(counts[reason] for reason in reasons) > sequences
 
 
 def _is_drafting(replica: Status) -> bool:
@@ -111,34 +111,40 @@ def _when_busy(
     minute: Counts,
     drafters: list[Status],
     tails: Mapping[str, Counts],
-    kept_out: bool,
+    replicas: list[Status],
 ) -> Finding:
+    local = any(map(figures.local_length, replicas))
     speeds = {"measured": figures.measured(minute), "estimated": figures.estimated(minute)}
     known = {basis: speed for basis, speed in speeds.items() if speed is not None}
     said = ", ".join(f"{speed:.2f}\u00d7 {basis}" for basis, speed in known.items())
-    reasons = [f"In the last minute: {said}."] if known else []
+    over = ", over the target's own drafter" if local else ""
+    reasons = [f"In the last minute: {said}{over}."] if known else []
     busy = [*_busy_tails(drafters, tails)]
     if known and min(known.values()) >= GAIN:
         return Finding("good", "Sped up", reasons + busy)
-    if not known and minute["tokens"] >= GAIN * minute["steps"]:
+    alone = minute["tokens"] - minute["accepted"] if local else minute["steps"]
+    if not known and minute["tokens"] >= GAIN * alone:
         reason = (
-            "Drafts are being accepted, but there is no plain decoding to compare with. To measure"
-            " the gain, send some requests with x-spectre: off, or set speculate below 1."
+            "Drafts are being accepted, but there is no step without them to compare with. To"
+            " measure the gain, send some requests with x-spectre: off, or set speculate below 1."
         )
         return Finding("quiet", "Drafting, with an unknown gain", [reason, *busy])
     best = max(known.values(), default=1.0)
     verdict = "Not sped up" if best >= LOSS else "Slowed down"
     if best >= GAIN:  # by one figure, and not by the other
         verdict = "Not clearly sped up"
+    if best >= LOSS and _mostly(replicas, "local_is_better"):
+        reasons.append("No tail's time is spent on sequences for which it would add nothing.")
+        return Finding("quiet", f"{verdict}: its own drafter does as well", reasons)
     if busy and len(busy) == len({each["url"] for each in drafters}):
         whose = "its tail is busy with its" if len(busy) == 1 else "its tails are busy with their"
         return Finding("warning", f"{verdict}: {whose} own users", reasons + busy)
     if drafters and all(each["lend"] == "drain" for each in drafters):
         reasons.append("With lend: drain, a tail takes no new sequences.")
         return Finding("warning", f"{verdict}: its tails are draining", reasons)
-    if kept_out:
+    if _mostly(replicas, *_KEPT_OUT):
         return Finding("warning", f"{verdict}: most sequences get no drafts", reasons + busy)
-    reasons += [*busy, *_costs(config, minute, bool(drafters))]
+    reasons += [*busy, *_costs(config, minute, bool(drafters), local)]
     return Finding("warning", f"{verdict}: drafting does not pay", reasons)
 
 
@@ -155,7 +161,7 @@ def _busy_tails(drafters: list[Status], tails: Mapping[str, Counts]) -> Iterator
             )
 
 
-def _costs(config: Model, minute: Counts, has_tails: bool) -> Iterator[str]:
+def _costs(config: Model, minute: Counts, has_tails: bool, local: bool) -> Iterator[str]:
     if not has_tails:
         yield "It has only the lookup, which helps where an answer repeats earlier text."
     elif minute["off"] > minute["steps"] / 2:
@@ -164,13 +170,18 @@ def _costs(config: Model, minute: Counts, has_tails: bool) -> Iterator[str]:
             f" at a batch of {minute['batch'] / minute['steps']:.0f}, getting and verifying drafts"
             " would cost more time than it saves. It keeps checking."
         )
+    elif local:
+        yield (
+            f"Drafts add {minute['accepted'] / minute['steps']:.2f} tokens a step to those of the"
+            " target's own drafter, which does not clearly outweigh their time."
+        )
     else:
         yield (
             f"A step gives {minute['tokens'] / minute['steps']:.2f} tokens, which does not clearly"
             " outweigh the time of getting and verifying drafts."
         )
     if (kept := figures.acceptance(minute)) is not None and kept < LOW_ACCEPTANCE:
-        yield f"The target kept only {kept:.0%} of the draft tokens that it verified."
+        yield f"The target kept only {kept:.0%} of the gateway's draft tokens that it verified."
     if minute["late"] > minute["offered"]:
         yield "Most draft tokens came after their step: the tail is too slow, or too far away."
     if config.mode != "auto":

@@ -1,5 +1,6 @@
 """From counts to figures. None wherever too little was seen to say."""
 
+from spectre.gateway.page import Status
 from spectre.gateway.runtime.link_metrics import Counts
 from spectre.gateway.runtime.metrics import MODES
 
@@ -21,7 +22,7 @@ def measured(counts: Counts) -> float | None:
 
 
 def estimated(counts: Counts) -> float | None:
-    """What the same tokens would have taken one to a step, over what they took."""
+    """What the same tokens would have taken without the gateway's drafts, over what they took."""
     if counts["priced_steps"] < LEAST_PRICED * counts["steps"]:
         return None
     return _ratio(counts["plain_seconds"], counts["spent_seconds"])
@@ -33,6 +34,11 @@ def acceptance(counts: Counts) -> float | None:
 
 def tokens_a_step(counts: Counts) -> float | None:
     return _ratio(counts["tokens"], counts["steps"])
+
+
+def local_length(replica: Status) -> int:
+    """The tokens that its own drafter drafts for each step; 0 if it has none."""
+    return (replica["speculation"] and replica["speculation"]["estimates"]["local_length"]) or 0
 
 
 def mode(counts: Counts) -> str | None:

@@ -17,7 +17,7 @@ from spectre.gateway.page.history import (
     total,
 )
 from spectre.gateway.runtime.link_metrics import Counts, no_counts
-from spectre.gateway.speculation.sequence import LOOKUP
+from spectre.gateway.speculation.sequence import LOCAL, LOOKUP
 
 MINUTE = 60 // SLOT_SECONDS + 1  # slots, the last of which has only begun
 _SHOWN = ("name", "url", "engine", "plugin", "path", "load", "lend", "problem")
@@ -96,6 +96,7 @@ def _target(
         **explain(config, model, total(own[-MINUTE:]), tails)._asdict(),
         "measured": figures.measured(whole),
         "estimated": figures.estimated(whole),
+        "local_drafter": any(map(figures.local_length, model["replicas"])),
         "plain_streams": round(whole["plain_streams"]),
         "acceptance": figures.acceptance(whole),
         "tokens_a_step": figures.tokens_a_step(whole),
@@ -130,8 +131,10 @@ def _sources(
     sources = [{key: each[key] for key in _SHOWN} for each in replica["speculation"]["drafters"]]
     if config.lookup != "off" and config.mode == "auto":
         sources.append(dict.fromkeys(_SHOWN) | {"name": LOOKUP})
+    if figures.local_length(replica):
+        sources.append(dict.fromkeys(_SHOWN) | {"name": LOCAL})
     for source in sources:
-        own = slots(pair_key(model, replica["url"], source["url"] or LOOKUP))
+        own = slots(pair_key(model, replica["url"], source["url"] or source["name"]))
         whole = total(own)
         yield source | {
             "replica": replica["url"],

@@ -7,6 +7,9 @@ const MODES = {
   parallel: "the target does not wait",
   off: "no tail is asked for drafts",
 };
+const SOURCES = { lookup: "copies from earlier text", local: "the target’s own drafter" }; // that are no tail
+const BASES = { step_counts: "by the engine’s counts", stream_events: "by the events of streams", server_average: "the server’s average, not these answers’" };
+const GROUPS = { prompt_tokens: "prompt tokens", adapter: "adapter" };
 const LOADS = { idle: "idle", busy: "busy with its own users", saturated: "full of its own requests" };
 
 const $ = (selector) => document.querySelector(selector);
@@ -73,7 +76,7 @@ function tile(label, value, aside, note, picture) {
 
 function speedUp(page, target) {
   const { measured, estimated, series } = target;
-  let basis = "", note = "No plain decoding to compare with.";
+  let basis = "", note = "No step without drafts to compare with.";
   if (known(measured)) {
     basis = "measured";
     note = `Against ${count(target.plain_streams, "plain stream")}. Sharing a batch slows those too.`;
@@ -83,14 +86,16 @@ function speedUp(page, target) {
     note = "From the target’s step time; it may be too high. Plain requests would measure it.";
   }
   const lines = { estimated: series.estimated, measured: series.measured };
-  return tile("Speed-up of decoding", times(measured ?? estimated), basis, note,
+  const label = target.local_drafter ? "Speed-up over its own drafter" : "Speed-up of decoding";
+  return tile(label, times(measured ?? estimated), basis, note,
     lineChart(page, "Speed-up", lines, times, 2, 1));
 }
 
 function acceptance(page, target) {
   const step = target.tokens_a_step;
+  const [beyond, both] = target.local_drafter ? [" beyond its own drafter’s", ", with both"] : ["", ""];
   return tile("Acceptance", percent(target.acceptance), "",
-    `Of the draft tokens verified.${known(step) ? ` ${step.toFixed(2)} tokens a step.` : ""}`,
+    `Of the draft tokens verified${beyond}.${known(step) ? ` ${step.toFixed(2)} tokens a step${both}.` : ""}`,
     lineChart(page, "Acceptance", { good: target.series.acceptance }, percent, 1));
 }
 
@@ -125,19 +130,33 @@ function sourceState(source) {
 function sourceRow(source) {
   const how = [source.url, source.engine, source.plugin && "plugin", PATHS[source.path]];
   return [
-    named(source.name, source.url ? how.filter(Boolean).join(" · ") : "copies from earlier text"),
+    named(source.name, source.url ? how.filter(Boolean).join(" · ") : SOURCES[source.name]),
     el("span.address", source.replica), sourceState(source),
     source.accepted.toLocaleString("en"), percent(source.acceptance),
   ];
+}
+
+/** `figures` are those of a candidate tail, or of one of its groups. */
+function shadowCells(figures, streams) {
+  const { local_acceptance_length: length, predicted_speed_up: predicted } = figures;
+  const over = known(length) ? `over its own drafter’s ${length.toFixed(2)} tokens a step (${BASES[figures.local_basis]}); ` : "";
+  return [
+    `${count(figures.answers, "answer")}, ${count(figures.tokens, "token")}`,
+    percent(figures.acceptance),
+    named(times(predicted), over + (known(predicted) ? `simulated, at ${count(streams, "stream")}` : "not simulated yet")),
+  ];
+}
+
+function groupRows(tail) {
+  return tail.groups.length < 2 ? [] : tail.groups.map((group) =>
+    [named(group.name, GROUPS[group.by]), tail.name, ...shadowCells(group, tail.streams)]);
 }
 
 function shadowRow(tail) {
   return [
     named(tail.name, tail.url),
     tail.problem ? state("warning", tail.problem) : state("good", "in shadow mode"),
-    `${count(tail.answers, "answer")}, ${count(tail.tokens, "token")}`,
-    percent(tail.acceptance),
-    named(times(tail.predicted_speed_up), known(tail.predicted_speed_up) && `simulated, at ${count(tail.streams, "stream")}`),
+    ...shadowCells(tail, tail.streams),
   ];
 }
 
@@ -156,6 +175,7 @@ function targetCard(page, target) {
     hasRun && el("div.tiles", [speedUp, acceptance, mode].map((make) => make(page, target))),
     table(["Drafts from", "For replica", "State", "Tokens kept", "Acceptance"], target.sources.map(sourceRow)),
     table(["Candidate tail", "State", "Replayed", "Acceptance", "Predicted speed-up"], target.shadow.map(shadowRow)),
+    table(["Answers", "Candidate tail", "Replayed", "Acceptance", "Predicted speed-up"], target.shadow.flatMap(groupRows)),
     reasons("Without drafts now", target.without_drafts),
     reasons("Answers not replayed", target.skipped));
 }

@@ -10,6 +10,7 @@ from spectre.gateway.page import history
 from spectre.gateway.page.history import History, model_key, pair_key, slot_at, tail_key
 from spectre.gateway.proxy.metrics import Metrics
 from spectre.gateway.runtime.manager import SpeculationManager
+from spectre.gateway.speculation.sequence import LOCAL
 
 _Totals = dict[str, float]
 
@@ -35,7 +36,8 @@ class Recorder:
             steps, sources = replica.meter.take_counts()
             add(model_key(model), slot, steps)
             for source, counts in sources.items():
-                add(model_key(model), slot, counts)
+                prefix = "local_" if source == LOCAL else ""  # those are not the gateway's drafts
+                add(model_key(model), slot, {prefix + name: n for name, n in counts.items()})
                 add(pair_key(model, url, source), slot, counts)
         before, self._totals = self._totals, {}
         for owner, key, totals in self._running_totals():

@@ -16,6 +16,7 @@ from spectre.engine_patches import draft_protocol, protocol
 from spectre.gateway import cli
 from spectre.gateway.runtime.manager import SpeculationManager
 from spectre.gateway.server import app
+from spectre.gateway.shadow.tokens import Sample
 from spectre.gateway.speculation.profile import Profile
 from spectre.gateway.tools.bench.report import Report
 from tests.proxy.scripted import until
@@ -110,6 +111,8 @@ async def test_status_fields(front):
         return models["drafted"]["replicas"][0]["speculation"]["drafting"]
 
     await until(probed)
+    [candidate] = front.gateway.shadows.models["shadowed"].candidates.values()
+    candidate.replay.stats.add(Sample([1], [2, 3], None, 0), 1)  # so that it has a group
     check("status", fields(await status(), ""))
 
 
