@@ -29,7 +29,7 @@ _NEUTRAL = {
 
 
 @dataclass(frozen=True)
-class LocalDrafter:
+class LocalSpeculation:
     """A server's own speculation, such as an EAGLE3 or MTP head."""
 
     algorithm: str
@@ -40,7 +40,7 @@ class LocalDrafter:
     acceptance_length: float | None = field(default=None, compare=False)
 
 
-def local_drafter(settings: Settings) -> LocalDrafter | None:
+def local_speculation(settings: Settings) -> LocalSpeculation | None:
     algorithm = str(settings.get("speculative_algorithm") or "").upper()
     if algorithm in ("", "SPECTRE"):
         return None
@@ -55,7 +55,7 @@ def local_drafter(settings: Settings) -> LocalDrafter | None:
         and isinstance(average := state.get("avg_spec_accept_length"), int | float)
         and average >= 1
     ]
-    return LocalDrafter(
+    return LocalSpeculation(
         algorithm,
         length,
         refused=tuple(unstackable(settings)),

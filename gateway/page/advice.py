@@ -29,13 +29,13 @@ WITHOUT_DRAFTS: Advice = {
         "The engine verifies no drafts at its present batch size.",
         "Add a target replica, so that batches are smaller.",
     ),
-    "not_worth_it": (
-        "No draft length promises a gain.",
-        "Try a faster or a better-matched tail. Under a heavy batch this is expected.",
-    ),
     "local_is_better": (
         "The target's own drafter does as well, so no tail's time is spent.",
         "Nothing: it runs as fast as it would without the gateway.",
+    ),
+    "not_worth_it": (
+        "No draft length promises a gain.",
+        "Try a faster or a better-matched tail. Under a heavy batch this is expected.",
     ),
     "no_drafter": ("No tail can draft now.", "See each tail's state, or run spectre check."),
     "no_match": (

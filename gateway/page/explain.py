@@ -113,7 +113,7 @@ def _when_busy(
     tails: Mapping[str, Counts],
     replicas: list[Status],
 ) -> Finding:
-    local = any(map(figures.local_length, replicas))
+    local = figures.has_local_drafter(minute)
     speeds = {"measured": figures.measured(minute), "estimated": figures.estimated(minute)}
     known = {basis: speed for basis, speed in speeds.items() if speed is not None}
     said = ", ".join(f"{speed:.2f}\u00d7 {basis}" for basis, speed in known.items())

@@ -1,6 +1,5 @@
 """From counts to figures. None wherever too little was seen to say."""
 
-from spectre.gateway.page import Status
 from spectre.gateway.runtime.link_metrics import Counts
 from spectre.gateway.runtime.metrics import MODES
 
@@ -36,9 +35,9 @@ def tokens_a_step(counts: Counts) -> float | None:
     return _ratio(counts["tokens"], counts["steps"])
 
 
-def local_length(replica: Status) -> int:
-    """The tokens that its own drafter drafts for each step; 0 if it has none."""
-    return (replica["speculation"] and replica["speculation"]["estimates"]["local_length"]) or 0
+def has_local_drafter(counts: Counts) -> bool:
+    """Whether the target ran a drafter of its own, which is then the baseline of both speed-ups."""
+    return counts["local_offered"] > 0
 
 
 def mode(counts: Counts) -> str | None:

@@ -96,7 +96,7 @@ def _target(
         **explain(config, model, total(own[-MINUTE:]), tails)._asdict(),
         "measured": figures.measured(whole),
         "estimated": figures.estimated(whole),
-        "local_drafter": any(map(figures.local_length, model["replicas"])),
+        "local_drafter": figures.has_local_drafter(whole),
         "plain_streams": round(whole["plain_streams"]),
         "acceptance": figures.acceptance(whole),
         "tokens_a_step": figures.tokens_a_step(whole),
@@ -131,7 +131,7 @@ def _sources(
     sources = [{key: each[key] for key in _SHOWN} for each in replica["speculation"]["drafters"]]
     if config.lookup != "off" and config.mode == "auto":
         sources.append(dict.fromkeys(_SHOWN) | {"name": LOOKUP})
-    if figures.local_length(replica):
+    if any(slots(pair_key(model, replica["url"], LOCAL))):
         sources.append(dict.fromkeys(_SHOWN) | {"name": LOCAL})
     for source in sources:
         own = slots(pair_key(model, replica["url"], source["url"] or source["name"]))

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-from spectre.gateway.engines.sglang_settings import LocalDrafter
+from spectre.gateway.engines.sglang_settings import LocalSpeculation
 from spectre.gateway.shadow.answer import Answer
 from spectre.gateway.shadow.tap import Timing
 
@@ -34,7 +34,7 @@ class Baseline(NamedTuple):
 
 
 def of_answer(
-    local: LocalDrafter, answer: Answer, timing: Timing | None, timed_tokens: float
+    local: LocalSpeculation, answer: Answer, timing: Timing | None, timed_tokens: float
 ) -> Baseline | None:
     """None unless the answer itself tells. `timing`: only if the engine streams every step."""
     if answer.acceptance_length:
@@ -56,7 +56,7 @@ class BaselineCounts:
         self._tokens[baseline.basis] += tokens
         self._steps += tokens / baseline.length
 
-    def baseline(self, local: LocalDrafter, all_tokens: int) -> Baseline | None:
+    def baseline(self, local: LocalSpeculation, all_tokens: int) -> Baseline | None:
         """Their own, if they hold half of `all_tokens` or the server has no average."""
         tokens = self._tokens.total()
         if local.acceptance_length and 2 * tokens < all_tokens:
@@ -79,17 +79,18 @@ def acceptance(acceptance_length: float, draft_length: int) -> float:
     return round(low, 4)
 
 
-def widths(local: LocalDrafter) -> tuple[int, ...]:
+def widths(local: LocalSpeculation) -> tuple[int, ...]:
     """That steps would have with the plugin."""
     own = local.length + 1
     return own, *(width for width in WIDE_WIDTHS if width > own and not local.one_width)
 
 
-def assumptions(local: LocalDrafter, baseline: Baseline) -> Iterator[str]:
+def assumptions(local: LocalSpeculation, baseline: Baseline) -> Iterator[str]:
     yield (
         f"The baseline is the target's own {local.algorithm} drafter, at an acceptance length of"
         f" {baseline.length:.2f}. That is from {BASES[baseline.basis]}."
     )
+    yield "That drafter and the tail tend to miss the same tokens; how often is not measured."
     if local.refused:
         yield (
             f"The plugin refuses {', '.join(local.refused)}. What changing that would lose is not"

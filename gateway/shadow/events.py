@@ -79,8 +79,8 @@ class _Finish(Struct):
 
 
 class _Speculation(Struct):
-    spec_verify_ct: int = 0
-    spec_num_correct_drafts: int = 0
+    spec_verify_ct: int | None = None  # a log's export may have made it null
+    spec_num_correct_drafts: int | None = None
 
 
 class _Generated(_Speculation):
@@ -266,8 +266,8 @@ class AnswerReader:
             self.answer.tokens = usage.completion_tokens or usage.output_tokens
 
     def _count_steps(self, counts: _Speculation) -> None:
-        steps, accepted = counts.spec_verify_ct, counts.spec_num_correct_drafts
-        if steps > 0 and 0 <= accepted <= steps * MAX_TOKENS:
+        steps, accepted = counts.spec_verify_ct or 0, counts.spec_num_correct_drafts
+        if steps > 0 and accepted is not None and 0 <= accepted <= steps * MAX_TOKENS:
             self.answer.acceptance_length = 1 + accepted / steps
 
     def _finish(self, reason: str | None) -> None:

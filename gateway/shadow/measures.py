@@ -7,7 +7,7 @@ from statistics import fmean, linear_regression, median, median_low
 
 from msgspec.structs import replace
 
-from spectre.gateway.engines.sglang_settings import LocalDrafter
+from spectre.gateway.engines.sglang_settings import LocalSpeculation
 from spectre.gateway.shadow import baseline
 from spectre.gateway.shadow.baseline import Baseline
 from spectre.gateway.shadow.groups import Groups, Tally
@@ -34,13 +34,13 @@ class TargetTimes:
     def __init__(self, stated: Mapping[int, float] | None = None) -> None:
         """`stated`: a token's milliseconds by the requests in flight, in place of measuring."""
         self._stated = dict(stated or {})
-        self._local: LocalDrafter | None = None
+        self._local: LocalSpeculation | None = None
         self._streamed: defaultdict[int, deque[float]] = defaultdict(lambda: deque(maxlen=KEPT))
         self._whole: defaultdict[int, deque[float]] = defaultdict(lambda: deque(maxlen=KEPT))
         self._loads: deque[int] = deque(maxlen=KEPT)
         self._prefills: deque[float] = deque(maxlen=KEPT)
 
-    def expect(self, local: LocalDrafter | None) -> None:
+    def expect(self, local: LocalSpeculation | None) -> None:
         """Steps that were timed with another drafter of the target's own, or none, are dropped."""
         if local != self._local:
             self._streamed.clear()
@@ -128,7 +128,7 @@ class ReplayStats:
         return {size: _fit(self._calls[size]) for size in enough}
 
     def profile(
-        self, tally: Tally, times: TargetTimes, local: LocalDrafter | None, lookup: bool
+        self, tally: Tally, times: TargetTimes, local: LocalSpeculation | None, lookup: bool
     ) -> Profile | None:
         """Of the total or of a group. None until there is enough for one."""
         overall, own = baseline_of(self.total, local), baseline_of(tally, local)
@@ -163,7 +163,7 @@ class ReplayStats:
         )
 
 
-def baseline_of(tally: Tally, local: LocalDrafter | None) -> Baseline | None:
+def baseline_of(tally: Tally, local: LocalSpeculation | None) -> Baseline | None:
     return tally.local.baseline(local, tally.tokens) if local else None
 
 

@@ -162,7 +162,7 @@ class ShadowedModel:
         self, sample: Sample, tokens: int, answer: Answer, timing: Timing | None
     ) -> baseline.Baseline | None:
         """Time the answer's steps. Returns its own acceptance length, if it has one that shows."""
-        local = self.tokens.local_drafter
+        local = self.tokens.local_speculation
         streamed = timing is not None and timing.first_token is not None
         timed = tokens * answer.timed_share(streamed=streamed)
         if not streamed and answer.tokens:
@@ -200,7 +200,7 @@ class ShadowedModel:
         return {group: profile for group, profile in profiles if profile}
 
     def _profile(self, candidate: Candidate, tally: Tally) -> Profile | None:
-        local, lookup = self.tokens.local_drafter, self.target.settings.lookup
+        local, lookup = self.tokens.local_speculation, self.target.settings.lookup
         profile = candidate.replay.stats.profile(tally, self.times, local, lookup)
         names = {"target": self.target.model, "tail": candidate.replica.name}
         return profile and msgspec.structs.replace(profile, **names)
@@ -210,7 +210,7 @@ class ShadowedModel:
 
     def _describe(self, candidate: Candidate) -> dict[str, Any]:
         stats = candidate.replay.stats
-        engine, local = candidate.replica.engine, self.tokens.local_drafter
+        engine, local = candidate.replica.engine, self.tokens.local_speculation
 
         def figures(group: Group | None, tally: Tally) -> dict[str, Any]:
             own = baseline_of(tally, local)

@@ -76,14 +76,14 @@ class TargetTokens:
         self.loader = VocabularyLoader(self._load, changed)
 
     @property
-    def local_drafter(self) -> sglang_settings.LocalDrafter | None:
-        return sglang_settings.local_drafter(self.settings)
+    def local_speculation(self) -> sglang_settings.LocalSpeculation | None:
+        return sglang_settings.local_speculation(self.settings)
 
     @property
     def served(self) -> tuple[object, ...]:
         """Changes when the target comes back with another model, or another drafter of its own."""
         model = self._engine[0].facts.model if self._engine else ""
-        return self.fingerprint, model, self.local_drafter
+        return self.fingerprint, model, self.local_speculation
 
     def configure(self, source: TokenizerSource) -> None:
         """Follow a change of replicas."""
@@ -166,7 +166,7 @@ class TargetTokens:
                 raise Skip("untokenized", "the target has another vocabulary now")
             self._checked = time.monotonic()
             await self._read_settings()
-        elif (local := self.local_drafter) and not local.acceptance_length:
+        elif (local := self.local_speculation) and not local.acceptance_length:
             await self._read_settings()  # a new server has none until it has run some steps
 
     async def _read_settings(self) -> None:

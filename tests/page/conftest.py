@@ -9,6 +9,7 @@ from spectre.engine_patches import protocol
 from tests.proxy.conftest import engine, engines, launch, lookalikes, serve  # noqa: F401
 from tests.proxy.lookalike import Lookalike
 from tests.proxy.scripted import until
+from tests.shadow.conftest import servers  # noqa: F401
 
 
 class Stepper(Lookalike):
@@ -17,13 +18,18 @@ class Stepper(Lookalike):
     def __init__(self):
         super().__init__(plugin=True, model_path="/nowhere")  # no hub is asked for its tokenizer
         self.open_links, self.sent = [], 0
+        self.local_length = 0  # of its own drafter, which has all that a step accepts
 
     async def _link(self, request):
         response = web.StreamResponse(headers={"Content-Type": protocol.LINK_CONTENT_TYPE})
         await response.prepare(request)
         fingerprint = protocol.fingerprint([self.vocabulary])
         message = protocol.EngineHello(
-            versions=protocol.VERSIONS, fingerprint=fingerprint, vocab_size=100, widths=(1, 8)
+            versions=protocol.VERSIONS,
+            fingerprint=fingerprint,
+            vocab_size=100,
+            widths=(1 + self.local_length, 8),
+            local_length=self.local_length,
         )
         self.open_links.append(response)
         try:
@@ -40,7 +46,8 @@ class Stepper(Lookalike):
 
     async def steps(self, front, count, tokens, seconds, link=0):
         """Returns once the gateway has counted them."""
-        commit = protocol.Commit(sequence=1, position=0, tokens=(7,) * tokens, verified=tokens - 1)
+        local = min(self.local_length, tokens - 1)
+        commit = protocol.Commit(1, 0, (7,) * tokens, tokens - 1 - local, local, local)
         step = protocol.Step(seconds=seconds, batch=1, width=tokens, rows=tokens)
         verdict = protocol.Verdict(commits=(commit,), step=step)
         await self.open_links[link].write(protocol.frame(verdict) * count)

@@ -6,6 +6,7 @@ from playwright.async_api import expect
 
 from benchmarks.harness.servers import free_port
 from tests.proxy.scripted import PATIENCE, Front, until
+from tests.shadow.test_baseline import AVERAGE, HEAD
 
 expect.set_options(timeout=1000 * PATIENCE)
 MARKUP = "<img src=x onerror=alert(1)>"
@@ -117,3 +118,30 @@ async def test_the_page_asks_for_a_client_key(browser, serve, engine):
     await expect(page.locator("#login")).to_be_hidden()
     assert not [url for url in page.urls if "right" in url]
     assert page.faults == []
+
+
+async def test_every_gain_is_said_to_be_over_the_targets_own_drafter(
+    browser, launch, stepper, servers
+):
+    head = await servers(**HEAD, **AVERAGE)
+    tail = await servers()
+    models = {
+        "big": {"urls": stepper.url, "lookup": "on"},
+        "tried": {"urls": head.url, "drafters": "small", "shadow": "100%"},
+        "small": {"urls": tail.url},
+    }
+    stepper.local_length = 3
+    front = await launch(models=models)
+    await until(lambda: front.metric("spectre_drafting", model="big"))
+    await stepper.open(1)
+    await stepper.steps(front, 1, tokens=4, seconds=0.02)
+    page = await visit(browser, front.port)
+    await shows(page, ".target figure", "Speed-up over its own drafter1.00\u00d7estimated")
+    await shows(page, ".target tbody", "localthe target\u2019s own drafter")
+
+    await shows(page, ".target:nth-child(2) tbody .state", "in shadow mode")
+    await front.ask("/v1/completions", {"model": "tried", "prompt": "a", "lora_path": MARKUP})
+    groups = ".target:nth-child(2) table:nth-of-type(2)"
+    await shows(page, groups, f"{MARKUP}adapter")
+    await shows(page, groups, "1.50 tokens a step (the server\u2019s average, not these")
+    assert not page.faults

@@ -65,14 +65,11 @@ def test_a_tail_loses_time_to_every_worker():
     assert figures.slowdown(total(history.slots("tail", 5))) == 0.08
 
 
-def replica(
-    url="http://big", healthy=True, problem=None, sequences=0, without=None, local=0, **tail
-):
+def replica(url="http://big", healthy=True, problem=None, sequences=0, without=None, **tail):
     drafter = {"name": "small", "url": "http://small", "problem": None, "load": "idle"}
     drafters = [drafter | {"lend": "on", "max_slowdown": 0.1} | tail]
     speculation = {"linked": True, "drafting": not problem, "problem": problem}
     speculation |= {"sequences": sequences, "drafters": drafters, "without_drafts": without or {}}
-    speculation["estimates"] = {"local_length": local}
     own = {"url": url, "healthy": healthy, "problem": None if healthy else "refused"}
     return own | {"in_flight": 0, "speculation": speculation}
 
@@ -83,8 +80,8 @@ def steps(speed, **more):
 
 
 ONE = [replica()]
-STACKED = [replica(local=3)]
-OUTDONE = [replica(local=3, sequences=3, without={"local_is_better": 2})]
+LOCAL = {"local_offered": 300, "local_accepted": 48}
+OUTDONE = [replica(sequences=3, without={"local_is_better": 2})]
 
 
 @pytest.mark.parametrize(
@@ -95,11 +92,17 @@ OUTDONE = [replica(local=3, sequences=3, without={"local_is_better": 2})]
         ({}, [replica(load="busy")], steps(1.4), "good", "has requests of its own"),
         ({}, ONE, steps(1.0) | arms(0.03, 0.02), "warning", "1.50\u00d7 measured, 1.00\u00d7 est"),
         ({}, ONE, steps(1.4, priced_steps=0), "quiet", "unknown gain"),
-        ({}, STACKED, steps(1.4), "good", "estimated, over the target's own drafter"),
-        ({}, STACKED, steps(1, priced_steps=0, accepted=30), "quiet", "unknown gain"),
-        ({}, STACKED, steps(1, priced_steps=0, accepted=2), "warning", "add 0.02 tokens a step"),
-        ({}, OUTDONE, steps(1.0), "quiet", "Not sped up: its own drafter does as well"),
-        ({}, OUTDONE, steps(0.8), "warning", "Slowed down"),
+        ({}, ONE, steps(1.4) | LOCAL, "good", "estimated, over the target's own drafter"),
+        ({}, ONE, steps(1, priced_steps=0, accepted=30) | LOCAL, "quiet", "unknown gain"),
+        (
+            {},
+            ONE,
+            steps(1, priced_steps=0, accepted=2) | LOCAL,
+            "warning",
+            "add 0.02 tokens a step",
+        ),
+        ({}, OUTDONE, steps(1.0) | LOCAL, "quiet", "Not sped up: its own drafter does as well"),
+        ({}, OUTDONE, steps(0.8) | LOCAL, "warning", "Slowed down"),
         ({}, ONE, {}, "quiet", "no traffic"),
         ({}, ONE, {"plain_answers": 2}, "quiet", "x-spectre: off"),
         ({}, ONE, {"drafts_answers": 2}, "quiet", "reported no step"),

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from spectre.gateway.engines.sglang_settings import LocalDrafter, local_drafter
+from spectre.gateway.engines.sglang_settings import LocalSpeculation, local_speculation
 from spectre.gateway.shadow import baseline, groups
 from spectre.gateway.shadow.measures import TargetTimes
 from spectre.gateway.shadow.prompt import read_prompt
@@ -45,7 +45,7 @@ def baseline_in(figures):
     ],
 )
 def test_the_drafter_is_read_from_the_servers_settings(settings, expected):
-    local = local_drafter(settings)
+    local = local_speculation(settings)
     assert (local and (local.length, local.acceptance_length)) == expected
 
 
@@ -83,7 +83,7 @@ async def test_events_with_more_tokens_than_a_step_can_have_are_not_steps(front)
 def test_steps_that_were_timed_without_the_drafter_are_dropped():
     times = TargetTimes()
     times.observe(Timing(seconds=1), 10, 100)
-    times.expect(LocalDrafter("EAGLE", 3))
+    times.expect(LocalSpeculation("EAGLE", 3))
     assert not times.step_ms()
     times.observe(Timing(seconds=1, in_flight=2), 10, 40)
     assert times.step_ms() == {8: 25}

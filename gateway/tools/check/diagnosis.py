@@ -16,7 +16,7 @@ from spectre.gateway.engines.base import DrafterError, Engine
 from spectre.gateway.engines.client import probe_fingerprint
 from spectre.gateway.engines.http import Api
 from spectre.gateway.engines.probe import probe
-from spectre.gateway.engines.sglang_settings import local_drafter
+from spectre.gateway.engines.sglang_settings import local_speculation
 from spectre.gateway.failures.causes import describe
 from spectre.gateway.proxy.replica import health, read_some
 from spectre.gateway.runtime.link import LinkError, probe_link
@@ -162,7 +162,7 @@ class Examination:
             self._report.fingerprint = hello.fingerprint
             self._report.about += f", verifies up to {max(hello.widths) - 1} drafted tokens a step"
             if hello.local_length:
-                local = local_drafter(settings)
+                local = local_speculation(settings)
                 whose = f"its own {local.algorithm} drafter" if local else "its own drafter"
                 self._report.about += f", of which {whose} gives {hello.local_length}"
 
@@ -177,7 +177,7 @@ class Examination:
         report.engine = engine
         report.fingerprint = engine.facts.fingerprint
         report.about = f"{report.about or engine.facts.model}, in shadow mode"
-        if local := local_drafter(settings):
+        if local := local_speculation(settings):
             report.about += f", which predicts the gain over its own {local.algorithm} drafter"
         if not settings:
             self._advise("real drafts will need SGLang here: no other engine can verify them")

@@ -3,7 +3,7 @@
 from typing import Any
 
 from spectre.engine_patches import sglang_support
-from spectre.gateway.engines.sglang_settings import local_drafter
+from spectre.gateway.engines.sglang_settings import local_speculation
 
 _MEASURE_FIRST = "compare with an unchanged replica (spectre bench --against)"
 # By the flag that is refused. Any other is to be dropped.
@@ -20,13 +20,13 @@ _REMEDIES = {
 
 def obstacles(settings: dict[str, Any]) -> list[str]:
     """Each setting that the plugin refuses on top of the server's own drafter, with a remedy."""
-    local = local_drafter(settings)
+    local = local_speculation(settings)
     refused = local.refused if local else ()
     return [f"{flag}: {_REMEDIES.get(flag.split()[0], 'drop it')}" for flag in refused]
 
 
 def advice(settings: dict[str, Any]) -> list[str]:
-    local = local_drafter(settings)
+    local = local_speculation(settings)
     if local is None or local.algorithm not in sglang_support.STACKABLE:
         return []
     length = local.acceptance_length

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from tqdm import tqdm
 
 from spectre.gateway.config.schema import Config
-from spectre.gateway.engines.sglang_settings import LocalDrafter
+from spectre.gateway.engines.sglang_settings import LocalSpeculation
 from spectre.gateway.failures.causes import describe
 from spectre.gateway.proxy.replica import endpoint_of
 from spectre.gateway.proxy.resolve import resolve
@@ -35,7 +35,7 @@ class Result:
     tail: str
     stats: ReplayStats
     profiles: Profiles
-    local: LocalDrafter | None  # the target's own drafter
+    local: LocalSpeculation | None  # the target's own drafter
     problem: str | None
 
 
@@ -68,7 +68,7 @@ async def replay(
             stats, problem = each.replay.stats, shadow.problem(each)
             if shadow.skipped["interrupted"] and not stats.total.answers:
                 problem = problem or "it failed or refused the draft calls"
-            local = shadow.tokens.local_drafter
+            local = shadow.tokens.local_speculation
             report(Result(name, each.replica.name, stats, shadow.profiles(each), local, problem))
         for reason in shadow.skipped.elements():
             skipped(0, Skip(reason))

@@ -75,3 +75,24 @@ def test_shadow_mode_reads_a_stock_heads_acceptance_length(engines, reference, n
         assert steps <= counts["spec_verify_ct"]  # a busy machine merges events
         if steps * (STEPS + 1) >= TOKENS - 1:
             assert baseline(3) == (harmonic_mean([length, (TOKENS - 1) / steps]), "stream_events")
+
+
+def test_bench_and_the_page_compare_with_the_head(engines, reference, new_log, tmp_path, capsys):
+    """The tail is the target's own model, so it is always right."""
+    target, tail = engines[1], reference.wait()
+    (tmp_path / "prompts").write_text("Tides")
+    flags = "--prompts", tmp_path / "prompts", "--model", "target", "--json", tmp_path / "result"
+    with (
+        target.patience.for_all(),
+        Gateway(target.url, tail.url, mode="ordinary", log=new_log("gateway")) as gateway,
+    ):
+        assert main(["bench", "--url", gateway.wait_for_drafts().url, *map(str, flags)]) == 0
+        [page] = json.loads(gateway.settled().get("/spectre/page.json"))["targets"]
+        added = gateway.metric("spectre_draft_tokens_accepted_total", source="drafter")
+        offered = gateway.metric("spectre_draft_tokens_offered_total", source="drafter")
+    assert "drafts off keeps that drafter" in capsys.readouterr().out
+    off, on = json.loads((tmp_path / "result").read_text())["sides"]
+    assert on["overall"]["tokens_per_step"] > off["overall"]["tokens_per_step"]
+    assert on["profile"]["local_accepted_share"] < on["profile"]["accepted_share"]
+    assert page["local_drafter"] and "local" in [source["name"] for source in page["sources"]]
+    assert page["acceptance"] == pytest.approx(added / offered, abs=0.001)
