@@ -120,7 +120,7 @@ tests:
           - exp_labels: {severity: warning, model: slow}
             exp_annotations:
               summary: >-
-                A token of slow takes 1.50 times as long with drafts as without.
+                A token of slow takes 1.50 times as long with the gateway's drafts as without.
                 `speculate: 0` stops them.
 
   - name: draft calls fail, where cancelled ones are no fault

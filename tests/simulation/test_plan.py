@@ -30,7 +30,8 @@ def test_stated_times_do_too_and_a_guess_beyond_them_is_called_one(capsys):
 
 def test_format_1_is_read_and_written_whole(tmp_path):
     profiles.write(tmp_path / "again.json", profiles.parse(profiles.read(FORMAT_1)))
-    assert json.loads((tmp_path / "again.json").read_text()) == json.loads(FORMAT_1.read_text())
+    again = json.loads((tmp_path / "again.json").read_text())
+    assert again.items() >= json.loads(FORMAT_1.read_text()).items() and not again["local_length"]
 
 
 @pytest.mark.parametrize(

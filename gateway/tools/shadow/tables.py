@@ -78,5 +78,5 @@ def _baselines(results: list[Result]) -> Iterator[str]:
                     "* The server's average since it started, not that of these answers. For"
                     " theirs, log responses to requests with return_spec_tokens_details."
                 )
-            if None in baselines:
+            if None in baselines and not local.acceptance_length:
                 yield "It has run too few steps to have an average: send it some requests first."

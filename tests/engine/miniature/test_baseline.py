@@ -11,6 +11,7 @@ from spectre.gateway.tools.check.answers import cases
 from tests.engine.miniature import heads
 from tests.engine.miniature.conftest import LIMITS
 from tests.engine.miniature.heads import HOT_ONLY, STEPS
+from tests.engine.miniature.models import VOCAB_SIZE
 from tests.engine.servers import STACKED, Engine, Gateway, until
 
 TOKENS = 64
@@ -78,10 +79,13 @@ def test_shadow_mode_reads_a_stock_heads_acceptance_length(engines, reference, n
 
 
 def test_bench_and_the_page_compare_with_the_head(engines, reference, new_log, tmp_path, capsys):
-    """The tail is the target's own model, so it is always right."""
+    """The tail is the target's own model, so it is nearly always right."""
     target, tail = engines[1], reference.wait()
     (tmp_path / "prompts").write_text("Tides")
     flags = "--prompts", tmp_path / "prompts", "--model", "target", "--json", tmp_path / "result"
+    # A tail cannot be given the ids that only pad the vocabulary.
+    only_bytes = {"logit_bias": dict.fromkeys(range(256, VOCAB_SIZE), -100)}
+    flags += "--extra-body", json.dumps(only_bytes), "--max-tokens", TOKENS
     with (
         target.patience.for_all(),
         Gateway(target.url, tail.url, mode="ordinary", log=new_log("gateway")) as gateway,
