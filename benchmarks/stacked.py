@@ -13,71 +13,23 @@ import re
 import shutil
 import sys
 import tempfile
-from collections import Counter
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
-
-from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.harness import results, rig
-from benchmarks.harness.sides import TAILS, Gateway, Servers
+from benchmarks.harness.sides import TAILS, Gateway, PrimedRun, Servers
 from benchmarks.speedup import USELESS, rewrites
-from spectre.engine_patches.protocol import TARGET_VARIABLE
-from spectre.gateway.config.endpoint import Endpoint
 from spectre.gateway.tools.bench import prompts
 from spectre.gateway.tools.bench.prompts import Prompt
 from spectre.gateway.tools.bench.report import report
-from spectre.gateway.tools.bench.trials import Run, Side, Workload
+from spectre.gateway.tools.bench.trials import Side, Workload
 from spectre.gateway.tools.demo import command as demo
 from spectre.gateway.tools.demo import models
 from spectre.gateway.tools.demo.launch import PLUGIN_FLAGS, Launch
 from spectre.gateway.tools.demo.servers import stop_all
 from spectre.gateway.tools.signals import run_until_signalled
 from spectre.gateway.tools.terminal import ToolError
-
-METRICS = ("--enable-metrics",)
-COUNTERS = {"sglang:generation_tokens_total": "tokens", "sglang:spec_verify_calls_total": "steps"}
-
-
-def standalone(launch: Launch, drafter: Path, length: int, *, plugin: bool) -> Launch:
-    flags = "--speculative-algorithm", "STANDALONE", "--speculative-draft-model-path", str(drafter)
-    flags += "--speculative-num-steps", str(length), "--speculative-eagle-topk", "1", *METRICS
-    sglang = ("env", f"{TARGET_VARIABLE}=1", *launch.sglang) if plugin else launch.sglang
-    return replace(launch, target_flags=flags, sglang=sglang)
-
-
-class CountedRun(Run):
-    """Takes each side's acceptance length from its engine's own counters, stock or not."""
-
-    def __init__(
-        self,
-        held: rig.Rig,
-        work: Workload,
-        engines: dict[str, Endpoint],
-        primed: dict[str, Gateway],
-    ) -> None:
-        super().__init__(held.session, work)
-        self.counts = {name: Counter[str]() for name in engines}
-        self._engines, self._primed = engines, primed
-
-    async def time(self, side: Side, wave: list[Prompt], *rest: Any) -> None:
-        if side.name in self._primed:
-            await self._primed[side.name].prime(wave)
-        before = await self._read(self._engines[side.name])
-        await super().time(side, wave, *rest)
-        self.counts[side.name] += await self._read(self._engines[side.name]) - before
-        self.counts[side.name]["tokens"] -= len(wave)  # the prefill's
-
-    async def _read(self, engine: Endpoint) -> Counter[str]:
-        async with self._session.get(f"{engine.url}/metrics") as response:
-            families = text_string_to_metric_families(await response.text())
-        totals = Counter[str]()
-        for sample in (sample for family in families for sample in family.samples):
-            if sample.name in COUNTERS:
-                totals[COUNTERS[sample.name]] += round(sample.value)
-        return totals
 
 
 class Parts:
@@ -95,49 +47,45 @@ class Parts:
         chosen, usual = prompts.choose(rig.short(self._all), 1), self._args.length
         for length in self._args.lengths:
 
-            def engines(one: Launch, other: Launch, length: int = length) -> tuple[Launch, Launch]:
-                return self._local(one, length, plugin=False), self._local(other, usual, False)
+            def engines(one: Launch, stock: Launch, length: int = length) -> tuple[Launch, Launch]:
+                return self._local(replace(one, target_flags=()), length), self._local(stock, usual)
 
             async with self._rig(engines) as (held, _):
-                sides = {f"length {usual}": held.stock, f"length {length}": held.plugin}
+                sides = [Side(f"length {usual}", held.stock), Side(f"length {length}", held.plugin)]
                 await self._run(held, f"length {length}", chosen, sides, {})
 
     async def gain(self) -> None:
         def engines(plugin: Launch, stock: Launch) -> tuple[Launch, Launch]:
-            length = self._args.length
-            return self._local(plugin, length, True), self._local(stock, length, False)
+            return self._local(plugin, self._args.length), self._local(stock, self._args.length)
 
         async with self._rig(engines) as (held, servers):
             good, bad, dead = await servers.tails(*[TAILS["llama.cpp"]] * 3)
-            gateways = {
-                "the 135M as the tail": await servers.gateway(good),
-                "a useless tail": await servers.gateway(bad, command=USELESS),
-                "a dead tail": await servers.gateway(dead),
-            }
+            gateways = {"the 135M as the tail": await servers.gateway(good)}
+            gateways["a dead tail"] = await servers.gateway(dead)
             stop_all([dead.server])
-            sides = {"stock STANDALONE": held.stock} | dict.fromkeys(gateways, held.plugin)
-            untagged = {"the plugin with no drafts": held.plugin}
-            await self._run(held, "Spec-Bench", self._chosen, sides | untagged, gateways)
-            del sides["a useless tail"]
+            sides = [Side("stock STANDALONE", held.stock)]
             await self._run(held, "a code edit", rewrites(), sides, gateways, scale=2)
+            gateways["a useless tail"] = await servers.gateway(bad, command=USELESS)
+            sides = [Side("stock STANDALONE", held.stock), Side("the plugin alone", held.plugin)]
+            await self._run(held, "Spec-Bench", self._chosen, sides, gateways)
 
     async def poor(self) -> None:
         with _random_copy(self._drafter.folder) as drafter:
 
             def engines(plugin: Launch, other: Launch) -> tuple[Launch, Launch]:
-                alone = replace(other, target_flags=(*PLUGIN_FLAGS, *METRICS))
-                return standalone(plugin, drafter, self._args.length, plugin=True), alone
+                poor = replace(self._local(plugin, self._args.length), local_drafter=drafter)
+                return poor, replace(other, target_flags=PLUGIN_FLAGS)
 
             async with self._rig(engines) as (held, servers):
-                sides = {"the tail alone": held.stock, "beside a poor drafter": held.plugin}
+                targets = {"the tail alone": held.stock, "beside a poor drafter": held.plugin}
                 gateways = {}
-                for name, engine in sides.items():
+                for name, engine in targets.items():
                     (tail,) = await servers.tails(TAILS["llama.cpp"])
                     gateways[name] = await servers.gateway(tail, {"urls": [engine.url]})
-                await self._run(held, "a poor local drafter", self._chosen, sides, gateways)
+                await self._run(held, "a poor local drafter", self._chosen, [], gateways)
 
-    def _local(self, launch: Launch, length: int, plugin: bool) -> Launch:
-        return standalone(launch, self._drafter.folder, length, plugin=plugin)
+    def _local(self, launch: Launch, length: int) -> Launch:
+        return replace(launch, local_drafter=self._drafter, local_length=length)
 
     @contextlib.asynccontextmanager
     async def _rig(self, engines: rig.Engines) -> AsyncIterator[tuple[rig.Rig, Servers]]:
@@ -150,32 +98,28 @@ class Parts:
         held: rig.Rig,
         title: str,
         chosen: list[Prompt],
-        engines: dict[str, Endpoint],
+        sides: list[Side],
         gateways: dict[str, Gateway],
         scale: int = 1,
     ) -> None:
-        """A side for each of `engines`, through its gateway if it has one. `scale`s the answers."""
+        """The gateways' sides come after `sides`. `scale` lengthens the answers."""
         await held.prefill(chosen)
         body = rig.BODY | {"max_tokens": scale * self._args.max_tokens}
         work = Workload(chosen, body, salt=rig.SALT)
-        sides = [
-            gateways[name].side(name) if name in gateways else Side(name, engine)
-            for name, engine in engines.items()
-        ]
+        sides = [*sides, *(gateway.side(name) for name, gateway in gateways.items())]
         primed = {name: each for name, each in gateways.items() if not each.tail.server.exited()}
-        run = CountedRun(held, work, engines, primed)
-        await run.measure(sides)
+        await PrimedRun(held, work, primed).measure(sides)
         result = report(work, sides, interrupted=False)
         results.save(self._args.json, re.sub(r"\W+", "-", f"stacked {title}"), result)
         results.show(title, result)
         results.head(None, ["Side", "Acceptance length", "Over the baseline's"])
-        lengths = {name: count["tokens"] / count["steps"] for name, count in run.counts.items()}
+        lengths = {side.name: side.overall.tokens_per_step or 0 for side in result.sides}
         for name, length in lengths.items():
             results.row([name, f"{length:.2f}", f"{length / lengths[sides[0].name]:.3f}x"])
 
 
 @contextlib.contextmanager
-def _random_copy(model: Path) -> Any:
+def _random_copy(model: Path) -> Iterator[models.Model]:
     """A model of the same shape and vocabulary, with the weights that training starts from."""
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
@@ -184,7 +128,7 @@ def _random_copy(model: Path) -> Any:
         shutil.copytree(model, folder, dirs_exist_ok=True, ignore=shutil.ignore_patterns("model.*"))
         torch.manual_seed(0)
         AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(model)).save_pretrained(folder)
-        yield Path(folder)
+        yield models.find(folder)
 
 
 async def measure(args: argparse.Namespace) -> None:

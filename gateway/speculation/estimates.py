@@ -44,11 +44,9 @@ class RoundTrip:
     def observe(self, seconds: float, step: int) -> None:
         self.best = min(self.best, seconds)
         seconds = min(seconds, 3 * self.seconds + 1e-3)  # a stall says little about the next
-        if seconds > self.seconds:
-            weight = RECENT
-        else:  # it is not measured while the target does not wait, so ours may be out of date
-            weight = 1.0 if step - self._measured_at > 2 else 0.5
-        self.seconds += weight * (seconds - self.seconds)
+        # It is not measured while the target does not wait, so ours may be out of date.
+        falling = 1.0 if step - self._measured_at > 2 else 0.5
+        self.seconds += (RECENT if seconds > self.seconds else falling) * (seconds - self.seconds)
         self._measured_at = step
 
 
