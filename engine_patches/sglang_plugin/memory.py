@@ -46,12 +46,15 @@ def _graph_bytes(configurator: Any, slots: int | None) -> int:
     stock_rows = min(max(decode.bs), _running_requests(configurator)) * widths.narrowest()
     more_rows = max(0, graph_rows(model_config, slots) - stock_rows)
     total: int = more_rows * (ROW_BYTES + 4 * model_config.vocab_size)  # logits are float32
-    models = 2 if widths.local_length() else 1  # a local drafter reads the same rows
+    backends, models = list({widths.verify_backend(), attention_backends()[1]}), 1
+    if widths.local_length():  # the local drafter reads the same rows
+        backends.append(get_spec().speculative_draft_attention_backend or widths.verify_backend())
+        models = 2
     for width, limit in widths.batch_limits(model_config, slots).items():
         sizes = widths.graph_sizes(limit)
         total += models * len(sizes) * GRAPH_BYTES
-        for name in {widths.verify_backend(), attention_backends()[1]}:
-            total += models * _backend_bytes(name, model_config, window, width, sizes)
+        for name in backends:
+            total += _backend_bytes(name, model_config, window, width, sizes)
     return total
 
 

@@ -55,5 +55,7 @@ def _one_width(args: Any) -> bool:
         or flags.lora_paths
         or flags.enable_hisparse
         or flags.moe_a2a_backend not in ("none", "deepep")
+        or flags.speculative_moe_a2a_backend not in (None, "none", flags.moe_a2a_backend)
+        or getattr(model.hf_text_config, "index_kpool", 1) > 1
         or getattr(model.hf_text_config, "index_share_for_mtp_iteration", False)
     )

@@ -12,7 +12,7 @@ from sglang.srt.layers.moe.utils import (
     speculative_moe_a2a_backend_context,
     speculative_moe_backend_context,
 )
-from sglang.srt.runtime_context import get_spec
+from sglang.srt.runtime_context import get_exec, get_spec
 from sglang.srt.speculative.draft_utils import DraftBackendFactory
 from sglang.srt.speculative.spec_utils import draft_pp_context, draft_tp_context
 from torch import Tensor
@@ -58,14 +58,24 @@ class StackedGraphs(VerifyGraphs):
             speculative_moe_backend_context(),
             speculative_moe_a2a_backend_context(),
         ):
-            steps = get_spec().speculative_num_steps
-            factory = DraftBackendFactory(drafter.draft_runner, 1, steps)
-            if (backend := factory.create_draft_extend_backend()) is None:
+            if (backend := self._extend_backend()) is None:
                 return
             drafter.draft_runner.kv_index_translator.bind_and_verify_backends([backend])
             drafter.draft_extend_attn_backend = drafter.draft_runner.attn_backend = backend
             if (stock := drafter.cuda_graph_runner_for_draft_extend) is not None:
                 drafter.cuda_graph_runner_for_draft_extend = type(stock)(drafter)
+
+    def _extend_backend(self) -> Any:
+        drafter, context = self._drafter, self._runner.model_config.context_len
+        factory = DraftBackendFactory(
+            drafter.draft_runner,
+            topk=1,
+            speculative_num_steps=get_spec().speculative_num_steps,
+            seed_dsa_topk_from_draft_extend=drafter.seed_dsa_topk_from_draft_extend,
+        )
+        # One split, as in `build_verify_backend`: only Triton's decode kernel reads their scratch.
+        with get_exec().kernel.override(triton_attention_split_tile_size=context):
+            return factory.create_draft_extend_backend()
 
     def _places(self) -> list[tuple[Any, str]]:
         drafter = self._drafter

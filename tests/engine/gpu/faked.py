@@ -112,8 +112,8 @@ def resolve(gpu, folder, flags):
     return args
 
 
-def start(gpu, args, weights_gb):
-    """As a scheduler does, from the weights to the graphs. Returns the runner, and our part."""
+def load(gpu, args, weights_gb):
+    """Returns the target's runner. A head's weights count among the target's."""
     import triton
     from sglang.srt.configs.model_config import ModelConfig
     from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool
@@ -144,24 +144,29 @@ def start(gpu, args, weights_gb):
     )
     cuda_graph_setup.capture_prefill_graph = lambda **_: no_graphs
 
-    class Runner(model_runner.ModelRunner):
-        def init_torch_distributed(self):
-            self.pre_model_load_memory, self.pp_group = gpu.free() / GIB, groups["pp_group"]
+    def init_torch_distributed(runner):
+        runner.pre_model_load_memory, runner.pp_group = gpu.free() / GIB, groups["pp_group"]
 
-        def initialize(self):
-            config = self.model_config
-            gpu.weights = weights_gb * GIB // ranks
-            self.model, self.dtype = _Weightless(), config.dtype
-            window = getattr(config.hf_text_config, "sliding_window", None)
-            self.sliding_window_size = window and window - 1
-            self.prefill_aware_swa, self._token_oracle_manager = False, None
-            self.init_memory_saver_adapter()
-            self.layer_info = model_runner.resolve_layer_indices(
-                model=self.model, model_config=config, is_draft_worker=False, draft_model_idx=None
-            )
-            self.configure_kv_cache_dtype()
+    def initialize(runner):
+        config, is_draft = runner.model_config, runner.is_draft_worker
+        gpu.weights = weights_gb * GIB // ranks
+        runner.model, runner.dtype = _Weightless(), config.dtype
+        window = getattr(config.hf_text_config, "sliding_window", None)
+        runner.sliding_window_size = window and window - 1
+        runner.prefill_aware_swa, runner._token_oracle_manager = False, None
+        runner.init_memory_saver_adapter()
+        runner.layer_info = model_runner.resolve_layer_indices(
+            model=runner.model, model_config=config, is_draft_worker=is_draft, draft_model_idx=None
+        )
+        runner.configure_kv_cache_dtype()
 
-    runner = Runner(ModelConfig.from_server_args(args), 0, 0, 0, args)
+    model_runner.ModelRunner.init_torch_distributed = init_torch_distributed
+    model_runner.ModelRunner.initialize = initialize
+    return model_runner.ModelRunner(ModelConfig.from_server_args(args), 0, 0, 0, args)
+
+
+def start(runner):
+    """As a scheduler does, from the pools to the graphs. Returns our part."""
     forward = None
     if runner.spec_algorithm.is_speculative():
         from spectre.engine_patches.sglang_plugin import forward_hooks
@@ -174,11 +179,36 @@ def start(gpu, args, weights_gb):
     runner.init_cuda_graphs()
     if forward:
         forward.capture()
-    return runner, forward
+    return forward
+
+
+def start_with_head(runner):
+    """The same under EAGLE3 or NEXTN. Returns SGLang's worker."""
+    from sglang.srt.runtime_context import get_parallel
+    from sglang.srt.speculative import eagle_worker_v2, spec_utils
+
+    spec_utils.get_self_pp_group = lambda: get_parallel().pp_group
+    eagle_worker_v2.get_pp_stage_load_group = lambda: None
+    eagle_worker_v2.EagleDraftWorker.init_lm_head = lambda _: None
+    target = SimpleNamespace(model_runner=runner, random_seed=0, device=runner.device)
+    make = runner.spec_algorithm.create_worker(runner.server_args)
+    worker = make(runner.server_args, 0, 0, target)
+    runner.alloc_memory_pool(draft_parallel_layout=worker.draft_parallel_layout)
+    worker.alloc_memory_pool(
+        runner.memory_pool_config, runner.req_to_token_pool, runner.token_to_kv_pool_allocator
+    )
+    runner.init_attention_backends()
+    worker.init_attention_backends()
+    runner.init_cuda_graphs()
+    worker.init_cuda_graphs()
+    return worker
 
 
 class _Weightless(torch.nn.Module):
     shared_experts_config = None
+
+    def set_eagle3_layers_to_capture(self, layers):
+        pass
 
 
 def _plan_graphs(graphs):
@@ -187,7 +217,7 @@ def _plan_graphs(graphs):
     if type(backend).__name__ == "FlashInferAttnBackend":
         for size in graphs.capture_bs:
             rows = size * graphs.captured_req_width
-            info = graphs.get_spec_info(rows)
+            info = None if graphs.model_runner.is_draft_worker else graphs.get_spec_info(rows)
             backend._prepare_cuda_graph_metadata(size, rows, graphs.capture_forward_mode, info)
 
 
@@ -195,14 +225,34 @@ def _leaf(backend):
     return getattr(backend, "full_attn_backend", backend)
 
 
-def describe(runner):
-    graphs = runner.decode_cuda_graph_runner
+def describe(runner, graphs=None):
+    graphs = graphs or runner.decode_cuda_graph_runner
+    assert graphs.attn_backend is runner.attn_backend
     return {
         "backend": type(_leaf(runner.attn_backend)).__name__,
         "mode": graphs.capture_forward_mode.name,
         "width": graphs.captured_req_width,
         "sizes": graphs.capture_bs,
         "workspace_share": _workspace_share(_leaf(runner.attn_backend), graphs),
+    }
+
+
+def describe_with_head(worker):
+    """The three phases of a step, as they are set up now."""
+    from sglang.srt.managers.overlap_utils import decide_needs_cpu_seq_lens
+
+    runner, drafter = worker.target_worker.model_runner, worker.draft_worker
+    mask = runner.attn_backend.verify_mask
+    return {
+        "draft": {
+            "backend": type(drafter.draft_attn_backend).__name__,
+            "steps": drafter.speculative_num_steps,
+            "sizes": drafter.cuda_graph_runner.capture_bs,
+        },
+        "verify": describe(runner),
+        "extend": describe(drafter.draft_runner, drafter.cuda_graph_runner_for_draft_extend),
+        "mask": mask and [mask.mode.name, mask.max_bs, len(mask.buffer)],
+        "host_lengths": decide_needs_cpu_seq_lens(worker.spec_v2_attn_backends),
     }
 
 
@@ -227,19 +277,54 @@ def _workspace_share(backend, graphs):
 
 
 def run(gpu, case):
+    from sglang.srt.arg_groups.overrides import max_speculative_num_draft_tokens
+    from sglang.srt.plugins import load_plugins
+
     gpu.name = case["gpu"]
+    os.environ.update(case["env"])
+    load_plugins()
     with tempfile.TemporaryDirectory() as folder, gpu:
         Path(folder, "config.json").write_text(json.dumps(case["config"]))
-        args = resolve(gpu, folder, case["flags"])
-        runner, forward = start(gpu, args, case["weights_gb"])
-    found = {
-        "settings": args.resolved_dict(),
+        flags = case["flags"]
+        if case["head"]:
+            Path(folder, "head").mkdir()
+            Path(folder, "head", "config.json").write_text(json.dumps(case["head"]))
+            flags += "--speculative-draft-model-path", Path(folder, "head")
+        args = resolve(gpu, folder, flags)
+        found = {"settings": args.resolved_dict(), "widest": max_speculative_num_draft_tokens(args)}
+        if case["only_arguments"]:
+            return found
+        runner = load(gpu, args, case["weights_gb"])
+        has_head = runner.spec_algorithm.is_eagle()
+        started = start_with_head(runner) if has_head else start(runner)
+    return found | {
         "free": gpu.free(),
         "kv_tokens": runner.max_total_num_tokens,
         "requests": runner.max_running_requests,
         "reported_gb": runner.graph_memory_usage,
-        "steps": [describe(runner)],
+        **(_steps_with_head(started) if has_head else _steps(runner, started)),
     }
+
+
+def _steps_with_head(worker):
+    from sglang.srt.managers import tokenizer_manager
+
+    pool = worker.target_worker.model_runner.token_to_kv_pool
+    found = {
+        "steps": [describe_with_head(worker)],
+        "reserved_tokens": tokenizer_manager.compute_num_reserved_tokens(),
+        "index_tail": getattr(pool, "tail_extra_slots", None),
+    }
+    if stacked := vars(worker).get("verifier"):
+        found["width_limits"] = [stacked.width_limit(size) for size in range(1, 1025)]
+        for width in stacked.graphs.widths[1:]:
+            with stacked.graphs.using(width):
+                found["steps"].append(describe_with_head(worker))
+    return found
+
+
+def _steps(runner, forward):
+    found = {"steps": [describe(runner)]}
     if forward:
         from spectre.engine_patches.sglang_plugin import graphs, memory
 
@@ -262,10 +347,9 @@ def main():
 
     utils.load_jit = mock.MagicMock()  # it would run nvcc
     import sglang.srt.layers.attention.flashinfer_backend
-    import sglang.srt.managers.scheduler  # noqa: F401
-    from sglang.srt.plugins import load_plugins
+    import sglang.srt.managers.scheduler
+    import sglang.srt.speculative.eagle_worker_v2  # noqa: F401
 
-    load_plugins()
     gc.freeze()  # SGLang collects several times in a start
     for line in sys.stdin:
         if child := os.fork():

@@ -45,6 +45,7 @@ _DEEPSEEK = _config(
     *("DeepseekV3ForCausalLM", "deepseek_v3", 61, 7168, 128, 128, 129280, 163840),
     **_EXPERTS,
     n_routed_experts=256,
+    num_nextn_predict_layers=1,
     q_lora_rank=1536,
     kv_lora_rank=512,
     qk_nope_head_dim=128,
@@ -121,3 +122,9 @@ SHAPES = {
     ),
 }
 RECURRENT = ("qwen3-next-80b", "qwen3.5-9b")
+
+
+def eagle3_head(config):
+    """For a Llama."""
+    head = {"architectures": ["LlamaForCausalLMEagle3"], "num_hidden_layers": 1}
+    return config | head | {"draft_vocab_size": 32000}

@@ -1,15 +1,9 @@
 """What a server with the plugin comes up with on a faked GPU, beside a stock one."""
 
-import functools
-import json
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 
 from tests.engine.gpu.shapes import RECURRENT, SHAPES
+from tests.engine.gpu.starting import EAGLE3, NEXTN, faked_gpu
 from tests.engine.servers import PLUGIN
 
 pytestmark = pytest.mark.engine
@@ -32,36 +26,7 @@ CASES += [
 
 @pytest.fixture(scope="module")
 def start(new_log):
-    env = {name: value for name, value in os.environ.items() if name != "SPECTRE_CPU"}
-    env.pop("PYTHONDONTWRITEBYTECODE", None)
-    log = new_log("faked")
-    with (
-        log.open("w") as errors,
-        subprocess.Popen(
-            [sys.executable, "-m", "tests.engine.gpu.faked"],
-            cwd=Path(__file__).parents[3],
-            env=env | {"CUDA_VISIBLE_DEVICES": ""},
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=errors,
-            text=True,
-        ) as process,
-    ):
-
-        @functools.cache
-        def start(gpu, name, *flags, fails=False, architecture=None):
-            config, weights_gb, ranks = SHAPES[name]
-            config = config | ({"architectures": [architecture]} if architecture else {})
-            flags = "--tp-size", ranks, *flags
-            case = {"gpu": gpu, "config": config, "weights_gb": weights_gb, "flags": flags}
-            print(json.dumps(case), file=process.stdin, flush=True)
-            line = process.stdout.readline()
-            assert line, log.read_text()
-            found = json.loads(line)
-            assert ("error" in found) == fails, found.get("error")
-            return found
-
-        start.log = log
+    with faked_gpu(new_log("faked")) as start:
         yield start
 
 
@@ -162,5 +127,68 @@ def test_refusals_are_by_name(start, flags, architecture, expected):
 
 
 def test_the_log_says_that_this_path_has_not_run_on_a_gpu(start):
-    start("H100", LLAMA, *PLUGIN)
-    assert "has not run on a GPU yet" in start.log.read_text()
+    assert "has not run on a GPU yet" in start("H100", LLAMA, *PLUGIN)["log"]
+
+
+HEADS = [
+    ("A100", LLAMA, (*EAGLE3, "--max-running-requests", 256)),
+    ("H100", LLAMA, EAGLE3),
+    ("B200", LLAMA, EAGLE3),
+    ("H100", LLAMA, (*EAGLE3, "--speculative-draft-attention-backend", "triton")),
+    ("B200", "deepseek-v3", NEXTN),
+    ("H100", "deepseek-v3", (*NEXTN, "--attention-backend", "triton")),
+    ("H100", "deepseek-v3.2", NEXTN),
+]
+
+
+@pytest.mark.parametrize(
+    "case", HEADS, ids=lambda case: "-".join(map(str, [*case[:2], *case[2][len(NEXTN) :]]))
+)
+class TestOnTopOfAHead:
+    @pytest.fixture
+    def servers(self, start, case):
+        gpu, name, flags = case
+        return start(gpu, name, *flags), start(gpu, name, *flags, variable="1")
+
+    def test_the_heads_own_steps_and_limits_are_stocks(self, servers):
+        stock, ours = servers
+        assert stock["steps"] == ours["steps"][:1]
+        assert stock["steps"][0]["verify"]["width"] == 4
+        for name in ("requests", "reserved_tokens"):
+            assert ours[name] == stock[name]
+        for name in ("attention_backend", "page_size", "cuda_graph_config", "mem_fraction_static"):
+            assert ours["settings"][name] == stock["settings"][name]
+
+    def test_each_wider_step_has_graphs_to_verify_and_to_extend(self, servers):
+        own, *wider = servers[1]["steps"]
+        for width, step in zip((8, 16), wider, strict=True):
+            allowed = sum(limit >= width for limit in servers[1]["width_limits"])
+            for phase in ("verify", "extend"):
+                ours, stock = step[phase], own[phase]
+                assert (ours["backend"], ours["mode"]) == (stock["backend"], stock["mode"])
+                assert ours["width"] == width and ours["workspace_share"] <= 1
+                assert ours["sizes"][-1] == min(allowed, stock["sizes"][-1])
+            assert (step["draft"], step["host_lengths"]) == (own["draft"], own["host_lengths"])
+            if own["mask"]:
+                layout, requests, cells = step["mask"]
+                assert (layout, requests) == (own["mask"][0], step["verify"]["sizes"][-1])
+                assert cells >= requests * width * width
+
+    def test_the_kv_pool_pays_for_the_wider_steps_and_for_little_more(self, servers):
+        stock, ours = servers
+        own, *wider = ours["steps"]
+        rows = [step["verify"]["width"] * step["verify"]["sizes"][-1] for step in (own, *wider)]
+        graphs = sum(len(step[phase]["sizes"]) for step in wider for phase in ("verify", "extend"))
+        uncounted = (max(rows) - rows[0]) * ROW_BYTES + graphs * GRAPH_BYTES
+        spare = ours["free"] - uncounted - stock["free"]
+        print(
+            f"KV tokens: {stock['kv_tokens']} and {ours['kv_tokens']}; {spare / MIB:.0f} MiB spare"
+        )
+        assert 0 <= spare < 1.5 * GIB
+        assert ours["reported_gb"]["wide_verify"] > 0
+
+
+def test_an_index_of_pooled_keys_keeps_the_heads_width(start):
+    """SGLang asserts at each step that the index's tail was made for that step's width."""
+    ours = start("H100", "deepseek-v3.2", *NEXTN, variable="1", index_kpool=4)
+    assert [step["verify"]["width"] for step in ours["steps"]] == [ours["index_tail"]] == [4]
