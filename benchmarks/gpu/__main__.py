@@ -38,6 +38,7 @@ PARTS = {
     ),
     "kernel-benchmark": Part(("benchmarks/verify_kernel.py", "--json", "LOGS/kernel.json")),
     **{f"speed-{batch}": _on_engines("speed", str(batch)) for batch in (1, 32, 128)},
+    **{f"stacked-{what}": _on_engines("stacked", what) for what in ("exactness", "speed")},
 }
 
 

@@ -8,6 +8,8 @@ from typing import Any
 import aiohttp
 import msgspec
 
+from spectre.engine_patches.protocol import TAG_HEADER
+
 # /generate repeats the whole answer in each event, so an event a token would time the HTTP process.
 STREAM_INTERVAL = 16
 
@@ -18,16 +20,23 @@ class Answer:
     logprobs: list[float]  # if they were asked for
     decoded: int  # tokens after the first event
     seconds: float  # from the first event to the last
+    steps: int  # that verified a draft; 0 if the engine does not speculate
 
 
 async def generate(
-    session: aiohttp.ClientSession, url: str, prompt: list[int], tokens: int, **sampling: Any
+    session: aiohttp.ClientSession,
+    url: str,
+    prompt: list[int],
+    tokens: int,
+    tag: str | None = None,
+    **sampling: Any,
 ) -> Answer:
     """Greedy, unless `sampling` says otherwise. `logprobs=True` among them asks for logprobs."""
     body = {"input_ids": prompt, "stream": True, "return_logprob": sampling.pop("logprobs", False)}
     fixed = {"max_new_tokens": tokens, "ignore_eos": True, "stream_interval": STREAM_INTERVAL}
     body["sampling_params"] = {"temperature": 0} | fixed | sampling
-    async with session.post(f"{url}/generate", json=body, raise_for_status=_check) as response:
+    options = {"headers": {TAG_HEADER: tag} if tag else {}, "raise_for_status": _check}
+    async with session.post(f"{url}/generate", json=body, **options) as response:
         events = [
             (time.perf_counter(), line.removeprefix(b"data: "))
             async for line in response.content
@@ -41,7 +50,13 @@ async def generate(
         [entry[0] for entry in last["meta_info"].get("output_token_logprobs", ())],
         tokens - len(first["output_ids"]),
         events[-1][0] - events[0][0],
+        last["meta_info"].get("spec_verify_ct", 0),
     )
+
+
+def rate(answers: list[Answer]) -> float:
+    """Of a stream, in tokens/s."""
+    return sum(a.decoded for a in answers) / (sum(a.seconds for a in answers) or 1)
 
 
 async def generate_all(

@@ -21,6 +21,7 @@ from spectre.gateway.config.endpoint import Endpoint
 from spectre.gateway.tools.bench import counters
 
 KV_TOKENS = 32_768
+STREAMS = 48
 DRAFTS_RIGHT = 0.85
 # A turned tie is off by about twice the error of a logprob. The rest is for chance.
 LIMIT_OVER_NOISE = 4
@@ -50,9 +51,9 @@ class Judge:
         return math.inf if any(map(math.isnan, errors)) else max(errors)
 
 
-async def check(pair: Pair) -> bool:
-    """Prints a table. True if all answers pass, and all corrupted ones fail."""
-    count, tokens, longest = (48, 96, 900) if host.on_gpu() else (6, 32, 100)
+async def calibrate(pair: Pair) -> tuple[Judge, list[list[int]], list[Answer], float]:
+    """The judge, the prompts, stock's answers, and the largest error that passes."""
+    count, tokens, longest = (STREAMS, 96, 900) if host.on_gpu() else (6, 32, 100)
     lengths = [16 + index * (longest - 16) // (count - 1) for index in range(count)]
     prompts = model.prompts(pair.shape, lengths, tokens, by_context=True)
     session, judge = pair.session, Judge(pair)
@@ -61,6 +62,13 @@ async def check(pair: Pair) -> bool:
     limit = max(LIMIT_OVER_NOISE * noise, LEAST_LIMIT)
     print(f"\nStock's decode steps and its prefill differ by up to {noise:.2g} in a logprob.")
     print(f"So an error above {limit:.2g} fails.\n")
+    return judge, prompts, stock, limit
+
+
+async def check(pair: Pair) -> bool:
+    """Prints a table. True if all answers pass, and all corrupted ones fail."""
+    judge, prompts, stock, limit = await calibrate(pair)
+    session, count, tokens = pair.session, len(prompts), len(stock[0].tokens)
     results.head(None, COLUMNS)
 
     tail = Tail(model.tokenizer(pair.shape))
@@ -98,11 +106,24 @@ async def check(pair: Pair) -> bool:
         cells = [streams * tokens, f"{equal} of {streams}", f"{accepted:.0f} of {offered:.0f}"]
         results.row([name, *cells, f"{error:.2g}", verdicts[-1]])
 
+    verdicts += await controls(judge, prompts, stock, limit, len(COLUMNS))
+    return conclude(pair, verdicts)
+
+
+async def controls(
+    judge: Judge, prompts: list[list[int]], stock: list[Answer], limit: float, columns: int
+) -> list[str]:
+    """Prints a row for each kind of corrupted answer, and returns their verdicts."""
+    verdicts = []
     for name, (read, answers) in _corruptions(prompts, stock).items():
         error = await judge.error(read, answers)
         verdicts.append("caught" if error > limit else "**not caught**")
-        cells = [len(answers) * tokens, "-", "-", f"{error:.2g}", verdicts[-1]]
-        results.row([f"control: {name}", *cells])
+        cells = [sum(len(answer.tokens) for answer in answers), *["-"] * (columns - 4)]
+        results.row([f"control: {name}", *cells, f"{error:.2g}", verdicts[-1]])
+    return verdicts
+
+
+def conclude(pair: Pair, verdicts: list[str]) -> bool:
     if not pair.alike():
         print("\n**The plugin's engine does not have stock's settings.**")
     return pair.alike() and set(verdicts) <= {"right", "caught"}

@@ -9,6 +9,7 @@ import json
 import random
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
@@ -16,6 +17,9 @@ END = "<|end_of_text|>"
 FIRST_WORD = 257  # after the bytes and END
 GIB = 1 << 30
 ENGINE_BYTES = 9 * GIB  # an engine's CUDA context, graphs and activations; an estimate
+HEAD_BYTES = 3 * GIB  # likewise: an EAGLE3 head's weights, KV and graphs
+HEAD_STEPS = 3
+HEAD_KNOWS = 0.75  # the share of the tokens that the head can draft
 
 
 @dataclass(frozen=True)
@@ -50,8 +54,8 @@ LLAMA_8B = Shape(128_256, 4096, 14_336, 32, 32, 8, 128)
 TINY = Shape(2048, 512, 128, 2, 4, 2, 32)
 
 
-def save(shape: Shape, folder: Path) -> None:
-    config = asdict(shape) | {
+def _config(shape: Shape) -> dict[str, Any]:
+    return asdict(shape) | {
         "architectures": ["LlamaForCausalLM"],
         "model_type": "llama",
         "max_position_embeddings": 8192,
@@ -60,8 +64,25 @@ def save(shape: Shape, folder: Path) -> None:
         "bos_token_id": None,
         "eos_token_id": FIRST_WORD - 1,
     }
-    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": END}
+
+
+def save_head(shape: Shape, folder: Path) -> None:
+    """An EAGLE3 head for that model, which reads its first, middle and last layers' inputs."""
+    layers = shape.num_hidden_layers
+    read = sorted({-1, layers // 2 - 1, layers - 2})
+    config = _config(shape) | {
+        "architectures": ["LlamaForCausalLMEagle3"],
+        "num_hidden_layers": 1,
+        "draft_vocab_size": int(HEAD_KNOWS * shape.vocab_size),
+        "eagle_config": {"eagle_aux_hidden_state_layer_ids": read},
+        "norm_output": True,
+    }
     (folder / "config.json").write_text(json.dumps(config))
+
+
+def save(shape: Shape, folder: Path) -> None:
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": END}
+    (folder / "config.json").write_text(json.dumps(_config(shape)))
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     tokenizer(shape).save(str(folder / "tokenizer.json"))
 

@@ -16,6 +16,7 @@ from benchmarks.gpu import host, model
 from benchmarks.gpu.tail import Tail
 from benchmarks.harness import results
 from benchmarks.harness.servers import free_port, listen
+from spectre.engine_patches.protocol import TARGET_VARIABLE
 from spectre.gateway.tools import stream
 from spectre.gateway.tools.demo import launch, machine
 from spectre.gateway.tools.demo.machine import HOST
@@ -23,7 +24,7 @@ from spectre.gateway.tools.demo.models import DTYPE_BYTES
 from spectre.gateway.tools.demo.servers import PYTHON, Server, serve_command, stop_all
 
 LINK_SECONDS = 60
-SIDES = {"stock": [], "plugin": launch.PLUGIN_FLAGS}
+SIDES = "stock", "plugin"
 
 
 @dataclass
@@ -33,6 +34,7 @@ class Pair:
     logs: Path
     stack: contextlib.AsyncExitStack
     command: str = ""
+    added: str = ""  # to that command, for the plugin
     urls: dict[str, str] = field(default_factory=dict)  # of the engines, by side
     settings: dict[str, dict[str, Any]] = field(default_factory=dict)  # as SGLang resolved them
     servers: list[Server] = field(default_factory=list)
@@ -80,7 +82,7 @@ class Pair:
         print(
             f"A Llama of {shape.parameters / 1e6:,.0f}M parameters: {shape.num_hidden_layers}"
             f" layers, hidden size {shape.hidden_size}, {shape.vocab_size} tokens. The stock"
-            f" engine's command, to which the other adds `{shlex.join(SIDES['plugin'])}`:\n\n"
+            f" engine's command, to which the other adds `{self.added}`:\n\n"
             f"```sh\n{self.command}\n```\n"
         )
         results.head(None, ["Engine", *_resolved(self.settings["stock"])])
@@ -101,30 +103,51 @@ def _resolved(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 @contextlib.asynccontextmanager
-async def start_pair(dtype: str, kv_tokens: int, logs: Path) -> AsyncIterator[Pair]:
+async def start_pair(
+    dtype: str, kv_tokens: int, logs: Path, head_requests: int = 0
+) -> AsyncIterator[Pair]:
+    """With `head_requests`, both engines have an EAGLE3 head, and run so many requests at once."""
     memory = host.gpu_memory()
+    if memory and head_requests:
+        memory -= len(SIDES) * model.HEAD_BYTES
     shape = model.LLAMA_8B.fitted(memory, DTYPE_BYTES[dtype], kv_tokens) if memory else model.TINY
     flags, variables = _deviations(dtype)
     flags += ["--load-format", "dummy", "--dtype", dtype, "--max-total-tokens", str(kv_tokens)]
     async with contextlib.AsyncExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory())
         model.save(shape, Path(folder))
+        own_flags, own_variables = launch.PLUGIN_FLAGS, {}
+        if head_requests:
+            head = stack.enter_context(tempfile.TemporaryDirectory())
+            model.save_head(shape, Path(head))
+            flags += _head_flags(head, head_requests)
+            own_flags, own_variables = [], {TARGET_VARIABLE: "1"}
         session = stream.client()
         pair = Pair(shape, await stack.enter_async_context(session), logs, stack)
         stack.callback(stop_all, pair.servers)
-        assignments = [f"{name}={value}" for name, value in variables.items()]
-        pair.command = shlex.join([*assignments, "sglang", "serve", "MODEL", *flags])
-        for side, own in SIDES.items():
+        pair.command = _typed(variables, ["sglang", "serve", "MODEL", *flags])
+        pair.added = _typed(own_variables, own_flags)
+        for side, (own, env) in zip(SIDES, [([], {}), (own_flags, own_variables)], strict=True):
             port = free_port()
             pair.urls[side] = f"http://{HOST}:{port}"
             address = ["--model-path", folder, "--host", HOST, "--port", str(port)]
             command = [*PYTHON, "-m", "benchmarks.gpu.engine", "serve", *address, *flags, *own]
-            pair.start(side, command, _environment() | variables)
+            pair.start(side, command, _environment() | variables | env)
         for side, url in pair.urls.items():
             await pair.poll(f"{url}/ready")
             async with session.get(f"{url}/server_info") as response:
                 pair.settings[side] = await response.json()
         yield pair
+
+
+def _head_flags(folder: str, requests: int) -> list[str]:
+    flags = ["--speculative-algorithm", "EAGLE3", "--speculative-draft-model-path", folder]
+    flags += ["--speculative-num-steps", str(model.HEAD_STEPS), "--speculative-eagle-topk", "1"]
+    return [*flags, "--max-running-requests", str(requests)]
+
+
+def _typed(variables: dict[str, str], words: list[str]) -> str:
+    return shlex.join([*(f"{name}={value}" for name, value in variables.items()), *words])
 
 
 def _deviations(dtype: str) -> tuple[list[str], dict[str, str]]:

@@ -35,7 +35,7 @@ class Side:
 
 async def measure(pair: Pair, batch: int) -> bool:
     """Prints a table. True if every answer was the known one."""
-    prompt_tokens, tokens = _lengths(batch)
+    prompt_tokens, tokens = lengths(batch)
     warm_ups, rounds = (2, 5) if host.on_gpu() else (1, 2)
     prompts = model.prompts(pair.shape, [prompt_tokens] * batch, tokens, by_context=False)
     sides = [Side("stock", pair.urls["stock"]), Side("plugin, untagged", pair.urls["plugin"])]
@@ -69,7 +69,7 @@ async def _round(pair: Pair, side: Side, prompts: list[list[int]], tokens: int, 
         guesses = side.tail.script(prompts, known, ACCEPTANCE, seed)
         before = await counters.read(session, gateway)
     answers = await client.generate_all(session, side.url, prompts, tokens)
-    side.rates.append(sum(a.decoded for a in answers) / (sum(a.seconds for a in answers) or 1))
+    side.rates.append(client.rate(answers))
     growth: counters.Counters = {}
     if side.tail:
         after = await counters.read(session, gateway)
@@ -98,16 +98,16 @@ def _cells(side: Side, stock: Side, batch: int) -> list[str]:
     ]
 
 
-def _lengths(batch: int) -> tuple[int, int]:
+def lengths(batch: int) -> tuple[int, int]:
     return LENGTHS[batch] if host.on_gpu() else REHEARSAL_LENGTHS
 
 
-def kv_tokens(batch: int, lengths: tuple[int, int]) -> int:
+def kv_tokens(batch: int, each: tuple[int, int]) -> int:
     """Enough that no request waits or is retracted."""
-    return 4096 + batch * (sum(lengths) + RESERVED_TOKENS)
+    return 4096 + batch * (sum(each) + RESERVED_TOKENS)
 
 
 async def run(batch: int, logs: Path) -> bool:
-    async with start_pair("bfloat16", kv_tokens(batch, _lengths(batch)), logs) as pair:
+    async with start_pair("bfloat16", kv_tokens(batch, lengths(batch)), logs) as pair:
         pair.describe()
         return await measure(pair, batch)
