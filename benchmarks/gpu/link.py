@@ -40,7 +40,7 @@ class Drafter:
         self._random, self._requests = random.Random(0), itertools.count()
 
     async def generate(self, prompt: list[int], known: list[int], **sampling: Any) -> Answer:
-        """Of as many requests as have returned, all verdicts have come."""
+        """Once all calls have returned, `commits` is complete: the link may lag the answers."""
         self._answers[prompt[0]] = known
         tag = f"{self.id}.{next(self._requests)}"
         answer = await client.generate(
