@@ -76,9 +76,9 @@ class Drafter:
             return None
         if self._kind == "erratic":
             tokens = [token if rand.random() < ERRATIC_RIGHT else WRONG for token in right]
-            limit, wait = rand.choice([0, 2, 7, 15]), rand.choice([0, self._wait])
+            limit = rand.choice([0, 2, 7, 15])
             overrides = bytes(rand.getrandbits(1) for _ in tokens)
-            return Draft(sequence, position, tuple(tokens), limit, wait, overrides=overrides)
+            return Draft(sequence, position, tuple(tokens), limit, self._wait, overrides=overrides)
         if self._kind == "right":
             self._renew_at[sequence] = position + AHEAD // 2
         tokens = right if self._kind == "right" else [WRONG] * len(right)

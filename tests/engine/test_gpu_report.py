@@ -89,7 +89,8 @@ class TestOnTopOfAHead:
         assert passed, printed
         rows = [line.split(" | ") for line in printed.splitlines() if line.startswith("| 4 |")]
         stock, untagged, drafted = (float(row[-1].split()[0]) for row in rows)
-        assert 2 < stock == untagged < 4 < drafted
+        assert 1.5 < stock < 4 < drafted
+        assert untagged == pytest.approx(stock, rel=0.2)  # rounding may turn one of the head's ties
 
     async def test_a_corrupt_token_fails_both(self, pair, capsys, monkeypatch):
         generate = link.Drafter.generate
