@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..sglang_patching import around
+from ..sglang_support import STACKABLE
 
 logger = logging.getLogger(__name__)
 
@@ -38,7 +39,7 @@ def _widest(resolve: Callable[..., int | None], algorithm: Any, args: Any) -> in
     it does under SPECTRE. A value that SGLang would have kept asks for nothing.
     """
     own, given = resolve(algorithm, args), args.speculative_num_draft_tokens
-    if own is None or not (algorithm.is_eagle() or algorithm.is_standalone()) or _one_width(args):
+    if own is None or _one_width(args):
         return own
     return int(given) if given and given > own else max(own, DEFAULT_WIDTH)
 
@@ -50,7 +51,8 @@ def _one_width(args: Any) -> bool:
 
     flags, model = resolving_view(args), model_config_of(args)
     return bool(
-        mambaish_config(model) is not None
+        str(flags.speculative_algorithm).upper() not in STACKABLE
+        or mambaish_config(model) is not None
         or flags.enable_lora
         or flags.lora_paths
         or flags.enable_hisparse
