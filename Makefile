@@ -25,6 +25,7 @@ VLLM := .venv/vllm
 # Its GPU kernels and media codecs, which the tests do not use.
 VLLM_UNUSED := flashinfer-python tilelang nvidia-cudnn-frontend nvidia-cutlass-dsl quack-kernels \
 	tokenspeed-mla humming-kernels PyNvVideoCodec fastsafetensors instanttensor torchcodec torchaudio
+MOONCAKE := .venv/mooncake
 CLIENTS := $(foreach name,guidellm sglang-router,.venv-peers/$(name)/.ready)
 
 # `make test` runs so many lanes at a time, each a pytest of its own. The longest come first, so
@@ -45,7 +46,7 @@ VALIDATORS := $(CURDIR)/.venv/validators
 OWN_APT := apt-get -qq -o Dir::State::Lists="$(CURDIR)/build/apt" -o Dir::Cache="$(CURDIR)/build/apt" \
 	-o Acquire::Retries=0 -o APT::Sandbox::User="$$(id -un)"
 
-.PHONY: demo llama any-llama any-ollama vllm programs test $(LANES:%=test-%) exactness \
+.PHONY: demo llama any-llama any-ollama any-mooncake vllm programs test $(LANES:%=test-%) exactness \
 	gpu-report gpu-bundle deploy-check lint types lock
 
 demo: $(READY)
@@ -61,6 +62,10 @@ any-llama: | $(BIN)/uv
 any-ollama: | $(BIN)/uv
 	$(call from_conda,ollama,ollama,$(OLLAMA))
 
+any-mooncake: | $(BIN)/uv
+	@$(MAKE) --no-print-directory --silent $(MOONCAKE)/.ready \
+		|| echo "There is no Mooncake, so disaggregation cannot be tested: it needs micromamba."
+
 # The program, its package and where that goes.
 from_conda = @PATH="$(TEST_PATH)" command -v $1 >/dev/null \
 	|| { command -v micromamba >/dev/null \
@@ -70,7 +75,7 @@ from_conda = @PATH="$(TEST_PATH)" command -v $1 >/dev/null \
 vllm: $(VLLM)/.ready
 
 # The other engines and clients that the tests run, and the base package at its lower bounds.
-programs: $(READY) any-llama any-ollama vllm $(CLIENTS) $(LOWEST)/.ready
+programs: $(READY) any-llama any-ollama any-mooncake vllm $(CLIENTS) $(LOWEST)/.ready
 
 test: $(READY) any-llama
 ifdef ARGS
@@ -148,6 +153,17 @@ $(VLLM)/.ready: requirements.lock | $(READY)
 	grep -E '^torch(vision)?==' requirements.lock >$(VLLM)/overrides.txt
 	$(BIN)/uv pip install --quiet --python $(VLLM)/bin/python --excludes $(VLLM)/excludes.txt \
 		--overrides $(VLLM)/overrides.txt vllm==0.33.0
+	@touch $@
+
+# It carries the KV between disaggregated engines. Even for TCP, its wheel needs these libraries.
+$(MOONCAKE)/.ready: | $(BIN)/uv
+	rm -rf $(MOONCAKE)
+	micromamba create --quiet --yes --prefix "$(CURDIR)/$(MOONCAKE)" --channel conda-forge \
+		rdma-core libnuma
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --no-deps --target $(MOONCAKE)/python \
+		mooncake-transfer-engine-non-cuda==0.3.13.post1
+	ln -s -t $(MOONCAKE)/python/mooncake $(addprefix ../../lib/,libibverbs.so.1 libnuma.so.1 \
+		libnl-3.so.200 libnl-route-3.so.200)
 	@touch $@
 
 .venv-peers/%/.ready: benchmarks/proxy/install.sh | $(READY)

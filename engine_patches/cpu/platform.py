@@ -73,7 +73,6 @@ class CpuPlatform(CpuSRTPlatform):  # type: ignore[misc]
         # Asked for no device in particular, a CUDA build of torch answers with CUDA.
         device_module = torch.get_device_module
         vars(torch)["get_device_module"] = lambda device=None: device_module(device or "cpu")
-        disaggregation.install()
         dp_attention.install()
 
     def post_load_model(self, model: torch.nn.Module) -> None:
@@ -84,6 +83,7 @@ class CpuPlatform(CpuSRTPlatform):  # type: ignore[misc]
 
         allocation.assign_req_to_token_pool_func = _assign_slots
         stand_ins.install(model)
+        disaggregation.install()
         lora = bool(get_lora().enable_lora)
         if lora:
             pinning.turn_off_for_lora()
