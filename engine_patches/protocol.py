@@ -19,6 +19,9 @@ LINK_CONTENT_TYPE = "application/x-spectre-link"
 LINK_KEY_VARIABLE = "SPECTRE_LINK_KEY"
 TARGET_VARIABLE = "SPECTRE_TARGET"  # 1 turns the target's plugin on, whatever else speculates
 TAG_HEADER = "x-spectre-tag"  # "<gateway id>.<request id>"
+# The same tag. sglang-router passes on only a few headers, among them those that begin like this.
+ROUTED_TAG_HEADER = "x-request-id-spectre"
+TAG_HEADERS = TAG_HEADER, ROUTED_TAG_HEADER
 # A capability. An engine has it if it runs a drafter of its own, such as an EAGLE3 or MTP head.
 # A gateway has it if it reckons with that drafter.
 LOCAL_DRAFTS = "local_drafts"

@@ -14,6 +14,7 @@ from .engine import Engine
 from .links import Links
 
 MAX_TAG_LENGTH = 200
+_TAG, _ROUTED_TAG = protocol.TAG_HEADER.encode(), protocol.ROUTED_TAG_HEADER.encode()
 
 # Set for each HTTP request, so every route is covered, and no log of requests shows the tag.
 current_tag: ContextVar[str] = ContextVar("spectre_tag", default="")
@@ -25,7 +26,7 @@ class Endpoint:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers: dict[bytes, bytes] = dict(scope.get("headers", ()))
-        tag = headers.get(protocol.TAG_HEADER.encode(), b"")
+        tag = headers.get(_TAG) or headers.get(_ROUTED_TAG, b"")
         current_tag.set(tag[:MAX_TAG_LENGTH].decode("latin-1"))
         path = scope.get("path", "").removeprefix(scope.get("root_path", ""))
         if scope["type"] != "http" or path != protocol.PATH:

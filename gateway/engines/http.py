@@ -38,6 +38,10 @@ class NotOffered(DrafterError):
     """The server is up, but has no such route for us, or means something else by it."""
 
 
+class KeyRefused(NotOffered):
+    """A status 401 or 403."""
+
+
 REFUSALS = DraftRejected, NotOffered
 
 
@@ -204,5 +208,5 @@ def _refusal(path: str, status: int) -> DrafterError:
     if status in (413, 422):
         return DraftRejected(text)
     if status in (401, 403):
-        return NotOffered(f"{text}: set this model's key")
+        return KeyRefused(f"{text}: set this model's key")
     return NotOffered(text) if status in (404, 405, 501) or status < 400 else DrafterError(text)

@@ -91,9 +91,10 @@ def _target(
 ) -> Status:
     own = slots(model_key(name))
     whole = total(own)
+    engines = [each for replica in model["replicas"] for each in _engines(replica)]
     return {
         "name": name,
-        **explain(config, model, total(own[-MINUTE:]), tails)._asdict(),
+        **explain(config, model | {"replicas": engines}, total(own[-MINUTE:]), tails)._asdict(),
         "measured": figures.measured(whole),
         "estimated": figures.estimated(whole),
         "local_drafter": figures.has_local_drafter(whole),
@@ -114,7 +115,7 @@ def _target(
         "skipped": advice.rows(model["shadow_skipped"] or {}, advice.SKIPPED),
         "sources": [
             source
-            for replica in model["replicas"]
+            for replica in engines
             if replica["speculation"]
             for source in _sources(name, config, replica, slots)
         ],
@@ -123,6 +124,18 @@ def _target(
             for candidate in model["shadow"] or ()
         ],
     }
+
+
+def _engines(replica: Status) -> Iterator[Status]:
+    """The replica or, for a router, the engines behind it, and itself if the fault is its own."""
+    speculation = replica["speculation"]
+    if not (replica["healthy"] and speculation and (engines := speculation.get("engines"))):
+        yield replica
+        return
+    for engine in engines:
+        yield replica | {"url": engine["url"], "speculation": engine}
+    if speculation["problem"] and not any(engine["problem"] for engine in engines):
+        yield replica | {"speculation": speculation | {"drafters": []}}
 
 
 def _sources(

@@ -32,7 +32,8 @@ class Recorder:
         """What has happened since the last call belongs to the slot in which that was made."""
         add = self.history.add
         slot = self.slot
-        for (model, url), replica in self._manager.target_replicas.items():
+        for replica in self._manager.target_replicas:
+            model, url = replica.target.model, replica.target.endpoint.url
             steps, sources = replica.meter.take_counts()
             add(model_key(model), slot, steps)
             for source, counts in sources.items():

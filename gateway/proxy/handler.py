@@ -9,7 +9,6 @@ from time import monotonic
 import aiohttp
 from aiohttp import web
 
-from spectre.engine_patches.protocol import TAG_HEADER
 from spectre.gateway.config.schema import Config
 from spectre.gateway.failures.causes import describe
 from spectre.gateway.failures.shortage import shortage
@@ -187,7 +186,7 @@ class Proxy:
                 target,
                 replica.host_line,
                 shared_headers,
-                f"{TAG_HEADER}: {tag}\r\n".encode() if tag else b"",
+                headers.tag_lines(tag) if tag else b"",
             )
             if await self._send(proxied, replica, head):
                 return RelayedResponse(proxied.keep_alive and proxied.outcome is Outcome.WHOLE)

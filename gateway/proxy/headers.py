@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from aiohttp import web
 
-from spectre.engine_patches.protocol import TAG_HEADER
+from spectre.engine_patches.protocol import TAG_HEADERS
 from spectre.gateway.proxy.access import KEY_HEADERS, Headers
 from spectre.gateway.proxy.errors import GatewayError, headers_too_large
 
@@ -15,7 +15,7 @@ _HOP_BY_HOP = frozenset(
     )
 )
 _REWRITTEN = (b"host", b"content-length", b"expect", b"trailer", b"x-forwarded-for")
-_NOT_FORWARDED = _HOP_BY_HOP.union(_REWRITTEN, KEY_HEADERS, [TAG_HEADER.encode()])
+_NOT_FORWARDED = _HOP_BY_HOP.union(_REWRITTEN, KEY_HEADERS, map(str.encode, TAG_HEADERS))
 _MAX_GATEWAYS = 4  # in a row; more is a loop
 
 
@@ -25,6 +25,11 @@ def connection_options(value: bytes) -> set[bytes]:
 
 def lines(headers: Sequence[tuple[bytes, bytes]]) -> bytes:
     return b"\r\n".join(map(b": ".join, headers)) + b"\r\n" if headers else b""
+
+
+def tag_lines(tag: str) -> bytes:
+    """Under each name, since a replica may be an engine or a router."""
+    return "".join([f"{name}: {tag}\r\n" for name in TAG_HEADERS]).encode()
 
 
 def wants_websocket(request: web.BaseRequest) -> bool:

@@ -161,7 +161,7 @@ def _check_status(response: aiohttp.ClientResponse) -> None:
         raise LinkError(
             "no_plugin",
             f"it has no {protocol.PATH}: install spectre-gateway beside SGLang and start the engine"
-            " with SPECTRE_TARGET=1 (the URL has to be an engine's, not a router's)",
+            " with SPECTRE_TARGET=1 (the URL has to be an engine's or an sglang-router's)",
         )
 
 

@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 import math
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import partial
 
 import aiohttp
@@ -18,6 +18,7 @@ from spectre.gateway.runtime.prompt_store import PromptStore
 from spectre.gateway.runtime.request_hints import TaggedRequests
 from spectre.gateway.runtime.tail_queue import TailQueue
 from spectre.gateway.runtime.tail_replica import Tail, TailReplica
+from spectre.gateway.runtime.target_group import TargetGroup
 from spectre.gateway.runtime.target_replica import Target, TargetReplica
 from spectre.gateway.speculation.lending.scheduler import LendingLimits
 
@@ -37,7 +38,7 @@ class SpeculationManager:
         self.session = aiohttp.ClientSession(
             connector=connector, cookie_jar=aiohttp.DummyCookieJar()
         )
-        self.target_replicas: dict[tuple[str, str], TargetReplica] = {}  # by model and URL
+        self.target_groups: dict[tuple[str, str], TargetGroup] = {}  # by model and URL
         self._speculating: Collection[str] = ()
         self._tail_replicas: dict[object, TailReplica] = {}
         self._compressors: dict[str, Compressor] = {}
@@ -64,20 +65,25 @@ class SpeculationManager:
         for model in compression.keys() - self._compressors.keys():
             self._compressors[model] = Compressor(compression[model])
         wanted = {key: each for key, each in wanted.items() if not each.shadow}
-        for key, replica in list(self.target_replicas.items()):
-            if key not in wanted or wanted[key].endpoint != replica.target.endpoint:
-                self.stop(self.target_replicas.pop(key).task)
+        for key, group in list(self.target_groups.items()):
+            if key not in wanted or wanted[key].endpoint != group.target.endpoint:
+                self.target_groups.pop(key).close()
         for key, target in wanted.items():
             compressor = self._compressors[target.model]
-            if key not in self.target_replicas:
+            if key not in self.target_groups:
                 changed = partial(self._report_drafting, target.model)
-                self.target_replicas[key] = TargetReplica(
-                    target, compressor, self.session, self.metrics, self._prompts, changed
+                shared = self.session, self.metrics, self._prompts
+                self.target_groups[key] = TargetGroup(
+                    target, compressor, *shared, changed, self.stop
                 )
-            self.target_replicas[key].configure(target, self.tail_replicas(target), compressor)
+            self.target_groups[key].configure(target, self.tail_replicas(target), compressor)
         self._speculating = speculating
         for model in speculating:
             self._report_drafting(model)
+
+    @property
+    def target_replicas(self) -> Iterator[TargetReplica]:
+        return (each for group in self.target_groups.values() for each in group.replicas.values())
 
     def tail_replicas(self, target: Target) -> list[TailReplica]:
         return [self._tail_replicas[tail.identity] for tail in target.tails]
@@ -88,12 +94,12 @@ class SpeculationManager:
     def begin_attempt(self, model: str, url: str, hints: RequestHints | None) -> Attempt | None:
         """The proxy's hook: tag a request for a target, and count one for a tail as native."""
         attempt = None
-        replica = self.target_replicas.get((model, url)) if hints else None
+        group = self.target_groups.get((model, url)) if hints else None
         # Also while the link is down: the engine announces tagged requests once it is back.
-        if hints and replica and not replica.target.paused:
-            tag = f"{replica.gateway_id}.{next(self._requests)}"
-            self._add_hints(replica.requests, tag, hints)
-            attempt = Attempt(tag, on_end=[partial(self._remove_hints, replica.requests, tag)])
+        if hints and group and not group.target.paused:
+            tag = f"{group.requests.gateway}.{next(self._requests)}"
+            self._add_hints(group.requests, tag, hints)
+            attempt = Attempt(tag, on_end=[partial(self._remove_hints, group.requests, tag)])
         if tail_queue := self.tail_queues.get(url):
             native = tail_queue.native_arrives()
             attempt = attempt or Attempt()
@@ -102,8 +108,8 @@ class SpeculationManager:
         return attempt
 
     def status(self, model: str, url: str) -> dict[str, object] | None:
-        replica = self.target_replicas.get((model, url))
-        return replica.status() if replica else None
+        group = self.target_groups.get((model, url))
+        return group.status() if group else None
 
     def stop(self, task: asyncio.Task[None]) -> None:
         task.cancel()
@@ -129,8 +135,8 @@ class SpeculationManager:
 
     def _report_drafting(self, model: str) -> None:
         if model in self._speculating:
-            replicas = self.target_replicas.values()
-            drafting = [each.drafting for each in replicas if each.target.model == model]
+            groups = self.target_groups.values()
+            drafting = [each.drafting for each in groups if each.target.model == model]
             self.metrics.drafting.labels(model).set(all(drafting) if drafting else 0)
 
     def _configure_tails(self, tails: list[Tail]) -> None:
@@ -155,7 +161,7 @@ class SpeculationManager:
             self.tail_queues[url].set_limits(LendingLimits(*strictest))
 
     def _tail_changed(self, url: str) -> None:
-        for replica in self.target_replicas.values():
+        for replica in self.target_replicas:
             if any(tail.endpoint.url == url for tail in replica.target.tails):
                 replica.refresh()
         self.tail_changed(url)

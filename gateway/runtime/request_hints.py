@@ -1,11 +1,15 @@
-"""The hints of one target replica's open requests, from the proxy to the link."""
+"""The tags and hints of the open requests to one URL of a target, from the proxy to the links."""
+
+import secrets
 
 from spectre.gateway.proxy.hooks import NO_HINTS, RequestHints
 
 
 class TaggedRequests:
     def __init__(self) -> None:
-        self.unannounced: set[str] = set()  # tags that the engine has yet to name on the link
+        # The first part of each tag. It cannot be guessed, so nobody else can tag for these links.
+        self.gateway = secrets.token_urlsafe(12)
+        self.unannounced: set[str] = set()  # tags that no engine has named on its link yet
         self._hints: dict[str, RequestHints] = {}
 
     def add(self, tag: str, hints: RequestHints) -> None:

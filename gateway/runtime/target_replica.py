@@ -2,10 +2,9 @@
 
 import asyncio
 import logging
-import secrets
-from collections import Counter
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from typing import Any
 
 import aiohttp
 import msgspec
@@ -25,7 +24,6 @@ from spectre.gateway.runtime.session import LinkSession
 from spectre.gateway.runtime.tail_replica import Tail, TailReplica
 from spectre.gateway.speculation.messages import Settings
 from spectre.gateway.speculation.planner import Planner
-from spectre.gateway.speculation.reasons import Reason
 from spectre.gateway.vocabulary.base import Vocabulary
 from spectre.gateway.vocabulary.load import load_vocabulary
 from spectre.gateway.vocabulary.loader import LOADING, VocabularyLoader
@@ -58,13 +56,15 @@ class TargetReplica:
         session: aiohttp.ClientSession,
         metrics: DraftMetrics,
         prompts: PromptStore,
+        requests: TaggedRequests,
         drafting_changed: Callable[[], None],
+        is_router: Callable[[], Awaitable[bool]] | None = None,
     ) -> None:
+        """`is_router` is asked of a server that takes no link. If it is one, `task` ends."""
         self.target = target
-        # It cannot be guessed, so nobody else can tag a request for this link.
-        self.gateway_id = secrets.token_urlsafe(12)
+        self._requests = requests
         self._drafting_changed = drafting_changed
-        self.requests = TaggedRequests()
+        self._is_router = is_router
         self.drafting = False  # a tail can draft for it, or lookup where it has none
         self._compressor = compressor
         self._session = session
@@ -125,28 +125,23 @@ class TargetReplica:
         settings = self.target.settings
         return not self._drafters and settings.lookup and settings.mode == "auto"
 
-    def status(self) -> dict[str, object]:
+    def status(self) -> dict[str, Any]:
         planner = self._planner
         problem = self._problem()
+        session = self._link_session
         return {
-            "linked": self._link_session is not None,
+            "linked": session is not None,
             "drafting": problem is None,
             "problem": problem,
             "mode": planner.plan.mode if problem is None else "off",
-            "sequences": self._link_session.sequences if self._link_session else 0,
-            "without_drafts": self._without_drafts(),
+            "sequences": session.sequences if session else 0,
+            "without_drafts": dict(session.without_drafts()) if session else {},
             "drafters": [self._describe(drafter) for drafter in self._drafters],
             "estimates": {
                 "acceptance": round(planner.usual_acceptance, 3),
                 "draft_length": planner.plan.length,
             },
         }
-
-    def _without_drafts(self) -> dict[Reason, int]:
-        if self._link_session is None:
-            return {}
-        waiting = Counter[Reason]({"not_announced": len(self.requests.unannounced)})
-        return dict(self._link_session.without_drafts() + waiting)
 
     def _describe(self, drafter: TailReplica) -> dict[str, object]:
         spec = self._pair(drafter)
@@ -187,7 +182,7 @@ class TargetReplica:
         while True:
             started = asyncio.get_running_loop().time()
             try:
-                await self._serve_link()
+                return await self._link_unless_router()
             except LinkError as error:
                 self._metrics.link_failures.labels(self.target.model, error.code).inc()
                 if self._link_error is None or self._link_error.code != error.code:
@@ -200,9 +195,17 @@ class TargetReplica:
             delay = FIRST_RETRY if lasted > LAST_RETRY else min(2 * delay, LAST_RETRY)
             await asyncio.sleep(delay)
 
+    async def _link_unless_router(self) -> None:
+        """Returns only for a router: a link ends in an exception."""
+        try:
+            await self._serve_link()
+        except LinkError as error:
+            if not (error.code == "no_plugin" and self._is_router and await self._is_router()):
+                raise
+
     async def _serve_link(self) -> None:
         model = self.target.model
-        async with connect(self._session, self.target.endpoint, self.gateway_id) as link:
+        async with connect(self._session, self.target.endpoint, self._requests.gateway) as link:
             logger.info("linked to %s at %s", model, self.target.endpoint.url)
             self._fingerprint = link.hello.fingerprint
             self._link_error = None
@@ -212,7 +215,7 @@ class TargetReplica:
                 link,
                 self._planner,
                 self._metrics,
-                self.requests,
+                self._requests,
                 self._prompts,
                 self._own_vocabulary,
             )

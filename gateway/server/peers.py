@@ -84,16 +84,20 @@ def _add_replica(total: Status, other: Status) -> None:
     total["requests"] += other["requests"]
     total["healthy"] = total["healthy"] and other["healthy"]
     if (ours := total["speculation"]) and (theirs := other["speculation"]):
-        if theirs["sequences"] > ours["sequences"]:
-            ours, theirs = theirs, ours
-        _add_each(ours["drafters"], theirs["drafters"], _add_drafter)
-        total["speculation"] = ours | {
-            "sequences": ours["sequences"] + theirs["sequences"],
-            "without_drafts": _sum(ours["without_drafts"], theirs["without_drafts"]),
-            "linked": ours["linked"] and theirs["linked"],
-            "drafting": ours["drafting"] and theirs["drafting"],
-            "problem": ours["problem"] or theirs["problem"],
-        }
+        _add_speculation(ours, theirs)
+
+
+def _add_speculation(total: Status, other: Status) -> None:
+    ours, theirs = (other, total) if other["sequences"] > total["sequences"] else (total, other)
+    _add_each(ours["drafters"], theirs["drafters"], _add_drafter)
+    _add_each(ours.get("engines") or [], theirs.get("engines") or [], _add_speculation)
+    total |= ours | {
+        "sequences": ours["sequences"] + theirs["sequences"],
+        "without_drafts": _sum(ours["without_drafts"], theirs["without_drafts"]),
+        "linked": ours["linked"] and theirs["linked"],
+        "drafting": ours["drafting"] and theirs["drafting"],
+        "problem": ours["problem"] or theirs["problem"],
+    }
 
 
 def _add_drafter(total: Status, other: Status) -> None:

@@ -98,9 +98,12 @@ async def test_closed_routes_stay_closed_however_they_are_spelt(front, engine, n
 async def test_a_client_cannot_forge_a_tag(serve, pair, engine):
     front = await serve(models=pair)
     forged = [("X-Spectre-Tag", "gateway.7"), ("x-spectre-tag", "gateway.8")]
+    forged += [("X-Request-Id-Spectre", "gateway.9"), ("X-Request-Id", "mine")]
     await front.ask(body={}, headers=[*forged, ("Connection", "x-spectre-tag")])
     await front.ask(body={}, headers=[*forged, ("x-spectre", "off")])
-    assert [seen.all("x-spectre-tag") for seen in engine.seen] == [["gateway.1"], []]
+    for name in ("x-spectre-tag", "x-request-id-spectre"):
+        assert [seen.all(name) for seen in engine.seen] == [["gateway.1"], []]
+    assert [seen.all("x-request-id") for seen in engine.seen] == [["mine"], ["mine"]]
 
 
 async def test_a_client_cannot_claim_a_drafts_priority_on_a_tail(serve, pair, engine, tail):

@@ -67,7 +67,7 @@ async def test_an_attempt_can_be_both_tagged_and_native(serve, lookalikes, monke
     assert manager.begin_attempt("big", big, None) is None
 
     attempt = manager.begin_attempt("also", small, RequestHints("text"))
-    requests = manager.target_replicas["also", small].requests
+    requests = manager.target_groups["also", small].requests
     assert requests.announced(attempt.tag) == RequestHints("text")
     assert manager.tail_queues[small].status()["native_requests"] == 1
     for on_end in attempt.on_end:
