@@ -18,7 +18,7 @@ LOGITS_ROWS = f"{_RUNNER}.max_decode_logits_rows"
 CAPTURE_INPUT = "model_executor.runner.decode_cuda_graph_runner:DecodeCudaGraphRunner.get_spec_info"
 KV_BYTES = f"{_CONFIGURATOR}._profile_available_bytes"
 ROW_HEADROOM = "mem_cache.kv_cache_configurator:get_req_to_token_extra_context_len"
-STATE_POOL = "mem_cache.memory_pool:HybridReqToTokenPool.__init__"
+STATE_POOL = "mem_cache.memory_pool:HybridReqToTokenPool._init_mamba_pool"
 WINDOW_PLAN = (
     "layers.attention.flashinfer_backend:FlashInferIndicesUpdaterPrefill.update_sliding_window"
 )

@@ -53,7 +53,7 @@ class VerifyGraphs:
             )
         self._attributes.clear()
         slots = memory.state_slots(runner)
-        if len(self.widths) == 1 or (widths.any_width() and slots is None):
+        if len(self.widths) == 1 or not widths.verifies() or (widths.any_width() and slots is None):
             return
         self.batch_limits = widths.batch_limits(runner.model_config, slots)
         started, free = time.perf_counter(), get_available_gpu_memory(runner.device, runner.gpu_id)

@@ -37,6 +37,7 @@ CLASSES = sglang_usage.CLASSES | {
     "attn_backend": "layers.attention.base_attn_backend:AttentionBackend",
     "cache": "mem_cache.unified_radix_cache:UnifiedRadixCache",
     "configurator": "mem_cache.kv_cache_configurator:KVCacheConfigurator",
+    "decode_req": "disaggregation.decode:DecodeRequest",
     "draft_input": "speculative.eagle_info:EagleDraftInput",
     "draft_runner": "model_executor.model_runner:ModelRunner",
     "drafter": "speculative.eagle_worker_v2:EagleDraftWorker",
@@ -50,6 +51,7 @@ CLASSES = sglang_usage.CLASSES | {
     "layer": "layers.radix_attention:RadixAttention",
     "model_runner": "model_executor.model_runner:ModelRunner",
     "params": "sampling.sampling_params:SamplingParams",
+    "prealloc_queue": "disaggregation.decode:DecodePreallocQueue",
     "processor": _RESULTS,
     "request_receiver": _RECEIVER,
     "sampling_info": "sampling.sampling_batch_info:SamplingBatchInfo",
@@ -57,6 +59,7 @@ CLASSES = sglang_usage.CLASSES | {
     "skipper": "managers.scheduler_components.recv_skipper:SchedulerRecvSkipper",
     "state": "managers.tokenizer_manager:ReqState",
     "target_worker": "managers.tp_worker:TpModelWorker",
+    "transfer_queue": "disaggregation.decode:DecodeTransferQueue",
     "triton": "layers.attention.triton_backend:TritonAttnBackend",
     "verify_input": "speculative.eagle_info:EagleVerifyInput",
 }
@@ -94,11 +97,10 @@ def install_frontend() -> None:
 @functools.cache
 def install_scheduler() -> None:
     from . import disaggregation, dp_attention, finishing, sessions
-    from .scheduling import SchedulerHook
     from .token_output import RunSplitter
 
     def start(_: None, scheduler: Any) -> None:
-        hook = SchedulerHook(scheduler)
+        hook = disaggregation.hook_for(scheduler)
         around(INGEST, hook.ingest)
         around(RECEIVE, hook.receive)
         around(PROCESS_RESULT, hook.process)
@@ -116,5 +118,4 @@ def install_scheduler() -> None:
     splitter = RunSplitter()
     after(RESOLVE_TOKENS, lambda runs, _, __, batch: splitter.note(runs, batch))
     around(SEND_OUTPUT, splitter.stream)
-    disaggregation.install()
     dp_attention.install()

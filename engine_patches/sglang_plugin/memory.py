@@ -91,7 +91,7 @@ def _running_requests(configurator: Any) -> int:
 def state_slots(runner: Any) -> int | None:
     """How many requests have room for the recurrent states of a draft; None without such state."""
     laid_out_by_sglang = widths.local_length() or not widths.stock_decode()
-    if mambaish_config(runner.model_config) is None or laid_out_by_sglang:
+    if mambaish_config(runner.model_config) is None or laid_out_by_sglang or not widths.verifies():
         return None
     states = runner.req_to_token_pool.mamba_pool.mamba_cache.intermediate_ssm
     return int(states.shape[1]) - 1  # [layers, requests and one for padding, width, ...]
@@ -142,7 +142,7 @@ class Reserve:
         init(pool, **options)
 
     def _state_bytes(self, configurator: Any, available: int) -> int:
-        if configurator.mambaish_config is None:
+        if configurator.mambaish_config is None or not widths.verifies():
             return 0
         width = get_spec().speculative_num_draft_tokens
         each = width * configurator.mambaish_config.mamba2_cache_params.mamba_cache_per_req

@@ -177,7 +177,7 @@ class SchedulerHook:
             table.running(running.members.slots, running.layout.width)
         self._take(table, messages)
         started = time.monotonic()
-        while may_wait and not others and (seconds := self._timeout(table, running)) > 0:
+        while may_wait and not others and (seconds := self.timeout(table, running)) > 0:
             if self._socket.poll(max(1, round(seconds * 1000))):
                 messages = pull()
                 others += _not_ours(messages)
@@ -195,7 +195,7 @@ class SchedulerHook:
         admits = scheduler.waiting_queue and not scheduler.running_batch.batch_is_full
         return not (admits or scheduler.chunked_req is not None or scheduler._engine_paused)
 
-    def _timeout(self, table: DraftTable, running: "Launched | None") -> float:
+    def timeout(self, table: DraftTable, running: "Launched | None") -> float:
         """Seconds to listen for drafts before asking again."""
         now = time.monotonic()
         if running is None:

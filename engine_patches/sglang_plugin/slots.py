@@ -34,7 +34,7 @@ class Slots:
         self._device = device
         self._last: tuple[Tensor, Members] | None = None
 
-    def begin(self, reqs: Sequence[Any], slots: Ints, seq_lens: Ints) -> None:
+    def begin(self, reqs: Sequence[Any], slots: Ints, seq_lens: Ints, drawn: bool) -> None:
         """At each prefill: a new request's, a further chunk's, or the one after a retraction."""
         for slot in requests.departed(self._penalized):
             del self._penalized[slot]
@@ -46,7 +46,8 @@ class Slots:
                 self._penalized[slot] = req
         self.seq_lens[slots] = seq_lens
         self._serials[slots] += 1
-        self._position_offsets[slots] = [len(req.output_ids) + 1 for req in reqs] - seq_lens
+        answer_lengths = [len(req.output_ids) + (not drawn) for req in reqs]
+        self._position_offsets[slots] = answer_lengths - seq_lens
         self._undrafted[slots] = [not requests.takes_drafts(req) for req in reqs]
         self._last = None
 

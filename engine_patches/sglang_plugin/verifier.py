@@ -70,12 +70,15 @@ class Verifier:
         count = len(runner.req_to_token_pool.req_to_token)
         self._slots = Slots(count, runner.model_config.vocab_size, self.device)
 
-    def begin(self, reqs: Sequence[Any], slots: Ints, seq_lens: Ints) -> None:
-        """For requests that will have `seq_lens` tokens of KV, and one more token without."""
+    def begin(self, reqs: Sequence[Any], slots: Ints, seq_lens: Ints, drawn: bool = False) -> None:
+        """For requests that will have `seq_lens` tokens of KV, and one more token without.
+
+        `drawn`: that token already ends their answers, as on a decode server.
+        """
         self._prefills += 1
         for req in reqs:
             requests.set_constants(req, (self._target_worker.random_seed, self._prefills))
-        self._slots.begin(reqs, slots, seq_lens)
+        self._slots.begin(reqs, slots, seq_lens, drawn)
         self.hook.opened(reqs)
 
     def settle(self) -> None:

@@ -7,6 +7,7 @@ from sglang.srt.environ import envs
 from sglang.srt.runtime_context import (
     attention_backends,
     get_device,
+    get_disagg,
     get_exec,
     get_memory,
     get_parallel,
@@ -20,6 +21,11 @@ STACKED_WIDTH = 8  # likewise, between a local drafter's and the widest
 # Four draft tokens at batch 128. Far past a GPU's ridge point, a row costs as much as a request.
 ROW_BUDGET = 640
 GRAPH_SIZES = (1, 2, 4, 8, 12, 16, 24, 32, 48, 64, 96, 128, 160, 192, 256)
+
+
+def verifies() -> bool:
+    """False on a prefill server, which keeps no memory for decode steps."""
+    return bool(get_disagg().disaggregation_mode != "prefill")
 
 
 def any_width() -> bool:
