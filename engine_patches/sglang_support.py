@@ -69,6 +69,10 @@ def unstackable(settings: Mapping[str, Any]) -> list[str]:
         return [f"--speculative-algorithm {algorithm} (it stacks on {', '.join(STACKABLE)})"]
     faults = {
         "--speculative-eagle-topk above 1": (settings.get("speculative_eagle_topk") or 1) > 1,
+        # SGLang transfers no state for that drafter, and its decode server fails without it.
+        "--disaggregation-mode with STANDALONE": (
+            algorithm == "STANDALONE" and settings.get("disaggregation_mode") not in (None, "null")
+        ),
         "--speculative-num-steps 0": settings.get("speculative_num_steps") == 0,
     }
     for name in ("speculative_accept_threshold_single", "speculative_accept_threshold_acc"):

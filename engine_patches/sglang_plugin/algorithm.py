@@ -24,6 +24,11 @@ class Spectre(CustomSpecAlgo):  # type: ignore[misc]
     def supports_grammar_overlap(self) -> bool:
         return True
 
+    def build_disagg_draft_input(self, batch: Any, last_tokens: Any, future_map: Any) -> Any:
+        from .disaggregation import first_input
+
+        return first_input(batch, last_tokens, future_map)
+
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
             raise AttributeError(name)
