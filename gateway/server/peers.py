@@ -114,7 +114,7 @@ def _add_candidate(total: Status, other: Status) -> None:
         known = [each for each in both if each[key] is not None and each["tokens"]]
         if tokens := sum(each["tokens"] for each in known):
             total[key] = round(sum(each[key] * each["tokens"] for each in known) / tokens, 3)
-    for key in ("profile", "streams"):
+    for key in ("profile", "streams", "groups", "local_acceptance_length", "local_basis"):
         total[key] = both[0][key] or both[1][key]
     total["answers"] += other["answers"]
     total["tokens"] += other["tokens"]

@@ -60,12 +60,14 @@ class Planner:
         self._planned_for: object = None  # the batch's size and limits
         self._drafted_rows = 0.0  # for each sequence, lately
         self.local = LocalDrafter(0)
+        self._may_wait = True  # whether the engine ever does
         self._plain_tokens = 1.0  # of a step without our drafts
         self._skips = False  # some sequence is left to the local drafter
         self.set_widths((FIRST_LENGTH + 1,))
 
-    def set_target(self, widths: Sequence[int], local_length: int) -> None:
+    def set_target(self, widths: Sequence[int], local_length: int, may_wait: bool = True) -> None:
         """For a new link, before its controller is made."""
+        self._may_wait = may_wait
         if local_length != self.local.length:
             self.local = LocalDrafter(local_length)
         self.set_widths(widths)
@@ -77,7 +79,8 @@ class Planner:
         self.proposer.longest = 2 * self.longest + 1
         lengths = self.widths.filling(self.widths.lengths)
         self.limit = min(lengths, key=lambda length: abs(length - FIRST_LENGTH))
-        self.plan = policy.Plan(self.limit, mode != "parallel", mode in ("auto", "parallel"))
+        wait = self._may_wait and mode != "parallel"
+        self.plan = policy.Plan(self.limit, wait, ahead=mode == "auto" or not wait)
         self.prices = None
         self._plan_age = inf
 
@@ -136,7 +139,7 @@ class Planner:
         With no wait, a match is used from its second token on, which keeps about half its worth.
         """
         pays = self._lookup_profit / 2 > self.batch * self.plan.rate * self.round_trip
-        return JITTER_SECONDS + 3 * self.round_trip if pays else 0.0
+        return JITTER_SECONDS + 3 * self.round_trip if pays and self._may_wait else 0.0
 
     def profile(self, tail: str) -> Profile | None:
         """None until enough has been measured."""
@@ -366,5 +369,14 @@ class Planner:
             sequences = chain.from_iterable(batches.values())
             floor = gains.floor(self.local, self._plain_tokens, sequences, acceptance, self.longest)
         return policy.CostModel(
-            acceptance, ours, size, step, call, self.round_trip, padded, slack, floor
+            acceptance,
+            ours,
+            size,
+            step,
+            call,
+            self.round_trip,
+            padded,
+            slack,
+            floor,
+            self._may_wait,
         )

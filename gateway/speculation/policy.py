@@ -48,6 +48,7 @@ class CostModel:
     padded: bool  # one sequence's draft makes the step as wide for all
     slack: float = 0.0  # seconds that a parallel call should leave of its step
     floor: Floor | None = None  # None: the target has no drafter of its own
+    may_wait: bool = True  # whether the engine ever does
 
     @property
     def plain_tokens(self) -> float:
@@ -112,7 +113,7 @@ def plan_for_length(costs: CostModel, length: int, mode: Mode) -> Plan:
         parallel_round = step if full_width else costs.step(length * (1 - undrafted))
 
     parallel = undrafted <= threshold(tokens, ordinary_round, parallel_round)
-    if mode == "parallel" or (mode != "ordinary" and parallel):
+    if mode == "parallel" or not costs.may_wait or (mode != "ordinary" and parallel):
         rate = ((1 - undrafted) * tokens + undrafted) / parallel_round
         return Plan(length, wait=False, ahead=True, rate=plain * rate, lead=lead)
     return Plan(length, wait=True, ahead=ahead, rate=plain * tokens / ordinary_round, lead=lead)

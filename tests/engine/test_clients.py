@@ -259,4 +259,4 @@ def test_sglang_router_takes_two_gateways_for_engines(
             models = {"a": {"urls": router.url, "drafters": "b"}, "b": {"urls": stock.url}}
             (tmp_path / "spectre.yaml").write_text(json.dumps({"models": models}))
             assert main(["check", "--config", str(tmp_path / "spectre.yaml")]) == 1
-            assert "this is a router (sglang-router)" in capsys.readouterr().out
+            assert "this is another spectre gateway" in capsys.readouterr().out

@@ -143,6 +143,7 @@ def test_shadow_figures_of_workers_are_weighed_by_their_tokens():
     def worker(tokens, acceptance, speed_up, problem=None):
         candidate = {"name": "small", "url": "u", "problem": problem, "answers": 1, "streams": 1}
         candidate |= {"tokens": tokens, "acceptance": acceptance, "profile": {"of": tokens}}
+        candidate |= {"groups": [tokens], "local_acceptance_length": None, "local_basis": None}
         model = {"replicas": [], "shadow": [candidate | {"predicted_speed_up": speed_up}]}
         model["shadow_skipped"] = {"media": 2}
         counts = {"workers": 1, "in_flight": 0, "buffered_bytes": 0}
@@ -154,5 +155,5 @@ def test_shadow_figures_of_workers_are_weighed_by_their_tokens():
     [small] = merged["models"]["big"]["shadow"]
     assert (small["answers"], small["tokens"], small["problem"]) == (3, 400, "slow")
     assert (small["acceptance"], small["predicted_speed_up"]) == (0.7, 1.5)
-    assert small["profile"] == {"of": 300}
+    assert small["profile"] == {"of": 300} and small["groups"] == [300]
     assert merged["models"]["big"]["shadow_skipped"] == {"media": 6}

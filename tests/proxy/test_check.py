@@ -193,7 +193,6 @@ async def test_a_link_key_is_enough_for_a_target(check, lookalikes, monkeypatch)
 @pytest.mark.parametrize(
     ("routes", "expected"),
     [
-        ({"/workers": lambda: {"workers": []}}, "a router (sglang-router)"),
         ({"/health/liveliness": lambda: "alive", "/server_info": dict}, "a router (LiteLLM)"),
         ({"/spectre/live": lambda: {"live": True}}, "another spectre gateway"),
         (
@@ -212,6 +211,22 @@ async def test_a_router_may_serve_a_model_but_is_no_target(check, lookalikes, ro
     status, text = await check(pair(router, await lookalikes()))
     assert status == 1 and f"this is {expected}" in text
     assert (await check({"m": {"urls": router.url}}))[0] == 0
+
+
+async def test_the_engines_behind_sglang_router_are_checked_as_targets(check, lookalikes):
+    router, tail, good, stock = [await lookalikes(plugin=plugin) for plugin in (0, 0, 1, 0)]
+    workers = [{"url": "http://prefill.invalid", "worker_type": "prefill"}]
+    router.routes = {"/workers": lambda: {"workers": workers}}
+    status, text = await check(pair(router, tail))
+    assert status == 1 and "lists no decode server" in text
+    workers.append({"url": good.url, "worker_type": "decode"})
+    status, text = await check(pair(router, tail))
+    assert status == 0 and "engines that decode: 1, that only prefill: 1" in text
+    workers.append({"url": stock.url, "worker_type": "decode"})
+    status, text = await check(pair(router, tail))
+    assert status == 1 and text.count("FAULT") == 1 and "missing: SPECTRE_TARGET=1" in text
+    status, text = await check(pair(good, router))
+    assert status == 1 and "this is a router (sglang-router), not an engine" in text
 
 
 async def test_another_engine_may_serve_a_model_but_is_no_target(check, engine, lookalikes):

@@ -133,3 +133,13 @@ def test_the_profile_has_the_local_drafters_figures():
     assert profile.local_length == LENGTH
     assert profile.local_acceptance == pytest.approx(0.5, abs=0.05)
     assert profile.local_acceptance < profile.local_agreement < 0.5 / 0.8 + 0.1
+
+
+@pytest.mark.parametrize("mode", ["auto", "ordinary"])
+@pytest.mark.parametrize("local_length", [0, LENGTH])
+def test_an_engine_that_never_waits_is_drafted_for_ahead(mode, local_length):
+    world = gpu(8, mode, local_length)
+    world.planner.set_target(world.planner.widths.offered, local_length, may_wait=False)
+    world.run(scripts(8, 0.9, 0.3))
+    assert world.spent["wait"] == pytest.approx(0, abs=1e-6)
+    assert gain(world) > 1.5

@@ -4,7 +4,8 @@ import argparse
 import asyncio
 from dataclasses import replace
 
-from spectre.gateway.config import loader
+from spectre.gateway.config import loader, values
+from spectre.gateway.config.endpoint import Endpoint
 from spectre.gateway.config.schema import Config, ConfigError, Url
 from spectre.gateway.failures.causes import describe
 from spectre.gateway.proxy.replica import endpoint_of
@@ -20,12 +21,11 @@ _AT_ONCE = 16  # servers
 
 
 async def examine(config: Config) -> list[Report]:
-    """One report for each replica, in the config's order."""
+    """One report for each replica and for each engine behind a router, in the config's order."""
     turns = asyncio.Semaphore(_AT_ONCE)
 
-    async def replica(name: str, url: Url, host: str) -> Report:
+    async def server(name: str, url: Url, endpoint: Endpoint) -> Report:
         async with turns:
-            endpoint = endpoint_of(config.models[name], url, host)
             return await Examination(session, config, name, url, endpoint).run()
 
     async def replicas(name: str, url: Url) -> list[Report]:
@@ -33,7 +33,10 @@ async def examine(config: Config) -> list[Report]:
             hosts = await resolve(url.address.host)
         except OSError as error:
             return [Report(name, str(url), faults=[f"cannot resolve its name: {describe(error)}"])]
-        return await asyncio.gather(*(replica(name, url, host) for host in hosts))
+        endpoints = (endpoint_of(config.models[name], url, host) for host in hosts)
+        found = await asyncio.gather(*(server(name, url, each) for each in endpoints))
+        behind = dict.fromkeys(engine for report in found for engine in report.behind)
+        return found + await asyncio.gather(*(server(name, values.url(e.url), e) for e in behind))
 
     # A new connection for each question, so that a load balancer shows several engines.
     async with stream.client() as session:
@@ -50,7 +53,7 @@ async def _check(config: Config, *, answers: bool, reference: Url | None) -> boo
     for report in reports:
         _show(report)
     targets = [report for report in reports if answers and report.model in _drafted(config)]
-    for target in targets:
+    for target in (each for each in targets if not each.behind):
         reports.append(await check_answers(target, reference))
         _show(reports[-1])
     return not any(report.faults for report in reports)

@@ -20,6 +20,7 @@ from spectre.gateway.engines.sglang_settings import local_speculation
 from spectre.gateway.failures.causes import describe
 from spectre.gateway.proxy.replica import health, read_some
 from spectre.gateway.runtime.link import LinkError, probe_link
+from spectre.gateway.runtime.router import list_engines
 from spectre.gateway.tools.check import stacking
 from spectre.gateway.tools.check.model_size import ModelSize, size_of
 from spectre.gateway.tools.check.tail_advice import advice, describe_tail
@@ -31,6 +32,7 @@ _PLUGIN = (
     f"{protocol.TARGET_VARIABLE}=1 in its environment, with spectre-gateway installed beside SGLang"
 )
 _OTHER_SOURCES = {"lookup": "prompt lookup", "local": "a target's own drafter"}  # in the metrics
+_ROUTER = "a router (sglang-router)"
 _LOOKS = 4  # at /server_info, to see whether the same engine answers each time
 
 
@@ -47,6 +49,8 @@ class Report:
     fingerprint: str | None = None
     size: ModelSize = field(default_factory=ModelSize)
     verifies: bool = False  # it takes a link
+    decodes_only: bool = False  # it takes requests only through its router
+    behind: tuple[Endpoint, ...] = ()  # of a router: the engines that would get a link
 
 
 class Examination:
@@ -81,7 +85,9 @@ class Examination:
         settings = await self._settings()
         if front := await self._front(settings):
             self._report.about = front
-            if self._is_target or self._is_tail:
+            if front == _ROUTER and self._is_target and not (self._is_tail or self._model.shadow):
+                await self._check_router()
+            elif self._is_target or self._is_tail:
                 self._fault(
                     f"this is {front}, not an engine: list the engines behind it, or run one"
                     " gateway beside each target"
@@ -122,7 +128,7 @@ class Examination:
         if "live" in (await self._get("/spectre/live"))[1]:
             return "another spectre gateway"
         if "workers" in (await self._get("/workers"))[1]:
-            return "a router (sglang-router)"
+            return _ROUTER
         if (await self._get("/health/liveliness"))[0] == 200 and not settings:
             return "a router (LiteLLM)"
         for _ in range(_LOOKS if settings else 0):
@@ -130,6 +136,19 @@ class Examination:
             if any(again.get(key) != settings.get(key) for key in ("random_seed", "startup_time")):
                 return "a load balancer, with several engines answering in turn"
         return None
+
+    async def _check_router(self) -> None:
+        """Its engines are examined afterwards. Prefill servers get no link, and no probe."""
+        try:
+            listing = await list_engines(self._session, self._endpoint, self._report.model)
+        except DrafterError as error:
+            return self._fault(f"its engines cannot be listed: {error}")
+        self._report.behind = listing.decoding
+        self._report.about += f"; engines that decode: {len(listing.decoding)}"
+        if listing.prefilling:
+            self._report.about += f", that only prefill: {len(listing.prefilling)}"
+        if listing.problem:
+            self._fault(listing.problem)
 
     def _check_names(self, status: int, listing: dict[str, Any]) -> None:
         """Bodies pass unchanged. vLLM checks the name on every route, SGLang on /v1/responses."""
@@ -146,6 +165,9 @@ class Examination:
             )
 
     async def _check_target(self, settings: dict[str, Any]) -> None:
+        self._report.decodes_only = settings.get("disaggregation_mode") == "decode"
+        if settings.get("disaggregation_mode") == "prefill":
+            return self._fault("a prefill server verifies no drafts: name its router as the target")
         try:
             hello = await probe_link(self._session, self._endpoint)
         except LinkError as error:
@@ -205,6 +227,8 @@ class Examination:
         for obstacle in await self._obstacles(settings):
             self._fault(f"in the way: {obstacle}")
         self._report.advice += stacking.advice(settings)
+        if self._report.decodes_only:
+            self._advise("give its prefill servers the same, or a first token ignores `seed`")
 
     async def _obstacles(self, settings: dict[str, Any]) -> list[str]:
         """To the plugin, on an engine that does not have it."""

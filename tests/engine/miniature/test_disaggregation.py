@@ -7,6 +7,7 @@ import pytest
 
 from benchmarks.harness.servers import until_async
 from spectre.engine_patches.sglang_support import unstackable
+from spectre.gateway.cli import main
 from tests.engine.miniature import families, heads, sabotage, traffic
 from tests.engine.miniature.checks import Ahead
 from tests.engine.miniature.disaggregated import Pair
@@ -94,7 +95,7 @@ class Exact:
 
 
 class Routed:
-    def test_behind_the_router_and_the_gateway(self, pair, stock, known, new_log):
+    def test_behind_the_router_and_the_gateway(self, pair, stock, known, new_log, capsys):
         """The stock engine is also the tail."""
         bodies = {
             name: body
@@ -110,6 +111,8 @@ class Routed:
         ):
             engines = gateway.wait_for_drafts().speculation()["engines"]
             assert [engine["url"] for engine in engines] == [pair.decode.url]
+            assert main(["check", "--config", str(gateway.config)]) == 0
+            assert f"ok    target at {pair.decode.url}" in capsys.readouterr().out
             answers = gateway.post_all("/generate", bodies.values())
             for name, answer in zip(bodies, answers, strict=True):
                 # The router gives no content type where it has merged logprobs.

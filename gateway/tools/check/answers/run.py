@@ -50,6 +50,12 @@ async def check_answers(server: Report, reference: Url | None) -> Report:
     if not (server.verifies and server.endpoint):
         report.faults.append("not tested: no draft can be verified until the fault above is fixed")
         return report
+    if server.decodes_only:
+        report.faults.append(
+            "not tested: a decode server answers only beside a prefill server. Test one engine"
+            " with the same flags, less --disaggregation-mode"
+        )
+        return report
     log(f"Testing the answers of {server.model} at {server.url}")
     try:
         await _run(server.endpoint, reference, report)
