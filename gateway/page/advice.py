@@ -30,7 +30,7 @@ WITHOUT_DRAFTS: Advice = {
         "Add a target replica, so that batches are smaller.",
     ),
     "local_is_better": (
-        "The target's own drafter does as well, so no tail's time is spent.",
+        "The target's own drafter does as well, so a tail is only probed now and then.",
         "Nothing: it runs as fast as it would without the gateway.",
     ),
     "not_worth_it": (

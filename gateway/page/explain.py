@@ -134,7 +134,7 @@ def _when_busy(
     if best >= GAIN:  # by one figure, and not by the other
         verdict = "Not clearly sped up"
     if best >= LOSS and _mostly(replicas, "local_is_better"):
-        reasons.append("No tail's time is spent on sequences for which it would add nothing.")
+        reasons.append("A tail is only probed now and then for sequences to which it adds nothing.")
         return Finding("quiet", f"{verdict}: its own drafter does as well", reasons)
     if busy and len(busy) == len({each["url"] for each in drafters}):
         whose = "its tail is busy with its" if len(busy) == 1 else "its tails are busy with their"
@@ -172,8 +172,8 @@ def _costs(config: Model, minute: Counts, has_tails: bool, local: bool) -> Itera
         )
     elif local:
         yield (
-            f"Drafts add {minute['accepted'] / minute['steps']:.2f} tokens a step to those of the"
-            " target's own drafter, which does not clearly outweigh their time."
+            f"Drafts add at most {minute['accepted'] / minute['steps']:.2f} tokens a step to those"
+            " of the target's own drafter, which does not clearly outweigh their time."
         )
     else:
         yield (

@@ -21,8 +21,8 @@ _QUOTED = 100  # characters of a router's text that a message repeats
 
 class Worker(msgspec.Struct, frozen=True):
     url: str
-    worker_type: str  # regular, prefill or decode
-    model_id: str = ""
+    worker_type: str | None = None  # regular, prefill or decode
+    model_id: str | None = None
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import asyncio
 from collections import Counter
 from collections.abc import Callable, Sequence
 
-from spectre.engine_patches.protocol import Closed, Verdict
+from spectre.engine_patches.protocol import NEVER_WAITS, Closed, Verdict
 from spectre.gateway.runtime import backlog
 from spectre.gateway.runtime.dispatch import DraftDispatcher
 from spectre.gateway.runtime.link import Announced, Link
@@ -45,13 +45,14 @@ class LinkSession:
         store: PromptStore,
         vocabulary: Callable[[], Vocabulary | None],
     ) -> None:
-        planner.set_target(link.hello.widths, link.hello.local_length)
+        hello = link.hello
+        planner.set_target(hello.widths, hello.local_length, NEVER_WAITS not in hello.capabilities)
         meter.set_local_drafter(planner.local)
         self._link = link
         self._planner = planner
         self._tagged = tagged
         self._vocabulary = vocabulary
-        self._controller = Controller(planner, link.hello.vocab_size)
+        self._controller = Controller(planner, hello.vocab_size)
         self._meter = meter
         self._sequences = Sequences(store)
         self._dispatcher = DraftDispatcher(self, self._sequences.prompts, metrics, self._handle)

@@ -25,6 +25,7 @@ from spectre.gateway.runtime.target_replica import Target, TargetReplica
 logger = logging.getLogger(__name__)
 
 LIST_SECONDS = 2.0
+MAX_REFUSALS = 5  # answers in a row that are no listing; fewer may be from a proxy in between
 
 
 class TargetGroup:
@@ -125,12 +126,16 @@ class TargetGroup:
 
     async def _follow(self) -> None:
         """Until something else answers at the router's address."""
+        refusals = 0  # in a row
         while self._listing:
             await asyncio.sleep(LIST_SECONDS)
             try:
                 self._use(await self._list())
+                refusals = 0
             except DrafterError as error:
-                if isinstance(error, NotOffered) and not isinstance(error, KeyRefused):
+                refused = isinstance(error, NotOffered) and not isinstance(error, KeyRefused)
+                refusals = refusals + 1 if refused else 0
+                if refusals >= MAX_REFUSALS:
                     self._use(None)
                 else:  # the engines that it last listed may still have requests
                     self._use(replace(self._listing, problem=f"the router's {error}"))

@@ -16,6 +16,7 @@ MEMORY = 256  # tokens of one kind
 PRIOR_WEIGHT = 8  # tokens of one kind that all of its source's count for
 DISPUTE_WEIGHT = 2  # likewise, of the tokens that only one of the two had right
 TRIED = 24  # of a tail's tokens, before which it may yet prove useful
+PROBED_MEMORY = 4 * TRIED  # of a tail's tokens, while it is only probed
 
 
 def run_length(acceptance: float, length: int) -> float:
@@ -75,6 +76,11 @@ class Agreement:
         """Of the tail's right tokens lately: those that the local drafter had too, and all."""
         both, won = self._counts[0, :, self._sources[0]].sum(axis=1)
         return both, both + won
+
+    def forget(self) -> None:
+        """Leaves the tail's tokens so little weight that a few probes can outweigh them."""
+        counts = self._counts[..., self._sources[0]]
+        counts *= min(1.0, PROBED_MEMORY / (counts.sum() or 1))
 
     def record(self, kinds: bytes, right: int, marks: bytes | bytearray) -> None:
         """Our tokens, of which all but perhaps the last were right, and the marks from there on."""

@@ -98,12 +98,17 @@ def for_new_prompts(batch: Batch, planner: Planner) -> list[Want]:
         idle = [sequence for sequence in idle if sequence.skipped]
     begun = [sequence for sequence in idle if sequence.phase is Phase.PREFILLING]
     if planner.probing and idle and not begun:
-        held = Counter(s.level for s in batch.sequences.values() if s.phase is not Phase.NEW)
+        held = Counter(_group(s) for s in batch.sequences.values() if s.phase is not Phase.NEW)
         for sequence in idle:
-            if held[sequence.level] < PROBED:
-                held[sequence.level] += 1
+            if held[_group(sequence)] < PROBED:
+                held[_group(sequence)] += 1
                 begun.append(sequence)
     return wants + _probes(begun)
+
+
+def _group(sequence: SequenceState) -> object:
+    """Equal for the sequences whose probes teach the same estimates."""
+    return sequence.local_acceptance and sequence.agreement
 
 
 def _probes(sequences: Iterable[SequenceState]) -> list[Want]:

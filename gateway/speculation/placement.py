@@ -116,13 +116,21 @@ class Placement:
         acceptance = self._planner.local.acceptance_for
         placed = sorted(batch.sequences.values(), key=acceptance)
         for sequence in sorted(self.batches[None].sequences.values(), key=acceptance):
-            if not placed or acceptance(placed[-1]) < acceptance(sequence) + LOCAL_GAP:
-                return
             agreements = self._planner.calibration(capacity.tail, sequence.sampled).agreements
             closed = capacity.draining or sequence.is_rejected_by(capacity.tail)
-            if agreements[sequence.level].helps and not (closed or self._fits(sequence, capacity)):
-                self.move(placed.pop(), None)
-                self._choose(sequence)
+            if closed or not agreements[sequence.level].helps or self._fits(sequence, capacity):
+                continue
+            leaving = [placed.pop()] if placed else []
+            excess = batch.tokens + _size(sequence, capacity) - capacity.tokens
+            while placed and sum(_size(each, capacity) for each in leaving) < excess:
+                leaving.append(placed.pop())
+            enough = sum(_size(each, capacity) for each in leaving) >= excess
+            gap = acceptance(leaving[-1]) - acceptance(sequence) if leaving else 0.0
+            if not enough or gap < LOCAL_GAP:
+                return
+            for each in leaving:
+                self.move(each, None)
+            self._choose(sequence)
 
     def _choose(self, sequence: SequenceState) -> None:
         free = [each for each in self.capacities.values() if self._fits(sequence, each)]

@@ -190,8 +190,8 @@ class Planner:
             self._choose(placed, trying)
         unused = self._skips or not self.plan.length
         self.probing = unused and not (self.batch_too_large or self.steps % PROBE_EVERY)
-        for tail in placed if self.probing and not self.plan.length else ():
-            self.tail(tail).before_probe()
+        for tail in placed if self.probing else ():
+            self.tail(tail).before_probe(drafting=self.plan.length > 0)
         self.limit = self.plan.length
         if self.batch_too_large:
             return

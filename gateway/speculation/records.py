@@ -51,8 +51,17 @@ class TailRecord:
                 probs = np.frombuffer(calibration.table, np.uint8) / ONE
                 agreement.learn(probs, local.acceptance_at(level), local.length)
 
-    def before_probe(self) -> None:
-        """Probes are few and small, so what led to drafting being off has to fade."""
+    def before_probe(self, drafting: bool) -> None:
+        """Probes are few and small, so what led to drafting being off has to fade.
+
+        `drafting`: it is off only for the sequences that are left to a local drafter.
+        """
+        for calibration in self.calibrations:
+            for agreement in calibration.agreements.values():
+                if not (drafting and agreement.helps):
+                    agreement.forget()
+        if drafting:
+            return
         self.acceptance.forget(PRIOR_WEIGHT)
         if self.time.age():  # what takes its place is a hope, which the target should not wait on
             self.probation = max(self.probation, 1)

@@ -73,7 +73,7 @@ class Scores:
 
 def _count_local(commits: list[Commit]) -> DraftStats:
     offered = [commit.local_verified for commit in commits]
-    accepted = [min(len(commit.tokens) - 1, commit.local_verified) for commit in commits]
+    accepted = [min(len(commit.tokens[1:]), commit.local_verified) for commit in commits]
     return DraftStats(LOCAL, sum(offered), sum(accepted), 0, sum(map(lt, accepted, offered)))
 
 
@@ -84,8 +84,9 @@ def _count(tail: str, outcomes: list[_Outcome]) -> tuple[DraftStats, DraftStats]
     for sequence, draft, kinds, commit in outcomes:
         tokens, verified = commit.tokens, commit.verified
         right, local = len(tokens) - 1, commit.local_verified
-        if verified > local:
+        if verified:
             sequence.verified_at = commit.position + len(tokens)
+        if verified > local:
             offered += verified - local
             offered_kinds += kinds[local:verified]
             if right > local:

@@ -5,6 +5,7 @@ import random
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
 from spectre.gateway.simulation.engine import _stack
 from spectre.gateway.speculation.agreement import Odds, token_gains
@@ -143,3 +144,23 @@ def test_an_engine_that_never_waits_is_drafted_for_ahead(mode, local_length):
     world.run(scripts(8, 0.9, 0.3))
     assert world.spent["wait"] == pytest.approx(0, abs=1e-6)
     assert gain(world) > 1.5
+
+
+def test_a_tail_that_lost_to_the_local_drafter_is_asked_again_when_the_traffic_changes():
+    world = gpu(32)
+    world.run(scripts(1, 0.4, 0.6, 6000))
+    world.spent.clear()
+    world.run(scripts(32, 0.95, 0.6, 600, first=1))
+    assert gain(world) > 1.3
+
+
+def test_no_sequence_leaves_a_tail_for_one_that_would_not_fit():
+    world, answers = gpu(32), scripts(3, 0.7, 0.9, 500) + scripts(1, 0.7, 0.1, 500, first=3)
+    answers[3].prompt = answers[3].prompt * 5000
+    capacity = world.tails["tail"].capacity
+    world.tails["tail"].capacity = lambda target: replace(capacity(target), tokens=4000)
+    steps = set()
+    sequences = world.controller.sequences
+    world.watchers.append(lambda _: steps.update(s.placed_at for s in sequences.values()))
+    world.run(answers)
+    assert not any(0 < step < 100 for step in steps)
