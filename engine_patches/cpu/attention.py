@@ -27,9 +27,11 @@ class CpuAttention(TorchNativeAttnBackend):  # type: ignore[misc]
         super().init_forward_metadata(forward_batch)
         totals, mode = forward_batch.seq_lens.long(), forward_batch.forward_mode
         if mode.is_target_verify():
-            # SPECTRE's verify input has a length for each sequence; NGRAM's has one for all.
+            # Only SPECTRE's steps can be ragged, and not those that DP attention has padded.
             info = forward_batch.spec_info
-            widths = getattr(info, "lengths", torch.full_like(totals, info.draft_token_num)).long()
+            widths = getattr(info, "lengths", None)
+            if widths is None or len(widths) < len(totals):
+                widths = torch.full_like(totals, info.draft_token_num)
             totals = totals + widths
         elif mode.is_decode_or_idle():
             widths = torch.ones_like(totals)
@@ -44,6 +46,10 @@ class CpuAttention(TorchNativeAttnBackend):  # type: ignore[misc]
         self.sequences = kernels.Sequences(
             len(totals), *addresses, table.data_ptr(), table.stride(0)
         )
+
+    def get_cpu_graph_seq_len_fill_value(self) -> int:
+        """The length of the sequences that DP attention pads a batch with."""
+        return 1
 
     def kernels_for(self, layer: Any) -> kernels.Kernels | None:
         """The C kernels, if they can do this layer's attention."""
@@ -102,7 +108,8 @@ class CpuAttention(TorchNativeAttnBackend):  # type: ignore[misc]
         widths, totals, table_rows = (column.tolist() for column in self._columns)
         window = _window(layer)
         outputs = []
-        for query, total, row in zip(torch.split(queries, widths), totals, table_rows, strict=True):
+        *pieces, padding = torch.split(queries, [*widths, len(queries) - sum(widths)])
+        for query, total, row in zip(pieces, totals, table_rows, strict=True):
             # A sliding-window pool has given away the slots of earlier tokens.
             first = 0 if window is None else max(0, total - len(query) - window)
             slots = self.req_to_token_pool.req_to_token[row, first:total].long()
@@ -121,7 +128,8 @@ class CpuAttention(TorchNativeAttnBackend):  # type: ignore[misc]
                 q, k, v, attn_mask=visible, scale=layer.scaling, enable_gqa=True
             )
             outputs.append(out[0].transpose(0, 1))
-        return torch.cat(outputs)
+        # DP attention can add rows that belong to no sequence.
+        return torch.cat([*outputs, padding.new_zeros(*padding.shape[:2], values.shape[2])])
 
 
 def _with_sinks(

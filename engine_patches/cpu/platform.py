@@ -45,7 +45,6 @@ class CpuPlatform(CpuSRTPlatform):  # type: ignore[misc]
         if args.mem_fraction_static is None:
             args.mem_fraction_static = 0.95  # of the memory free at start: the caps decide
         disaggregation.set_defaults(args)
-        dp_attention.set_defaults(args)
 
     def get_default_attention_backend(self) -> str:
         return "torch_native"
