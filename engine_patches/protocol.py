@@ -25,6 +25,8 @@ TAG_HEADERS = TAG_HEADER, ROUTED_TAG_HEADER
 # A capability. An engine has it if it runs a drafter of its own, such as an EAGLE3 or MTP head.
 # A gateway has it if it reckons with that drafter.
 LOCAL_DRAFTS = "local_drafts"
+# A capability. An engine has it if it never waits for a draft, whatever the draft asks.
+NEVER_WAITS = "never_waits"
 
 MAX_DRAFT_TOKENS = 256
 MAX_GATEWAY_FRAME = 1 << 20

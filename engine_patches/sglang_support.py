@@ -10,6 +10,7 @@ _MODELS = {
     "Qwen4ExpForConditionalGeneration": "Qwen4",
 }
 STACKABLE = ("EAGLE", "EAGLE3", "NEXTN", "STANDALONE")
+MASKED_BACKENDS = ("aiter", "wave")  # the others verify a chain with their causal kernels
 _BACKENDS = ("flex_attention", "hpc_ops")
 
 
@@ -26,7 +27,6 @@ def unsupported(settings: Mapping[str, Any], architectures: Collection[str] = ()
     faults = {
         "--pp-size above 1": over_one("pp_size"),
         "--tokenizer-worker-num above 1": over_one("tokenizer_worker_num"),
-        "--attn-dp-size above 1": over_one("attn_dp_size"),
         "--dcp-size above 1": over_one("dcp_size"),
         "--dwdp-size above 1": over_one("dwdp_size"),
         "--startup-weight-load-mode overlap": settings.get("startup_weight_load_mode") == "overlap",
@@ -43,7 +43,6 @@ def unsupported(settings: Mapping[str, Any], architectures: Collection[str] = ()
     for name in (
         "dllm_algorithm",
         "enable_deterministic_inference",
-        "enable_dp_attention",
         "enable_kv_cache_sharding",
         "enable_layernorm_sp",
         "enable_paged_experts",
@@ -58,8 +57,24 @@ def unsupported(settings: Mapping[str, Any], architectures: Collection[str] = ()
         faults["--" + name.replace("_", "-")] = bool(settings.get(name))
     for name in _BACKENDS:
         faults[f"--attention-backend {name}"] = name in backends
+    if over_one("attn_dp_size") or settings.get("enable_dp_attention"):
+        faults |= _under_dp_attention(settings, backends)
     found = [flag for flag, present in faults.items() if present]
     return found + [_MODELS[name] for name in architectures if name in _MODELS]
+
+
+def _under_dp_attention(settings: Mapping[str, Any], backends: list[Any]) -> dict[str, bool]:
+    # Groups that join later would have no links.
+    faults = {"--elastic-ep-backend": settings.get("elastic_ep_backend") not in (None, "none")}
+    if str(settings.get("speculative_algorithm")).upper() not in STACKABLE:
+        # Their buffers limit a step's rows, and the plugin knows only DeepEP's limit.
+        exchange = settings.get("moe_a2a_backend")
+        faults[f"--moe-a2a-backend {exchange}"] = exchange not in (None, "none", "deepep")
+        # Its routing between the groups is laid out for one width.
+        faults["LoRA"] = bool(settings.get("enable_lora") or settings.get("lora_paths"))
+        for name in MASKED_BACKENDS:  # the plugin's mask leaves out the rows that pad a batch
+            faults[f"--attention-backend {name}"] = name in backends
+    return {f"{name} under DP attention": present for name, present in faults.items()}
 
 
 def unstackable(settings: Mapping[str, Any]) -> list[str]:

@@ -2,8 +2,8 @@
 
 It holds what is particular to SGLang; `target` and `verify` have the rest. In the HTTP process:
 frontend, tagging and token_events. In each scheduler: scheduling, and one verifier: worker, or
-stacked on top of SGLang's own drafter. The modules named for hooks or arguments list the places
-where they attach.
+stacked on top of SGLang's own drafter. The modules named for hooks, arguments or a layout list
+the places where they attach.
 """
 
 import os

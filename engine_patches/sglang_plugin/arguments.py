@@ -23,6 +23,8 @@ _STOCK_STEPS = (
     "handle_model_specific_adjustments",
     "handle_attention_backend_compatibility",
 )
+# Under DP attention, these skip the gather that agrees on a width, or verify beside a prefill.
+_DP_VARIABLES = ("SGLANG_SCHEDULER_SKIP_ALL_GATHER", "SGLANG_ENABLE_DP_SPEC_PREFILL_COORDINATION")
 _HIDDEN = ("speculative_algorithm", "speculative_eagle_topk")
 
 
@@ -127,8 +129,10 @@ def _refuse_unsupported(args: Any) -> None:
         widths = args.speculative_num_draft_tokens, flags.speculative_num_draft_tokens
         if any((width or 0) > MAX_WIDTH for width in widths):
             refused.append(f"--speculative-num-draft-tokens above {MAX_WIDTH}")
-    if os.environ.get("SGLANG_RUST_SERVER", "").lower() in ("1", "true", "yes", "y"):
-        refused.append("SGLANG_RUST_SERVER")
+    variables = ["SGLANG_RUST_SERVER", *(_DP_VARIABLES if flags.attn_dp_size > 1 else ())]
+    refused += [
+        name for name in variables if os.environ.get(name, "").lower() in ("1", "true", "yes", "y")
+    ]
     if refused:
         raise ValueError(f"SPECTRE does not work with {', '.join(refused)}")
 

@@ -9,10 +9,8 @@ from sglang.srt.model_executor.forward_batch_info import CaptureHiddenMode
 from sglang.srt.speculative.dflash_info import DFlashVerifyInput
 from sglang.srt.speculative.spec_info import SpecInputType
 
+from ..sglang_support import MASKED_BACKENDS
 from . import widths
-
-# The other back ends verify a chain with their causal kernels.
-_READ_A_MASK = ("aiter", "wave")
 
 
 @dataclass
@@ -30,8 +28,23 @@ class ChainInput(DFlashVerifyInput):  # type: ignore[misc]
         self.spec_input_type = SpecInputType.NGRAM_VERIFY
 
 
+class IdleInput(ChainInput):
+    """For a group that has no sequence in a step with drafts, under DP attention."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # SGLang hands an idle batch a mask before a replay, but our graphs are captured with none.
+        super().__setattr__(name, None if name == "custom_mask" else value)
+
+
+def unpad(original: Callable[..., None], forward_batch: Any, output: Any) -> None:
+    """SGLang expects hidden states from an idle pass that has a speculative input."""
+    if isinstance(forward_batch.spec_info, IdleInput):
+        forward_batch.spec_info = None
+    original(forward_batch, output)
+
+
 def needs_mask() -> bool:
-    return widths.verify_backend() in _READ_A_MASK
+    return widths.verify_backend() in MASKED_BACKENDS
 
 
 def causal_mask(cached: torch.Tensor, width: int, device: torch.device) -> torch.Tensor:

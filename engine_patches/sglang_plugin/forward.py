@@ -53,6 +53,14 @@ class Forward:
             return self._decode(batch)
         return self._verify(batch, layout)
 
+    def idle(self, batch: Any, width: int | None) -> Any:
+        """Launches the model on no rows, beside decode steps of this width, or else prefills."""
+        if width is None or (width == 1 and self._stock_decode):
+            return self._target_worker.forward_batch_generation(batch, is_verify=True)
+        batch.spec_info = chain.IdleInput(batch.input_ids, batch.seq_lens, width)
+        with self.graphs.using(width):
+            return self._target_worker.forward_batch_generation(batch, is_verify=True)
+
     def commit(self, batch: Any, layout: Layout, counts: torch.Tensor) -> None:
         """Keeps each sequence's recurrent state as it was after its first `counts` rows."""
         if self._recurrent and not self._decodes(layout):

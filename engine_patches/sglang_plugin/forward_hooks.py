@@ -24,6 +24,7 @@ WINDOW_PLAN = (
 )
 TRITON_ATTEND = "layers.attention.triton_backend:TritonAttnBackend.forward_extend"
 MROPE = f"{_BATCH}._compute_mrope_positions_decode"
+UNPAD = f"{_BATCH}.post_forward_mlp_sync_batch"
 SHRINK_LORA = "lora.backend.base_backend:BaseLoRABackend.resize_cuda_graph_moe_buffers"
 
 
@@ -38,6 +39,7 @@ def install() -> None:
     widest = get_spec().speculative_num_draft_tokens
     around(ROW_HEADROOM, lambda headroom: max(headroom(), 2 * widest + 4))
     around(CAPTURE_INPUT, chain.input_for_capture)
+    around(UNPAD, chain.unpad)
     around(WINDOW_PLAN, chain.plan_as_prefill)
     if attention_backends()[1] == "triton":
         around(TRITON_ATTEND, chain.attend_as_decode)

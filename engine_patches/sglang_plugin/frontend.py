@@ -14,7 +14,7 @@ from ..target.drafts import PackedDrafts
 from ..target.endpoint import Endpoint
 from ..target.links import Links
 from . import ipc
-from .widths import local_length, verify_widths
+from .widths import in_lockstep, local_length, verify_widths
 
 
 class SglangEngine:
@@ -60,12 +60,13 @@ class SglangEngine:
 
 def mount(manager: Any) -> None:
     ids = manager.tokenizer.encode(protocol.FINGERPRINT_TEXT, add_special_tokens=False)
+    capabilities = {protocol.LOCAL_DRAFTS: local_length(), protocol.NEVER_WAITS: in_lockstep()}
     hello = protocol.EngineHello(
         versions=protocol.VERSIONS,
         fingerprint=protocol.fingerprint(ids),
         vocab_size=manager.model_config.vocab_size,
         widths=verify_widths(manager.model_config),
-        capabilities=(protocol.LOCAL_DRAFTS,) if local_length() else (),
+        capabilities=tuple(name for name, has in capabilities.items() if has),
         local_length=local_length(),
     )
     engine = SglangEngine(manager)

@@ -37,6 +37,7 @@ CLASSES = sglang_usage.CLASSES | {
     "attn_backend": "layers.attention.base_attn_backend:AttentionBackend",
     "cache": "mem_cache.unified_radix_cache:UnifiedRadixCache",
     "configurator": "mem_cache.kv_cache_configurator:KVCacheConfigurator",
+    "controller": "managers.data_parallel_controller:DataParallelController",
     "decode_req": "disaggregation.decode:DecodeRequest",
     "draft_input": "speculative.eagle_info:EagleDraftInput",
     "draft_runner": "model_executor.model_runner:ModelRunner",
@@ -58,6 +59,7 @@ CLASSES = sglang_usage.CLASSES | {
     "session": "session.session_controller:Session",
     "skipper": "managers.scheduler_components.recv_skipper:SchedulerRecvSkipper",
     "state": "managers.tokenizer_manager:ReqState",
+    "sync_info": "managers.scheduler_components.dp_attn:MLPSyncBatchInfo",
     "target_worker": "managers.tp_worker:TpModelWorker",
     "transfer_queue": "disaggregation.decode:DecodeTransferQueue",
     "triton": "layers.attention.triton_backend:TritonAttnBackend",
@@ -85,13 +87,14 @@ def check() -> None:
 
 @functools.cache
 def install_frontend() -> None:
-    from . import frontend, tagging, token_events
+    from . import dp_routing, frontend, tagging, token_events
 
     after(START_FRONTEND, lambda _, manager: frontend.mount(manager))
     after(TOKENIZED, lambda request, *_, **__: tagging.attach_note(request))
     around(SEND_REQUEST, tagging.count_samples)
     around(OUTPUT_ARRIVES, token_events.hold_back)
     around(STREAM_OUTPUTS, token_events.one_at_a_time)
+    dp_routing.install_frontend()
 
 
 @functools.cache

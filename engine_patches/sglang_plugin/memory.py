@@ -16,6 +16,7 @@ from sglang.srt.runtime_context import (
     get_spec,
 )
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
+from sglang.srt.utils.common import require_mlp_tp_gather
 
 from . import widths
 
@@ -43,8 +44,12 @@ def _graph_bytes(configurator: Any, slots: int | None) -> int:
     decode = get_exec().graph.cuda_graph_config.decode
     if decode.backend == Backend.DISABLED or not current_platform.capabilities.graph_capture:
         return 0
-    stock_rows = min(max(decode.bs), _running_requests(configurator)) * widths.narrowest()
+    running = min(max(decode.bs), _running_requests(configurator))
+    stock_rows = running * widths.narrowest()
     more_rows = max(0, graph_rows(model_config, slots) - stock_rows)
+    if require_mlp_tp_gather():  # under DP attention, a rank also holds the other groups' rows
+        theirs = graph_rows(model_config, min(running, slots or running)) - stock_rows
+        more_rows += (configurator.attn_dp_size - 1) * max(0, theirs)
     total: int = more_rows * (ROW_BYTES + 4 * model_config.vocab_size)  # logits are float32
     backends, models = list({widths.verify_backend(), attention_backends()[1]}), 1
     if widths.local_length():  # the local drafter reads the same rows
@@ -63,7 +68,7 @@ def _backend_bytes(
 ) -> int:
     requests, rows, context = sizes[-1], sizes[-1] * width, model_config.context_len
     if name == "triton":  # for each row: int64 indices, a mask, and one split of the output
-        heads = model_config.num_attention_heads // get_parallel().tp_size
+        heads = model_config.num_attention_heads // get_parallel().attn_tp_size
         head_size = getattr(model_config, "kv_lora_rank", None) or model_config.v_head_dim
         size = rows * (9 * context + 8 * (window or 0) + 8 * heads * head_size)
     elif name == "flashinfer":  # for each row: int32 indices for each kind of layer, and a mask
@@ -80,9 +85,9 @@ def _backend_bytes(
 
 
 def _running_requests(configurator: Any) -> int:
-    """The most that the flags and the pool of recurrent states allow."""
+    """The most that the flags and the pool of recurrent states allow one attention group."""
     schedule = get_schedule()
-    limit: int = schedule.max_running_requests or sys.maxsize
+    limit: int = max(1, (schedule.max_running_requests or sys.maxsize) // configurator.attn_dp_size)
     if configurator.mambaish_config is not None:
         limit = min(limit, schedule.max_mamba_cache_size // configurator._calculate_mamba_ratio())
     return limit

@@ -20,7 +20,7 @@ from ..target.draft_table import DraftTable
 from ..target.drafts import Checked, Ints
 from ..target.links import outgoing
 from ..target.step_timer import StepTimer
-from . import ipc, requests
+from . import ipc, requests, widths
 
 if TYPE_CHECKING:
     from .verifier import Launched, Verifier
@@ -42,6 +42,9 @@ class SchedulerHook:
         self._timer = StepTimer()
         self._reqs: dict[int, Any] = {}  # those in the table, by slot
         self._draining = False
+        # A wait would hold up every group. A drain would also take one group through the broadcast
+        # of control messages a second time, while the others are in their next collective.
+        self._never_waits = widths.in_lockstep()
         self._pass_metrics = get_observability().enable_forward_pass_metrics
         self._table: DraftTable | None = None  # on other ranks, and after a fault
         if self._socket is not None:
@@ -81,6 +84,8 @@ class SchedulerHook:
             if self._pass_metrics and batch.seq_lens_cpu is None:  # those metrics read them
                 batch.seq_lens_cpu = torch.tensor([req.seqlen - 1 for req in batch.reqs])
             process(scheduler, batch, result)
+            if batch.forward_mode.is_idle():  # another group's prefill is no part of our next step
+                self._timer.restart(time.monotonic())
 
     def receive(self, pull: Callable[[Any], list[Any] | None], receiver: Any) -> list[Any] | None:
         """Wraps the read of the scheduler's socket, which comes before the broadcast."""
@@ -158,7 +163,7 @@ class SchedulerHook:
         """Takes drafts for as long as is useful, and adds what all ranks must know to `others`."""
         running = self._verifier.in_flight[0] if self._verifier.in_flight else None
         takes_drafts = self._verifier.width_limit(len(self._scheduler.running_batch.reqs)) > 1
-        may_wait = takes_drafts and self._decodes_next()
+        may_wait = takes_drafts and not self._never_waits and self._decodes_next()
 
         def must_drain() -> bool:
             """A wait depends on the step in flight, and must not hold back its tokens."""

@@ -45,6 +45,8 @@ class _Step:
 class Stacked(Verifier):
     """Each public method without a namesake in `Verifier` wraps a function of SGLang's."""
 
+    graphs: StackedGraphs
+
     def __init__(self, eagle_worker: Any) -> None:
         super().__init__(eagle_worker.target_worker)
         self.local_length = eagle_worker.speculative_num_steps
@@ -53,13 +55,12 @@ class Stacked(Verifier):
         self._step: _Step | None = None
         self._last: tuple[Ints, Tensor] | None = None  # the last launch's slots, and its tokens
 
-    def width_limit(self, batch_size: int) -> int:
-        return self.graphs.width_limit(batch_size)
-
     def forward(self, forward: Callable[..., Any], worker: Any, batch: Any, **options: Any) -> Any:
         """The whole step."""
-        if batch.forward_mode.is_idle():
-            return forward(worker, batch, **options)
+        if batch.forward_mode.is_idle():  # under DP attention, for a step of the other groups
+            agreed = None if batch.is_extend_in_batch else self.agreed_width
+            with self.graphs.using(agreed or 1 + self.local_length):
+                return forward(worker, batch, **options)
         if not batch.forward_mode.is_decode():
             self._begin_prefill(batch)
             result = forward(worker, batch, **options)
@@ -151,7 +152,9 @@ class Stacked(Verifier):
         members = self._slots.members(batch)
         count, width = len(members.slots), 1 + self.local_length
         plan = self.plan.for_batch(members.slots) if self.plan else None
-        if plan:
+        if self.agreed_width:
+            width = self.agreed_width
+        elif plan:
             longest = int(self._slots.seq_lens[members.slots].max()) + plan.lag
             width = self.graphs.fitting_width(count, 1 + int(plan.expected.max()), longest)
         layout = Layout.padded_to(width, count, self.device)

@@ -18,6 +18,7 @@ from ..verify.sampler import Sampler
 from ..verify.transfer import record_event
 from . import requests
 from .grammar import GrammarMasks
+from .graphs import VerifyGraphs
 from .logprobs import add_logprobs
 from .scheduling import SchedulerHook
 from .slots import Members, Slots
@@ -40,6 +41,7 @@ class Verifier:
     """The base of `SpectreWorker` and `Stacked`, which differ in their decode steps."""
 
     hook: SchedulerHook
+    graphs: VerifyGraphs
     widest: int  # of a step
     local_length = 0  # of the engine's own drafts
 
@@ -47,6 +49,7 @@ class Verifier:
         self.model_runner = target_worker.model_runner
         self.device: str = self.model_runner.device
         self.plan: Plan | None = None
+        self.agreed_width: int | None = None  # under DP attention: all groups' next decode step's
         self.in_flight: deque[Launched] = deque()  # one at a launch, and two just after it
         self._target_worker = target_worker
         self._prefills = 0
@@ -56,7 +59,16 @@ class Verifier:
 
     def width_limit(self, batch_size: int) -> int:
         """The widest step that a batch of this size may take."""
-        raise NotImplementedError
+        return self.graphs.width_limit(batch_size)
+
+    def vote(self, batch: Any) -> tuple[int, int]:
+        """The width that this batch's next decode step wants, and the widest that it can take."""
+        slots = batch.req_pool_indices_cpu.numpy()
+        wanted = 1 + int(self.plan.for_batch(slots).expected.max()) if self.plan else 1
+        unread = sum(step.layout.width for step in self.in_flight)
+        longest = int(self._slots.seq_lens[slots].max()) + unread
+        fit = self.graphs.fitting_width
+        return fit(len(slots), wanted, longest), fit(len(slots), self.widest, longest)
 
     def blocks_behind(self, step: Launched) -> bool:
         """Whether the next launch has to read this step's tokens first."""

@@ -33,6 +33,11 @@ def any_width() -> bool:
     return bool(get_device().device == "cpu")
 
 
+def in_lockstep() -> bool:
+    """Under DP attention, groups with batches of their own take each step together."""
+    return bool(get_parallel().attn_dp_enabled)
+
+
 def stock_decode() -> bool:
     """Whether DECODE steps may come between verify steps.
 
@@ -83,7 +88,7 @@ def batch_limits(model_config: Any, state_slots: int | None = None) -> dict[int,
     rows = ROW_BUDGET
     if get_exec().moe.moe_a2a_backend == "deepep":
         per_rank = envs.SGLANG_DEEPEP_NUM_MAX_DISPATCH_TOKENS_PER_RANK.get()
-        rows = min(rows, per_rank * get_parallel().tp_size)
+        rows = min(rows, per_rank * get_parallel().attn_tp_size)
     requests = state_slots or rows
     if verify_backend() == "flashinfer" and not _is_mla(model_config):
         requests = min(requests, _flashinfer_requests(model_config, rows))
@@ -111,7 +116,7 @@ def _flashinfer_requests(model_config: Any, rows: int) -> int:
 
     Its plan takes one tile of queries for each request, and those that the rows fill.
     """
-    ranks = get_parallel().tp_size
+    ranks = get_parallel().attn_tp_size
     kv_heads = model_config.get_num_kv_heads(ranks)
     group = model_config.num_attention_heads // ranks // kv_heads
     tile = 128 if model_config.head_dim < 256 else 64

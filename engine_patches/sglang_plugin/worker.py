@@ -37,14 +37,12 @@ class SpectreWorker(Verifier, BaseSpecWorker):  # type: ignore[misc]
         self.verifier = self
         self.widest = self.speculative_num_draft_tokens = get_spec().speculative_num_draft_tokens
         self._forward = Forward(target_worker)
+        self.graphs = self._forward.graphs
 
     def init_cuda_graphs(self) -> None:
         """SGLang calls it once the pools and its own graphs are made."""
         self.make_slots()
         self._forward.capture()
-
-    def width_limit(self, batch_size: int) -> int:
-        return self._forward.graphs.width_limit(batch_size)
 
     def forward_batch_generation(
         self,
@@ -57,6 +55,8 @@ class SpectreWorker(Verifier, BaseSpecWorker):  # type: ignore[misc]
         spec_utils.record_stream_for_v2_verify(batch, None, stream)
         if batch.forward_mode.is_decode():
             result = self._decode(batch, grammar_barrier)
+        elif batch.forward_mode.is_idle():
+            result = self._idle(batch)
         else:
             result = self._prefill(batch)
         if on_publish is not None:
@@ -74,6 +74,14 @@ class SpectreWorker(Verifier, BaseSpecWorker):  # type: ignore[misc]
         result = self._result(forwarded, accepted, batch.seq_lens.clone())
         self._prefill_launched(batch, result)
         return result
+
+    def _idle(self, batch: Any) -> Any:
+        """Under DP attention: this group's part in a step of the others."""
+        forwarded = self._forward.idle(
+            batch, None if batch.is_extend_in_batch else self.agreed_width
+        )
+        nothing = Accepted(counts=batch.seq_lens.int(), tokens=batch.input_ids.view(0, 1))
+        return self._result(forwarded, nothing, batch.seq_lens)
 
     def _decode(self, batch: Any, grammar_barrier: Callable[[], None] | None) -> Any:
         members = self._slots.members(batch)
@@ -106,7 +114,7 @@ class SpectreWorker(Verifier, BaseSpecWorker):  # type: ignore[misc]
         plan = self.plan.for_batch(members.slots) if self.plan else None
         wanted = 1 + int(plan.expected.max()) if plan else 1
         longest = int(self._slots.seq_lens[members.slots].max()) + plan.lag if plan else 0
-        width = self._forward.padded_width(batch, wanted, longest)
+        width = self.agreed_width or self._forward.padded_width(batch, wanted, longest)
         if plan is None or wanted == 1 or width == 1:
             layout = Layout.padded_to(width or 1, count, self.device)
             ones = Layout.padded_to(1, count, self.device).full_lengths

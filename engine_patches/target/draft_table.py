@@ -35,6 +35,11 @@ MAX_TRACKED_TOKENS = MAX_BACKLOG // 2 // 5
 # A request whose answer is this far past its last draft is taken to have no drafter. It covers the
 # one-token steps after a rollback, for a drafter that needs a few steps for a call.
 IDLE_TOKENS = 8
+REPLICA_SHIFT = 40  # data-parallel replicas share the links, so each has its own sequence numbers
+
+
+def replica_of(sequence: int) -> int:
+    return sequence >> REPLICA_SHIFT
 
 
 @dataclass(slots=True, eq=False)
@@ -57,7 +62,7 @@ class DraftTable:
         self.outbox: defaultdict[str, list[Message]] = defaultdict(list)
         self.requests: dict[int, TrackedRequest] = {}  # by slot
         self._slots_by_number: defaultdict[str, dict[int, int]] = defaultdict(dict)  # by gateway
-        self._next_number = replica << 40  # data-parallel replicas share the links
+        self._next_number = replica << REPLICA_SHIFT
         self._max_tracked_tokens = MAX_TRACKED_TOKENS // replicas
         self._tracked_tokens: Counter[str] = Counter()  # by gateway
         self._sample_tokens: Counter[str] = Counter()  # by tag

@@ -111,7 +111,23 @@ def test_unsupported_settings_are_named_by_their_flags():
     assert sglang_support.unsupported({"attention_backend": "fa3"}, llama) == [
         "Llama 4 on FlashAttention"
     ]
-    assert sglang_support.unsupported({"pp_size": 2, "enable_dp_attention": True}) == [
+    assert sglang_support.unsupported({"pp_size": 2, "enable_pdmux": True}) == [
         "--pp-size above 1",
-        "--enable-dp-attention",
+        "--enable-pdmux",
+    ]
+
+
+@pytest.mark.parametrize("groups", [{"attn_dp_size": 2}, {"enable_dp_attention": True}])
+def test_some_settings_are_unsupported_only_under_dp_attention(groups):
+    assert sglang_support.unsupported(groups | {"moe_a2a_backend": "deepep"}) == []
+    settings = {"moe_a2a_backend": "pplx", "enable_lora": True, "attention_backend": "aiter"}
+    assert sglang_support.unsupported(settings) == []
+    assert sglang_support.unsupported(groups | settings) == [
+        "--moe-a2a-backend pplx under DP attention",
+        "LoRA under DP attention",
+        "--attention-backend aiter under DP attention",
+    ]
+    head = {"speculative_algorithm": "EAGLE", "elastic_ep_backend": "mooncake"}
+    assert sglang_support.unsupported(groups | settings | head) == [
+        "--elastic-ep-backend under DP attention"
     ]

@@ -31,6 +31,7 @@ def register():
     _replace_flashinfer()
     _keep_lora_backend()
     _withhold_host_lengths()
+    _pad_as_on_a_gpu()
     if os.environ.get(GRAPHS):
         _record_graphs()
 
@@ -97,6 +98,15 @@ def _withhold_host_lengths():
     Forward.run = without
 
 
+def _pad_as_on_a_gpu():
+    """DP attention asks a back end for its padding by another name on a CPU."""
+    from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
+
+    AttentionBackend.get_cpu_graph_seq_len_fill_value = lambda backend: (
+        backend.get_cuda_graph_seq_len_fill_value()
+    )
+
+
 def _keep_lora_backend():
     """A GPU's default, whose kernels are Triton's, in the place of the CPU platform's."""
     from sglang.kernels.ops.lora.dense import lora_tuning_config
@@ -117,6 +127,8 @@ def _keep_lora_backend():
 
 
 def _record_graphs():
+    from sglang.srt.distributed.parallel_state import GroupCoordinator
+    from sglang.srt.layers import dp_attention
     from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
     from sglang.srt.model_executor.forward_batch_info import ForwardMode
     from sglang.srt.model_executor.model_runner_components import cuda_graph_setup
@@ -141,5 +153,8 @@ def _record_graphs():
     )
     layers.pack = llama.fuse = lambda *_, **__: None  # their C kernels would not be recorded
     FusedMoE.forward = recording.kernel(FusedMoE.forward)  # in torch it reads the routing
+    for name in ("all_reduce", "all_gather", "all_gather_into_tensor", "reduce_scatter_tensor"):
+        setattr(GroupCoordinator, name, recording.kernel(getattr(GroupCoordinator, name)))
+    dp_attention.memcpy = recording.kernel(dp_attention.memcpy)
     for functions in stand_ins.KERNELS.values():
         functions.update({name: recording.kernel(each) for name, each in functions.items()})

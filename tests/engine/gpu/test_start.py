@@ -66,6 +66,17 @@ def test_a_batch_that_has_a_stock_graph_has_one_at_each_width_that_it_may_take(s
         assert step["sizes"][-1] == min(allowed, plain["sizes"][-1])
 
 
+def test_under_dp_attention_each_group_keeps_to_deepeps_rows(start):
+    flags = "--attn-dp-size", 8, "--moe-a2a-backend", "deepep", "--cuda-graph-max-bs-decode", 128
+    stock, ours = (
+        start("B200", "deepseek-v3", *flags),
+        start("B200", "deepseek-v3", *flags, *PLUGIN),
+    )
+    rows = [step["width"] * step["sizes"][-1] for step in ours["steps"]]
+    assert rows == [128, 126, 125, 128]
+    assert 0.9 * stock["kv_tokens"] < ours["kv_tokens"] < stock["kv_tokens"]
+
+
 @pytest.mark.parametrize("gpu", ["A100", "H100", "B200"])
 @pytest.mark.parametrize("name", RECURRENT)
 def test_recurrent_models_run_as_many_requests_as_stock(start, gpu, name):

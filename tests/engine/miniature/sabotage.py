@@ -14,6 +14,7 @@ LIMITS = {"link": 101, "offer": 102, "plan": 103}
 # What makes a CPU engine behave as on a GPU, with the flag --page-size 16.
 AS_ON_A_GPU = {"SPECTRE_CPU_OVERLAP": "1", CAPTURED_WIDTHS: "1", "LATE_DEVICE": "1"}
 HOST_LENGTHS = "SABOTAGE_HOST_LENGTHS"  # attention plans from exact lengths, as FlashInfer does
+FIRST_DRAFTS = "SABOTAGE_FIRST_DRAFTS"  # a target that never waits does, for each first draft
 EARLY_READ = "SABOTAGE_EARLY_READ"  # read a step's tokens without waiting for their event
 
 
@@ -55,12 +56,28 @@ def register():
             _check_host_lengths()
         if os.environ.get(EARLY_READ):
             _read_early()
+        if os.environ.get(FIRST_DRAFTS):
+            _await_first_drafts()
 
     hooks.install_scheduler = install_scheduler
+    _let_the_controller_sleep()
     if os.environ.get(CAPTURED_WIDTHS):
         from spectre.engine_patches.sglang_plugin import widths
 
         widths.any_width = lambda: False
+
+
+def _let_the_controller_sleep():
+    """SGLang's data-parallel controller spins on its socket, and would take a rank's core."""
+    from sglang.srt.managers import data_parallel_controller as controller
+
+    receive = controller.sock_recv
+
+    def when_ready(socket, **options):
+        socket.poll(1000)
+        return receive(socket, **options)
+
+    controller.sock_recv = when_ready
 
 
 def _raise_when(owner, name, condition):
@@ -100,6 +117,39 @@ def _check_host_lengths():
         plan(backend, batch)
 
     CpuAttention.needs_cpu_seq_lens, CpuAttention.init_forward_metadata = True, checked
+
+
+def _await_first_drafts():
+    """From patient gateways. To the plugin, those drafts have merely come at once."""
+    import patience
+
+    from spectre.engine_patches.sglang_plugin import ipc
+    from spectre.engine_patches.sglang_plugin.scheduling import SchedulerHook
+
+    receive, drafted = SchedulerHook.receive, set()
+
+    def awaited(table, messages):
+        for message in messages:
+            if isinstance(message, ipc.LinkInput):
+                drafted.update(message.drafts.sequences)
+        if any(isinstance(message, ipc.LinkChanged) for message in messages):
+            return False
+        gateways = {name for name in table.links if name.startswith(patience.PATIENT)}
+        return any(
+            r.gateway in gateways and r.number not in drafted for r in table.requests.values()
+        )
+
+    def receive_first_drafts(hook, pull, receiver):
+        def pull_until_drafted(receiver):
+            messages = pull(receiver)
+            while hook._table and awaited(hook._table, messages):
+                assert hook._socket.poll(1000 * patience.SECONDS), "no first draft came"
+                messages += pull(receiver)
+            return messages
+
+        return receive(hook, pull_until_drafted, receiver)
+
+    SchedulerHook.receive = receive_first_drafts
 
 
 def _read_early():
