@@ -96,20 +96,20 @@ class VerifyGraphs:
         # GPU back ends read the width once, when they are made.
         spec = {"speculative_num_steps": width - 1, "speculative_num_draft_tokens": width}
         with get_spec().override(**spec), get_exec().graph.override(cuda_graph_config=config):
-            self._capture()
+            self.fill_places()
         # SGLang drops sizes whose rows do not divide among the ranks.
         graphs = runner.decode_cuda_graph_runner
         if stock is not None and graphs.max_bs < min(config.decode.bs[-1], stock.max_bs):
             self.batch_limits[width] = graphs.max_bs
 
-    def _capture(self) -> None:
-        """Fills the `_places`, for the width and the batch sizes that SGLang's settings now say."""
+    def fill_places(self) -> None:
+        """Fills the `places`, for the width and the batch sizes that SGLang's settings now say."""
         runner, stock = self._runner, self._runner.decode_cuda_graph_runner
         runner.attn_backend = build_verify_backend(runner)
         if stock is not None:
             runner.decode_cuda_graph_runner = type(stock)(runner)
 
-    def _places(self) -> list[tuple[Any, str]]:
+    def places(self) -> list[tuple[Any, str]]:
         runner, lora = self._runner, self._runner.lora_manager
         places = [(runner, "attn_backend"), (runner, "decode_cuda_graph_runner")]
         if lora is not None:
@@ -118,7 +118,7 @@ class VerifyGraphs:
         return places
 
     def _current(self) -> list[Attribute]:
-        return [Attribute(*place, getattr(*place)) for place in self._places() if hasattr(*place)]
+        return [Attribute(*place, getattr(*place)) for place in self.places() if hasattr(*place)]
 
 
 @functools.cache

@@ -33,6 +33,7 @@ KEEP_SESSION_KV = "session.streaming_session:StreamingSession.try_cache_finished
 
 # The class of each variable or attribute with this name, for `sglang_usage`.
 CLASSES = sglang_usage.CLASSES | {
+    "algorithm": "speculative.spec_info:SpeculativeAlgorithm",
     "args": "server_args:ServerArgs",
     "attn_backend": "layers.attention.base_attn_backend:AttentionBackend",
     "cache": "mem_cache.unified_radix_cache:UnifiedRadixCache",

@@ -49,8 +49,8 @@ class StackedGraphs(VerifyGraphs):
         parents, ranks = self._links[width]
         return parents[:count], ranks[:count]
 
-    def _capture(self) -> None:
-        super()._capture()
+    def fill_places(self) -> None:
+        super().fill_places()
         drafter = self._drafter
         with (
             draft_pp_context(),
@@ -77,10 +77,10 @@ class StackedGraphs(VerifyGraphs):
         with get_exec().kernel.override(triton_attention_split_tile_size=context):
             return factory.create_draft_extend_backend()
 
-    def _places(self) -> list[tuple[Any, str]]:
+    def places(self) -> list[tuple[Any, str]]:
         drafter = self._drafter
         return [
-            *super()._places(),
+            *super().places(),
             (drafter, "draft_extend_attn_backend"),
             (drafter, "cuda_graph_runner_for_draft_extend"),
             (drafter.draft_runner, "attn_backend"),
