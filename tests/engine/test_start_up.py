@@ -43,3 +43,10 @@ def test_a_missing_hook_is_named_and_another_version_is_warned_of(monkeypatch, c
     monkeypatch.delattr(sampler, "apply_custom_logit_processor")
     with pytest.raises(RuntimeError, match=r"9\.9, which lacks \S+apply_custom_logit_processor\."):
         hooks.check()
+
+
+def test_dp_attention_needs_sglangs_gather(new_log):
+    flags, env = ("--tp-size", 3, "--attn-dp-size", 3), {"SGLANG_SCHEDULER_SKIP_ALL_GATHER": "1"}
+    with Engine(SMALL, *PLUGIN, *flags, log=new_log("refused"), env=env) as engine:
+        assert engine.process.wait(500) != 0
+    assert "SPECTRE does not work with SGLANG_SCHEDULER_SKIP_ALL_GATHER" in engine.output()
