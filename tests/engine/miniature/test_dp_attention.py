@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import copy
 import functools
 import os
 import random
@@ -18,6 +19,7 @@ from tests.engine.gpu import emulation
 from tests.engine.gpu.test_backends import GRAPHS, TRITON, WITH_GRAPHS
 from tests.engine.miniature import families, heads, sabotage, traffic
 from tests.engine.miniature.checks import Ahead
+from tests.engine.miniature.disaggregated import Pair
 from tests.engine.miniature.traffic import CONTEXT, Known, prompt, request
 from tests.engine.scripted import ALL, Scripted
 from tests.engine.servers import PLUGIN, STACKED, Engine, gpus, two_cores
@@ -25,7 +27,7 @@ from tests.engine.servers import PLUGIN, STACKED, Engine, gpus, two_cores
 pytestmark = pytest.mark.skipif(gpus() == 1, reason="needs two GPUs")
 
 GROUPS = 0, 1
-LIMITS = "--context-length", CONTEXT, "--max-running-requests", 32, "--enable-metrics"
+LIMITS = "--context-length", CONTEXT, "--max-running-requests", 32
 CHUNKS = "--chunked-prefill-size", 64  # 32 for each group
 OWN_HEADS = "--enable-dp-lm-head"  # SGLang's --speculative-token-map needs a whole output head
 MIXED = list(traffic.mixed(18))
@@ -78,7 +80,7 @@ def prepare(new_log, tmp_path_factory):
             model, head = heads.mtp(folder)
         else:
             model, head = heads.eagle3(families.save(family, folder / "model"), folder / "head")
-        with Engine(model, *LIMITS, log=new_log(f"{family}-stock")) as reference:
+        with Engine(model, *LIMITS, "--enable-metrics", log=new_log("stock")) as reference:
             return model, head, Known(reference, bodies())
 
     return prepare
@@ -100,7 +102,7 @@ def two_ranks(new_log, tmp_path_factory):
 
     def two_ranks(model, *flags, env):
         common = *LIMITS, *CHUNKS, "--max-total-tokens", 1024, "--tp-size", 2
-        common += "--dist-init-addr", f"127.0.0.1:{free_ports()}"
+        common += "--enable-metrics", "--dist-init-addr", f"127.0.0.1:{free_ports()}"
         paths = os.pathsep.join(filter(None, [sabotaged["PYTHONPATH"], env.get("PYTHONPATH")]))
         env = env | two_cores() | {"PYTHONPATH": paths, sabotage.FIRST_DRAFTS: "1"}
         return Engine(model, *common, *flags, log=new_log("dp-attention"), env=env)
@@ -142,6 +144,12 @@ class Whole(Scripted):
         return answer
 
 
+def groups_with_drafts(drafter, names, answers):
+    """Those that accepted some."""
+    pairs = zip(names, answers, strict=True)
+    return {answer["meta_info"]["dp_rank"] for name, answer in pairs if drafter.accepted[name]}
+
+
 @pytest.mark.skipif(gpus() > 0, reason="the other tests run the real thing")
 async def test_an_idle_group_replays_the_same_graph(prepare, two_ranks, tmp_path):
     model, _, known = prepare("qwen3-moe")
@@ -159,6 +167,23 @@ async def test_an_idle_group_replays_the_same_graph(prepare, two_ranks, tmp_path
     sizes = [[size for rank, size, _ in replays if rank == str(group)] for group in GROUPS]
     assert all(ours == theirs for ours, theirs in zip(*sizes, strict=False))  # one may log last
     assert {mode for *_, mode in replays} == {"IDLE", "DECODE", "TARGET_VERIFY"}
+
+
+@pytest.mark.skipif(gpus() > 0, reason="its Mooncake is built without CUDA")
+@pytest.mark.parametrize("with_head", [False, True])
+async def test_a_decode_server_with_two_groups(prepare, new_log, tmp_path, with_head):
+    model, head, known = prepare("qwen3-moe")
+    known = copy.deepcopy(known)
+    for answer in known.answers.values():  # timings that come with --enable-metrics
+        answer["meta_info"] = {k: v for k, v in answer["meta_info"].items() if "storage_" not in k}
+    flags = *(head if with_head else PLUGIN), *LIMITS, "--page-size", 16
+    groups = "--tp-size", 2, "--attn-dp-size", 2, "--dist-init-addr", f"127.0.0.1:{free_ports()}"
+    env = sabotage.environment(tmp_path) | sabotage.AS_ON_A_GPU | {sabotage.FIRST_DRAFTS: "1"}
+    env |= STACKED | two_cores()
+    with Pair(model, *flags, decode_flags=groups, new_log=new_log, env=env) as pair:
+        async with pair.wait().drafter(Ahead, "right", known.script) as drafter:
+            answers = await known.replay(drafter, MIXED)
+    assert groups_with_drafts(drafter, MIXED, answers) == {*GROUPS}
 
 
 @pytest.mark.parametrize("group", GROUPS)
@@ -185,8 +210,7 @@ async def test_mixed_requests_in_both_groups(engine, known, kind):
     names = MIXED[: 6 if kind == "erratic" else None]  # its steps are many, and short
     async with (Ahead if kind == "ahead" else Scripted)(engine.url, kind, known.script) as drafter:
         answers = await known.replay(drafter, names)
-    sped_up = [each for name, each in zip(names, answers, strict=True) if drafter.accepted[name]]
-    assert {answer["meta_info"]["dp_rank"] for answer in sped_up} == {*GROUPS}
+    assert groups_with_drafts(drafter, names, answers) == {*GROUPS}
 
 
 async def test_steps_without_drafts_are_as_narrow_as_without_the_plugin(engine, known, setup):
