@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from sglang.srt.runtime_context import get_observability, get_parallel
 from sglang.utils import TypeBasedDispatcher
@@ -163,7 +164,9 @@ class SchedulerHook:
         """Takes drafts for as long as is useful, and adds what all ranks must know to `others`."""
         running = self._verifier.in_flight[0] if self._verifier.in_flight else None
         takes_drafts = self._verifier.width_limit(len(self._scheduler.running_batch.reqs)) > 1
-        may_wait = takes_drafts and not self._never_waits and self._decodes_next()
+        verifies_next = takes_drafts and self._decodes_next()
+        may_wait = verifies_next and not self._never_waits
+        listens = may_wait or (verifies_next and running is not None)  # which idles no device
 
         def must_drain() -> bool:
             """A wait depends on the step in flight, and must not hold back its tokens."""
@@ -180,9 +183,11 @@ class SchedulerHook:
             self._close(table, slot)  # a request that comes back is opened afresh
         if running:
             table.running(running.members.slots, running.layout.width)
+        else:  # the last step may have ended with no commit, while nothing was tracked
+            table.running(np.empty(0, np.int64), 0)
         self._take(table, messages)
         started = time.monotonic()
-        while may_wait and not others and (seconds := self.timeout(table, running)) > 0:
+        while listens and not others and (seconds := self.timeout(table, running)) > 0:
             if self._socket.poll(max(1, round(seconds * 1000))):
                 messages = pull()
                 others += _not_ours(messages)

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from sglang.srt.runtime_context import get_parallel
 from torch import Tensor
 
 from ..target.drafts import Checked, Ints, Plan
@@ -101,6 +102,8 @@ class Stacked(Verifier):
         step = self._step
         if step is None or batch.forward_mode.is_idle():
             return build(batch, draft_input, parents, ranks, local, *more, **options)
+        if torch.version.hip and (group := get_parallel().attn_tp_group).world_size > 1:
+            group.broadcast(local, src=0)  # on ROCm the ranks' drafts can differ
         drafts, width, lengths = local, step.layout.width, step.layout.full_lengths
         if step.plan:
             last_runs = self._last_runs(step.plan, draft_input.bonus_tokens)
@@ -142,6 +145,10 @@ class Stacked(Verifier):
             return sample(verify_input, batch, output, *more, **options)
         assert step.chains
         layout, counts = step.layout, self._slots.settings.counts
+        wide = layout.width > 1 + self.local_length
+        if wide and batch.return_hidden_states and output.hidden_states is not None:
+            # The next step's draft graph could overwrite them while they are copied to the host.
+            output.hidden_states = output.hidden_states.clone()
         sampler = Sampler(step.members.settings, counts, layout, step.positions)
         accepted, step.chains = self._sample(batch, output, sampler, step.chains, step.masks)
         self._last = step.members.slots, accepted.tokens

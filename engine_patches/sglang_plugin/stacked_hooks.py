@@ -52,9 +52,16 @@ def _at_the_local_width(function: Callable[..., int], *args: Any) -> int:
 
 
 def _attach(eagle_worker: Any) -> None:
+    from . import widths
     from .stacked import Stacked
 
     stacked = Stacked(eagle_worker)
+    if stacked.model_runner.sliding_window_size and widths.verify_backend() == "flashinfer":
+        # Past the window, its verify steps attend to the first tokens in place of the last.
+        raise ValueError(
+            "SPECTRE does not work with a sliding window on --attention-backend flashinfer on top"
+            " of the server's own speculation: use triton"
+        )
     vars(eagle_worker)["verifier"] = stacked  # where the scheduler's hook looks
     stacked.make_slots()
     stacked.graphs.capture()

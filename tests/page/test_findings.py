@@ -99,7 +99,7 @@ OUTDONE = [replica(sequences=3, without={"local_is_better": 2})]
             ONE,
             steps(1, priced_steps=0, accepted=2) | LOCAL,
             "warning",
-            "add 0.02 tokens a step",
+            "add at most 0.02 tokens a step",
         ),
         ({}, OUTDONE, steps(1.0) | LOCAL, "quiet", "Not sped up: its own drafter does as well"),
         ({}, OUTDONE, steps(0.8) | LOCAL, "warning", "Slowed down"),
