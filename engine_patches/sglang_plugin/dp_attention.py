@@ -4,6 +4,7 @@ SGLang gathers a row of numbers from each rank before every step. A group's vote
 columns of that row, so it costs no further collective, and all ranks read the same votes.
 """
 
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -34,7 +35,10 @@ class WidthVote:
         """Wraps the gather. The last one before a step is given that step's batch, if any."""
         decodes = batch is not None and batch.forward_mode.is_decode()
         self._vote = self._verifier.vote(batch) if decodes else self._abstention
-        return sync(adapter, batch)
+        began = time.monotonic()
+        synced = sync(adapter, batch)
+        self._verifier.hook.blocked(time.monotonic() - began)  # by groups that listened for longer
+        return synced
 
     def own_row(self, row: Callable[..., Tensor], *args: Any, **options: Any) -> Tensor:
         return _extended(self._vote, row, *args, **options)

@@ -73,6 +73,8 @@ class SchedulerHook:
             if skipper := self._scheduler.request_receiver.recv_skipper:
                 skipper._counter = skipper._threshold  # or --scheduler-recv-interval skips the wait
             received += ingest(*args, **kwargs)
+        if self._never_waits:  # the broadcast may have waited while another group listened
+            self._timer.planned(time.monotonic())
         return received
 
     def process(

@@ -36,7 +36,7 @@ class StepTimer:
         self._planned_at = now
 
     def blocked(self, seconds: float) -> None:
-        """A launch has waited for the step in flight, which a later one would not have."""
+        """A launch has had to wait, which a later one would not have."""
         self._planned_at += seconds
 
     def launched(self, now: float) -> None:
