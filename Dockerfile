@@ -1,8 +1,10 @@
-# docker build -t spectre-gateway .                   the gateway
-# docker build -t spectre-target --target target .    the official SGLang image with the plugins
-# docker build -t spectre-cpu --target cpu .          SGLang and the plugins, for machines with no GPU
+# docker build -t spectre-gateway .                             the gateway
+# docker build -t spectre-target --target target .              the official SGLang image with the plugins
+# docker build -t spectre-target-vllm --target target-vllm .    the official vLLM image with the plugin
+# docker build -t spectre-cpu --target cpu .                    SGLang and the plugins, for machines with no GPU
 ARG PYTHON_IMAGE=python:3.11-slim-bookworm
 ARG SGLANG_IMAGE=lmsysorg/sglang:v0.5.23
+ARG VLLM_IMAGE=vllm/vllm-openai:v0.33.0
 
 
 FROM ${PYTHON_IMAGE} AS wheel
@@ -20,6 +22,13 @@ FROM ${SGLANG_IMAGE} AS target
 RUN --mount=type=bind,from=wheel,source=/wheel,target=/wheel \
     PIP_BREAK_SYSTEM_PACKAGES=1 python3 -m pip install --no-cache-dir --no-index --no-deps /wheel/*.whl \
     && python3 -c "import spectre.engine_patches.protocol, spectre.engine_patches.sglang_plugin"
+
+
+# The same for vLLM. It would only log a plugin that it cannot import, so the build tries that.
+FROM ${VLLM_IMAGE} AS target-vllm
+RUN --mount=type=bind,from=wheel,source=/wheel,target=/wheel \
+    PIP_BREAK_SYSTEM_PACKAGES=1 python3 -m pip install --no-cache-dir --no-index --no-deps /wheel/*.whl \
+    && python3 -c "import spectre.engine_patches.vllm_plugin.hooks"
 
 
 # The CPU platform compiles its kernels at the first start, for the processor that it finds.

@@ -27,12 +27,13 @@ groups:
           summary: No gateway has a healthy replica of {{ $labels.model }}.
 
       - alert: SpectreRequestsFailing
+        # Without a router's polls, which can outnumber the clients' requests.
         expr: |
           sum by (namespace, job, model) (
-            rate(spectre_requests_total{status=~"5..|429"}[5m])
+            rate(spectre_requests_total{status=~"5..|429", route!~"/metrics|/health|/ready"}[5m])
             or rate(spectre_answers_cut_total[5m])
           )
-          / sum by (namespace, job, model) (rate(spectre_requests_total[5m]))
+          / sum by (namespace, job, model) (rate(spectre_requests_total{route!~"/metrics|/health|/ready"}[5m]))
           > 0.05
         for: 5m
         labels: {severity: critical}

@@ -48,12 +48,14 @@ tests:
           - exp_labels: {severity: critical, model: down}
             exp_annotations: {summary: No gateway has a healthy replica of down.}
 
-  - name: errors, refusals and cuts add up, and the clients' own mistakes do not count
+  - name: errors, refusals and cuts add up, and the clients' own mistakes and a router's polls do not count
     interval: 1m
     input_series:
       - {series: 'spectre_requests_total{model="big", status="200"}', values: 0+96x20}
       - {series: 'spectre_requests_total{model="big", status="503"}', values: 0+2x20}
       - {series: 'spectre_requests_total{model="big", status="429"}', values: 0+2x20}
+      - {series: 'spectre_requests_total{model="big", status="200", route="/metrics"}', values: 0+1200x20}
+      - {series: 'spectre_requests_total{model="small", status="503", route="/health"}', values: 0+30x20}
       - {series: 'spectre_answers_cut_total{model="big"}', values: 0+2x20}
       - {series: 'spectre_requests_total{model="small", status="400"}', values: 0+96x20}
       - {series: 'spectre_requests_total{model="small", status="502"}', values: 0+4x20}

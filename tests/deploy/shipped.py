@@ -1,6 +1,7 @@
 """The deployment files, as the tests read them."""
 
 import json
+import re
 from pathlib import Path
 
 import yaml
@@ -9,6 +10,8 @@ ROOT = Path(__file__).parents[2]
 CONFIGS = ROOT / "configs"
 COMPOSE = CONFIGS / "compose/compose.yaml"
 KUBERNETES = CONFIGS / "kubernetes"
+HELM = CONFIGS / "helm"
+CHART = HELM / "spectre"
 LAYOUTS = ("front-door", "sidecar")
 
 
@@ -22,6 +25,15 @@ def by_kind(path):
 
 def named(items, name):
     return next(item for item in items if item["name"] == name)
+
+
+def flag(words, name):
+    return re.search(rf"--{name}[= ](\S+)", " ".join(words))[1]
+
+
+def secret_keys():
+    """What the manual tells an operator to put in the Secret."""
+    return re.findall(r"--from-literal=([\w-]+)=", (ROOT / "docs/deploy.md").read_text())
 
 
 def alerts():

@@ -1,6 +1,8 @@
 """The deployment files against the code and each other. validators.py needs outside tools."""
 
 import re
+import subprocess
+import sys
 import tomllib
 from pathlib import Path
 
@@ -10,7 +12,18 @@ from spectre.gateway.config import loader, values
 from spectre.gateway.proxy.metrics import Metrics
 from spectre.gateway.runtime.metrics import DraftMetrics
 from tests.deploy import shipped
-from tests.deploy.shipped import COMPOSE, CONFIGS, KUBERNETES, LAYOUTS, ROOT, by_kind, named, read
+from tests.deploy.shipped import (
+    CHART,
+    COMPOSE,
+    CONFIGS,
+    KUBERNETES,
+    LAYOUTS,
+    ROOT,
+    by_kind,
+    flag,
+    named,
+    read,
+)
 
 DOCKERFILE = (ROOT / "Dockerfile").read_text()
 CONFIG_IN_IMAGE = Path(re.search(r'"--config", "(.*?)"', DOCKERFILE)[1])
@@ -55,6 +68,21 @@ def test_images_have_the_projects_versions():
     text = DOCKERFILE + "".join(path.read_text() for path in CONFIGS.rglob("*.yaml"))
     assert set(re.findall(r"lmsysorg/sglang:(\S+)", text)) == {f"v{sglang}"}
     assert set(re.findall(r"newTag: ([\w.]+)", text)) == {PROJECT["project"]["version"]}
+    assert read(CHART / "Chart.yaml")["appVersion"] == PROJECT["project"]["version"]
+    [vllm] = re.findall(r"vllm==([\w.]+)", (ROOT / "Makefile").read_text())
+    assert re.findall(r"vllm/vllm-openai:(\S+)", text) == [f"v{vllm}"]
+
+
+def test_the_default_stage_is_the_gateway():
+    assert re.findall(r"^FROM .* AS (.*)", DOCKERFILE, re.M)[-1] == "gateway"
+
+
+@pytest.mark.parametrize("stage", ["target", "target-vllm"])
+def test_an_engines_stage_installs_only_this_package(stage):
+    body = re.search(rf" AS {stage}\n(.*?)\n\n", DOCKERFILE, re.S)[1]
+    [install] = re.findall(r"pip install (.*) \\", body)
+    assert install == "--no-cache-dir --no-index --no-deps /wheel/*.whl"
+    subprocess.run([sys.executable, "-c", re.search(r'python3 -c "(.*)"', body)[1]], check=True)
 
 
 def test_the_build_gets_every_source_folder():
@@ -69,10 +97,6 @@ def engines_of(config):
     """By served name: the host and port that the gateway is told."""
     addresses = {name: model.urls[0].address for name, model in config.models.items()}
     return {name: (address.host, address.port) for name, address in addresses.items()}
-
-
-def flag(words, name):
-    return re.search(rf"--{name}[= ](\S+)", " ".join(words))[1]
 
 
 @pytest.mark.parametrize("profile", ["gpu", "cpu"])
@@ -118,8 +142,7 @@ def layout(request):
     mounts = {mount["name"]: Path(mount["mountPath"]) for mount in container["volumeMounts"]}
     [generated] = read(folder / "kustomization.yaml")["configMapGenerator"]
     files = {mounts["config"] / name: (folder / name).read_bytes() for name in generated["files"]}
-    keys = re.findall(r"--from-literal=([\w-]+)=", (ROOT / "docs/deploy.md").read_text())
-    files |= {mounts["keys"] / key: b"hunter2" for key in keys}
+    files |= {mounts["keys"] / key: b"hunter2" for key in shipped.secret_keys()}
     assert generated["options"]["disableNameSuffixHash"]
     assert not any("subPath" in mount for mount in container["volumeMounts"])
     return pod, container, loader.load(CONFIG_IN_IMAGE, files.__getitem__)
