@@ -31,11 +31,13 @@ CLIENTS := $(foreach name,guidellm sglang-router,.venv-peers/$(name)/.ready)
 # `make test` runs so many lanes at a time, each a pytest of its own. The longest come first, so
 # that they end together. A new file joins the lane of its folder.
 JOBS ?= 2
-LANES := engine miniature unit gpu kernel launched lowest
+LANES := engine vllm miniature unit gpu kernel launched lowest
 miniature_TESTS := tests/engine/miniature
 gpu_TESTS := tests/engine/gpu
 launched_TESTS := tests/engine/test_demo.py tests/engine/test_gpu_report.py
-engine_TESTS := tests/engine $(addprefix --ignore=,$(miniature_TESTS) $(gpu_TESTS) $(launched_TESTS))
+REAL_TESTS := tests/engine $(addprefix --ignore=,$(miniature_TESTS) $(gpu_TESTS) $(launched_TESTS))
+engine_TESTS := $(REAL_TESTS) -m 'not vllm'
+vllm_TESTS := $(REAL_TESTS) -m vllm
 kernel_TESTS := tests/verify tests/cpu
 unit_TESTS := $(addprefix --ignore=,tests/engine $(kernel_TESTS))
 lowest_TESTS := tests/lowest.py tests/config/test_loading.py tests/vocabulary/test_loading.py \
@@ -110,7 +112,7 @@ gpu-report: $(READY)
 gpu-bundle: $(READY)
 	$(BIN)/python -m benchmarks.gpu.bundle $(ARGS)
 
-# The Dockerfile, Compose, Kubernetes and Prometheus files, under their own tools.
+# The Dockerfile, Compose, Kubernetes, Helm and Prometheus files, under their own tools.
 deploy-check: $(READY) $(VALIDATORS)/.ready
 	PATH="$(VALIDATORS)/bin:$$PATH" $(BIN)/pytest -rs tests/deploy/validators.py $(ARGS)
 
@@ -146,13 +148,13 @@ $(LOWEST)/.ready: pyproject.toml requirements.lock | $(BIN)/uv
 		hypothesis jsonschema pytest pytest-asyncio pytest-timeout trustme
 	@touch $@
 
-# The official wheel, for the tests of tails. With the torch of .venv, uv links its files.
-$(VLLM)/.ready: requirements.lock | $(READY)
+# The official wheel, with our plugins. With the torch of .venv, uv links its files.
+$(VLLM)/.ready: pyproject.toml requirements.lock | $(READY)
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(VLLM)
 	printf '%s\n' $(VLLM_UNUSED) >$(VLLM)/excludes.txt
 	grep -E '^torch(vision)?==' requirements.lock >$(VLLM)/overrides.txt
 	$(BIN)/uv pip install --quiet --python $(VLLM)/bin/python --excludes $(VLLM)/excludes.txt \
-		--overrides $(VLLM)/overrides.txt vllm==0.33.0
+		--overrides $(VLLM)/overrides.txt vllm==0.33.0 -e .
 	@touch $@
 
 # It carries the KV between disaggregated engines. Even for TCP, its wheel needs these libraries.
@@ -171,10 +173,10 @@ $(MOONCAKE)/.ready: | $(BIN)/uv
 	@touch $@
 
 # conda-forge's Prometheus has no promtool, so Debian's package is unpacked where there is none.
-$(VALIDATORS)/.ready: | $(BIN)/uv
+$(VALIDATORS)/.ready: $(VALIDATORS)/bin/helm | $(BIN)/uv
 	rm -rf "$(VALIDATORS)"
 	micromamba create --quiet --yes --prefix "$(VALIDATORS)" --channel conda-forge \
-		docker-compose kustomize
+		docker-compose kubernetes-helm kustomize
 	UV_TOOL_DIR="$(VALIDATORS)/python" UV_TOOL_BIN_DIR="$(VALIDATORS)/bin" \
 		$(BIN)/uv tool install --quiet --python $(BIN)/python kubernetes-validate==1.37.0
 	command -v promtool >/dev/null || { mkdir -p build/apt && cd build/apt \
@@ -184,6 +186,9 @@ $(VALIDATORS)/.ready: | $(BIN)/uv
 		|| { echo "Debian's package could not be had: install promtool."; false; }
 	rm -rf build/apt
 	@touch $@
+
+# With no recipe, a program that is missing makes the rule above run again.
+$(VALIDATORS)/bin/helm:
 
 $(BIN)/llama-server: | $(BIN)/uv
 	mkdir -p build/llama

@@ -143,8 +143,8 @@ def main() -> None:
     results.add_parts(parser, ("lengths", "gain", "poor"))
     add = parser.add_argument
     add("--per-group", type=int, default=1)
-    add("--length", type=int, default=4, help="of the local drafter's drafts")
-    add("--lengths", nargs="+", type=int, default=[3, 5], help="for `lengths`")
+    add("--length", type=int, default=5, help="of the local drafter's drafts")
+    add("--lengths", nargs="+", type=int, default=[4, 6], help="for `lengths`")
     try:
         signal = run_until_signalled(measure(parser.parse_args()))
     except ToolError as error:

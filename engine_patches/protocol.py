@@ -40,6 +40,13 @@ Count = Annotated[int, Meta(ge=0, lt=1 << 53)]
 Seconds = Annotated[float, Meta(ge=0, le=86400)]
 
 
+def target_is_asked_for() -> bool:
+    """Whether SPECTRE_TARGET turns the target's plugin on. A misspelt value is a ValueError."""
+    if (value := os.environ.get(TARGET_VARIABLE, "")) not in ("", "0", "1"):
+        raise ValueError(f"{TARGET_VARIABLE} is 1 or 0, not {value!a}")
+    return value == "1"
+
+
 def link_key() -> str | None:
     """SPECTRE_LINK_KEY, less the whitespace around it: a secret made from a file ends in a newline.
 

@@ -6,15 +6,14 @@ from collections.abc import Callable
 from typing import Any
 
 from .. import sglang_support
-from ..protocol import TARGET_VARIABLE
+from ..protocol import TARGET_VARIABLE, target_is_asked_for
+from ..target.widths import DEFAULT_WIDTH, MAX_WIDTH
 from . import stacked_arguments
 
 logger = logging.getLogger(__name__)
 
 NAME = "SPECTRE"
-DEFAULT_WIDTH = 8
 RECURRENT_WIDTH = 4  # each row of a step keeps a whole recurrent state
-MAX_WIDTH = 64
 ONE_WIDTH_REQUESTS = 48  # SGLang's limit under its own algorithms
 
 # SGLang's steps that choose graph sizes, the attention back end and the page size.
@@ -57,9 +56,7 @@ def _choose_by_default(args: Any, step: Callable[[Any], None]) -> None:
     """A misspelt value is refused here, since SGLang only logs what a plugin's entry raises."""
     from sglang.srt.arg_groups.overrides import declare_resolution
 
-    if (value := os.environ.get(TARGET_VARIABLE, "")) not in ("", "0", "1"):
-        raise ValueError(f"{TARGET_VARIABLE} is 1 or 0, not {value!a}")
-    if args.speculative_algorithm is None and asked_by_variable():
+    if target_is_asked_for() and args.speculative_algorithm is None:
         declare_resolution(args, NAME, speculative_algorithm=NAME)
     step(args)
 

@@ -8,11 +8,10 @@ from sglang.srt.managers.io_struct import GenerateReqInput
 from sglang.srt.runtime_context import get_serving
 from sglang.utils import TypeBasedDispatcher
 
-from .. import protocol
 from ..asgi import Refused
 from ..target.drafts import PackedDrafts
-from ..target.endpoint import Endpoint
-from ..target.links import Links
+from ..target.endpoint import Endpoint, accepted_keys
+from ..target.links import Links, engine_hello
 from . import ipc
 from .widths import in_lockstep, local_length, verify_widths
 
@@ -22,6 +21,10 @@ class SglangEngine:
 
     def __init__(self, manager: Any) -> None:
         self._manager = manager
+
+    @property
+    def max_prompt(self) -> int:
+        return int(self._manager.max_req_input_len - 1)  # --allow-auto-truncate would cut more
 
     def link_changed(self, gateway: str, link: int | None) -> None:
         self._manager.auto_create_handle_loop()  # SGLang starts it at the first request
@@ -37,12 +40,8 @@ class SglangEngine:
         return bool(drained or getattr(server, "should_exit", False))
 
     async def greedy_choices(self, context: list[int], draft: list[int]) -> list[int]:
-        ids, limit = context + draft, self._manager.max_req_input_len
-        if len(ids) >= limit:  # else --allow-auto-truncate would cut it
-            message = f"{len(ids)} tokens are too many: the limit is {limit - 1}"
-            raise Refused(400, "too_long", message)
         prefill = GenerateReqInput(
-            input_ids=ids,
+            input_ids=context + draft,
             sampling_params={"temperature": 0, "max_new_tokens": 1},
             return_logprob=True,
             logprob_start_len=len(context) - 1,
@@ -59,15 +58,13 @@ class SglangEngine:
 
 
 def mount(manager: Any) -> None:
-    ids = manager.tokenizer.encode(protocol.FINGERPRINT_TEXT, add_special_tokens=False)
-    capabilities = {protocol.LOCAL_DRAFTS: local_length(), protocol.NEVER_WAITS: in_lockstep()}
-    hello = protocol.EngineHello(
-        versions=protocol.VERSIONS,
-        fingerprint=protocol.fingerprint(ids),
-        vocab_size=manager.model_config.vocab_size,
-        widths=verify_widths(manager.model_config),
-        capabilities=tuple(name for name, has in capabilities.items() if has),
-        local_length=local_length(),
+    model_config = manager.model_config
+    hello = engine_hello(
+        manager.tokenizer,
+        model_config.vocab_size,
+        verify_widths(model_config),
+        local_length(),
+        in_lockstep(),
     )
     engine = SglangEngine(manager)
     links = Links(hello, engine)
@@ -77,6 +74,6 @@ def mount(manager: Any) -> None:
             (ipc.Fault, lambda fault: links.fail(fault.cause)),
         ]
     )
-    key = protocol.link_key() or get_serving().api_key
+    keys = accepted_keys(get_serving().api_key)
     build = app.build_middleware_stack
-    app.build_middleware_stack = lambda: Endpoint(build(), engine, links, key)
+    app.build_middleware_stack = lambda: Endpoint(build(), engine, links, keys)

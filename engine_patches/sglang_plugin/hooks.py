@@ -1,16 +1,11 @@
 """Where the plugin attaches to SGLang's server and scheduler, and the check of all its hooks."""
 
 import functools
-import logging
 from collections.abc import Callable
-from importlib.metadata import version
 from typing import Any
 
-from .. import sglang_usage
 from ..protocol import TARGET_VARIABLE
-from ..sglang_patching import START_FRONTEND, START_SCHEDULER, TESTED_VERSION, after, around
-
-logger = logging.getLogger(__name__)
+from ..sglang_patching import COMMON_CLASSES, SGLANG, START_FRONTEND, START_SCHEDULER, after, around
 
 _TOKENIZER = "managers.tokenizer_manager:TokenizerManager"
 _SCHEDULER = "managers.scheduler:Scheduler"
@@ -31,8 +26,8 @@ STREAM_OUTPUTS = f"{_TOKENIZER}._stream_one_response"
 CHECK_STOPS = "managers.schedule_batch:Req._check_str_based_finish"
 KEEP_SESSION_KV = "session.streaming_session:StreamingSession.try_cache_finished_req"
 
-# The class of each variable or attribute with this name, for `sglang_usage`.
-CLASSES = sglang_usage.CLASSES | {
+# The class of each variable or attribute with this name, for `usage`.
+CLASSES = COMMON_CLASSES | {
     "algorithm": "speculative.spec_info:SpeculativeAlgorithm",
     "args": "server_args:ServerArgs",
     "attn_backend": "layers.attention.base_attn_backend:AttentionBackend",
@@ -69,21 +64,8 @@ CLASSES = sglang_usage.CLASSES | {
 
 
 def check() -> None:
-    installed = version("sglang")
-    missing = sglang_usage.missing(__package__, CLASSES)
-    if missing:
-        raise RuntimeError(
-            f"SPECTRE cannot run on SGLang {installed}, which lacks {', '.join(missing)}."
-            f" Install sglang=={TESTED_VERSION}, or start without --speculative-algorithm SPECTRE"
-            f" and {TARGET_VARIABLE}."
-        )
-    if installed.partition("+")[0] != TESTED_VERSION:
-        logger.warning(
-            "SPECTRE is tested with SGLang %s, and this is %s. Every hook is there, but run the"
-            " exactness suite before you rely on it.",
-            TESTED_VERSION,
-            installed,
-        )
+    SGLANG.require(__package__, CLASSES, f"--speculative-algorithm SPECTRE and {TARGET_VARIABLE}")
+    SGLANG.warn_if_untested()
 
 
 @functools.cache

@@ -1,12 +1,12 @@
 """What the plugin reads from SGLang's requests."""
 
-from hashlib import blake2b, sha256
+from hashlib import blake2b
 from typing import Any, NamedTuple
 
 from sglang.srt.runtime_context import get_exec
 
 from ..protocol import Sampling
-from ..target.draft_table import TrackedRequest
+from ..target.draft_table import TrackedRequest, salt_for
 from ..verify.settings import Settings
 from .sessions import keeps_recurrent_state
 from .tagging import take_note
@@ -72,7 +72,7 @@ def tracked(req: Any) -> TrackedRequest | None:
         prompt=req.origin_input_ids_unpadded,
         output=list(req.output_ids),
         sampling=Sampling(_temperature(params), params.max_new_tokens, req.grammar is not None),
-        cache_salt=_salt(req),
+        cache_salt=salt_for(req.cache_salt, req.extra_key),
     )
 
 
@@ -96,9 +96,3 @@ def _stop_tokens(req: Any) -> set[int]:
     if (tokenizer := req.tokenizer) is not None:
         sets += [[tokenizer.eos_token_id], tokenizer.additional_stop_token_ids]
     return {token for tokens in sets for token in tokens or () if token is not None}
-
-
-def _salt(req: Any) -> str | None:
-    """Stands for all that keeps this request's prefix cache apart. Clients choose those texts."""
-    keys = req.cache_salt, req.extra_key
-    return sha256(ascii(keys).encode()).hexdigest()[:32] if any(keys) else None

@@ -19,7 +19,7 @@ from sglang.utils import TypeBasedDispatcher
 from ..protocol import Step
 from ..target.draft_table import DraftTable
 from ..target.drafts import Checked, Ints
-from ..target.links import outgoing
+from ..target.links import take_outgoing
 from ..target.step_timer import StepTimer
 from . import ipc, requests, widths
 
@@ -230,9 +230,8 @@ class SchedulerHook:
         self._flush(table)
 
     def _flush(self, table: DraftTable) -> None:
-        while table.outbox:
-            gateway, messages = table.outbox.popitem()
-            self._send(ipc.LinkOutput(output=outgoing(gateway, table.links[gateway], messages)))
+        for output in take_outgoing(table):
+            self._send(ipc.LinkOutput(output=output))
 
     def _take_plan(self, message: ipc.NextStep) -> None:
         self._verifier.plan = message.plan

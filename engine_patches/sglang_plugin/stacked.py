@@ -7,7 +7,6 @@ longer, and the plugin's sampler draws the tokens.
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,7 +14,7 @@ import torch
 from sglang.srt.runtime_context import get_parallel
 from torch import Tensor
 
-from ..target.drafts import Checked, Ints, Plan
+from ..target.drafts import Checked, Ints, Plan, read_checked
 from ..verify import Accepted
 from ..verify.layout import Layout
 from ..verify.line_up import Chains
@@ -193,12 +192,5 @@ def _accepted_rows(layout: Layout, accepted: Accepted) -> Tensor:
 def _read_later(step: _Step) -> Callable[[Ints, Ints], Checked]:
     assert step.chains and step.local is not None
     columns = step.local, step.chains.lengths[:, None], *(step.sources or ())
-    return partial(_checked, HostCopy(torch.cat(columns, 1)), step.local.shape[1])
-
-
-def _checked(copy: HostCopy, length: int, tokens: Ints, counts: Ints) -> Checked:
-    columns = copy.wait()
-    local, drafted = columns[:, :length], columns[:, length] - 1  # a grammar may have cut it
-    right = np.minimum((local == tokens[:, :length]).cumprod(1).sum(1), counts)
-    remote, own = columns[:, length + 1 :].T if columns.shape[1] > length + 1 else (0, length)
-    return Checked(np.minimum(remote, drafted), np.minimum(own, drafted), right)
+    copy, length = HostCopy(torch.cat(columns, 1)), step.local.shape[1]
+    return lambda tokens, counts: read_checked(copy.wait(), length, tokens, counts)

@@ -6,13 +6,13 @@ from typing import Any
 
 from ..sglang_patching import around
 from ..sglang_support import STACKABLE
+from ..target.widths import STACKED_WIDTHS
 
 logger = logging.getLogger(__name__)
 
 WIDEST = "speculative.spec_info:SpeculativeAlgorithm.resolve_max_speculative_num_draft_tokens"
 DEFAULT_DRAFTS = "arg_groups.speculative_hook:_auto_choose_speculative_params"
 
-DEFAULT_WIDTH = 16
 DEFAULT_CHAIN = 3, 1, 4  # steps, top-k and draft tokens: SGLang's default for most models
 
 
@@ -41,7 +41,7 @@ def _widest(resolve: Callable[..., int | None], algorithm: Any, args: Any) -> in
     own, given = resolve(algorithm, args), args.speculative_num_draft_tokens
     if own is None or _one_width(args):
         return own
-    return int(given) if given and given > own else max(own, DEFAULT_WIDTH)
+    return int(given) if given and given > own else max(own, *STACKED_WIDTHS)
 
 
 def _one_width(args: Any) -> bool:

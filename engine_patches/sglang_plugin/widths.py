@@ -15,11 +15,8 @@ from sglang.srt.runtime_context import (
     max_speculative_num_draft_tokens,
 )
 
-# Beside 1 and the widest. Each costs a set of graphs: start-up time and GPU memory.
-NARROW_WIDTHS = (3, 5)
-STACKED_WIDTH = 8  # likewise, between a local drafter's and the widest
-# Four draft tokens at batch 128. Far past a GPU's ridge point, a row costs as much as a request.
-ROW_BUDGET = 640
+from ..target.widths import NARROW_WIDTHS, ROW_BUDGET, STACKED_WIDTHS
+
 GRAPH_SIZES = (1, 2, 4, 8, 12, 16, 24, 32, 48, 64, 96, 128, 160, 192, 256)
 
 
@@ -63,7 +60,7 @@ def verify_widths(model_config: Any) -> tuple[int, ...]:
     widest: int = max_speculative_num_draft_tokens()
     if local_length():
         between = range(narrowest() + 1, widest)
-        kept = (width for width in between if any_width() or width == STACKED_WIDTH)
+        kept = (width for width in between if any_width() or width == STACKED_WIDTHS[0])
         return tuple(sorted({narrowest(), *kept, widest}))
     if not stock_decode():
         return (widest,)

@@ -5,8 +5,16 @@ from collections.abc import Callable
 from importlib.metadata import version
 from typing import Any
 
-from .. import sglang_usage
-from ..sglang_patching import START_FRONTEND, START_SCHEDULER, TESTED_VERSION, after, around
+from .. import usage
+from ..sglang_patching import (
+    COMMON_CLASSES,
+    SGLANG,
+    START_FRONTEND,
+    START_SCHEDULER,
+    TESTED_VERSION,
+    after,
+    around,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -21,8 +29,8 @@ CHECK_TOKENS = f"{_PARTS}.invariant_checker:SchedulerInvariantChecker._check_ful
 CHECK_WINDOWS = f"{_PARTS}.invariant_checker:SchedulerInvariantChecker._check_swa_pool"
 COUNT_SLOTS = f"{_PARTS}.pool_stats_observer:SchedulerPoolStatsObserver.session_held_req_count"
 
-# The class of each variable or attribute with this name, for `sglang_usage`.
-CLASSES = sglang_usage.CLASSES | {
+# The class of each variable or attribute with this name, for `usage`.
+CLASSES = COMMON_CLASSES | {
     "allocator": "mem_cache.allocator.swa:SWATokenToKVPoolAllocator",
     "grammar_manager": "constrained.grammar_manager:GrammarManager",
     "server_args": "server_args:ServerArgs",
@@ -45,7 +53,7 @@ def install() -> None:
             installed,
         )
         return
-    if missing := sglang_usage.missing(__package__, CLASSES):
+    if missing := usage.missing(__package__, CLASSES, SGLANG.root):
         logger.warning(
             "SPECTRE: this SGLang lacks %s. The drafter plugin is off, and drafts take the stock"
             " route.",

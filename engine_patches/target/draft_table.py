@@ -7,6 +7,7 @@ arrays by slot, so that a step costs about the same at any batch size.
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from hashlib import sha256
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -40,6 +41,11 @@ REPLICA_SHIFT = 40  # data-parallel replicas share the links, so each has its ow
 
 def replica_of(sequence: int) -> int:
     return sequence >> REPLICA_SHIFT
+
+
+def salt_for(*keys: str | None) -> str | None:
+    """Stands for all that keeps a request's prefix cache apart. Clients choose those texts."""
+    return sha256(ascii(keys).encode()).hexdigest()[:32] if any(keys) else None
 
 
 @dataclass(slots=True, eq=False)

@@ -85,3 +85,17 @@ class Checked(NamedTuple):
     def of(self, rows: NDArray[np.bool_]) -> "Checked":
         local = (None if column is None else column[rows] for column in self[1:])
         return Checked(self.verified[rows], *local)
+
+
+def read_checked(chains: Ints, local_length: int, tokens: Ints, counts: Ints) -> Checked:
+    """A row of `chains` is the local draft, the chain's length, and `Stack`'s two lengths if any.
+
+    The first `counts` of each row of `tokens` were committed.
+    """
+    local, drafted = chains[:, :local_length], chains[:, local_length] - 1  # a grammar may cut it
+    if not local_length:
+        return Checked(drafted)
+    right = np.minimum((local == tokens[:, :local_length]).cumprod(1).sum(1), counts)
+    sources = chains[:, local_length + 1 :]
+    remote, own = sources.T if sources.size else (0, local_length)
+    return Checked(np.minimum(remote, drafted), np.minimum(own, drafted), right)

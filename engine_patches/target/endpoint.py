@@ -5,6 +5,7 @@ because the engine's key check knows nothing of SPECTRE_LINK_KEY.
 """
 
 import hmac
+from collections.abc import Sequence
 from contextvars import ContextVar
 
 from .. import protocol
@@ -20,9 +21,15 @@ _TAG, _ROUTED_TAG = protocol.TAG_HEADER.encode(), protocol.ROUTED_TAG_HEADER.enc
 current_tag: ContextVar[str] = ContextVar("spectre_tag", default="")
 
 
+def accepted_keys(*api_keys: str | None) -> list[bytes]:
+    """SPECTRE_LINK_KEY where it is set, or else the engine's own keys. Empty: it needs none."""
+    link_key = protocol.link_key()
+    return [key.encode() for key in ([link_key] if link_key else api_keys) if key]
+
+
 class Endpoint:
-    def __init__(self, app: App, engine: Engine, links: Links, key: str | None) -> None:
-        self._app, self._engine, self._links, self._key = app, engine, links, key
+    def __init__(self, app: App, engine: Engine, links: Links, keys: Sequence[bytes]) -> None:
+        self._app, self._engine, self._links, self._keys = app, engine, links, keys
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers: dict[bytes, bytes] = dict(scope.get("headers", ()))
@@ -45,9 +52,8 @@ class Endpoint:
 
     def _authorize(self, header: bytes) -> None:
         scheme, _, given = header.partition(b" ")
-        if self._key and not (
-            scheme.lower() == b"bearer" and hmac.compare_digest(given, self._key.encode())
-        ):
+        known = [hmac.compare_digest(given, key) for key in self._keys]
+        if known and not (scheme.lower() == b"bearer" and any(known)):
             raise Refused(
                 401,
                 "unauthorized",

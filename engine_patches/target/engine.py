@@ -6,6 +6,10 @@ from .drafts import PackedDrafts
 
 
 class Engine(Protocol):
+    @property
+    def max_prompt(self) -> int:
+        """The most tokens that a request's prompt may have."""
+
     def link_changed(self, gateway: str, link: int | None) -> None:
         """Passes it on to `DraftTable.link_changed` in every scheduler."""
 

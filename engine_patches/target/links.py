@@ -4,7 +4,8 @@ import asyncio
 import contextlib
 import itertools
 import logging
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Sequence
+from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -23,7 +24,7 @@ from ..protocol import (
     Verdict,
     frame,
 )
-from .draft_table import MAX_BACKLOG
+from .draft_table import MAX_BACKLOG, DraftTable
 from .drafts import pack
 from .engine import Engine
 
@@ -52,6 +53,28 @@ def outgoing(gateway: str, link: int, messages: Sequence[Message]) -> Outgoing:
     return Outgoing(gateway, link, b"".join(map(frame, messages)), running, closed)
 
 
+def take_outgoing(table: DraftTable) -> Iterator[Outgoing]:
+    """Empties the table's outbox."""
+    while table.outbox:
+        gateway, messages = table.outbox.popitem()
+        yield outgoing(gateway, table.links[gateway], messages)
+
+
+def engine_hello(
+    tokenizer: Any, vocab_size: int, widths: tuple[int, ...], local_length: int, never_waits: bool
+) -> protocol.EngineHello:
+    ids = tokenizer.encode(protocol.FINGERPRINT_TEXT, add_special_tokens=False)
+    capabilities = {protocol.LOCAL_DRAFTS: local_length, protocol.NEVER_WAITS: never_waits}
+    return protocol.EngineHello(
+        versions=protocol.VERSIONS,
+        fingerprint=protocol.fingerprint(ids),
+        vocab_size=vocab_size,
+        widths=widths,
+        capabilities=tuple(name for name, has in capabilities.items() if has),
+        local_length=local_length,
+    )
+
+
 class Link:
     def __init__(self, number: int) -> None:
         self.number, self.gateway = number, ""
@@ -77,7 +100,8 @@ class Link:
 
 
 class Links:
-    def __init__(self, hello: protocol.EngineHello, engine: Engine) -> None:
+    def __init__(self, hello: protocol.EngineHello, engine: Engine, registry: Any = None) -> None:
+        """`registry`: Prometheus's, for an engine that may keep its metrics in one process."""
         from prometheus_client import Counter  # only now has the engine chosen its metrics folder
 
         self.hello, self._engine = hello, engine
@@ -85,7 +109,7 @@ class Links:
         self._connections, self._numbers = 0, itertools.count()
         self._fault = ""
         self._faults = Counter(
-            "spectre_plugin_faults", "Faults that turned speculation off", registry=None
+            "spectre_plugin_faults", "Faults that turned speculation off", registry=registry
         )
 
     def deliver(self, output: Outgoing) -> None:

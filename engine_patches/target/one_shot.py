@@ -28,6 +28,9 @@ async def serve(engine: Engine, vocab_size: int, receive: Receive, send: Send) -
             raise Refused(413, "too_large", f"the body is over {MAX_ENGINE_FRAME} bytes")
     request = parse(body, vocab_size)
     draft = request.draft_ids
+    if (length := len(request.context_ids) + len(draft)) > engine.max_prompt:
+        message = f"{length} tokens are too many: the limit is {engine.max_prompt}"
+        raise Refused(400, "too_long", message)
     choices = await engine.greedy_choices(request.context_ids, draft)
     accepted = next((i for i, token in enumerate(draft) if token != choices[i]), len(draft))
     await reply(send, 200, OneShotResult(accepted, choices[accepted]))

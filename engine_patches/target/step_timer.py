@@ -40,7 +40,10 @@ class StepTimer:
         self._planned_at += seconds
 
     def launched(self, now: float) -> None:
-        self._launches.append(now - self._planned_at)
+        self.launch_took(now - self._planned_at)
+
+    def launch_took(self, seconds: float) -> None:
+        self._launches.append(seconds)
 
     def ended(self, now: float, batch: int, width: int, rows: int, max_width: int = 0) -> Step:
         """A step's seconds and its wait add up to the time since the last one ended."""

@@ -15,14 +15,14 @@ from .line_up import Chains, line_up, steps
 from .transfer import to_device
 
 
-class Stacked(NamedTuple):
+class Stack(NamedTuple):
     chains: Chains
     # int64 [B, 1]: how many tokens of each draft the chain starts with.
     remote_lengths: Tensor
     local_lengths: Tensor
 
 
-def stack(plan: Plan, width: int, positions: Tensor, last_runs: Tensor, local: Tensor) -> Stacked:
+def stack(plan: Plan, width: int, positions: Tensor, last_runs: Tensor, local: Tensor) -> Stack:
     """`local`: int64 [B, length], shorter than `width`. The others are as for `line_up`."""
     assert plan.overrides is not None
     length, device = local.shape[1], local.device
@@ -40,4 +40,4 @@ def stack(plan: Plan, width: int, positions: Tensor, last_runs: Tensor, local: T
     from_local = steps(length, device) < local_lengths
     drafts[:, :length] = torch.where(from_local, local, drafts[:, :length])
     lengths = torch.maximum(remote_lengths, local_lengths).add_(1).int().view(-1)
-    return Stacked(Chains(remote.tokens, lengths), remote_lengths, local_lengths)
+    return Stack(Chains(remote.tokens, lengths), remote_lengths, local_lengths)

@@ -8,14 +8,15 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
+from spectre.engine_patches.target.widths import STACKED_WIDTHS
 from spectre.gateway.engines.sglang_settings import LocalSpeculation
 from spectre.gateway.shadow.answer import Answer
 from spectre.gateway.shadow.tap import Timing
+from spectre.gateway.speculation.agreement import run_length
 
 Basis = Literal["step_counts", "stream_events", "server_average"]
 
 LEAST_EVENTS = 5  # of a stream whose events are taken for steps
-WIDE_WIDTHS = (8, 16)  # that the plugin adds to a local drafter's own, on a GPU
 BASES: dict[Basis, str] = {
     "step_counts": "the engine's count of each answer's steps",
     "stream_events": (
@@ -72,7 +73,7 @@ def acceptance(acceptance_length: float, draft_length: int) -> float:
     low, high = 0.0, 1.0
     for _ in range(30):
         middle = (low + high) / 2
-        if sum(middle**depth for depth in range(draft_length + 1)) < acceptance_length:
+        if run_length(middle, draft_length) < acceptance_length:
             low = middle
         else:
             high = middle
@@ -82,7 +83,7 @@ def acceptance(acceptance_length: float, draft_length: int) -> float:
 def widths(local: LocalSpeculation) -> tuple[int, ...]:
     """That steps would have with the plugin."""
     own = local.length + 1
-    return own, *(width for width in WIDE_WIDTHS if width > own and not local.one_width)
+    return own, *(width for width in STACKED_WIDTHS if width > own and not local.one_width)
 
 
 def assumptions(local: LocalSpeculation, baseline: Baseline) -> Iterator[str]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
+from spectre.engine_patches.target.widths import ROW_BUDGET
 from spectre.gateway.simulation.answers import VOCAB_SIZE, Answer, answers_for
 from spectre.gateway.simulation.clock import Clock
 from spectre.gateway.simulation.costs import Costs
@@ -20,7 +21,6 @@ from spectre.gateway.speculation.profile import CallTime, Profile
 WARM_UP_ROUNDS = 60  # in which the controller learns the times, as a gateway does when it starts
 LEAST_ROUNDS, STREAM_ROUNDS = 96, 600  # for each target, and for all streams together
 NATIVE_SECONDS = 60.0  # for all tails together, so that their users come and go often enough
-ROW_BUDGET = 640  # the plugin's, for a padded step with drafts
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Requests of every kind, and what a client sees of each answer."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pytest
 
@@ -62,69 +62,100 @@ def _processor():
     return DisallowedTokensLogitsProcessor.to_str()
 
 
-def greedy_cases():
-    streamed = {"stream": True, "stream_options": {"include_usage": True}}
-    schema = {"type": "json_schema", "json_schema": {"name": "person", "schema": PERSON}}
+STREAMED = {"stream": True, "stream_options": {"include_usage": True}}
+SCHEMA = {"type": "json_schema", "json_schema": {"name": "person", "schema": PERSON}}
+PHONE = r"\d{3}-\d{4} \((home|work)\)"
+YES_OR_NO = 'root ::= ("yes, " | "no, "){4} "and that is all"'
+COMMA, SEVEN = 28, 39
+
+
+def common_cases():
+    """Greedy requests that both engines take."""
     tool = {
         "tools": [TOOL],
         "tool_choice": "required",
         "parallel_tool_calls": False,
         "max_tokens": 80,
     }
-    comma, seven = 28, 39
     return {
         "plain": chat(),
-        "streamed": chat(**streamed),
+        "streamed": chat(**STREAMED),
         "end-of-sequence": chat(GREETING, max_tokens=40),
         "ignore-eos": chat(GREETING, ignore_eos=True, max_tokens=32),
         "min-tokens": chat(GREETING, min_tokens=30, max_tokens=40),
         # The stop string lies past the end of sequence, in the same run.
         "end-before-stop": chat(GREETING, stop=["\n"], max_tokens=40, skip_special_tokens=False),
         "stop-string": completion(stop=[" 8"]),
-        "stop-across-tokens": completion(stop=["7, 8"], **streamed),
+        "stop-across-tokens": completion(stop=["7, 8"], **STREAMED),
         "two-stops": completion(stop=["8", "7,"]),
-        "stop-kept": completion(stop=["9,"], no_stop_trim=True),
-        "stop-regex": native(params={"stop_regex": [r"[78], \d"]}),
-        "stop-token": completion(stop_token_ids=[seven], logprobs=2),
-        "token-before-string": completion(stop_token_ids=[seven], stop=["8"]),
-        "min-tokens-stop-token": completion(stop_token_ids=[comma], min_tokens=9),
+        "stop-token": completion(stop_token_ids=[SEVEN], logprobs=2),
+        "token-before-string": completion(stop_token_ids=[SEVEN], stop=["8"]),
+        "min-tokens-stop-token": completion(stop_token_ids=[COMMA], min_tokens=9),
         **{f"max-tokens-{n}": completion(max_tokens=n) for n in (6, 7, 8)},
-        "one-token": native(params={"max_new_tokens": 1}, drafted=False),
-        "no-token": native(params={"max_new_tokens": 0}, drafted=False, return_logprob=True),
+        "one-token": replace(completion(max_tokens=1), drafted=False),
         "frequency-penalty": completion(frequency_penalty=1.5, logprobs=1),
         "presence-penalty": completion(presence_penalty=2.0, logprobs=1),
         "repetition-penalty": completion(repetition_penalty=1.6, logprobs=1),
         # Not with the third: stock SGLang's order for those can change from start to start.
         "two-penalties": chat(frequency_penalty=-0.4, presence_penalty=0.7, logprobs=True),
-        "logit-bias": completion(logit_bias={str(comma): -100, "30": 4}),
+        "logit-bias": completion(logit_bias={str(COMMA): -100, "30": 4}),
         "logprobs": chat(logprobs=True, top_logprobs=3),
-        "logprobs-streamed": chat(logprobs=True, top_logprobs=2, **streamed),
+        "logprobs-streamed": chat(logprobs=True, top_logprobs=2, **STREAMED),
         "logprobs-echo": completion(logprobs=2, echo=True),
-        "logprobs-of-ids": native(
-            return_logprob=True, logprob_start_len=0, token_ids_logprob=[1, 28]
-        ),
         "top-k-one": chat(temperature=1.0, top_k=1),
-        "samples": chat(n=3),
         "batch": completion([COUNTING, "The capital of France is", "def add(a, b):"]),
-        "json-schema": chat("Describe a person in JSON.", response_format=schema, max_tokens=48),
+        "json-schema": chat("Describe a person in JSON.", response_format=SCHEMA, max_tokens=48),
         "json-penalized": chat(
             "A person:",
-            response_format=schema,
+            response_format=SCHEMA,
             repetition_penalty=1.3,
             logprobs=True,
             max_tokens=48,
         ),
-        "regex": native("My number is ", {"regex": r"\d{3}-\d{4} \((home|work)\)"}),
-        "ebnf": native("Is it? ", {"ebnf": 'root ::= ("yes, " | "no, "){4} "and that is all"'}),
         "tool-call": chat("Add Ann.", **tool),
-        "tool-call-streamed": chat("Add Ann.", **tool, **streamed),
-        "emoji": completion("🦒🦒🦒🦒🦒🦒", max_tokens=18, **streamed),
+        "tool-call-streamed": chat("Add Ann.", **tool, **STREAMED),
+        "emoji": completion("🦒🦒🦒🦒🦒🦒", max_tokens=18, **STREAMED),
         "chunked-prefill": chat(LONG),
+    }
+
+
+def sglang_cases():
+    return common_cases() | {
+        "stop-kept": completion(stop=["9,"], no_stop_trim=True),
+        "stop-regex": native(params={"stop_regex": [r"[78], \d"]}),
+        "no-token": native(params={"max_new_tokens": 0}, drafted=False, return_logprob=True),
+        "logprobs-of-ids": native(
+            return_logprob=True, logprob_start_len=0, token_ids_logprob=[1, COMMA]
+        ),
+        "samples": chat(n=3),
+        "regex": native("My number is ", {"regex": PHONE}),
+        "ebnf": native("Is it? ", {"ebnf": YES_OR_NO}),
         "custom-processor": native(
-            params={"custom_params": {"token_ids": [comma]}},
+            params={"custom_params": {"token_ids": [COMMA]}},
             custom_logit_processor=_processor(),
             drafted=False,
         ),
+    }
+
+
+def vllm_cases():
+    """Stock vLLM keeps to a seed, so sampled answers are compared too. All have their ids."""
+    seeded = {"temperature": 0.9, "seed": 7}
+    cases = common_cases() | {
+        "stop-kept": completion(stop=["9,"], include_stop_str_in_output=True),
+        "logprobs-of-ids": chat(logprobs=True, logprob_token_ids=[1, COMMA]),
+        "regex": completion("My number is ", structured_outputs={"regex": PHONE}),
+        "ebnf": completion("Is it? ", structured_outputs={"grammar": YES_OR_NO}),
+        "bad-words": completion(bad_words=["6,"]),
+        "seeded": chat(logprobs=True, **seeded),
+        "seeded-samples": chat(n=2, **seeded),
+        "top-k-and-p": chat(top_k=20, top_p=0.8, **seeded),
+        "min-p": chat(min_p=0.2, **seeded),
+        "seeded-json": chat("A person:", response_format=SCHEMA, **seeded, **STREAMED),
+    }
+    return {
+        name: replace(case, body=case.body | {"return_token_ids": True})
+        for name, case in cases.items()
     }
 
 
@@ -140,21 +171,29 @@ async def ask(http, case, headers=None):
 
 def _joined(events):
     """A stream as one answer. How it is cut into events is a matter of timing."""
-    whole = {"text": "", "logprobs": [], "tool": ""}
+    whole = {"text": "", "logprobs": [], "tool": "", "ids": []}
     for event in events:
         assert "error" not in event, event
         whole["usage"] = event.get("usage")
         for choice in event["choices"]:
             delta = choice.get("delta", {})
             piece = choice.get("text") or delta.get("content") or ""
-            assert "\ufffd" not in piece or choice["finish_reason"], "a character was split"
+            assert "\ufffd" not in piece or choice.get("finish_reason"), "a character was split"
             whole["text"] += piece
+            whole["ids"] += choice.get("token_ids") or []
             whole["logprobs"] += (choice.get("logprobs") or {}).get("content") or []
             for call in delta.get("tool_calls") or []:
-                whole["tool"] += (call["function"]["name"] or "") + call["function"]["arguments"]
-            if choice["finish_reason"]:
-                whole["finish"] = choice["finish_reason"], choice.get("matched_stop")
+                whole["tool"] += "".join(
+                    call["function"].get(k) or "" for k in ("name", "arguments")
+                )
+            if choice.get("finish_reason"):
+                whole["finish"] = ending(choice)
     return whole
+
+
+def ending(choice):
+    """The finish reason, and the stop that was met. vLLM names no end of sequence."""
+    return choice["finish_reason"], choice.get("matched_stop", choice.get("stop_reason"))
 
 
 def seen(value):
@@ -167,7 +206,7 @@ def seen(value):
     return {
         key: seen(item)
         for key, item in value.items()
-        if key not in ("id", "created")
+        if key not in ("id", "created", "system_fingerprint")
         and not key.startswith(unstable)
         and not key.endswith(("_ts", "_time", "_latency", "_throughput"))
     }

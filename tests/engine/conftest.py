@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from tests.engine.servers import AS_A_TAIL, PLUGIN, SMALL, Engine, Gateway
+from tests.engine.servers import AS_A_TAIL, PLUGIN, SMALL, Engine, Gateway, Vllm
 
 FEATURES = (
     *("--enable-custom-logit-processor", "--enable-metrics", "--enable-cache-report"),
@@ -13,10 +13,19 @@ FEATURES = (
 )
 
 
+VLLM_FEATURES = (
+    *("--enable-auto-tool-choice", "--tool-call-parser", "hermes", "--async-scheduling"),
+    *("--long-prefill-token-threshold", 128, "--block-size", 32),
+)
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m selects
 def pytest_collection_modifyitems(items):
     for item in items:
-        if item.path.parent.name == "engine":
+        if item.path.parent.name in ("engine", "vllm_target"):
             item.add_marker(pytest.mark.engine)
+        if item.path.parent.name == "vllm_target" or "_vllm_pair" in item.fixturenames:
+            item.add_marker(pytest.mark.vllm)
 
 
 @pytest.fixture(scope="session")
@@ -44,6 +53,33 @@ def target(_pair):
 def stock(_pair):
     """The same without the plugin: the reference for every answer, and a tail."""
     return _pair[1]
+
+
+@pytest.fixture(scope="session")
+def _vllm_pair(new_log):
+    with (
+        Vllm(SMALL, *VLLM_FEATURES, log=new_log("vllm-target"), plugin=True) as target,
+        Vllm(SMALL, *VLLM_FEATURES, log=new_log("vllm-stock")) as stock,
+    ):
+        yield target.wait(), stock.wait()
+
+
+@pytest.fixture(scope="session")
+def vllm_target(_vllm_pair):
+    """The same model on vLLM, with the plugin."""
+    return _vllm_pair[0]
+
+
+@pytest.fixture(scope="session")
+def vllm_stock(_vllm_pair):
+    """vLLM with no speculation: the reference for that target's answers."""
+    return _vllm_pair[1]
+
+
+@pytest.fixture(scope="module", params=["sglang", pytest.param("vllm", marks=pytest.mark.vllm)])
+def each_pair(request):
+    """The target and the stock engine, for the tests that both plugins have to pass."""
+    return request.getfixturevalue({"sglang": "_pair", "vllm": "_vllm_pair"}[request.param])
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""A second SGLang plugin, for tests: a target that waits for its drafts, however long they take.
+"""A second plugin, for tests: a target that waits for its drafts, however long they take.
 
 A real target never waits for a request's first draft, and for a later one only a few steps' time.
 So on a busy machine a short answer may rightly end with no draft at all. A patient target waits for
@@ -12,6 +12,7 @@ import os
 import shutil
 from pathlib import Path
 
+GROUPS = "sglang.srt.plugins", "vllm.general_plugins"
 FOLDER = "PATIENCE_FOLDER"  # the variable that says where the switches are
 PATIENT = "patient-"
 SECONDS = 30.0  # that a wait may last, so that a draft which never comes hangs no other test
@@ -27,7 +28,8 @@ class Patience:
         info = folder / "patience-0.dist-info"
         info.mkdir(parents=True, exist_ok=True)
         (info / "METADATA").write_text("Metadata-Version: 2.1\nName: patience\nVersion: 0\n")
-        (info / "entry_points.txt").write_text("[sglang.srt.plugins]\nwait = patience:register\n")
+        points = (f"[{group}]\nwait = patience:register\n" for group in GROUPS)
+        (info / "entry_points.txt").write_text("".join(points))
         shutil.copy(__file__, folder)
 
     def environment(self, other):

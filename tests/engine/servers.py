@@ -1,8 +1,9 @@
-"""Real SGLang servers and gateways, as child processes."""
+"""Real SGLang and vLLM servers and gateways, as child processes."""
 
 import functools
 import json
 import os
+import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -10,7 +11,7 @@ from pathlib import Path
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from benchmarks.harness.servers import LocalServer, free_port, until
+from benchmarks.harness.servers import ROOT, LocalServer, free_port, until
 from spectre.engine_patches.protocol import TARGET_VARIABLE
 from spectre.gateway.tools.demo.launch import PLUGIN_FLAGS, TAIL_FLAGS
 from spectre.gateway.tools.demo.servers import GATEWAY, PYTHON, serve_command
@@ -18,6 +19,7 @@ from tests.engine.forked import CPU_ENVIRONMENT, Forked
 from tests.engine.patience import Patience
 
 NO_FORK_VARIABLE = "SPECTRE_TEST_NO_FORK"  # start engines as a user would: slower
+VLLM_VARIABLE = "SPECTRE_TEST_VLLM"  # names another `vllm` than that of `make vllm`
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MEDIUM = "HuggingFaceTB/SmolLM2-360M-Instruct"
 PLUGIN = PLUGIN_FLAGS
@@ -73,6 +75,8 @@ class Server(LocalServer):
 class Engine(Server):
     """SGLang in float32, unless the flags say otherwise: a later flag wins."""
 
+    kind = "sglang"
+
     def __init__(self, model, *flags, log, env=None):
         port, env = free_port(), env or {}
         path = model if Path(model).is_dir() else snapshot(model)
@@ -98,6 +102,33 @@ class Engine(Server):
 
     def settings(self):
         return json.loads(self.get("/server_info"))
+
+
+def vllm_program():
+    found = os.environ.get(VLLM_VARIABLE) or shutil.which("vllm", path=ROOT / ".venv/vllm/bin")
+    return Path(need(found, "vLLM"))
+
+
+class Vllm(Server):
+    """vLLM in float32, unless the flags say otherwise: a later flag wins."""
+
+    kind = "vllm"
+    ready_path = "/health"
+
+    def __init__(self, model, *flags, log, env=None, plugin=False):
+        port = free_port()
+        path = model if Path(model).is_dir() else snapshot(model)
+        # It reports to nobody.
+        env = {"VLLM_NO_USAGE_STATS": "1", "HF_HUB_OFFLINE": "1", **(env or {})}
+        env = {TARGET_VARIABLE: str(int(plugin))} | ({} if gpus() else CPU_ENVIRONMENT) | env
+        if plugin:
+            self.patience = Patience(Path(log).with_suffix(".patience"))
+            env |= self.patience.environment(os.environ | env)
+        command = [vllm_program(), "serve", path, "--host", "127.0.0.1", "--port", port]
+        command += ["--dtype", "float32", "--served-model-name", "model", "--max-model-len", 2048]
+        command += ["--kv-cache-memory-bytes", 1 << 29]
+        command += ["--gpu-memory-utilization", 0.1] if gpus() else []  # engines share the device
+        super().__init__([*command, *flags], port, log, env)
 
 
 class Gateway(Server):

@@ -1,4 +1,4 @@
-"""/verify_tokens on a real engine: the one-shot form, and all that it has to refuse."""
+"""/verify_tokens on each real engine: the one-shot form, and all that it has to refuse."""
 
 import random
 
@@ -13,6 +13,11 @@ from tests.engine.servers import SMALL, snapshot
 
 HELLO = frame(GatewayHello(versions=protocol.VERSIONS, gateway="test"))
 VOCAB_SIZE = 49152
+
+
+@pytest.fixture
+def target(each_pair):
+    return each_pair[0]
 
 
 def drafting(*tokens):
@@ -115,7 +120,9 @@ async def test_mangled_bodies_are_answered_and_do_no_harm(target):
     still_serving(target)
 
 
-def test_the_plugin_keeps_the_default_capacity(target, stock):
+def test_sglangs_plugin_keeps_the_default_capacity(_pair):
+    target, stock = _pair
+
     def capacity(engine):
         settings = engine.settings()
         running = settings["internal_states"][0]["effective_max_running_requests_per_dp"]
@@ -124,6 +131,7 @@ def test_the_plugin_keeps_the_default_capacity(target, stock):
     assert capacity(target) == capacity(stock)
 
 
-async def test_without_the_flag_the_installed_plugin_adds_nothing(stock):
+async def test_without_the_flag_the_installed_plugin_adds_nothing(each_pair):
+    stock = each_pair[1]
     assert (await post(stock, b"{}"))[0] == 404
     assert "spectre_" not in stock.get("/metrics")

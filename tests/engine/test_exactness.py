@@ -1,14 +1,24 @@
-"""Every kind of request, mixed in one batch, against a stock engine without the plugin."""
+"""Every kind of request, mixed in one batch, against each stock engine without the plugin."""
 
 import asyncio
 
 import aiohttp
 import pytest
 
-from tests.engine.cases import ask, greedy_cases, roughly
+from tests.engine.cases import SEVEN, ask, ending, roughly, sglang_cases, vllm_cases
 from tests.engine.scripted import KINDS, Scripted
 
-CASES = greedy_cases()
+CASES = {"sglang": sglang_cases(), "vllm": vllm_cases()}
+each_case = pytest.mark.parametrize(
+    ("each_pair", "name"),
+    [
+        pytest.param(kind, name, marks=[pytest.mark.vllm] * (kind == "vllm"))
+        for kind, cases in CASES.items()
+        for name in cases
+    ],
+    indirect=["each_pair"],
+    scope="module",
+)
 
 
 async def ask_all(http, cases, headers=lambda name: None):
@@ -17,12 +27,14 @@ async def ask_all(http, cases, headers=lambda name: None):
 
 
 @pytest.fixture(scope="module")
-def runs(target, stock):
+def runs(each_pair):
     """For each drafter, and for "stock" and "untagged": its answers, and the drafter."""
+    target, stock = each_pair
+    own = CASES[target.kind]
 
     async def direct(engine):
         async with aiohttp.ClientSession(engine.url) as http:
-            return await ask_all(http, CASES), None
+            return await ask_all(http, own), None
 
     async def drafted(kind, cases, answers=None):
         async with Scripted(target.url, kind, answers) as drafter:
@@ -31,25 +43,25 @@ def runs(target, stock):
         return result, drafter
 
     async def run_all():
-        running_on = {name: case.running_on() for name, case in CASES.items()}
+        running_on = {name: case.running_on() for name, case in own.items()}
         reference, (_, recorder) = await asyncio.gather(
             direct(stock), drafted("silent", running_on)
         )
         results = {"stock": reference, "untagged": await direct(target)}
-        return results | {kind: await drafted(kind, CASES, recorder.answers) for kind in KINDS}
+        return results | {kind: await drafted(kind, own, recorder.answers) for kind in KINDS}
 
     return asyncio.run(run_all())
 
 
 @pytest.mark.parametrize("kind", ["untagged", *KINDS])
-@pytest.mark.parametrize("name", CASES)
+@each_case
 def test_answer_equals_the_stock_engines(runs, name, kind):
     assert runs[kind][0][name] == roughly(runs["stock"][0][name])
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_right_drafts_are_accepted(runs, name):
-    assert (runs["right"][1].accepted[name] > 0) == CASES[name].drafted
+@each_case
+def test_right_drafts_are_accepted(runs, each_pair, name):
+    assert (runs["right"][1].accepted[name] > 0) == CASES[each_pair[0].kind][name].drafted
 
 
 def test_wrong_drafts_are_verified_and_rejected(runs):
@@ -74,13 +86,12 @@ def test_the_cases_end_as_their_names_say(runs):
     answers = runs["stock"][0]
 
     def end(name):
-        choice = answers[name]["choices"][0]
-        return choice["finish_reason"], choice["matched_stop"]
+        return ending(answers[name]["choices"][0])
 
-    assert end("end-of-sequence") == end("end-before-stop") == ("stop", 2)
+    assert end("end-of-sequence") == end("end-before-stop") in (("stop", 2), ("stop", None))
     assert end("stop-string") == ("stop", " 8")
     assert end("two-stops") == ("stop", "7,")
-    assert end("token-before-string") == ("stop", 39)
+    assert end("token-before-string") == ("stop", SEVEN)
     assert end("tool-call")[0] == "tool_calls"
     assert answers["end-of-sequence"]["usage"]["completion_tokens"] < 30
     assert answers["min-tokens"]["usage"]["completion_tokens"] >= 30

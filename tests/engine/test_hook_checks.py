@@ -7,7 +7,7 @@ from unittest.mock import patch
 
 import pytest
 
-from spectre.engine_patches import sglang_usage
+from spectre.engine_patches import usage
 
 PLUGINS = "sglang_plugin", "sglang_tail"
 
@@ -77,7 +77,7 @@ def test_no_object_of_sglang_goes_by_a_name_that_the_check_does_not_know(plugin)
     """Such objects are annotated `Any`, and only theirs are private attributes of another's."""
     hooks = hooks_of(plugin)
     ours = {"self", "message", "options"}
-    for module, tree in sglang_usage.sources(hooks.__package__):
+    for module, tree in usage.sources(hooks.__package__):
         untyped = {
             node.arg
             for node in ast.walk(tree)
@@ -87,7 +87,7 @@ def test_no_object_of_sglang_goes_by_a_name_that_the_check_does_not_know(plugin)
         }
         for node in ast.walk(tree):
             if isinstance(node, ast.Attribute):
-                variable = sglang_usage.variable_of(node)
+                variable = usage.variable_of(node)
                 private = node.attr.startswith("_") and not node.attr.startswith("__")
                 inherited = ast.unparse(node.value) == "super()"
                 if (private and not inherited) or variable in untyped:

@@ -20,12 +20,10 @@ from spectre.gateway.engines.probe import probe
 from spectre.gateway.engines.sglang import SglangEngine
 from spectre.gateway.speculation.drafts import DraftRequest
 from spectre.gateway.tools.demo.gguf import convert
-from tests.engine import vllm_on_cpu
-from tests.engine.servers import SMALL, Server, need, snapshot
+from tests.engine.servers import SMALL, Server, Vllm, gpus, need, snapshot
 
 FINGERPRINT, VOCABULARY, END_OF_TURN = "c2cb4bfe305eedf9", 49152, 2
 COUNTING = "1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 18, 19, 20,"
-VLLM = Path(__file__).parents[2] / ".venv/vllm/bin"
 FOR_DRAFTS = ("--parallel", 4, "--no-cache-idle-slots", "--slot-prompt-similarity", 0)
 
 
@@ -53,18 +51,10 @@ def llama(new_log):
 
 
 @pytest.fixture(scope="module")
-def vllm(new_log, tmp_path_factory):
-    """The one that SPECTRE_TEST_VLLM names, as it is. Else that of `make vllm`, on the CPU."""
-    flags = "--dtype", "float32", "--max-model-len", 2048
-    flags += "--scheduling-policy", "priority", "--enable-prompt-tokens-details"
-    if program := os.environ.get("SPECTRE_TEST_VLLM"):
-        flags += ("--enforce-eager",)
-        env = {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_NO_USAGE_STATS": "1"}
-    else:
-        program = need(shutil.which("vllm", path=VLLM), "vLLM")
-        flags += vllm_on_cpu.FLAGS
-        env = vllm_on_cpu.environment(tmp_path_factory.mktemp("platform"))
-    with Other(program, "serve", snapshot(SMALL), *flags, log=new_log("vllm"), env=env) as server:
+def vllm(new_log):
+    flags = "--scheduling-policy", "priority", "--enable-prompt-tokens-details"
+    env = {} if gpus() else {"VLLM_USE_V2_MODEL_RUNNER": "0"}  # the other is too slow on a CPU
+    with Vllm(SMALL, *flags, "--max-num-seqs", 16, log=new_log("vllm"), env=env) as server:
         # On a CPU this compiles a kernel, for longer than a draft call may take.
         server.wait().post("/v1/completions", {"prompt": "a", "max_tokens": 1, "logprobs": 0})
         yield server

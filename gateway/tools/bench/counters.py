@@ -7,12 +7,13 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from spectre.gateway.config.endpoint import Endpoint
 from spectre.gateway.proxy.replica import read_some
+from spectre.gateway.speculation.sequence import LOCAL
 
 Series = tuple[str, tuple[tuple[str, str], ...]]  # name and labels
 Counters = dict[Series, float]
 
 MAX_PAGE_BYTES = 16 << 20
-LOCAL_LABEL = "source", "local"
+LOCAL_LABEL = "source", LOCAL
 NAMES = frozenset(
     f"spectre_{name}_total"
     for name in (

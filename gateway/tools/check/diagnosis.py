@@ -21,6 +21,7 @@ from spectre.gateway.failures.causes import describe
 from spectre.gateway.proxy.replica import health, read_some
 from spectre.gateway.runtime.link import LinkError, probe_link
 from spectre.gateway.runtime.router import list_engines
+from spectre.gateway.speculation.sequence import LOCAL, LOOKUP
 from spectre.gateway.tools.check import stacking
 from spectre.gateway.tools.check.model_size import ModelSize, size_of
 from spectre.gateway.tools.check.tail_advice import advice, describe_tail
@@ -31,7 +32,7 @@ TIMEOUT_SECONDS = 10.0
 _PLUGIN = (
     f"{protocol.TARGET_VARIABLE}=1 in its environment, with spectre-gateway installed beside SGLang"
 )
-_OTHER_SOURCES = {"lookup": "prompt lookup", "local": "a target's own drafter"}  # in the metrics
+_OTHER_SOURCES = {LOOKUP: "prompt lookup", LOCAL: "a target's own drafter"}  # in the metrics
 _ROUTER = "a router (sglang-router)"
 _LOOKS = 4  # at /server_info, to see whether the same engine answers each time
 

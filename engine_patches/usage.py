@@ -1,9 +1,9 @@
-"""Finds the names of SGLang that a plugin uses, by reading the plugin's source, and checks them.
+"""Finds the names of an engine that a plugin uses, by reading its source, and checks them.
 
 So there is no list to keep in step with the code. A use is one of these:
 - the first argument of `around` or `after`, which has to be a constant of that module;
-- a name imported from SGLang, and an attribute of it;
-- an attribute of one of SGLang's objects, whose class follows from the variable's name.
+- a name imported from the engine, and an attribute of it;
+- an attribute of one of the engine's objects, whose class follows from the variable's name.
 """
 
 import ast
@@ -18,28 +18,6 @@ from importlib import resources
 from types import CodeType
 from typing import NamedTuple
 
-_PARTS = "managers.scheduler_components"
-# The class in `sglang.srt` of each variable or attribute with this name, in both plugins.
-CLASSES = {
-    "batch": "managers.schedule_batch:ScheduleBatch",
-    "ipc_channels": f"{_PARTS}.ipc_channels:SchedulerIpcChannels",
-    "kv": "managers.schedule_batch:ReqKvInfo",
-    "manager": "managers.tokenizer_manager:TokenizerManager",
-    "model_config": "configs.model_config:ModelConfig",
-    "ngram_embedding_manager": (
-        "model_executor.model_runner_components.ngram_embedding_manager:NgramEmbeddingManager"
-    ),
-    "output": "layers.logits_processor:LogitsProcessorOutput",
-    "req": "managers.schedule_batch:Req",
-    "req_to_token_pool": "mem_cache.memory_pool:HybridReqToTokenPool",
-    "result": "managers.utils:GenerationBatchResult",
-    "runner": "model_executor.model_runner:ModelRunner",
-    "running_batch": "managers.schedule_batch:ScheduleBatch",
-    "sampling_params": "sampling.sampling_params:SamplingParams",
-    "scheduler": "managers.scheduler:Scheduler",
-    "send_to_tokenizer": f"{_PARTS}.output_sender:SenderWrapper",
-}
-
 
 class Use(NamedTuple):
     owner: str  # a module, or `module:name`
@@ -50,13 +28,10 @@ class Use(NamedTuple):
         return f"{self.owner}{'.' if ':' in self.owner else ':'}{self.name}"
 
 
-def missing(package: str, classes: Mapping[str, str]) -> list[str]:
-    """What the package uses and the installed SGLang lacks."""
-    return sorted(str(use) for use in uses(package, classes) if not _exists(use))
-
-
-def uses(package: str, classes: Mapping[str, str]) -> set[Use]:
-    return {use for name, tree in sources(package) for use in _uses_in(name, tree, classes)}
+def missing(package: str, classes: Mapping[str, str], root: str) -> list[str]:
+    """What the package uses and the engine lacks. Hooks and `classes` are named from `root` on."""
+    uses = {use for name, tree in sources(package) for use in _uses_in(name, tree, classes, root)}
+    return sorted(str(use) for use in uses if not _exists(use))
 
 
 def sources(package: str) -> Iterator[tuple[str, ast.Module]]:
@@ -74,13 +49,13 @@ def variable_of(attribute: ast.Attribute) -> str:
     return ""
 
 
-def _uses_in(module: str, tree: ast.Module, classes: Mapping[str, str]) -> Iterator[Use]:
+def _uses_in(module: str, tree: ast.Module, classes: Mapping[str, str], root: str) -> Iterator[Use]:
     imported = {
         alias.asname or alias.name: Use(node.module, alias.name)
         for node in ast.walk(tree)
         if isinstance(node, ast.ImportFrom) and node.module and not node.level
         for alias in node.names
-        if node.module.partition(".")[0] == "sglang"
+        if node.module.partition(".")[0] == root.partition(".")[0]
     }
     yield from imported.values()
     for node in ast.walk(tree):
@@ -88,11 +63,11 @@ def _uses_in(module: str, tree: ast.Module, classes: Mapping[str, str]) -> Itera
             case ast.Call(func=ast.Name(id="around" | "after"), args=[hook, _]):
                 name = getattr(importlib.import_module(module), ast.unparse(hook))
                 owner, _, path = name.partition(":")
-                yield Use(f"sglang.srt.{owner}", path)
+                yield Use(f"{root}.{owner}", path)
             case ast.Attribute(value=ast.Name(id=name)) if name in imported:
                 yield Use(imported[name].owner, f"{imported[name].name}.{node.attr}")
             case ast.Attribute() if owner := classes.get(variable_of(node)):
-                yield Use(f"sglang.srt.{owner}", node.attr, on_instance=True)
+                yield Use(f"{root}.{owner}", node.attr, on_instance=True)
 
 
 def _exists(use: Use) -> bool:

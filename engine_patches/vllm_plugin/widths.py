@@ -1,0 +1,46 @@
+"""The widths that a step can have, and how many requests each of them takes."""
+
+from typing import Any, NamedTuple
+
+from ..target.widths import NARROW_WIDTHS, ROW_BUDGET
+
+SETUP = "spectre"  # the key in `additional_config`, which every process gets
+
+
+class Setup(NamedTuple):
+    """What the config no longer says once the plugin and vLLM have changed it."""
+
+    local_length: int  # of the local drafter's drafts; 0 if there is none
+    replicas: int  # data-parallel engines
+    lockstep: bool  # they share experts, and take each step together
+
+    @classmethod
+    def of(cls, config: Any) -> "Setup":
+        return cls(*config.additional_config[SETUP])
+
+
+def has_full_graphs(config: Any) -> bool:
+    return bool(config.compilation_config.cudagraph_mode.has_full_cudagraphs())
+
+
+class Widths:
+    def __init__(self, config: Any) -> None:
+        self.narrowest: int = 1 + Setup.of(config).local_length
+        self.widest: int = 1 + config.num_speculative_tokens
+        self.padded = has_full_graphs(config)  # which take only requests of one width
+        every = range(self.narrowest, self.widest + 1)
+        captured = self.narrowest, *NARROW_WIDTHS, self.widest
+        self.all = tuple(width for width in every if width in captured or not self.padded)
+        self._rows: int = min(ROW_BUDGET, config.scheduler_config.max_num_batched_tokens)
+        if self.padded and (largest := config.compilation_config.max_cudagraph_capture_size):
+            self._rows = min(self._rows, largest)
+
+    def limit(self, batch_size: int) -> int:
+        """The widest step that a batch of this size may take."""
+        fitting = (width for width in self.all if width * batch_size <= self._rows)
+        return max(fitting, default=self.narrowest)
+
+    def fitting(self, batch_size: int, wanted: int) -> int:
+        """The narrowest width that holds `wanted` tokens, or else the limit."""
+        wanted = min(wanted, self.limit(batch_size))
+        return next(width for width in self.all if width >= wanted)

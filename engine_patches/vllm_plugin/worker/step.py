@@ -1,0 +1,94 @@
+"""Puts a step's drafts into the model runner's buffer, lined up against what the device knows."""
+
+import logging
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...target.drafts import Ints, Plan
+from ...verify.line_up import line_up, steps
+from ...verify.stack import stack
+from ...verify.transfer import to_device
+from .. import ipc
+from ..widths import Widths
+from .sampler import KeepEqual
+
+logger = logging.getLogger(__name__)
+
+
+class Step:
+    def __init__(self, widths: Widths) -> None:
+        self._local_length = widths.narrowest - 1
+        self._input: ipc.StepInput | None = None
+        self._started = 0.0
+        self._chains: Ints | None = None
+        self._fault = ""
+
+    def attach(self, runner: Any) -> None:
+        self._runner, self._req_states = runner, runner.req_states
+        self._keep_equal = runner.rejection_sampler = KeepEqual.in_place_of(runner)
+        if runner.speculative_config.uses_draft_model():  # which ignores the schedule
+            runner.speculator.num_speculative_steps = self._local_length
+
+    def execute(
+        self, execute: Callable[..., Any], runner: Any, scheduled: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        self._input, self._started = getattr(scheduled, ipc.ATTRIBUTE, None), time.monotonic()
+        self._chains = self._keep_equal.lengths = None
+        return execute(runner, scheduled, *args, **kwargs)
+
+    def prepare(
+        self, prepare: Callable[..., Any], runner: Any, scheduled: Any, batch_state: Any, *args: Any
+    ) -> Any:
+        """Wraps the making of the model's input, which copies the drafts from that buffer."""
+        step, drafts = self._input, self._req_states.draft_tokens
+        if step is None or not scheduled.scheduled_spec_decode_tokens:
+            return prepare(runner, scheduled, batch_state, *args)
+        try:
+            self._write_drafts(step, batch_state)
+        except Exception as error:
+            logger.error("SPECTRE turns speculation off after a fault", exc_info=error)
+            self._fault = type(error).__name__
+            drafts.clamp_(min=0)  # the rows are scheduled, and any valid id is a harmless draft
+        batch = prepare(runner, scheduled, batch_state, *args)
+        if step.plan and batch.has_structured_output_reqs:  # the scheduler fetches these
+            chosen = drafts[batch.idx_mapping, : step.width - 1]
+            runner.draft_tokens_handler.set_draft_tokens(batch, chosen)
+        return batch
+
+    def report(self, pending: Any) -> None:
+        """vLLM hands the result on after its own copy to the host, which follows ours."""
+        if self._input and pending is not None:
+            outcome = ipc.StepResult(self._chains, time.monotonic() - self._started, self._fault)
+            setattr(pending.model_runner_output, ipc.ATTRIBUTE, outcome)
+
+    def _write_drafts(self, step: ipc.StepInput, batch_state: Any) -> None:
+        drafts = self._req_states.draft_tokens
+        rows = to_device(batch_state.idx_mapping_np, drafts.device)
+        local = drafts[rows, : self._local_length].clamp_(min=0)  # -1 where drafting was skipped
+        sources: list[Tensor] = []
+        if step.plan is None:
+            lengths = torch.full_like(rows, step.width)
+        else:
+            slots = np.array([step.slots.get(name, -1) for name in batch_state.req_ids])
+            plan = step.plan.for_batch(slots)
+            known = plan, step.width, *self._committed(plan, rows)
+            chains, *sources = stack(*known, local) if self._local_length else (line_up(*known),)
+            lengths = chains.lengths
+            drafts[rows, : step.width - 1] = chains.tokens[:, 1:]
+            self._keep_equal.lengths = lengths.new_ones(len(drafts)).index_put_((rows,), lengths)
+        columns = torch.cat((local, lengths[:, None], *sources), 1)
+        self._chains = columns.to("cpu", non_blocking=True).numpy()
+
+    def _committed(self, plan: Plan, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """Each answer's length, and its tokens from where the host's knowledge ends."""
+        req_states = self._req_states
+        prompt_lengths, tokens = req_states.prompt_len.gpu[rows], req_states.all_token_ids.gpu
+        first = prompt_lengths + to_device(plan.rows[:, 0].copy(), rows.device)
+        places = first[:, None] + steps(plan.lag + 1, rows.device)
+        unread = tokens[rows[:, None], places.clamp_(max=tokens.shape[1] - 1)]
+        return (req_states.total_len.gpu[rows] - prompt_lengths).long(), unread.long()
