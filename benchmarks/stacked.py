@@ -26,8 +26,9 @@ from spectre.gateway.tools.bench.report import report
 from spectre.gateway.tools.bench.trials import Side, Workload
 from spectre.gateway.tools.demo import command as demo
 from spectre.gateway.tools.demo import models
-from spectre.gateway.tools.demo.launch import PLUGIN_FLAGS, Launch
+from spectre.gateway.tools.demo.launch import Launch
 from spectre.gateway.tools.demo.servers import stop_all
+from spectre.gateway.tools.demo.sglang import PLUGIN_FLAGS
 from spectre.gateway.tools.signals import run_until_signalled
 from spectre.gateway.tools.terminal import ToolError
 

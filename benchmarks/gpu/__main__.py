@@ -24,10 +24,12 @@ IN_PARALLEL = ("-n", "4") if importlib.util.find_spec("xdist") and (os.cpu_count
 class Part:
     arguments: tuple[str, ...]  # of Python, in the repository's root. LOGS stands for a folder
     prints_markdown: bool = True
+    needs_vllm: bool = False
 
 
-def _on_engines(*arguments: str) -> Part:
-    return Part(("-m", "benchmarks.gpu.part", *arguments, "LOGS"))
+def _on_engines(kind: str, value: str) -> Part:
+    arguments = "-m", "benchmarks.gpu.part", kind, value, "LOGS"
+    return Part(arguments, needs_vllm=kind.startswith("vllm"))
 
 
 PARTS = {
@@ -39,6 +41,8 @@ PARTS = {
     "kernel-benchmark": Part(("benchmarks/verify_kernel.py", "--json", "LOGS/kernel.json")),
     **{f"speed-{batch}": _on_engines("speed", str(batch)) for batch in (1, 32, 128)},
     **{f"stacked-{what}": _on_engines("stacked", what) for what in ("exactness", "speed")},
+    "vllm-exactness": _on_engines("vllm-exactness", "float32"),
+    **{f"vllm-speed-{batch}": _on_engines("vllm-speed", str(batch)) for batch in (1, 32, 128)},
 }
 
 
@@ -58,7 +62,7 @@ def main(argv: list[str]) -> int:
         result = run(PARTS[name], logs)
         report.save(args.out, name, result)
         path = report.write(args.out, PARTS)
-        print(f"{name}: {result.failure or 'passed'} after {result.seconds:.0f} s", flush=True)
+        print(f"{name}: {result.outcome} after {result.seconds:.0f} s", flush=True)
         failed |= result.failure is not None
     print(f"The report is {path}")
     return int(failed)
@@ -67,22 +71,10 @@ def main(argv: list[str]) -> int:
 def run(part: Part, logs: Path) -> report.Result:
     shutil.rmtree(logs, ignore_errors=True)
     logs.mkdir(parents=True)
-    arguments = [word.replace("LOGS", str(logs)) for word in part.arguments]
-    env = os.environ | {"PYTHONUNBUFFERED": "1"}
     began = time.monotonic()
-    with (logs / OUTPUT).open("w") as output, (logs / ERRORS).open("w") as errors:
-        try:
-            status = subprocess.run(
-                [sys.executable, *arguments],
-                cwd=host.ROOT,
-                env=env,
-                stdout=output,
-                stderr=errors,
-                timeout=PART_SECONDS,
-            ).returncode
-            failure = f"exit status {status}" if status else None
-        except subprocess.TimeoutExpired:
-            failure = f"stopped at the limit of {PART_SECONDS} s"
+    skipped = host.why_no_vllm() if part.needs_vllm else None
+    (logs / OUTPUT).touch()
+    failure = None if skipped else _execute(part, logs)
     printed = (logs / OUTPUT).read_text(errors="replace")
     ends = {path.name: _end(path) for path in sorted(logs.glob("*.log"))} if failure else {}
     return report.Result(
@@ -95,7 +87,26 @@ def run(part: Part, logs: Path) -> report.Result:
         markdown=printed if part.prints_markdown else report.fenced(_end(logs / OUTPUT)),
         failure=failure,
         log_ends={name: end for name, end in ends.items() if end},
+        skipped=skipped,
     )
+
+
+def _execute(part: Part, logs: Path) -> str | None:
+    """Returns how it failed."""
+    arguments = [word.replace("LOGS", str(logs)) for word in part.arguments]
+    with (logs / OUTPUT).open("w") as output, (logs / ERRORS).open("w") as errors:
+        try:
+            status = subprocess.run(
+                [sys.executable, *arguments],
+                cwd=host.ROOT,
+                env=os.environ | {"PYTHONUNBUFFERED": "1"},
+                stdout=output,
+                stderr=errors,
+                timeout=PART_SECONDS,
+            ).returncode
+        except subprocess.TimeoutExpired:
+            return f"stopped at the limit of {PART_SECONDS} s"
+    return f"exit status {status}" if status else None
 
 
 def _end(path: Path) -> str:

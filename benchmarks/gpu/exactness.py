@@ -12,9 +12,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from benchmarks.gpu import client, host, model
+from benchmarks.gpu import host, model
 from benchmarks.gpu.client import Answer
-from benchmarks.gpu.servers import Pair, start_pair
+from benchmarks.gpu.servers import Pair
+from benchmarks.gpu.sglang_pair import start_pair
 from benchmarks.gpu.tail import Tail
 from benchmarks.harness import results
 from spectre.gateway.config.endpoint import Endpoint
@@ -37,13 +38,13 @@ COLUMNS = ["Requests", "Tokens", "Equal to stock", "Drafts accepted", "Largest e
 
 class Judge:
     def __init__(self, pair: Pair) -> None:
-        self._session, self._url = pair.session, pair.urls["stock"]
+        self._client, self._url = pair.client, pair.urls["stock"]
 
     async def error(self, prompts: Sequence[list[int]], answers: Sequence[Answer]) -> float:
         """The most by which a token's logprob is under the best, or differs from the reported."""
         errors = []
         for prompt, answer in zip(prompts, answers, strict=True):
-            scores = await client.score(self._session, self._url, prompt, answer.tokens)
+            scores = await self._client.score(self._url, prompt, answer.tokens)
             errors += [best - own for own, best in scores]
             if answer.logprobs:
                 pairs = zip(scores, answer.logprobs, strict=True)
@@ -56,8 +57,8 @@ async def calibrate(pair: Pair) -> tuple[Judge, list[list[int]], list[Answer], f
     count, tokens, longest = (STREAMS, 96, 900) if host.on_gpu() else (6, 32, 100)
     lengths = [16 + index * (longest - 16) // (count - 1) for index in range(count)]
     prompts = model.prompts(pair.shape, lengths, tokens, by_context=True)
-    session, judge = pair.session, Judge(pair)
-    stock = await client.generate_all(session, pair.urls["stock"], prompts, tokens, logprobs=True)
+    judge = Judge(pair)
+    stock = await pair.client.generate_all(pair.urls["stock"], prompts, tokens, logprobs=True)
     noise = await judge.error(prompts, stock)
     limit = max(LIMIT_OVER_NOISE * noise, LEAST_LIMIT)
     print(f"\nStock's decode steps and its prefill differ by up to {noise:.2g} in a logprob.")
@@ -88,7 +89,7 @@ async def check(pair: Pair) -> bool:
         before = await counters.read(session, Endpoint(urls[0]))
         requests = zip(prompts[:streams], itertools.cycle(urls), itertools.cycle(settings))
         answers = await asyncio.gather(
-            *(client.generate(session, url, prompt, tokens, **own) for prompt, url, own in requests)
+            *(pair.client.generate(url, prompt, tokens, **own) for prompt, url, own in requests)
         )
         counters.add_growth(growth, before, await counters.read(session, Endpoint(urls[0])))
         offered = counters.total(growth, "draft_tokens_offered")

@@ -7,7 +7,8 @@ from functools import cache
 from importlib import metadata
 from pathlib import Path
 
-from spectre.gateway.tools.demo import machine
+from spectre.gateway.tools.demo import machine, vllm
+from spectre.gateway.tools.terminal import ToolError
 
 ROOT = Path(__file__).resolve().parents[2]
 PACKAGES = ("sglang", "sglang-kernel", "flashinfer-python", "torch", "triton", "transformers")
@@ -23,6 +24,16 @@ def on_gpu() -> bool:
 def has_sglang_kernels() -> bool:
     """False in a bundle, which has stand-ins for them."""
     return _version("sglang-kernel") is not None
+
+
+@cache
+def why_no_vllm() -> str | None:
+    """None if there is a vLLM with the plugin."""
+    try:
+        vllm.require_plugin(vllm.find_program())
+    except ToolError as error:
+        return str(error)
+    return None
 
 
 def hardware() -> str:

@@ -8,11 +8,9 @@ import secrets
 from collections.abc import AsyncIterator, Sequence
 from typing import Any, Literal
 
-import aiohttp
 import msgspec
 
-from benchmarks.gpu import client
-from benchmarks.gpu.client import Answer
+from benchmarks.gpu.client import Answer, Client
 from benchmarks.gpu.tail import WRONG
 from spectre.engine_patches.protocol import Closed, Commit, Draft, Verdict
 from spectre.gateway.config.endpoint import Endpoint
@@ -28,11 +26,11 @@ CLOSE_SECONDS = 30
 class Drafter:
     """Drafts from known answers, and keeps the target's verdicts."""
 
-    def __init__(self, session: aiohttp.ClientSession, url: str, kind: Kind, wait: float) -> None:
+    def __init__(self, client: Client, url: str, kind: Kind, wait: float) -> None:
         self.id = secrets.token_hex(8)
         self.commits: list[Commit] = []
         self.widths: set[int] = set()
-        self._session, self._url, self._kind, self._wait = session, url, kind, wait
+        self._client, self._url, self._kind, self._wait = client, url, kind, wait
         self._answers: dict[int, list[int]] = {}  # by the prompt's first token
         self._open: dict[int, list[int]] = {}  # the same, by sequence
         self._renew_at: dict[int, int] = {}
@@ -43,9 +41,7 @@ class Drafter:
         """Once all calls have returned, `commits` is complete: the link may lag the answers."""
         self._answers[prompt[0]] = known
         tag = f"{self.id}.{next(self._requests)}"
-        answer = await client.generate(
-            self._session, self._url, prompt, len(known), tag=tag, **sampling
-        )
+        answer = await self._client.generate(self._url, prompt, len(known), tag=tag, **sampling)
         await asyncio.wait_for(self._closed.get(), CLOSE_SECONDS)
         return answer
 
@@ -86,12 +82,13 @@ class Drafter:
 
 
 @contextlib.asynccontextmanager
-async def linked(
-    session: aiohttp.ClientSession, url: str, kind: Kind, wait: float = 0.0
-) -> AsyncIterator[Drafter]:
+async def linked(client: Client, url: str, kind: Kind, wait: float = 0.0) -> AsyncIterator[Drafter]:
     """`wait`: the seconds that a draft asks the target to wait for the next."""
-    drafter = Drafter(session, url, kind, wait)
-    async with connect(session, Endpoint(url), drafter.id) as link, asyncio.TaskGroup() as tasks:
+    drafter = Drafter(client, url, kind, wait)
+    async with (
+        connect(client.session, Endpoint(url), drafter.id) as link,
+        asyncio.TaskGroup() as tasks,
+    ):
         following = tasks.create_task(drafter.follow(link))
         yield drafter
         following.cancel()

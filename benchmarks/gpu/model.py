@@ -40,11 +40,14 @@ class Shape:
         layer = heads * self.head_dim + 3 * self.intermediate_size
         return self.hidden_size * (2 * self.vocab_size + self.num_hidden_layers * layer)
 
+    def kv_values(self, tokens: int) -> int:
+        return tokens * self.num_hidden_layers * 2 * self.num_key_value_heads * self.head_dim
+
     def fitted(self, memory: int, value_bytes: int, kv_tokens: int) -> "Shape":
         """With as many of its layers as let two engines share this much GPU memory."""
         for layers in range(self.num_hidden_layers, 0, -1):
             shape = replace(self, num_hidden_layers=layers)
-            kv = kv_tokens * layers * 2 * self.num_key_value_heads * self.head_dim
+            kv = shape.kv_values(kv_tokens)
             if 2 * ((shape.parameters + kv) * value_bytes + ENGINE_BYTES) <= memory:
                 return shape
         raise SystemExit(f"two engines do not fit in {memory / GIB:.0f} GiB of free GPU memory")

@@ -21,6 +21,11 @@ class Result(msgspec.Struct, frozen=True):
     markdown: str
     failure: str | None
     log_ends: dict[str, str]  # after a failure, by file
+    skipped: str | None = None  # why it did not run
+
+    @property
+    def outcome(self) -> str:
+        return f"skipped: {self.skipped}" if self.skipped else self.failure or "passed"
 
 
 def save(folder: Path, part: str, result: Result) -> None:
@@ -37,6 +42,9 @@ def write(folder: Path, parts: Iterable[str]) -> Path:
             lines.append(f"| {part} | not run | |")
             continue
         result = msgspec.json.decode(path.read_bytes(), type=Result)
+        if result.skipped:
+            lines.append(f"| {part} | {result.outcome} | |")
+            continue
         state = f"**failed**: {result.failure}" if result.failure else "passed"
         place = "" if result.on_gpu else " (CPU rehearsal)"
         lines.append(f"| {part} | {state}{place} | {result.seconds:.0f} |")

@@ -5,7 +5,7 @@ import contextlib
 import os
 import shlex
 import tempfile
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -13,15 +13,16 @@ from typing import Any
 import aiohttp
 
 from benchmarks.gpu import host, model
+from benchmarks.gpu.client import Client
 from benchmarks.gpu.tail import Tail
 from benchmarks.harness import results
 from benchmarks.harness.servers import free_port, listen
 from spectre.engine_patches.protocol import TARGET_VARIABLE
 from spectre.gateway.tools import stream
-from spectre.gateway.tools.demo import launch, machine
+from spectre.gateway.tools.demo import engine
 from spectre.gateway.tools.demo.machine import HOST
 from spectre.gateway.tools.demo.models import DTYPE_BYTES
-from spectre.gateway.tools.demo.servers import PYTHON, Server, serve_command, stop_all
+from spectre.gateway.tools.demo.servers import Server, serve_command, stop_all
 
 LINK_SECONDS = 60
 SIDES = "stock", "plugin"
@@ -30,14 +31,38 @@ SIDES = "stock", "plugin"
 @dataclass
 class Pair:
     shape: model.Shape
-    session: aiohttp.ClientSession
+    client: Client
     logs: Path
     stack: contextlib.AsyncExitStack
+    head_steps: int = 0  # of the EAGLE3 head in both engines; 0 if they have none
+    interpreted: bool = False  # their kernels run in Triton's interpreter
     command: str = ""
     added: str = ""  # to that command, for the plugin
     urls: dict[str, str] = field(default_factory=dict)  # of the engines, by side
-    settings: dict[str, dict[str, Any]] = field(default_factory=dict)  # as SGLang resolved them
+    settings: dict[str, dict[str, Any]] = field(default_factory=dict)  # as each resolved them
     servers: list[Server] = field(default_factory=list)
+
+    @property
+    def session(self) -> aiohttp.ClientSession:
+        return self.client.session
+
+    def start_engine(self, side: str, command: list[str], variables: dict[str, str]) -> None:
+        port = free_port()
+        self.urls[side] = f"http://{HOST}:{port}"
+        paths = os.pathsep.join(filter(None, [str(host.ROOT), os.environ.get("PYTHONPATH")]))
+        env = engine.common_variables() | {"PYTHONPATH": paths, TARGET_VARIABLE: "0"} | variables
+        self.start(side, [*command, "--host", HOST, "--port", str(port)], env)
+
+    def record_command(
+        self,
+        variables: dict[str, str],
+        words: Sequence[str],
+        plugin_variables: dict[str, str],
+        plugin_flags: Sequence[str] = (),
+    ) -> None:
+        """As a user would type it, for `describe`."""
+        self.command = _typed(variables, words)
+        self.added = _typed(plugin_variables, plugin_flags)
 
     async def gateway(self, tail: Tail, mode: str) -> str:
         """Starts the tail, and a gateway that it drafts for. Returns the gateway's URL."""
@@ -74,8 +99,8 @@ class Pair:
             await asyncio.sleep(0.5)
 
     def alike(self) -> bool:
-        """Whether the plugin has left SGLang's choices as they are for stock."""
-        return _resolved(self.settings["plugin"]) == _resolved(self.settings["stock"])
+        """Whether the plugin has left the engine's choices as they are for stock."""
+        return self.settings["plugin"] == self.settings["stock"]
 
     def describe(self) -> None:
         shape = self.shape
@@ -85,88 +110,26 @@ class Pair:
             f" engine's command, to which the other adds `{self.added}`:\n\n"
             f"```sh\n{self.command}\n```\n"
         )
-        results.head(None, ["Engine", *_resolved(self.settings["stock"])])
+        results.head(None, ["Engine", *self.settings["stock"]])
         for side, settings in self.settings.items():
-            results.row([side, *_resolved(settings).values()])
-
-
-def _resolved(settings: dict[str, Any]) -> dict[str, Any]:
-    graphs = settings["cuda_graph_config"]["decode"]
-    no_graphs = graphs["backend"] == "disabled" or settings["device"] == "cpu"
-    return {
-        "Attention back end": settings["attention_backend"],
-        "Page size": settings["page_size"],
-        "Overlap scheduler": "off" if settings["disable_overlap_schedule"] else "on",
-        "CUDA graphs": "off" if no_graphs else f"to batch {graphs['max_bs']}",
-        "KV tokens": settings["max_total_num_tokens"],
-    }
+            results.row([side, *settings.values()])
 
 
 @contextlib.asynccontextmanager
-async def start_pair(
-    dtype: str, kv_tokens: int, logs: Path, head_requests: int = 0
-) -> AsyncIterator[Pair]:
-    """With `head_requests`, both engines have an EAGLE3 head, and run so many requests at once."""
-    memory = host.gpu_memory()
-    if memory and head_requests:
-        memory -= len(SIDES) * model.HEAD_BYTES
-    shape = model.LLAMA_8B.fitted(memory, DTYPE_BYTES[dtype], kv_tokens) if memory else model.TINY
-    flags, variables = _deviations(dtype)
-    flags += ["--load-format", "dummy", "--dtype", dtype, "--max-total-tokens", str(kv_tokens)]
+async def new_pair(
+    client: type[Client], dtype: str, kv_tokens: int, logs: Path, reserved: int = 0
+) -> AsyncIterator[tuple[Pair, str]]:
+    """With no engines yet, and the model's folder. `reserved`: each one's further GPU memory."""
+    shape = model.TINY
+    if memory := host.gpu_memory():
+        shape = model.LLAMA_8B.fitted(memory - len(SIDES) * reserved, DTYPE_BYTES[dtype], kv_tokens)
     async with contextlib.AsyncExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory())
         model.save(shape, Path(folder))
-        own_flags, own_variables = launch.PLUGIN_FLAGS, {}
-        if head_requests:
-            head = stack.enter_context(tempfile.TemporaryDirectory())
-            model.save_head(shape, Path(head))
-            flags += _head_flags(head, head_requests)
-            own_flags, own_variables = [], {TARGET_VARIABLE: "1"}
-        session = stream.client()
-        pair = Pair(shape, await stack.enter_async_context(session), logs, stack)
+        pair = Pair(shape, client(await stack.enter_async_context(stream.client())), logs, stack)
         stack.callback(stop_all, pair.servers)
-        pair.command = _typed(variables, ["sglang", "serve", "MODEL", *flags])
-        pair.added = _typed(own_variables, own_flags)
-        for side, (own, env) in zip(SIDES, [([], {}), (own_flags, own_variables)], strict=True):
-            port = free_port()
-            pair.urls[side] = f"http://{HOST}:{port}"
-            address = ["--model-path", folder, "--host", HOST, "--port", str(port)]
-            command = [*PYTHON, "-m", "benchmarks.gpu.engine", "serve", *address, *flags, *own]
-            pair.start(side, command, _environment() | variables | env)
-        for side, url in pair.urls.items():
-            await pair.poll(f"{url}/ready")
-            async with session.get(f"{url}/server_info") as response:
-                pair.settings[side] = await response.json()
-        yield pair
+        yield pair, folder
 
 
-def _head_flags(folder: str, requests: int) -> list[str]:
-    flags = ["--speculative-algorithm", "EAGLE3", "--speculative-draft-model-path", folder]
-    flags += ["--speculative-num-steps", str(model.HEAD_STEPS), "--speculative-eagle-topk", "1"]
-    return [*flags, "--max-running-requests", str(requests)]
-
-
-def _typed(variables: dict[str, str], words: list[str]) -> str:
+def _typed(variables: dict[str, str], words: Sequence[str]) -> str:
     return shlex.join([*(f"{name}={value}" for name, value in variables.items()), *words])
-
-
-def _deviations(dtype: str) -> tuple[list[str], dict[str, str]]:
-    """The flags and variables by which the engines have to differ from SGLang's defaults."""
-    if not host.on_gpu():
-        variables = {"SPECTRE_CPU": "1", "OMP_NUM_THREADS": "1", "TORCHDYNAMO_DISABLE": "1"}
-        return ["--device", "cpu"], variables
-    # The cap on tokens sizes each pool, and the default would count the other engine against it.
-    flags = ["--mem-fraction-static", "0.95"]
-    if not host.has_sglang_kernels():
-        flags += ["--sampling-backend", "pytorch"]
-    if dtype == "float32":
-        return flags + launch.GPU_FLOAT32_FLAGS, launch.GPU_FLOAT32_VARIABLES
-    if not host.has_sglang_kernels():
-        flags += ["--attention-backend", "triton", "--disable-prefill-cuda-graph"]
-    return flags, {}
-
-
-def _environment() -> dict[str, str]:
-    paths = os.pathsep.join(filter(None, [str(host.ROOT), os.environ.get("PYTHONPATH")]))
-    toolkit = machine.cuda_toolkit() if host.on_gpu() else {}
-    return launch.engine_variables() | toolkit | {"PYTHONPATH": paths}

@@ -2,10 +2,12 @@
 
 import statistics
 from dataclasses import dataclass, field
+from itertools import compress
 from pathlib import Path
 
 from benchmarks.gpu import client, host, model
-from benchmarks.gpu.servers import Pair, start_pair
+from benchmarks.gpu.servers import Pair
+from benchmarks.gpu.sglang_pair import start_pair
 from benchmarks.gpu.tail import Tail
 from benchmarks.harness import results
 from spectre.gateway.config.endpoint import Endpoint
@@ -20,6 +22,7 @@ REHEARSAL_LENGTHS = (16, 25)
 RESERVED_TOKENS = 32  # of KV for each request, beyond its text
 COLUMNS = ["Side", "Tokens/s", "Over stock", "Step, ms", "Wait, ms", "Guesses right"]
 COLUMNS += ["Acceptance rate", "Acceptance length"]
+TIMED = {"Tokens/s", "Over stock", "Step, ms", "Wait, ms"}
 
 
 @dataclass
@@ -39,9 +42,10 @@ async def measure(pair: Pair, batch: int) -> bool:
     warm_ups, rounds = (2, 5) if host.on_gpu() else (1, 2)
     prompts = model.prompts(pair.shape, [prompt_tokens] * batch, tokens, by_context=False)
     sides = [Side("stock", pair.urls["stock"]), Side("plugin, untagged", pair.urls["plugin"])]
+    mode = "ordinary" if pair.interpreted else "auto"  # which goes by times
     for name, call_ms in (("no delay", (0, 0)), ("{} ms + {} a token".format(*CALL_MS), CALL_MS)):
         tail = Tail(model.tokenizer(pair.shape), call_ms)
-        sides.append(Side(f"drafts, tail with {name}", await pair.gateway(tail, "auto"), tail))
+        sides.append(Side(f"drafts, tail with {name}", await pair.gateway(tail, mode), tail))
 
     wrong = set()
     for number in range(warm_ups + rounds):  # the warm-ups also fill the prefix caches
@@ -54,9 +58,12 @@ async def measure(pair: Pair, batch: int) -> bool:
 
     print(f"\nBatch {batch}, prompts of {prompt_tokens} tokens and answers of {tokens}.")
     print(f"Medians of {rounds} interleaved rounds, with the least and the most.\n")
-    results.head(None, COLUMNS)
+    if pair.interpreted:
+        print("No times: the kernels ran in Triton's interpreter, where they mean nothing.\n")
+    shown = [not (pair.interpreted and column in TIMED) for column in COLUMNS]
+    results.head(None, list(compress(COLUMNS, shown)))
     for side in sides:
-        results.row(_cells(side, sides[0], batch))
+        results.row(compress(_cells(side, sides[0], batch), shown))
     if wrong:
         print(f"\n**Wrong answers from: {'; '.join(sorted(wrong))}.**")
     return not wrong
@@ -68,7 +75,7 @@ async def _round(pair: Pair, side: Side, prompts: list[list[int]], tokens: int, 
     if side.tail:
         guesses = side.tail.script(prompts, known, ACCEPTANCE, seed)
         before = await counters.read(session, gateway)
-    answers = await client.generate_all(session, side.url, prompts, tokens)
+    answers = await pair.client.generate_all(side.url, prompts, tokens)
     side.rates.append(client.rate(answers))
     growth: counters.Counters = {}
     if side.tail:

@@ -11,8 +11,9 @@ from benchmarks.harness.servers import free_port
 from spectre.gateway.config.endpoint import Endpoint
 from spectre.gateway.tools.demo import command as demo
 from spectre.gateway.tools.demo import gguf, llama_cpp, machine, models
-from spectre.gateway.tools.demo.launch import ENGINE_BYTES, GIB, SGLANG
+from spectre.gateway.tools.demo.engine import ENGINE_BYTES, GIB
 from spectre.gateway.tools.demo.servers import PYTHON, Server, stop_all
+from spectre.gateway.tools.demo.sglang import SGLANG
 from spectre.gateway.tools.terminal import ToolError
 
 KV_TOKENS = 2560  # for one prompt at a time

@@ -22,7 +22,8 @@ from spectre.gateway.tools.bench.prompts import Prompt
 from spectre.gateway.tools.bench.trials import Run, Side, Workload
 from spectre.gateway.tools.demo import command as demo
 from spectre.gateway.tools.demo import llama_cpp, machine, models, showcase
-from spectre.gateway.tools.demo.launch import GIB, Launch
+from spectre.gateway.tools.demo.engine import GIB
+from spectre.gateway.tools.demo.launch import Launch
 from spectre.gateway.tools.demo.servers import GATEWAY, Server, serve_command, stop_all
 from spectre.gateway.tools.terminal import ToolError, log
 

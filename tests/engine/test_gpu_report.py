@@ -7,8 +7,19 @@ from dataclasses import replace
 import pytest
 import pytest_asyncio
 
-from benchmarks.gpu import client, exactness, host, link, servers, speed, stacked
+from benchmarks.gpu import (
+    client,
+    draft_kinds,
+    exactness,
+    host,
+    link,
+    sglang_pair,
+    speed,
+    stacked,
+    vllm_parts,
+)
 from tests.engine.patience import Patience
+from tests.engine.servers import need
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 
@@ -19,12 +30,12 @@ def patience(tmp_path_factory):
 
 
 @contextlib.asynccontextmanager
-async def start_pair(patience, logs, **options):
+async def start_pair(patience, logs, start=sglang_pair.start_pair, dtype="bfloat16", **options):
     with pytest.MonkeyPatch.context() as patch:
         for name, value in patience.environment(os.environ).items():
             patch.setenv(name, value)
         patch.setattr(host, "gpu_memory", lambda: None)
-        async with servers.start_pair("bfloat16", 4096, logs, **options) as pair:
+        async with start(dtype, 4096, logs, **options) as pair:
             yield pair
 
 
@@ -37,15 +48,19 @@ async def pair(patience, tmp_path_factory):
 @pytest.fixture
 def corrupt(pair, monkeypatch):
     """One token changes in each answer that comes through a gateway."""
-    generate = client.generate
+    generate = client.Client.generate
 
-    async def changed(session, url, *args, **sampling):
-        answer = await generate(session, url, *args, **sampling)
+    async def changed(self, url, *args, **sampling):
+        answer = await generate(self, url, *args, **sampling)
         if url in pair.urls.values():
             return answer
         return replace(answer, tokens=[*answer.tokens[:-1], answer.tokens[-1] + 2])
 
-    monkeypatch.setattr(client, "generate", changed)
+    monkeypatch.setattr(client.Client, "generate", changed)
+
+
+def verdicts(printed):
+    return printed.count(" | right |"), printed.count("| caught |")
 
 
 async def test_the_plugin_passes_and_the_controls_are_caught(pair, patience, capsys):
@@ -54,7 +69,7 @@ async def test_the_plugin_passes_and_the_controls_are_caught(pair, patience, cap
         passed, printed = await exactness.check(pair), capsys.readouterr().out
     assert passed, printed
     assert "| plugin | torch_native |" in printed
-    assert (printed.count("| right |"), printed.count("| caught |")) == (5, 3)
+    assert verdicts(printed) == (5, 3)
 
 
 async def test_the_scripted_tail_is_right_as_often_as_stated(pair, capsys):
@@ -80,9 +95,9 @@ class TestOnTopOfAHead:
                 yield pair
 
     async def test_the_plugin_passes_with_each_kind_of_draft(self, pair, capsys):
-        passed, printed = await stacked.check(pair), capsys.readouterr().out
+        passed, printed = await draft_kinds.check(pair), capsys.readouterr().out
         assert passed, printed
-        assert (printed.count(" | right |"), printed.count("| caught |")) == (len(stacked.CASES), 3)
+        assert verdicts(printed) == (len(draft_kinds.CASES), 3)
 
     async def test_the_head_is_often_right_and_long_drafts_add_to_it(self, pair, capsys):
         passed, printed = await stacked.measure(pair, [4]), capsys.readouterr().out
@@ -100,8 +115,35 @@ class TestOnTopOfAHead:
             return replace(answer, tokens=[*answer.tokens[:-1], answer.tokens[-1] + 2])
 
         monkeypatch.setattr(link.Drafter, "generate", changed)
-        monkeypatch.setattr(stacked, "CASES", {"right": stacked.CASES["right"]})
-        assert not await stacked.check(pair)
+        monkeypatch.setattr(draft_kinds, "CASES", {"right": draft_kinds.CASES["right"]})
+        assert not await draft_kinds.check(pair)
         assert "**wrong**" in capsys.readouterr().out
         assert not await stacked.measure(pair, [1])
         assert f"Wrong answers from: {stacked.DRAFTED}" in capsys.readouterr().out
+
+
+class TestOnVllm:
+    @pytest_asyncio.fixture(scope="class", loop_scope="module")
+    @classmethod
+    async def pair(cls, patience, tmp_path_factory):
+        need(host.why_no_vllm() is None, "vLLM")
+        logs = tmp_path_factory.mktemp("logs")
+        async with start_pair(patience, logs, vllm_parts.start_pair, "float32") as pair:
+            with patience.for_all():
+                yield pair
+
+    async def test_the_plugin_passes_with_each_kind_of_draft(self, pair, capsys, monkeypatch):
+        names = "right", "wrong", "erratic, with logprobs, top-p and penalties"
+        monkeypatch.setattr(draft_kinds, "CASES", {name: draft_kinds.CASES[name] for name in names})
+        pair.describe()
+        passed = await draft_kinds.check(pair) and vllm_parts.is_as_deployed(pair)
+        printed = capsys.readouterr().out
+        assert passed, printed
+        assert verdicts(printed) == (3, 3) and printed.count("| 6 of 6 |") == 3
+
+    async def test_speed_is_rehearsed_with_drafts_and_no_time(self, pair, capsys):
+        passed, printed = await speed.measure(pair, 1), capsys.readouterr().out
+        assert passed, printed
+        assert "No times" in printed and not any(column in printed for column in speed.TIMED)
+        rows = [line.split(" | ") for line in printed.splitlines() if line.startswith("| drafts")]
+        assert [float(row[-1].split()[0]) > 1.5 for row in rows] == [True, True]

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 
 from benchmarks.gpu import __main__ as runner
@@ -52,3 +54,10 @@ def test_an_80_gb_card_takes_the_whole_model_twice_and_a_smaller_one_fewer_layer
     assert 1 < model.LLAMA_8B.fitted(44 * model.GIB, 2, tokens).num_hidden_layers < 32
     with pytest.raises(SystemExit, match="do not fit"):
         model.LLAMA_8B.fitted(16 * model.GIB, 2, tokens)
+
+
+def test_a_part_for_vllm_is_skipped_with_the_reason_where_there_is_none(report, monkeypatch):
+    runner.PARTS["bad"] = replace(runner.PARTS["bad"], needs_vllm=True)
+    monkeypatch.setattr(host, "why_no_vllm", lambda: "there is no vllm on PATH")
+    status, text = report("bad")
+    assert status == 0 and "| bad | skipped: there is no vllm on PATH |" in text

@@ -11,6 +11,8 @@ from spectre.gateway.tools.terminal import ToolError
     ("words", "message"),
     [
         (["--drafter", "a.gguf", "--drafter-engine", "sglang"], "needs --drafter-engine llama.cpp"),
+        (["--drafter", "a.gguf", "--drafter-engine", "vllm"], "needs --drafter-engine llama.cpp"),
+        (["--drafter-engine", "vllm", "--drafter-plugin"], "the drafter is on vllm"),
         (["--drafter", "a.gguf", "--drafter-plugin"], "a plugin for SGLang"),
         (["--drafter-engine", "llama.cpp", "--drafter-plugin"], "a plugin for SGLang"),
     ],

@@ -7,7 +7,8 @@ import pytest
 
 from spectre.gateway.tools.demo import command as demo
 from spectre.gateway.tools.demo import machine, models
-from spectre.gateway.tools.demo.launch import GIB, Launch
+from spectre.gateway.tools.demo.engine import GIB
+from spectre.gateway.tools.demo.launch import Launch
 from spectre.gateway.tools.terminal import ToolError
 
 LLAMA = {
@@ -157,7 +158,7 @@ def test_a_gpu_engine_gets_nvccs_own_toolkit_and_kernels_for_its_type(tmp_path, 
 
 def test_a_gpu_without_nvcc_is_refused_before_any_download(tmp_path, monkeypatch, capsys):
     programs(tmp_path, monkeypatch)
-    monkeypatch.setattr(machine, "free_gpu_memory", lambda: 80 * GIB)
+    monkeypatch.setattr(machine, "free_gpu_memory", lambda _: 80 * GIB)
     monkeypatch.setattr(machine, "free_memory", lambda: 80 * GIB)
     monkeypatch.setattr(machine, "check_port", lambda *_: None)
     monkeypatch.setattr(models, "find", lambda name: models.Model(name, Path(), LLAMA, GIB))

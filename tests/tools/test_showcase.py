@@ -46,3 +46,9 @@ def test_the_summary_admits_a_difference(exact, cause):
 def test_an_answer_of_one_token_has_no_ratio():
     short = answer((1, 1, "No"), ids=(1,))
     assert "Speed-up" not in summary(short, short, exact=False)
+
+
+def test_under_the_interpreter_there_is_no_time_and_the_summary_says_why():
+    text = summary(PLAIN, FAST, exact=True, timed=False)
+    assert "2.00 tokens a step" in text and "are equal" in text and "Triton's interpreter" in text
+    assert "Speed-up" not in text and "tokens/s" not in text

@@ -1,7 +1,6 @@
 """`spectre demo`: a real target, a real tail and the gateway, on this machine."""
 
 import argparse
-import importlib.util
 import os
 import shutil
 import sys
@@ -11,9 +10,8 @@ from pathlib import Path
 
 import aiohttp
 
-from spectre.gateway.config.endpoint import Endpoint
 from spectre.gateway.tools import stream
-from spectre.gateway.tools.demo import llama_cpp, machine, models, showcase
+from spectre.gateway.tools.demo import llama_cpp, machine, models, sglang, showcase, vllm
 from spectre.gateway.tools.demo.deployment import Deployment
 from spectre.gateway.tools.demo.launch import ROLES, Launch
 from spectre.gateway.tools.signals import run_until_signalled
@@ -39,13 +37,9 @@ def _demo(args: argparse.Namespace) -> int:
 def _prepare(args: argparse.Namespace) -> Launch:
     """Everything that can be refused is refused before the long downloads."""
     if sys.platform != "linux":
-        raise ToolError("the demo runs SGLang, which needs Linux")
-    if importlib.util.find_spec("sglang") is None:
-        raise ToolError("the demo needs SGLang: pip install 'spectre-gateway[sglang]'")
+        raise ToolError("the demo's engines need Linux")
+    gpu_memory = _check_engines(args.target_engine, args.drafter_engine)
     _check_ports(args.port)
-    on_llama_cpp = args.drafter_engine == "llama.cpp"
-    if on_llama_cpp:
-        llama_cpp.find_server()
     find_drafter = llama_cpp.find_gguf if llama_cpp.is_gguf(args.drafter) else models.find
     found = {"target": models.find(args.target), "drafter": find_drafter(args.drafter)}
     local = models.find(args.local_drafter) if args.local_drafter else None
@@ -57,24 +51,25 @@ def _prepare(args: argparse.Namespace) -> Launch:
     launch = Launch(
         found,
         args.dtype,
-        args.mode,
+        args.mode or "auto",
         args.port,
         *machine.split_cores(),
-        machine.free_gpu_memory(),
+        gpu_memory,
         args.drafter_engine,
         args.drafter_plugin,
         local_drafter=local,
+        target_engine=args.target_engine,
     )
+    if launch.interpreted and not args.mode:
+        launch = replace(launch, mode="ordinary")  # `auto` goes by times
     launch.check_memory()
     on_cpu = launch.gpu_memory is None
-    if not on_cpu:
-        machine.cuda_toolkit()
     if on_cpu and not machine.has_compiler():
         log("warning: there is no C compiler (cc), so the engines will be much slower. Install gcc")
     if on_cpu and launch.target_cores == launch.other_cores:
         log("warning: the target and the drafter share one core, so drafts will gain little")
     models.download(found["drafter"])
-    if on_llama_cpp:
+    if args.drafter_engine == "llama.cpp":
         launch = replace(launch, models=found | {"drafter": llama_cpp.as_gguf(found["drafter"])})
     models.download(found["target"])
     if local:
@@ -85,7 +80,28 @@ def _prepare(args: argparse.Namespace) -> Launch:
         log(f"The {role} is {model.name}, on {place}")
     if local:
         log(f"The target also runs {local.name} as its own drafter")
+    if launch.interpreted:
+        log("On a CPU, a vLLM target runs in Triton's interpreter: it is exact, but slow")
     return launch
+
+
+def _check_engines(target: str, drafter: str) -> int | None:
+    """Returns the free GPU memory, or None if they will run on the CPU."""
+    engines = target, drafter
+    if "sglang" in engines:
+        sglang.require()
+    if "llama.cpp" in engines:
+        llama_cpp.find_server()
+    program = vllm.find_program() if "vllm" in engines else None
+    if program and target == "vllm":
+        vllm.require_plugin(program)
+    python = vllm.python_of(program) if program and "sglang" not in engines else None
+    gpu_memory = machine.free_gpu_memory(python)
+    if program and target != "vllm" and gpu_memory is None:
+        vllm.require_plugin(program)
+    if "sglang" in engines and gpu_memory is not None:
+        machine.cuda_toolkit()
+    return gpu_memory
 
 
 def _check_ports(first: int) -> None:
@@ -95,7 +111,6 @@ def _check_ports(first: int) -> None:
 
 async def _run(launch: Launch, logs: Path, *, serve: bool) -> None:
     os.sched_setaffinity(0, launch.cores("gateway"))  # the client stays off the target's cores
-    url = launch.url("gateway")
     async with stream.client() as session:
         deployment = Deployment(launch, session, logs)
         try:
@@ -103,11 +118,10 @@ async def _run(launch: Launch, logs: Path, *, serve: bool) -> None:
             if problem := await deployment.await_drafting():
                 log(f"warning: going on without the drafter: {problem}")
             if serve:
-                print(_invitation(url), flush=True)
+                print(_invitation(launch), flush=True)
                 await deployment.hold()
             else:
-                exact, local = launch.dtype == "float32", launch.local_drafter is not None
-                await showcase.compare(session, Endpoint(url), exact=exact, local=local)
+                await showcase.compare(session, launch)
         except (stream.AnswerError, aiohttp.ClientError) as error:
             await deployment.blame()
             raise ToolError(f"the request failed: {error}") from None
@@ -115,12 +129,13 @@ async def _run(launch: Launch, logs: Path, *, serve: bool) -> None:
             deployment.stop()
 
 
-def _invitation(url: str) -> str:
+def _invitation(launch: Launch) -> str:
+    url = launch.url("gateway")
     body = '{"model": "target", "messages": [{"role": "user", "content": "Hello"}]}'
     return (
         f"Serving the models target and drafter at {url}/v1 until Ctrl-C. Try:\n"
         f"  curl {url}/v1/chat/completions -H 'Content-Type: application/json' -d '{body}'\n"
-        f"  spectre bench --url {url}"
+        + (showcase.UNTIMED if launch.interpreted else f"  spectre bench --url {url}")
     )
 
 
@@ -128,12 +143,14 @@ def _arguments(argv: list[str]) -> argparse.Namespace:
     parser = _parser()
     args = parser.parse_args(argv)
     if llama_cpp.is_gguf(args.drafter):
-        if args.drafter_engine == "sglang":
+        if args.drafter_engine not in (None, "llama.cpp"):
             parser.error("a .gguf drafter needs --drafter-engine llama.cpp")
         args.drafter_engine = "llama.cpp"
     args.drafter_engine = args.drafter_engine or "sglang"
     if args.drafter_plugin and args.drafter_engine != "sglang":
-        parser.error("--drafter-plugin is a plugin for SGLang, and the drafter is on llama.cpp")
+        parser.error(
+            f"--drafter-plugin is a plugin for SGLang, and the drafter is on {args.drafter_engine}"
+        )
     return args
 
 
@@ -153,8 +170,14 @@ def _parser() -> argparse.ArgumentParser:
         help=f"likewise, or a .gguf file (default: {DRAFTER})",
     )
     add(
+        "--target-engine",
+        choices=["sglang", "vllm"],
+        default="sglang",
+        help="vllm is the one on PATH, else that of `make vllm` (default: sglang)",
+    )
+    add(
         "--drafter-engine",
-        choices=["sglang", "llama.cpp"],
+        choices=["sglang", "vllm", "llama.cpp"],
         help="llama.cpp needs llama-server (default: sglang, or llama.cpp for a .gguf file)",
     )
     add("--drafter-plugin", action="store_true", help="turn our plugin on in an SGLang drafter")
@@ -166,13 +189,13 @@ def _parser() -> argparse.ArgumentParser:
     add(
         "--dtype",
         choices=list(models.DTYPE_BYTES),
-        help="of the SGLang engines (default: bfloat16 on a CPU, the model's own on a GPU)",
+        help="of SGLang and vLLM (default: bfloat16 on a CPU, the model's own on a GPU)",
     )
     add(
         "--mode",
         choices=["auto", "ordinary", "parallel"],
-        default="auto",
-        help="a forced mode drafts whether or not that pays (default: auto)",
+        help="a forced mode drafts whether or not that pays (default: auto, or ordinary for a"
+        " vLLM target on a CPU)",
     )
     add(
         "--port",

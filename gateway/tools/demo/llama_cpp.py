@@ -3,15 +3,35 @@
 import os
 import shutil
 import sysconfig
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from spectre.gateway.tools.demo import gguf
+from spectre.gateway.tools.demo import gguf, machine
+from spectre.gateway.tools.demo.engine import Engine
 from spectre.gateway.tools.demo.models import Model
 from spectre.gateway.tools.terminal import ToolError
 
 # Weights in huge pages, not mapped from the file. A build or a C library without them ignores this.
 CPU_ENVIRONMENT = {"LLAMA_ARG_LOAD_MODE": "none", "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
+
+
+@dataclass(frozen=True)
+class LlamaCpp(Engine):
+    streams: int  # that it can draft for at once
+    process_bytes = 0
+
+    def command(self, gpu_share: float) -> list[str]:
+        settings = self.settings
+        address = ["--host", machine.HOST, "--port", str(settings.port), "--alias", settings.role]
+        own = flags(settings.model, self.streams, settings.threads, on_cpu=settings.on_cpu)
+        return [find_server(), *address, *own]
+
+    def variables(self) -> dict[str, str]:
+        return CPU_ENVIRONMENT if self.settings.on_cpu else {}
+
+    def model_bytes(self) -> int:
+        model = self.settings.model
+        return model.memory("float16", kv_tokens(model, self.streams))
 
 
 def find_server() -> str:

@@ -59,12 +59,12 @@ def free_memory() -> int:
     return free
 
 
-def free_gpu_memory() -> int | None:
-    """None where torch finds no GPU, or SPECTRE_CPU=1 asks for the CPU."""
+def free_gpu_memory(python: list[str] | None = None) -> int | None:
+    """None where the torch of that Python, or ours, finds no GPU, or where SPECTRE_CPU=1."""
     if os.environ.get("SPECTRE_CPU") == "1" or not shutil.which("nvidia-smi"):
         return None
     # In another process: torch would hold on to its memory, and the GPU's, for the whole demo.
-    ask = [*PYTHON, "-c", "import torch; print(torch.cuda.mem_get_info()[0])"]
+    ask = [*(python or PYTHON), "-c", "import torch; print(torch.cuda.mem_get_info()[0])"]
     answer = subprocess.run(ask, capture_output=True, text=True)
     if answer.returncode == 0:
         return int(answer.stdout.split()[-1])

@@ -42,9 +42,12 @@ class Model:
         growth = DTYPE_BYTES[dtype] / DTYPE_BYTES.get(str(stored), 2)
         quantized = "quantization_config" in self.config or self.folder.is_file()
         weights = self.stored_bytes * (1 if quantized else growth)
+        return round(weights) + self.kv_bytes(dtype, kv_tokens)
+
+    def kv_bytes(self, dtype: str, tokens: int) -> int:
         heads = self._size("num_key_value_heads", "num_attention_heads", "n_head") or 1
         layer = 2 * heads * self.head_size * DTYPE_BYTES[dtype]
-        return round(weights) + kv_tokens * layer * self._size("num_hidden_layers", "n_layer")
+        return tokens * layer * self._size("num_hidden_layers", "n_layer")
 
     def _size(self, *keys: str) -> int:
         config = self.config.get("text_config") or self.config
@@ -113,7 +116,7 @@ def _json(path: Path) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def _hub(name: str) -> Iterator[Any]:
-    import huggingface_hub  # comes with the `sglang` extra
+    import huggingface_hub  # comes with `tokenizers`
 
     try:
         yield huggingface_hub

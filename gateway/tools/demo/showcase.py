@@ -3,13 +3,15 @@
 import os
 import secrets
 import sys
-from itertools import groupby
+from itertools import groupby, pairwise
 from typing import Any
 
 import aiohttp
+from msgspec.structs import replace
 
 from spectre.gateway.config.endpoint import Endpoint
 from spectre.gateway.speculation.lookup import common_length
+from spectre.gateway.tools.demo.launch import Launch
 from spectre.gateway.tools.stream import Answer, ask
 from spectre.gateway.tools.terminal import log, printable
 
@@ -18,43 +20,59 @@ WARM_UP = "What should I pack for a day of hiking?"
 MAX_TOKENS = 96
 # The two answers, by whether the target runs a drafter of its own.
 LABELS = {False: ("Without drafts", "With drafts"), True: ("Own drafter", "With ours too")}
+UNTIMED = "Times mean nothing here: on a CPU, a vLLM target's kernels run in Triton's interpreter."
 
 
-async def compare(
-    session: aiohttp.ClientSession, gateway: Endpoint, *, exact: bool, local: bool = False
-) -> None:
-    """`exact`: the engine computes in float32, where the answers have to be equal.
-
-    `local`: the target runs a drafter of its own, for both answers.
-    """
+async def compare(session: aiohttp.ClientSession, launch: Launch) -> None:
+    local = launch.local_drafter is not None
     without, with_drafts = LABELS[local]
     log("Warming up")
-    await ask(session, gateway, _body(WARM_UP, 4), drafts=False)
-    await ask(session, gateway, _body(WARM_UP, 32))
+    await _ask(session, launch, WARM_UP, 4, drafts=False)
+    await _ask(session, launch, WARM_UP, 32)
 
     print(f"\n> {QUESTION}")
     print(f"\n{without}:", flush=True)
-    plain = await ask(session, gateway, _body(QUESTION, MAX_TOKENS), drafts=False, show=_echo)
+    plain = await _ask(session, launch, QUESTION, MAX_TOKENS, drafts=False, show=_echo)
     print(f"\n\n{with_drafts}:", flush=True)
-    fast = await ask(session, gateway, _body(QUESTION, MAX_TOKENS), show=_echo)
+    fast = await _ask(session, launch, QUESTION, MAX_TOKENS, show=_echo)
 
     colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
-    pieces = split(fast, await _drafted_ends(session, gateway, fast))
+    pieces = split(fast, await _drafted_ends(session, launch, fast))
     legend = mark([("accepted drafts", True)], colour) + " of either drafter" * local
     print(f"\n\nThe same again, with {legend} marked:")
     print(mark(pieces, colour), end="\n\n")
-    print(summary(plain, fast, exact=exact, local=local), flush=True)
+    exact, timed = launch.dtype == "float32", not launch.interpreted
+    print(summary(plain, fast, exact=exact, local=local, timed=timed), flush=True)
 
 
-def _body(question: str, max_tokens: int) -> dict[str, Any]:
-    return {
+async def _ask(
+    session: aiohttp.ClientSession, launch: Launch, question: str, max_tokens: int, **options: Any
+) -> Answer:
+    """The answer, with its ids: SGLang's own, or on vLLM those of its text."""
+    body = {
         "model": "target",
         "messages": [{"role": "user", "content": question}],
         "max_tokens": max_tokens,
         "temperature": 0,
         "cache_salt": secrets.token_hex(16),  # or the second answer would skip its prefill
-        "return_output_ids_in_sglext": True,
     }
+    if launch.target_engine == "sglang":
+        body["return_output_ids_in_sglext"] = True
+    answer = await ask(session, Endpoint(launch.url("gateway")), body, **options)
+    if launch.target_engine == "sglang":
+        return answer
+    return replace(answer, ids=await _tokenize(session, launch, answer.text))
+
+
+async def _tokenize(session: aiohttp.ClientSession, launch: Launch, text: str) -> tuple[int, ...]:
+    reply = await _post(session, launch, "/tokenize", prompt=text, add_special_tokens=False)
+    return tuple(reply["tokens"])
+
+
+async def _post(session: aiohttp.ClientSession, launch: Launch, path: str, **fields: Any) -> Any:
+    url, body = launch.url("target") + path, {"model": "target", **fields}
+    async with session.post(url, json=body, raise_for_status=True) as response:
+        return await response.json()
 
 
 def _echo(text: str) -> None:
@@ -62,18 +80,32 @@ def _echo(text: str) -> None:
 
 
 async def _drafted_ends(
-    session: aiohttp.ClientSession, gateway: Endpoint, answer: Answer
+    session: aiohttp.ClientSession, launch: Launch, answer: Answer
 ) -> list[int]:
     """A step's last token is the target's own. This is where that token starts, for each step."""
+    if launch.target_engine == "vllm":
+        return await _drafted_ends_by_text(session, launch, answer)
     prefixes = [answer.ids[: arrival.tokens - 1] for arrival in answer.arrivals[1:]]
     if not prefixes:
         return [0]
-    body = {"model": "target", "tokens": prefixes}
-    async with session.post(f"{gateway.url}/v1/detokenize", json=body) as response:
-        response.raise_for_status()
-        texts = (await response.json())["text"]
+    texts = (await _post(session, launch, "/v1/detokenize", tokens=prefixes))["text"]
     # A prefix that ends inside a character decodes to something else there.
     return [0, *(common_length(text, answer.text) for text in texts)]
+
+
+async def _drafted_ends_by_text(
+    session: aiohttp.ClientSession, launch: Launch, answer: Answer
+) -> list[int]:
+    """Step by step, since the whole text may have other tokens than were generated."""
+    ends, length = [0], len(answer.arrivals[0].text)
+    for before, arrival in pairwise(answer.arrivals):
+        own = arrival.text
+        if arrival.tokens - before.tokens > 1 and own:
+            last = (await _tokenize(session, launch, own))[-1:]
+            own = (await _post(session, launch, "/detokenize", tokens=last))["prompt"]
+        length += len(arrival.text)
+        ends.append(length - len(own))
+    return ends
 
 
 def split(answer: Answer, drafted_ends: list[int]) -> list[tuple[str, bool]]:
@@ -95,13 +127,20 @@ def mark(pieces: list[tuple[str, bool]], colour: bool) -> str:
     return "".join(marked)
 
 
-def summary(plain: Answer, fast: Answer, *, exact: bool, local: bool = False) -> str:
+def summary(
+    plain: Answer, fast: Answer, *, exact: bool, local: bool = False, timed: bool = True
+) -> str:
+    """`exact`: the engine computes in float32, where the answers have to be equal.
+
+    `local`: the target runs a drafter of its own, for both answers.
+    """
     without, with_drafts = LABELS[local]
-    lines = [f"{without:<16}{_speed(plain)}", f"{with_drafts:<16}{_speed(fast)}"]
+    lines = [f"{without:<16}{_speed(plain)}", f"{with_drafts:<16}{_speed(fast)}"] if timed else []
     if plain.decode_tokens and (steps := fast.steps()):
         drafted = fast.decode_tokens - len(steps)
         over = " over the target's own drafter" * local
-        lines.append(f"Speed-up        {_rate(fast) / _rate(plain):7.2f}x{over}")
+        if timed:
+            lines.append(f"Speed-up        {_rate(fast) / _rate(plain):7.2f}x{over}")
         lines.append(
             f"Drafted         {drafted} of {fast.tokens} tokens,"
             f" {fast.decode_tokens / len(steps):.2f} tokens a step"
@@ -109,7 +148,7 @@ def summary(plain: Answer, fast: Answer, *, exact: bool, local: bool = False) ->
         if local:
             tokens, count = plain.step_counts()
             lines[-1] += f", against {tokens / count:.2f} with its own drafter alone"
-    if plain.ids == fast.ids and plain.text == fast.text:
+    if (plain.ids, plain.text, plain.tokens) == (fast.ids, fast.text, fast.tokens):
         lines.append("The answers are equal, token for token.")
     else:
         cause = (
@@ -120,7 +159,7 @@ def summary(plain: Answer, fast: Answer, *, exact: bool, local: bool = False) ->
         )
         same = common_length(plain.ids, fast.ids)
         lines.append(f"The answers part after {same} tokens. {cause}")
-    return "\n".join(lines)
+    return "\n".join(lines if timed else [*lines, UNTIMED])
 
 
 def _rate(answer: Answer) -> float:
