@@ -126,6 +126,8 @@ class Links:
 
     def fail(self, cause: str) -> None:
         """Ends every link, now and later, so that no rank of any replica gets a draft again."""
+        if self._fault:
+            return
         self._faults.inc()
         self._fault = (
             f"a fault in the plugin ({cause}) turned speculation off until the engine restarts;"

@@ -7,10 +7,12 @@ Triton, is several times faster, and can only be a tail.
 
 import os
 
+START_METHOD = "VLLM_WORKER_MULTIPROC_METHOD"
 _DEFAULTS = {
     "TORCHDYNAMO_DISABLE": "1",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # no further process for a single worker
+    START_METHOD: "fork",  # or all is imported again
     "VLLM_HOST_IP": "127.0.0.1",  # for the sockets between its own processes
     "GLOO_SOCKET_IFNAME": "lo",
 }

@@ -5,6 +5,8 @@ from typing import Any
 
 from vllm.platforms.cpu import CpuPlatform
 
+from . import START_METHOD
+
 KV_BYTES = 1 << 30
 MAX_REQUESTS = 64
 
@@ -27,10 +29,10 @@ class Platform(CpuPlatform):  # type: ignore[misc]
 
     @classmethod
     def check_and_update_config(cls, vllm_config: Any) -> None:
-        asked = vllm_config.scheduler_config.async_scheduling
+        """vLLM's would turn async scheduling off, and spawn every process."""
+        asked = vllm_config.scheduler_config.async_scheduling, os.environ[START_METHOD]
         super().check_and_update_config(vllm_config)
-        vllm_config.scheduler_config.async_scheduling = asked  # which that turns off
-        os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"  # or all is imported again
+        vllm_config.scheduler_config.async_scheduling, os.environ[START_METHOD] = asked
 
     @classmethod
     def register_triton_kernel_overrides(cls) -> None:

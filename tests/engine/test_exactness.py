@@ -8,6 +8,8 @@ import pytest
 from tests.engine.cases import SEVEN, ask, ending, roughly, sglang_cases, vllm_cases
 from tests.engine.scripted import KINDS, Scripted
 
+pytestmark = pytest.mark.timeout(1500)  # vLLM's kernels are interpreted on a CPU
+
 CASES = {"sglang": sglang_cases(), "vllm": vllm_cases()}
 each_case = pytest.mark.parametrize(
     ("each_pair", "name"),

@@ -1,4 +1,4 @@
-"""Both plugins' start-up checks cover what the plugins use of SGLang."""
+"""The plugins' start-up checks cover what they use of their engines."""
 
 import ast
 import importlib
@@ -72,8 +72,8 @@ def test_every_wrapped_method_is_checked(monkeypatch, caplog, plugin):
     assert [name for name in gone if name not in said] == []
 
 
-@pytest.mark.parametrize("plugin", PLUGINS)
-def test_no_object_of_sglang_goes_by_a_name_that_the_check_does_not_know(plugin):
+@pytest.mark.parametrize("plugin", [*PLUGINS, "vllm_plugin", "vllm_plugin.worker"])
+def test_no_object_of_an_engine_goes_by_a_name_that_the_check_does_not_know(plugin):
     """Such objects are annotated `Any`, and only theirs are private attributes of another's."""
     hooks = hooks_of(plugin)
     ours = {"self", "message", "options"}

@@ -16,6 +16,7 @@ LOAD = f"{_RUNNER}.load_model"
 EXECUTE = f"{_RUNNER}.execute_model"
 PREPARE = f"{_RUNNER}.prepare_inputs"
 SAMPLE = f"{_RUNNER}.sample_tokens"
+MAP_ADAPTERS = "v1.worker.gpu.lora_utils:LoraState.make_lora_inputs"
 NEW_STATES = f"{_STATES}.__init__"
 PROPOSE_NGRAMS = "v1.worker.gpu.spec_decode.ngram.speculator:NgramGPUSpeculator.propose"
 CHOOSE_GRAPH_MODE = "config.compilation:CompilationConfig.resolve_cudagraph_mode_and_sizes"
@@ -43,6 +44,7 @@ def install(config: Any) -> None:
     after(LOAD, lambda _, runner, *__, **___: step.attach(runner))
     around(EXECUTE, step.execute)
     around(PREPARE, step.prepare)
+    around(MAP_ADAPTERS, step.adapters)
     after(SAMPLE, lambda pending, *_: step.report(pending))
     around(CHOOSE_GRAPH_MODE, graphs.choose_mode)
     around(LIST_GRAPHS, graphs.list_for_each_width)

@@ -29,7 +29,7 @@ class Step:
         self._fault = ""
 
     def attach(self, runner: Any) -> None:
-        self._runner, self._req_states = runner, runner.req_states
+        self._req_states = runner.req_states
         self._keep_equal = runner.rejection_sampler = KeepEqual.in_place_of(runner)
         if runner.speculative_config.uses_draft_model():  # which ignores the schedule
             runner.speculator.num_speculative_steps = self._local_length
@@ -45,20 +45,25 @@ class Step:
         self, prepare: Callable[..., Any], runner: Any, scheduled: Any, batch_state: Any, *args: Any
     ) -> Any:
         """Wraps the making of the model's input, which copies the drafts from that buffer."""
-        step, drafts = self._input, self._req_states.draft_tokens
-        if step is None or not scheduled.scheduled_spec_decode_tokens:
-            return prepare(runner, scheduled, batch_state, *args)
-        try:
-            self._write_drafts(step, batch_state)
-        except Exception as error:
-            logger.error("SPECTRE turns speculation off after a fault", exc_info=error)
-            self._fault = type(error).__name__
-            drafts.clamp_(min=0)  # the rows are scheduled, and any valid id is a harmless draft
-        batch = prepare(runner, scheduled, batch_state, *args)
-        if step.plan and batch.has_structured_output_reqs:  # the scheduler fetches these
+        step = self._input if scheduled.scheduled_spec_decode_tokens else None
+        drafts = self._req_states.draft_tokens
+        if step:
+            try:
+                self._write_drafts(step, batch_state)
+            except Exception as error:
+                logger.error("SPECTRE turns speculation off after a fault", exc_info=error)
+                self._fault = type(error).__name__
+                drafts.clamp_(min=0)  # the rows are scheduled, and any valid id is a harmless draft
+        self._batch = batch = prepare(runner, scheduled, batch_state, *args)
+        if step and step.plan and batch.has_structured_output_reqs:  # the scheduler fetches these
             chosen = drafts[batch.idx_mapping, : step.width - 1]
             runner.draft_tokens_handler.set_draft_tokens(batch, chosen)
         return batch
+
+    def adapters(self, make: Callable[..., Any], *args: Any) -> Any:
+        """vLLM names the output layer's adapter for each request, and reads it for each row."""
+        by_request, *others = make(*args)
+        return tuple(np.repeat(by_request, np.diff(self._batch.cu_num_logits_np))), *others
 
     def report(self, pending: Any) -> None:
         """vLLM hands the result on after its own copy to the host, which follows ours."""

@@ -24,6 +24,21 @@ class Ahead(Scripted):
         return [Draft(sequence, at, tuple(tokens), rand.randint(1, 7), overrides=ALL)]
 
 
+class Following(Scripted):
+    """Right for `length` tokens, and then wrong if `misled`. The target always waits for it."""
+
+    def __init__(self, url, script, length, misled=False, overrides=b""):
+        super().__init__(url, "right", script)
+        self._length, self._misled, self._overrides = length, misled, overrides
+
+    def _drafts(self, sequence):
+        tokens = self._rest(sequence)[: self._length + self._misled]
+        if self._misled and tokens:
+            tokens[-1] = (tokens[-1] + 1) % self.hello.vocab_size
+        at, wait = len(self.open[sequence].output), 1.0 if tokens else 0.0
+        return [Draft(sequence, at, tuple(tokens), wait=wait, overrides=self._overrides)]
+
+
 class HardCases:
     replicas = 1
     soak_requests = 150

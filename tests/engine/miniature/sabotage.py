@@ -1,4 +1,4 @@
-"""A second SGLang plugin, for tests: it breaks ours when a request's tag or a draft asks for it.
+"""A second plugin, for tests: it breaks ours when a request's tag or a draft asks for it.
 
 `environment` makes an engine load it.
 """
@@ -10,11 +10,12 @@ from pathlib import Path
 CAPTURED_WIDTHS = "SABOTAGE_CAPTURED_WIDTHS"  # take the GPU's path: a few widths, padding, masks
 BIAS = 1.5  # added to the logit of each draft token of a request named "biased"
 # A draft with one of these limits raises an exception in that place.
-LIMITS = {"link": 101, "offer": 102, "plan": 103}
+LIMITS = {"link": 101, "offer": 102, "plan": 103, "worker": 104}
 # What makes a CPU engine behave as on a GPU, with the flag --page-size 16.
 AS_ON_A_GPU = {"SPECTRE_CPU_OVERLAP": "1", CAPTURED_WIDTHS: "1", "LATE_DEVICE": "1"}
 HOST_LENGTHS = "SABOTAGE_HOST_LENGTHS"  # attention plans from exact lengths, as FlashInfer does
 FIRST_DRAFTS = "SABOTAGE_FIRST_DRAFTS"  # a target that never waits does, for each first draft
+LAGS = "SABOTAGE_LAGS"  # on vLLM: a file that gets the lag of each plan
 EARLY_READ = "SABOTAGE_EARLY_READ"  # read a step's tokens without waiting for their event
 
 
@@ -22,17 +23,18 @@ def environment(folder):
     info = folder / "sabotage-0.dist-info"
     info.mkdir()
     (info / "METADATA").write_text("Metadata-Version: 2.1\nName: sabotage\nVersion: 0\n")
-    (info / "entry_points.txt").write_text("[sglang.srt.plugins]\nsabotage = sabotage:register\n")
+    (info / "entry_points.txt").write_text(
+        "[sglang.srt.plugins]\nsabotage = sabotage:register\n"
+        "[vllm.general_plugins]\nsabotage = sabotage:register_with_vllm\n"
+    )
     shutil.copy(__file__, folder)
     shutil.copy(Path(__file__).with_name("late_device.py"), folder)
     return {"PYTHONPATH": os.pathsep.join(filter(None, [str(folder), os.getenv("PYTHONPATH")]))}
 
 
-def register():
-    import late_device
+def _plant_faults():
     import numpy as np
 
-    from spectre.engine_patches.sglang_plugin import hooks
     from spectre.engine_patches.target.draft_table import DraftTable
     from spectre.engine_patches.target.links import Links
 
@@ -45,6 +47,34 @@ def register():
     _raise_when(Links, "_pass_on", linked)
     _raise_when(DraftTable, "offer", offered)
     _raise_when(DraftTable, "plan", lambda table: LIMITS["plan"] in table._limits[:, 0])
+
+
+def register_with_vllm():
+    from spectre.engine_patches.target.draft_table import DraftTable
+    from spectre.engine_patches.vllm_plugin import widths
+
+    _plant_faults()
+    if os.environ.get(CAPTURED_WIDTHS):
+        widths.has_full_graphs = lambda config: True
+    make_plan = DraftTable.plan
+
+    def noted_plan(table):
+        if plan := make_plan(table):
+            with open(os.environ[LAGS], "a") as file:
+                print(plan.lag, file=file)
+            if LIMITS["worker"] in table._limits[:, 0]:  # only a worker reads the rows
+                return plan._replace(rows=plan.rows[:, :1])
+        return plan
+
+    DraftTable.plan = noted_plan
+
+
+def register():
+    import late_device
+
+    from spectre.engine_patches.sglang_plugin import hooks
+
+    _plant_faults()
     install = hooks.install_scheduler
 
     def install_scheduler():

@@ -8,7 +8,7 @@ import pytest
 
 from spectre.engine_patches.protocol import Draft
 from tests.engine.miniature import families, heads, late_device, sabotage, sessions
-from tests.engine.miniature.checks import Ahead, HardCases, fault_turns_speculation_off
+from tests.engine.miniature.checks import Ahead, Following, HardCases, fault_turns_speculation_off
 from tests.engine.miniature.conftest import CRAMPED, LIMITS
 from tests.engine.miniature.distribution import p_value
 from tests.engine.miniature.heads import HOT_ONLY, STEPS
@@ -43,21 +43,6 @@ def known(reference):
 
 def steps_of(drafter):
     return [commit for verdict in drafter.steps for commit in verdict.commits]
-
-
-class Following(Scripted):
-    """Right for `length` tokens, and then wrong if `misled`. The target always waits for it."""
-
-    def __init__(self, url, script, length, misled=False, overrides=b""):
-        super().__init__(url, "right", script)
-        self._length, self._misled, self._overrides = length, misled, overrides
-
-    def _drafts(self, sequence):
-        tokens = self._rest(sequence)[: self._length + self._misled]
-        if self._misled and tokens:
-            tokens[-1] = (tokens[-1] + 1) % self.hello.vocab_size
-        at, wait = len(self.open[sequence].output), 1.0 if tokens else 0.0
-        return [Draft(sequence, at, tuple(tokens), wait=wait, overrides=self._overrides)]
 
 
 class TestStandaloneOnALateDevice(HardCases):

@@ -12,7 +12,7 @@ from PIL import Image
 from tests.engine.cases import ask, chat, roughly
 from tests.engine.miniature import models
 from tests.engine.scripted import KINDS, Scripted
-from tests.engine.servers import PLUGIN, Engine
+from tests.engine.servers import PLUGIN, Engine, Vllm
 
 
 def looking_at(seed, size):
@@ -33,13 +33,17 @@ CASES = {
 }
 
 
-@pytest.fixture(scope="module")
-def engines(tmp_path_factory, new_log):
+@pytest.fixture(scope="module", params=["sglang", "vllm"])
+def engines(request, tmp_path_factory, new_log):
     folder = models.save_qwen_vl(tmp_path_factory.mktemp("qwen-vl"))
-    with (
-        Engine(folder, *PLUGIN, log=new_log("vision")) as target,
-        Engine(folder, log=new_log("vision-stock")) as stock,
-    ):
+    if request.param == "sglang":
+        target = Engine(folder, *PLUGIN, log=new_log("vision"))
+        stock = Engine(folder, log=new_log("vision-stock"))
+    else:
+        flags = "--skip-mm-profiling", "--async-scheduling"
+        target = Vllm(folder, *flags, log=new_log("vision"), plugin=True)
+        stock = Vllm(folder, *flags, log=new_log("vision-stock"))
+    with target, stock:
         yield target.wait(), stock.wait()
 
 

@@ -1,0 +1,192 @@
+"""One engine with little KV, async scheduling, padded steps, LoRA and parsers."""
+
+import json
+import random
+
+import pytest
+
+from spectre.engine_patches.protocol import TAG_HEADER, Draft
+from tests.engine.cases import STREAMED, TOOL, ask, chat, roughly, seen
+from tests.engine.miniature.checks import Ahead, Saboteur
+from tests.engine.miniature.traffic import prompt
+from tests.engine.scripted import KINDS, Scripted
+from tests.engine.vllm_target.traffic import CONTEXT, Known, request
+
+BLOCKS = 12  # of 32 tokens: too few for the mixed requests
+
+
+@pytest.fixture(scope="module")
+def engine(start, features):
+
+    with start(*features, "--num-gpu-blocks-override", BLOCKS) as engine:
+        yield engine.wait()
+
+
+@pytest.fixture(scope="module")
+def long(reference):
+    return Known(reference, {"r": request(prompt(random.Random(5), 9), 60, ignore_eos=True)})
+
+
+def lags(engine):
+    """Of the plans since the last call: the width of the step that was in flight, or 0."""
+    engine.lags.touch()
+    found = set(map(int, engine.lags.read_text().split()))
+    engine.lags.write_text("")
+    return found
+
+
+class Once(Scripted):
+    """Drafts the whole answer at its start, wrong at `mistake`, and never asks to wait."""
+
+    def __init__(self, url, script, mistake):
+        super().__init__(url, "right", script)
+        self._mistake = mistake
+
+    def _drafts(self, sequence):
+        followed = self.open[sequence]
+        (answer,) = self.answers[followed.name, followed.prompt]
+        tokens = tuple(token + (at == self._mistake) for at, token in enumerate(answer))
+        return [] if followed.output else [Draft(sequence, 0, tokens, limit=5)]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+async def test_mixed_requests_with_chunks_and_preemptions(engine, known, kind):
+    async with Scripted(engine.url, kind, known.script) as drafter:
+        await known.replay(drafter)
+    assert sum(drafter.verified.values()) > 30
+    assert (sum(drafter.accepted.values()) > 20) == (kind != "wrong")
+    if kind == "right":
+        assert "retracted" in drafter.reasons and all(drafter.accepted.values())
+
+
+async def test_mixed_requests_with_drafts_that_are_never_waited_for(engine, known):
+    async with Ahead(engine.url, "right", known.script) as drafter:
+        await known.replay(drafter)
+    assert 0 < sum(drafter.accepted.values()) < sum(drafter.verified.values())
+
+
+async def test_drafts_are_lined_up_behind_a_step_in_flight(engine, long):
+    lags(engine)
+    async with Once(engine.url, long.script, mistake=40) as drafter:
+        await long.replay(drafter)
+    steps = [(each.commits[0], each.step.width) for each in drafter.steps]
+    drafted = [(commit, width) for commit, width in steps if commit.verified]
+    # Five tokens take a step of width 8, whose padding is neither verified nor accepted.
+    assert {(commit.verified, width) for commit, width in drafted} == {(5, 8)}
+    assert [len(commit.tokens) for commit, _ in drafted] == [6] * 6 + [4]
+    assert steps[-1][1] == 1 and 8 in lags(engine)
+
+
+async def test_a_wait_follows_the_step_in_flight(engine, long):
+    lags(engine)
+    async with Scripted(engine.url, "right", long.script) as drafter:
+        await long.replay(drafter)
+    assert lags(engine) == {0}
+    assert all(verdict.commits[0].verified for verdict in drafter.steps[:-1])
+
+
+async def test_steps_without_drafts_have_one_row_for_each_request(engine, long):
+    before = engine.metric("vllm:spec_decode_num_draft_tokens_total")
+    async with Scripted(engine.url, "silent") as drafter:
+        await long.replay(drafter)
+    assert drafter.hello.widths == (1, 3, 5, 8)
+    assert {(each.step.width, each.step.rows) for each in drafter.steps} == {(1, 1)}
+    assert engine.metric("vllm:spec_decode_num_draft_tokens_total") == before
+
+
+async def test_the_context_limit_inside_a_run(engine, reference):
+    for room in (12, 13):
+        ids = prompt(random.Random(room), CONTEXT - room)
+        known = Known(reference, {"r": request(ids, None, ignore_eos=True)})
+        overlong = {key: [answer + [1] * 8] for key, (answer,) in known.script.items()}
+        async with Scripted(engine.url, "right", overlong) as drafter:
+            await known.replay(drafter)
+        assert drafter.accepted["r"]
+
+
+async def test_a_speculated_answer_is_a_sound_prefix(engine, reference, long):
+    """KV of rejected drafts lies next to what gets cached."""
+    salt = {"cache_salt": "sound"}
+    ids = long.cases["r"].body["prompt"]
+    first = Known(reference, {"r": request(ids, 60, ignore_eos=True, **salt)})
+    second = Known(reference, {"next": request([*ids, *first.ids("r"), 5], 8, logprobs=1, **salt)})
+    async with Scripted(engine.url, "erratic", first.script | second.script) as drafter:
+        await first.replay(drafter)
+        before = engine.metric("vllm:prefix_cache_hits_total")
+        await second.replay(drafter)
+    assert 0 < drafter.accepted["r"] < drafter.verified["r"]
+    assert engine.metric("vllm:prefix_cache_hits_total") - before == 64
+
+
+async def test_an_adapter_beside_the_base_model(engine, reference):
+    ids = prompt(random.Random(3), 12)
+    cases = {name: request(ids, 20, model=name, ignore_eos=True) for name in ("model", "adapter")}
+    known = Known(reference, cases)
+    assert known.ids("model") != known.ids("adapter")
+    async with Scripted(engine.url, "right", known.script) as drafter:
+        await known.replay(drafter)
+    assert min(drafter.accepted[name] for name in cases) > 10
+
+
+async def test_a_client_that_hangs_up_closes_its_sequence(engine, long):
+    body = long.cases["r"].body | {"stream": True, "max_tokens": 240}
+    async with Scripted(engine.url, "wrong", long.script) as drafter:
+        for _ in range(18):  # more than there are slots
+            post = drafter.http.post("/v1/completions", json=body, headers=drafter.headers("r"))
+            async with post as response:
+                await response.content.readany()
+                response.close()
+        await drafter.all_closed()
+        await long.replay(drafter)
+    assert drafter.reasons == ["abort"] * 18 + ["length"]
+
+
+async def test_a_client_cannot_tag_its_own_request(engine, long):
+    async with Scripted(engine.url, "silent") as drafter:
+        forged = {"vllm_xargs": {"__spectre__": drafter.headers("forged")[TAG_HEADER]}}
+        await ask(drafter.http, request([1, 2], 4, **forged))
+        await ask(drafter.http, request([1, 2], 4, **forged), drafter.headers("real"))
+        await drafter.all_closed()
+    assert [name for name, _ in drafter.answers] == ["real"]
+
+
+async def test_parsers_get_one_token_at_a_time(engine, reference):
+    """The model is made to write reasoning, text and a call, mostly one byte a token."""
+    call = json.dumps({"name": "add_person", "arguments": {"name": "Ann"}})
+    text = f"<think>Hm.</think>Yes.<tool_call>{call}</tool_call>"
+    case = chat("Hi", tools=[TOOL | {"function": {"name": "add_person"}}], max_tokens=120)
+    case.body |= {"structured_outputs": {"choice": [text]}, "logprobs": True, **STREAMED}
+
+    async def events(drafter):
+        post = drafter.http.post(case.path, json=case.body, headers=drafter.headers("r"))
+        async with post as response:
+            lines = (await response.text()).splitlines()
+        await drafter.all_closed()
+        return [seen(json.loads(line[6:])) for line in lines if line.startswith("data: {")]
+
+    async with Scripted(engine.url, "silent") as recorder:
+        plain = await events(recorder)
+    async with Scripted(engine.url, "right", recorder.answers) as drafter:
+        assert await events(drafter) == roughly(plain)
+    assert drafter.accepted["r"] > 50
+    deltas = [choice["delta"] for event in plain for choice in event["choices"]]
+    assert {"reasoning", "content", "tool_calls"} <= {key for each in deltas for key in each}
+
+
+async def test_beam_search_with_an_allowlist(engine, reference):
+    """vLLM refuses it under its own speculation."""
+    body = request([1, 2, 3], 3, use_beam_search=True, n=2, allowed_token_ids=[60, 61, 62]).body
+    answers = (seen(each.post("/v1/completions", body)) for each in (engine, reference))
+    assert next(answers) == roughly(next(answers))
+
+
+async def test_a_fault_turns_speculation_off_and_requests_finish(engine, known):
+    """For good, so this is the last test."""
+    async with Saboteur(engine.url, known.script, "plan") as drafter:
+        await known.replay(drafter)
+        drafted = engine.metric("vllm:spec_decode_num_draft_tokens_total")
+        await known.replay(drafter, ["r0"])
+    assert {error.code for error in drafter.refusals} == {"disabled"}
+    assert "ZeroDivisionError" in str(drafter.refusals[0])
+    assert engine.metric("vllm:spec_decode_num_draft_tokens_total") == drafted
+    assert engine.metric("spectre_plugin_faults_total") == 1
