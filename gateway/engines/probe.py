@@ -7,6 +7,7 @@ probe, which is then made again. A refusal cannot be told from a fact, so probes
 import contextlib
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
+from typing import Any
 
 import aiohttp
 
@@ -14,7 +15,7 @@ from spectre.gateway.config.endpoint import Endpoint
 from spectre.gateway.config.schema import EngineKind
 from spectre.gateway.engines import llama_cpp, ollama, openai, sglang, vllm
 from spectre.gateway.engines.base import Drafter, DrafterError, DraftSteps, Engine, Load
-from spectre.gateway.engines.http import REFUSALS, Api
+from spectre.gateway.engines.http import REFUSALS, Api, KeyRefused
 
 _KNOWN: dict[str, Callable[[Api, str], Awaitable[Engine]]] = {
     "sglang": sglang.probe,
@@ -41,6 +42,19 @@ async def probe(
     if engine is None:
         return await openai.probe(api, name)
     return engine if kind == "auto" or engine.facts.fingerprint is None else TextOnly(engine)
+
+
+async def probe_target(session: aiohttp.ClientSession, endpoint: Endpoint, name: str) -> Engine:
+    """Of the engines that can verify drafts. One model's replicas may run either."""
+    api = Api(session, endpoint)
+    try:
+        return await sglang.probe(api, name)
+    except KeyRefused:
+        raise
+    except REFUSALS:
+        if not vllm.is_vllm(await api.fetch("/v1/models", None, dict[str, Any])):
+            raise
+    return await vllm.probe(api, name)
 
 
 async def _probe_known(api: Api, name: str) -> Engine | None:

@@ -1,19 +1,19 @@
 """What an SGLang server's flags, as /server_info states them, mean for drafting."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from math import lcm
 from statistics import fmean
 from typing import Any
 
 from spectre.engine_patches.sglang_support import STACKABLE, unstackable
+from spectre.engine_patches.target.widths import STACKED_WIDTHS
 from spectre.gateway.engines.base import DRAFT_PRIORITY
 from spectre.gateway.engines.http import positive
+from spectre.gateway.engines.local_speculation import MAX_LOCAL_LENGTH, LocalSpeculation
 
 Settings = dict[str, Any]
 
 MAX_RANKS = 1024
-MAX_LOCAL_LENGTH = 62  # that a profile can hold
 CHECKPOINT_TOKENS = 64  # between the recurrent states that a prefill caches
 # For any other sampling parameter, null is neutral.
 _NEUTRAL = {
@@ -26,18 +26,6 @@ _NEUTRAL = {
     "min_new_tokens": 0,
     "n": 1,
 }
-
-
-@dataclass(frozen=True)
-class LocalSpeculation:
-    """A server's own speculation, such as an EAGLE3 or MTP head."""
-
-    algorithm: str
-    length: int  # the most draft tokens that one step can accept
-    refused: tuple[str, ...] = ()  # its settings that the plugin does not run on top of
-    one_width: bool = False  # the plugin could verify no longer drafts than it
-    # Tokens a step, over all requests since it started. None until it has logged some steps.
-    acceptance_length: float | None = field(default=None, compare=False)
 
 
 def local_speculation(settings: Settings) -> LocalSpeculation | None:
@@ -59,7 +47,7 @@ def local_speculation(settings: Settings) -> LocalSpeculation | None:
         algorithm,
         length,
         refused=tuple(unstackable(settings)),
-        one_width=serves_adapters(settings) or recurrent(settings),
+        widths=() if serves_adapters(settings) or recurrent(settings) else STACKED_WIDTHS,
         acceptance_length=min(fmean(averages), length + 1) if averages else None,
     )
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from spectre.gateway.engines import common
+from spectre.gateway.engines import common, vllm_metrics
 from spectre.gateway.engines.base import (
     DRAFT_PRIORITY,
     Completion,
@@ -20,14 +20,7 @@ from spectre.gateway.engines.base import (
     Load,
 )
 from spectre.gateway.engines.client import TokenizingEngine, probe_fingerprint
-from spectre.gateway.engines.http import (
-    DRAFT_TIMEOUT,
-    LOAD_TIMEOUT,
-    Api,
-    Encoded,
-    NotOffered,
-    positive,
-)
+from spectre.gateway.engines.http import DRAFT_TIMEOUT, Api, Encoded, NotOffered, positive
 from spectre.gateway.engines.id_drafter import UnbatchedDrafter
 from spectre.gateway.engines.json_context import JsonContext
 from spectre.gateway.engines.openai import Reply, model_card
@@ -36,12 +29,12 @@ from spectre.gateway.engines.vocab_size import IMPOSSIBLE_BIAS, find_valid_ids, 
 from spectre.gateway.failures.tasks import gather_or_cancel
 from spectre.gateway.speculation.drafts import DraftRequest, DraftResult, valid_prefix
 
+OWNER = "vllm"  # of each model that it lists
 RUNS_AT_ONCE = 8  # /detokenize takes one a call
 # Its /metrics has hundreds of lines, and a full parse of them would hold up the event loop.
 _REQUESTS = re.compile(rb"\nvllm:num_requests_(running|waiting)(?:\{.*\})? (\d{1,9})\b")
 # Polls ask for two gauges only, where that works, so that it need not write out all the rest.
 _FILTER = "?name[]=vllm:num_requests_running&name[]=vllm:num_requests_waiting"
-_CACHE = re.compile(rb"\nvllm:cache_config_info\{(.*)\}")
 _ENGINES = re.compile(rb'\nvllm:num_requests_running\{.*?\bengine="(\d{1,3})"')
 _QUEUE_REFUSALS = re.compile(rb"\nvllm:admission_rejections_total\{.*\} [1-9]")
 _VOCAB_SIZE = re.compile(rb"Vocabulary size: (\d{1,9})\D")
@@ -102,12 +95,12 @@ class VllmEngine(TokenizingEngine):
         card = await model_card(api, facts.settings["id"])
         if not _identity(card).items() <= facts.settings.items():
             return False
-        metrics = await _metrics(api)
+        metrics = await vllm_metrics.read(api)
         refuses = bool(_QUEUE_REFUSALS.search(metrics))
         return _ranks(metrics) == facts.ranks and refuses == (QUEUE_LIMIT in facts.hazards)
 
     async def load(self) -> Load | None:
-        metrics = await _metrics(self._api, self.facts.settings["filter"])
+        metrics = await vllm_metrics.read(self._api, self.facts.settings["filter"])
         counts = Counter[bytes]()
         for state, count in _REQUESTS.findall(metrics):
             counts[state] += int(count)
@@ -131,16 +124,15 @@ class VllmEngine(TokenizingEngine):
 async def probe(api: Api, name: str) -> VllmEngine:
     card = await model_card(api, name)
     window = positive(card.get("max_model_len"))
-    if card.get("owned_by") != "vllm" or not window:
+    if card.get("owned_by") != OWNER or not window:
         raise NotOffered("/v1/models gives no model of vLLM's own: is this a vLLM server?")
 
     async def has_text(ids: range) -> bool:
         return any(await _detokenize(api, [ids]))
 
-    metrics = await _metrics(api)
-    filters = _REQUESTS.search(await _metrics(api, _FILTER))
-    labels = found[1].decode(errors="replace") if (found := _CACHE.search(metrics)) else ""
-    cache = dict(re.findall(r'(\w{1,64})="([^"]{0,18})"', labels[:16384]))
+    metrics = await vllm_metrics.read(api)
+    filters = _REQUESTS.search(await vllm_metrics.read(api, _FILTER))
+    cache = vllm_metrics.cache_config(metrics)
     blocks, size = (cache.get(key, "") for key in ("num_gpu_blocks", "block_size"))
     ids = await find_valid_ids(has_text, await _embedding_size(api, card["id"]))
     facts = EngineFacts(
@@ -155,10 +147,24 @@ async def probe(api: Api, name: str) -> VllmEngine:
         hazards=(*ids.hazards, *([QUEUE_LIMIT] if _QUEUE_REFUSALS.search(metrics) else [])),
         ranks=_ranks(metrics),
         cache_step=max(1, int(size)) if size.isdecimal() else 1,
-        recurrent=cache.get("mamba_block_size", "").isdecimal(),
+        recurrent=vllm_metrics.recurrent(metrics),
         unembedded_ids=ids.unembedded,
     )
     return VllmEngine(api, facts)
+
+
+def is_vllm(listing: dict[str, Any]) -> bool:
+    """By the body of /v1/models."""
+    match listing.get("data"):
+        case [{"owned_by": owner}, *_]:
+            return bool(owner == OWNER)
+    return False
+
+
+async def adapters(api: Api) -> set[str]:
+    """The LoRA adapters that it has now. A request names one as its model."""
+    cards = await api.field("/v1/models", None, "data", list[dict[str, Any]])
+    return {str(card.get("id")) for card in cards if card.get("parent")}
 
 
 async def _embedding_size(api: Api, model: str) -> int | None:
@@ -174,13 +180,6 @@ def _ranks(metrics: bytes) -> int:
 
 def _identity(card: dict[str, Any]) -> dict[str, Any]:
     return {key: card.get(key) for key in ("id", "root", "max_model_len")}
-
-
-async def _metrics(api: Api, query: str = "") -> bytes:
-    try:
-        return b"\n" + await api.read(f"/metrics{query}", None, LOAD_TIMEOUT)
-    except NotOffered:
-        return b""
 
 
 async def _detokenize(api: Api, runs: Sequence[Sequence[int]]) -> list[str]:

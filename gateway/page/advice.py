@@ -10,8 +10,8 @@ Advice = Mapping[str, tuple[str, str]]
 WITHOUT_DRAFTS: Advice = {
     "not_announced": (
         "The request is in the engine's queue, or the engine takes no drafts for it.",
-        "If the queue is short, look for custom logit processors, the outlines grammar back end,"
-        " max_tokens under 2, or millions of prompt tokens at once.",
+        "If the queue is short, look for max_tokens under 2, prompt embeddings, millions of prompt"
+        " tokens at once, or on SGLang custom logit processors and the outlines grammar back end.",
     ),
     "sequence_limit": (
         "The link to this replica has all the sequences that it may.",

@@ -30,7 +30,8 @@ class Route(NamedTuple):
 GENERATION = (
     *("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"),
     *("/generate", "/api/chat", "/api/generate", "/invocations", "/vertex_generate"),
-    "/v1/audio/transcriptions",
+    *("/v1/chat/completions/batch", "/inference/v1/generate", "/cohere/v2/chat"),
+    *("/v1/audio/transcriptions", "/v1/audio/translations"),
 )
 _LABELLED = (
     *("/v1/embeddings", "/v1/rerank", "/v1/score", "/v1/classify", "/v1/realtime"),
@@ -41,17 +42,16 @@ _LABELLED = (
 _OTHER_INFERENCE = (
     # several engines
     *("/tokenize", "/detokenize", "/classify", "/rerank", "/v1/decisions", "/v1/systemone"),
-    *("/v1/audio/speech", "/v1/audio/translations", "/v1/images/generations", "/v1/images/edits"),
+    *("/v1/audio/speech", "/v1/images/generations", "/v1/images/edits"),
     *("/v1/moderations", "/ping"),
     # SGLang and its router
     *("/encode", "/open_session", "/close_session", "/parse_function_call", "/separate_reasoning"),
     *("/parse/function_call", "/parse/reasoning"),
     # vLLM
     *("/pooling", "/score", "/generative_scoring", "/v2/embed", "/v2/rerank"),
-    *("/inference/v1/generate", "/v1/chat/completions/batch", "/v1/messages/render"),
     *("/v1/chat/completions/render", "/v1/chat/completions/derender"),
     *("/v1/completions/render", "/v1/completions/derender"),
-    *("/cohere/v2/chat", "/cohere/v2/chat/render"),
+    *("/v1/messages/render", "/cohere/v2/chat/render"),
     # llama.cpp
     *("/completion", "/completions", "/chat/completions", "/responses", "/infill"),
     *("/embedding", "/embeddings", "/reranking", "/v1/reranking", "/apply-template"),

@@ -160,8 +160,9 @@ def _check_status(response: aiohttp.ClientResponse) -> None:
     if status != 200 or response.content_type != protocol.LINK_CONTENT_TYPE:
         raise LinkError(
             "no_plugin",
-            f"it has no {protocol.PATH}: install spectre-gateway beside SGLang and start the engine"
-            " with SPECTRE_TARGET=1 (the URL has to be an engine's or an sglang-router's)",
+            f"it has no {protocol.PATH}: install spectre-gateway beside SGLang or vLLM and start"
+            " the engine with SPECTRE_TARGET=1 (the URL has to be an engine's or an"
+            " sglang-router's)",
         )
 
 

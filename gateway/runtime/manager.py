@@ -22,7 +22,7 @@ from spectre.gateway.runtime.target_group import TargetGroup
 from spectre.gateway.runtime.target_replica import Target, TargetReplica
 from spectre.gateway.speculation.lending.scheduler import LendingLimits
 
-KEEP_ALIVE_SECONDS = 3  # under SGLang's 5, so that the engine never closes a connection first
+KEEP_ALIVE_SECONDS = 3  # under the engines' 5, so that none closes a connection first
 MAX_PREDICTED = 16 << 20  # characters in all open requests' predictions; further ones are unused
 
 

@@ -12,7 +12,7 @@ import msgspec
 from spectre.gateway.config.endpoint import Endpoint
 from spectre.gateway.config.schema import Compression, EngineKind
 from spectre.gateway.drafters.compressor import Compressor
-from spectre.gateway.engines.probe import probe
+from spectre.gateway.engines.probe import probe_target
 from spectre.gateway.failures import causes, tasks
 from spectre.gateway.runtime.link import LinkError, connect
 from spectre.gateway.runtime.link_metrics import LinkMeter
@@ -235,7 +235,7 @@ class TargetReplica:
         """Load it for each link anew: the engine may have come back with another model."""
 
         async def load() -> Vocabulary:
-            engine = await probe(self._session, self.target.endpoint, "sglang", self.target.model)
+            engine = await probe_target(self._session, self.target.endpoint, self.target.model)
             return await load_vocabulary(self.target.tokenizer, engine)
 
         if self._vocabulary:

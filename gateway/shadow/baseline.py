@@ -1,15 +1,14 @@
 """What a target's own drafter already gains, which is the baseline of every prediction.
 
-Requests pass unchanged, so the gateway cannot ask SGLang for an answer's steps. It takes the best
-of three sources that there is.
+Requests pass unchanged, so the gateway cannot ask for an answer's steps. It takes the best of
+three sources that there is.
 """
 
 from collections import Counter
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-from spectre.engine_patches.target.widths import STACKED_WIDTHS
-from spectre.gateway.engines.sglang_settings import LocalSpeculation
+from spectre.gateway.engines.local_speculation import LocalSpeculation
 from spectre.gateway.shadow.answer import Answer
 from spectre.gateway.shadow.tap import Timing
 from spectre.gateway.speculation.agreement import run_length
@@ -83,12 +82,12 @@ def acceptance(acceptance_length: float, draft_length: int) -> float:
 def widths(local: LocalSpeculation) -> tuple[int, ...]:
     """That steps would have with the plugin."""
     own = local.length + 1
-    return own, *(width for width in STACKED_WIDTHS if width > own and not local.one_width)
+    return own, *(width for width in local.widths if width > own)
 
 
 def assumptions(local: LocalSpeculation, baseline: Baseline) -> Iterator[str]:
     yield (
-        f"The baseline is the target's own {local.algorithm} drafter, at an acceptance length of"
+        f"The baseline is the target's own {local.name}, at an acceptance length of"
         f" {baseline.length:.2f}. That is from {BASES[baseline.basis]}."
     )
     yield "That drafter and the tail tend to miss the same tokens; how often is not measured."

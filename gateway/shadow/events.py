@@ -6,6 +6,7 @@ The types name only what is read, so the rest of a large body is skipped and nev
 import msgspec
 from msgspec import Raw, Struct
 
+from spectre.gateway.engines.vllm_metrics import RequestMetrics
 from spectre.gateway.shadow.answer import Answer
 from spectre.gateway.shadow.limits import MAX_CHARACTERS, MAX_TOKENS, Ids, Skip
 from spectre.gateway.shadow.responses import custom_arguments
@@ -103,6 +104,7 @@ class _Event(Struct):
     # Chat and completions
     choices: list[_Choice] | None = None
     sglext: _Extension | None = None
+    metrics: RequestMetrics | None = None
     # /v1/messages
     content: list[_Part] | None = None
     content_block: _Part | None = None
@@ -164,6 +166,8 @@ class AnswerReader:
         elif not event.index:
             self._read_generated(event)
         self._count(event.usage)
+        if event.metrics and (counts := event.metrics.speculative_decoding):
+            self._count_steps(_Speculation(counts.steps(self.answer.tokens or 0), counts.accepted))
 
     def _read_choices(self, choices: list[_Choice], extension: _Extension | None) -> None:
         answer = self.answer

@@ -7,7 +7,7 @@ from statistics import fmean, linear_regression, median, median_low
 
 from msgspec.structs import replace
 
-from spectre.gateway.engines.sglang_settings import LocalSpeculation
+from spectre.gateway.engines.local_speculation import LocalSpeculation
 from spectre.gateway.shadow import baseline
 from spectre.gateway.shadow.baseline import Baseline
 from spectre.gateway.shadow.groups import Groups, Tally

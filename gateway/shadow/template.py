@@ -10,6 +10,7 @@ from msgspec import Raw
 
 from spectre.gateway.engines.base import Engine
 from spectre.gateway.engines.http import REFUSALS, Api
+from spectre.gateway.shadow import vllm_target
 from spectre.gateway.shadow.limits import Skip
 from spectre.gateway.shadow.messages import Json, text_of
 from spectre.gateway.shadow.parser_process import ParserProcess
@@ -37,7 +38,7 @@ class Template:
 
     async def plain_ids(self, text: str) -> "array[int]":
         """The token ids of a prompt that is no chat."""
-        if self._kind == "sglang":
+        if self._kind in ("sglang", "vllm"):
             with contextlib.suppress(*REFUSALS):
                 return await self._tokenize({"prompt": text})
         return array("I", self.vocabulary.start) + array("I", await self.vocabulary.tokenize(text))
@@ -45,7 +46,8 @@ class Template:
     async def ids(self, chat: bytes) -> "array[int]":
         if self._kind in ("sglang", "vllm"):  # the very code that made the request's prompt
             with contextlib.suppress(*REFUSALS):
-                return await self._tokenize(Raw(chat))
+                body = vllm_target.tokenize_body(chat) if self._kind == "vllm" else Raw(chat)
+                return await self._tokenize(body)
         return array("I", await self.vocabulary.tokenize(await self._render(chat)))
 
     async def text(self, chat: Json) -> str:

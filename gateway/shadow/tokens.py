@@ -13,10 +13,12 @@ import aiohttp
 from spectre.engine_patches.protocol import FINGERPRINT_TEXT, fingerprint
 from spectre.gateway.config.endpoint import Endpoint
 from spectre.gateway.config.schema import EngineKind
-from spectre.gateway.engines import sglang_settings
+from spectre.gateway.engines import sglang_settings, vllm
 from spectre.gateway.engines.base import DrafterError, DraftRejected, Engine
 from spectre.gateway.engines.http import Api, ServerFault
+from spectre.gateway.engines.local_speculation import LocalSpeculation
 from spectre.gateway.engines.probe import probe
+from spectre.gateway.shadow import vllm_target
 from spectre.gateway.shadow.answer import Answer
 from spectre.gateway.shadow.answer_encoder import AnswerEncoder
 from spectre.gateway.shadow.baseline import Baseline
@@ -66,6 +68,8 @@ class TargetTokens:
         self.source = source
         self.fingerprint: str | None = None
         self.settings: sglang_settings.Settings = {}  # the target's latest, if it is SGLang
+        self.local_speculation: LocalSpeculation | None = None
+        self._adapters: set[str] | None = None  # if it is vLLM
         self._session = session
         self._parser = parser
         self._changed = changed
@@ -74,10 +78,6 @@ class TargetTokens:
         self._checked = 0.0
         self._tries = 0
         self.loader = VocabularyLoader(self._load, changed)
-
-    @property
-    def local_speculation(self) -> sglang_settings.LocalSpeculation | None:
-        return sglang_settings.local_speculation(self.settings)
 
     @property
     def served(self) -> tuple[object, ...]:
@@ -99,7 +99,9 @@ class TargetTokens:
         replayed = array("I", output[:MAX_TOKENS])
         copied = await _copied(prompt_ids, replayed)
         adapter = prompt.lora_path
-        if sglang_settings.serves_adapters(self.settings):
+        if self._adapters is not None:
+            adapter = prompt.model if prompt.model in self._adapters else ""
+        elif sglang_settings.serves_adapters(self.settings):
             adapter = prompt.adapter(str(self.settings.get("served_model_name")))
         return Sample(prompt_ids, replayed, prompt.cache_salt, copied, adapter), len(output)
 
@@ -146,10 +148,15 @@ class TargetTokens:
             served = engine, Api(self._session, endpoint)
         known = served[0].facts.fingerprint if served else None
         self.fingerprint = known or fingerprint(await vocabulary.tokenize(FINGERPRINT_TEXT))
+        self.settings = dict(served[0].facts.settings) if served else {}
+        self._adapters = None
+        if served and served[0].facts.kind == "vllm":
+            await self._read_vllm(served[1])
+        else:
+            self.local_speculation = sglang_settings.local_speculation(self.settings)
         self._engine = served
         self._checked = time.monotonic()
         template = Template(vocabulary, served, self._parser)
-        self.settings = dict(served[0].facts.settings) if served else {}
         self._encoders = template, AnswerEncoder(template, self.settings)
         return vocabulary
 
@@ -170,9 +177,19 @@ class TargetTokens:
             await self._read_settings()  # a new server has none until it has run some steps
 
     async def _read_settings(self) -> None:
-        if self._engine and self._engine[0].facts.kind == "sglang":
-            with contextlib.suppress(DrafterError):
-                self.settings = await self._engine[1].fetch("/server_info", None, dict[str, Any])
+        if self._engine is None:
+            return
+        engine, api = self._engine
+        with contextlib.suppress(DrafterError):
+            if engine.facts.kind == "vllm":
+                await self._read_vllm(api)
+            elif engine.facts.kind == "sglang":
+                self.settings = await api.fetch("/server_info", None, dict[str, Any])
+                self.local_speculation = sglang_settings.local_speculation(self.settings)
+
+    async def _read_vllm(self, api: Api) -> None:
+        self.local_speculation = await vllm_target.local_speculation(api)
+        self._adapters = await vllm.adapters(api)
 
 
 def _new_text(prompt: Prompt, answer: Answer) -> str:

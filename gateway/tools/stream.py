@@ -12,6 +12,7 @@ import msgspec
 from msgspec import Struct
 
 from spectre.gateway.config.endpoint import Endpoint
+from spectre.gateway.engines.vllm_metrics import RequestMetrics
 from spectre.gateway.tools.terminal import ToolError
 
 DRAFTS_OFF = {"x-spectre": "off"}
@@ -123,6 +124,7 @@ class _Chunk(Struct):
     usage: _Usage | None = None
     error: Any = None
     sglext: _Extension | None = None
+    metrics: RequestMetrics | None = None
 
 
 class Recording:
@@ -135,7 +137,7 @@ class Recording:
         self._text: list[str] = []  # since the last arrival
         self._first_text: float | None = None
         self._prompt_tokens = 0
-        self._steps = 0  # of decoding, where SGLang says
+        self._steps = 0  # of decoding, where the engine says
         self._finished = False
 
     def add(self, seconds: float, event: bytes) -> None:
@@ -164,6 +166,8 @@ class Recording:
             if tokens > (self._arrivals[-1].tokens if self._arrivals else 0):
                 self._arrivals.append(Arrival(seconds, tokens, "".join(self._text)))
                 self._text.clear()
+            if chunk.metrics and (counts := chunk.metrics.speculative_decoding):
+                self._steps = counts.steps(tokens)
 
     def answer(self) -> Answer:
         if not self._finished:

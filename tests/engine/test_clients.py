@@ -92,8 +92,10 @@ NATIVE = {  # path: the request, and where its answer has the text
 }
 
 
-def test_only_transcription_is_left_out_for_want_of_a_model_that_hears():
-    assert set(GENERATION) - {*CLIENTS, *NATIVE} == {"/v1/audio/transcriptions"}
+def test_only_audio_and_vllms_own_routes_are_left_out():
+    audio = {"/v1/audio/transcriptions", "/v1/audio/translations"}
+    vllms = {"/v1/chat/completions/batch", "/inference/v1/generate", "/cohere/v2/chat"}
+    assert set(GENERATION) - {*CLIENTS, *NATIVE} == audio | vllms
 
 
 @pytest.mark.parametrize("path", CLIENTS)
@@ -209,15 +211,15 @@ def test_check_tells_a_ready_target_from_a_stock_one(gateway, target, stock, tmp
     assert status == 1 and "another spectre gateway" in text
 
 
-def test_guidellm_runs_through_the_gateway(gateway, tmp_path):
+def run_guidellm(gateway, tmp_path, requests, **settings):
     need((PEERS / "guidellm/bin/guidellm").exists(), "guidellm")
     greedy = {"body": {"temperature": 0}}  # or every draft might rightly be rejected
-    backend = {"kind": "openai_http", "target": gateway.url, "extras": greedy}
+    backend = {"kind": "openai_http", "target": gateway.url, "extras": greedy, **settings}
     command = [PEERS / "guidellm/bin/guidellm", "run", "--disable-progress"]
     for flag, value in {
         "backend": json.dumps(backend),
         "profile": "kind=concurrent,streams=2",
-        "constraint": "kind=max_requests,count=6",
+        "constraint": f"kind=max_requests,count={requests}",
         "tokenizer": f"kind=huggingface_auto,model={snapshot(SMALL)}",
         "data": f"kind=synthetic_text,prompt_tokens=32,output_tokens={TOKENS}",
         "output": f"kind=json,path={tmp_path / 'report.json'}",
@@ -229,8 +231,12 @@ def test_guidellm_runs_through_the_gateway(gateway, tmp_path):
         assert done.returncode == 0, done.stdout + done.stderr
     [run] = json.loads((tmp_path / "report.json").read_text())["benchmarks"]
     totals = run["metrics"]["request_totals"]
-    assert (totals["successful"], totals["errored"]) == (6, 0)
+    assert (totals["successful"], totals["errored"]) == (requests, 0)
     assert run["metrics"]["output_token_count"]["successful"]["mean"] == TOKENS
+
+
+def test_guidellm_runs_through_the_gateway(gateway, tmp_path):
+    run_guidellm(gateway, tmp_path, 6)
 
 
 def test_sglang_router_takes_two_gateways_for_engines(

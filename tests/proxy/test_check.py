@@ -5,14 +5,20 @@ import itertools
 import json
 import re
 import socket
+from unittest.mock import AsyncMock
 
 import pytest
 
 from benchmarks.harness.servers import free_port
 from spectre.gateway.cli import main
+from spectre.gateway.engines import vllm_metrics
 from spectre.gateway.tools.check import command as check_module
+from spectre.gateway.tools.check import diagnosis
 from tests.drafters.tail import Tail
 from tests.proxy.scripted import answer
+from tests.shadow.test_vllm import SPECULATING
+
+RECURRENT = 'vllm:cache_config_info{mamba_block_size="16"} 1.0\n'
 
 
 @pytest.fixture
@@ -231,11 +237,48 @@ async def test_the_engines_behind_sglang_router_are_checked_as_targets(check, lo
 
 async def test_another_engine_may_serve_a_model_but_is_no_target(check, engine, lookalikes):
     status, text = await check(pair(engine, await lookalikes()))
-    assert status == 1 and "only SGLang can verify drafts" in text
+    assert status == 1 and "only SGLang and vLLM can verify drafts" in text
     status, text = await check({"m": {"urls": engine.url}})
     assert status == 0 and "it serves ['org/engine']" in text
     engine.routes["/v1/models"] = answer(b"<html>")
     assert "is this an engine?" in (await check({"m": {"urls": engine.url}}))[1]
+
+
+@pytest.mark.parametrize(
+    ("metrics", "said", "unsaid"),
+    [
+        ("", "missing: SPECTRE_TARGET=1", "keep its own"),
+        (SPECULATING, "keep its own drafter (acceptance length 1.60 ", "in the way"),
+        (RECURRENT, "in the way: recurrent state and no --speculative-config", "keep its own"),
+        (RECURRENT + SPECULATING, "keep its own drafter", "in the way"),
+    ],
+)
+async def test_a_stock_vllm_hears_what_its_metrics_show(check, lookalikes, metrics, said, unsaid):
+    async with Tail("vllm") as target:
+        target.routes["/metrics"] = metrics
+        status, text = await check(pair(target, await lookalikes()))
+    assert status == 1 and "installed beside vLLM" in text and said in text and unsaid not in text
+    assert "(vLLM does on every route): match the config" in text
+
+
+@pytest.mark.parametrize(
+    ("metrics", "said"),
+    [(SPECULATING, "the gain over its own drafter"), ("", "whether it speculates is unknown")],
+)
+async def test_a_shadowed_vllms_baseline_is_named(check, lookalikes, monkeypatch, metrics, said):
+    monkeypatch.setattr(diagnosis, "load_vocabulary", AsyncMock())
+    async with Tail("vllm") as target:
+        target.routes["/metrics"] = metrics
+        status, text = await check(pair(target, await lookalikes(), shadow="5%"))
+    assert status == 0 and said in text and "real drafts will need SPECTRE_TARGET=1" in text
+
+
+async def test_vllms_that_answer_in_turn_are_a_load_balancer(check, lookalikes, monkeypatch):
+    pages = (b"\nprocess_start_time_seconds %d" % n for n in itertools.cycle((1, 2)))
+    monkeypatch.setattr(vllm_metrics, "read", AsyncMock(side_effect=pages))
+    async with Tail("vllm") as target:
+        status, text = await check(pair(target, await lookalikes()))
+    assert status == 1 and "this is a load balancer" in text
 
 
 async def test_every_server_that_is_down_is_named(check, engines, monkeypatch):

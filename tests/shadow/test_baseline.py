@@ -4,7 +4,8 @@ import json
 
 import pytest
 
-from spectre.gateway.engines.sglang_settings import LocalSpeculation, local_speculation
+from spectre.gateway.engines.local_speculation import LocalSpeculation
+from spectre.gateway.engines.sglang_settings import local_speculation
 from spectre.gateway.shadow import baseline, groups
 from spectre.gateway.shadow.measures import TargetTimes
 from spectre.gateway.shadow.prompt import read_prompt

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from spectre.gateway.tools.check.answers import compare
-from spectre.gateway.tools.check.answers.client import Reply, Score, Seen
+from spectre.gateway.tools.check.answers.reply import Reply, Score, Seen
 
 SURE, TIE = {1: -0.1, 2: -3.0, 3: -5.0}, {1: -0.7, 2: -0.8, 3: -5.0}
 ALLOWED = 0.4
@@ -60,6 +60,14 @@ def test_a_stream_may_be_laid_out_as_the_plain_stream_or_as_the_whole_reply():
     twin = replace(PLAIN, streamed=True, seen=PLAIN.seen._replace(text="111\n"))
     assert outcome(twin, twin).difference is None
     assert outcome(replace(PLAIN, streamed=True), twin).difference is None
+
+
+def test_raw_logprobs_do_not_rank_a_penalized_choice_but_still_have_to_agree():
+    def unranked(drafted):
+        return compare.compare(drafted, PLAIN, PLAIN, ALLOWED, ranked=False)
+
+    assert unranked(reply((2, SURE))) == (None, 0, True)
+    assert "off by" in unranked(reply((2, {1: -0.3, 2: -1.7}))).difference
 
 
 def test_the_tolerance_follows_the_measured_rounding_between_bounds():

@@ -1,7 +1,7 @@
 """A benchmark's result. These classes are the JSON file's format."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from spectre.gateway.tools.bench import counters
@@ -11,6 +11,7 @@ from spectre.gateway.tools.bench.trials import Side, Trial, Workload
 
 FORMAT = 1
 SPECULATING = 1.05  # tokens a step; merged events alone can give a little over 1
+SPLIT = 1.15  # events a step; other clients in a gateway's counters can give a little over 1
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,12 @@ def report(work: Workload, sides: list[Side], *, interrupted: bool) -> Report:
     }
     same_target = None if sides[0].drafts else reports[0]
     warnings = [warning for side in reports for warning in _too_fast(side, same_target)]
+    warnings += [
+        f"{side.name}: its streams split steps into several events, so only its profile has the"
+        " tokens per step. Start vLLM with --per-request-spec-decode-metrics summary"
+        for side in sides
+        if _hides_steps(side)
+    ]
     if not same_target and 0 < (reports[0].overall.tokens_per_step or 0) < SPECULATING:
         warnings += [
             f"{side.name} runs a drafter of its own and {reports[0].name} seems not to, so the"
@@ -74,12 +81,18 @@ def report(work: Workload, sides: list[Side], *, interrupted: bool) -> Report:
 
 def _side(side: Side, baseline: Side, groups: list[str]) -> SideReport:
     others = None if side is baseline else baseline.trials
+    hidden = _hides_steps(side)
+
+    def measured(trials: list[Trial]) -> Figures:
+        found = figures(trials, others)
+        return replace(found, tokens_per_step=None) if hidden else found
+
     return SideReport(
         name=side.name,
         url=side.server.url,
-        overall=figures(side.trials, others),
+        overall=measured(side.trials),
         groups={
-            group: figures([trial for trial in side.trials if trial.prompt.group == group], others)
+            group: measured([trial for trial in side.trials if trial.prompt.group == group])
             for group in groups
         },
         profile=counters.profile(side.growth),
@@ -94,6 +107,15 @@ def _side(side: Side, baseline: Side, groups: list[str]) -> SideReport:
         ],
         native_loads=load_figures(side, None if side is baseline else baseline),
     )
+
+
+def _hides_steps(side: Side) -> bool:
+    """With a tool-call or reasoning parser, vLLM sends an event for each token of a step."""
+    profile = counters.profile(side.growth)
+    if profile is None or any(trial.answer.counted_steps for trial in side.trials):
+        return False
+    per_event = figures(side.trials, None).tokens_per_step
+    return bool(per_event and profile.tokens_per_step > SPLIT * per_event)
 
 
 def _request(trial: Trial) -> dict[str, Any]:

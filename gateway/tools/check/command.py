@@ -94,7 +94,7 @@ def _arguments(argv: list[str]) -> argparse.Namespace:
     depth.add_argument("--offline", action="store_true", help="probe no server")
     text = "also send each target requests with and without drafts, and compare the answers"
     depth.add_argument("--answers", action="store_true", help=text)
-    text = "with --answers: a stock SGLang server of the same model, to compare with"
+    text = "with --answers: a stock server of the same engine and model, to compare with"
     parser.add_argument("--reference", type=serve.url_flag, metavar="URL", help=text)
     args = serve.parse_flags(parser, argv)
     if args.reference and not args.answers:

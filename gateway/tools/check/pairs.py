@@ -6,7 +6,7 @@ import aiohttp
 
 from spectre.gateway.config.schema import Config
 from spectre.gateway.engines.base import DrafterError
-from spectre.gateway.engines.probe import probe
+from spectre.gateway.engines.probe import probe_target
 from spectre.gateway.tools.check.diagnosis import Report
 from spectre.gateway.vocabulary.base import Vocabulary, VocabularyError
 from spectre.gateway.vocabulary.id_map import difference
@@ -52,7 +52,8 @@ async def _compare_vocabularies(
     async def vocabulary(report: Report) -> Vocabulary:
         assert report.endpoint
         try:
-            report.engine = report.engine or await probe(session, report.endpoint, "sglang")
+            if report.engine is None:
+                report.engine = await probe_target(session, report.endpoint, report.model)
             return await load_vocabulary(config.models[report.model].tokenizer, report.engine)
         except (DrafterError, VocabularyError) as error:
             raise VocabularyError(f"that of {report.model} cannot be loaded: {error}") from None

@@ -3,6 +3,7 @@
 from typing import Any
 
 from spectre.engine_patches import sglang_support
+from spectre.gateway.engines.local_speculation import LocalSpeculation
 from spectre.gateway.engines.sglang_settings import local_speculation
 
 _MEASURE_FIRST = "compare with an unchanged replica (spectre bench --against)"
@@ -25,10 +26,9 @@ def obstacles(settings: dict[str, Any]) -> list[str]:
     return [f"{flag}: {_REMEDIES.get(flag.split()[0], 'drop it')}" for flag in refused]
 
 
-def advice(settings: dict[str, Any]) -> list[str]:
-    local = local_speculation(settings)
-    if local is None or local.algorithm not in sglang_support.STACKABLE:
+def advice(local: LocalSpeculation | None) -> list[str]:
+    if local is None or local.algorithm not in ("", *sglang_support.STACKABLE):
         return []
     length = local.acceptance_length
     now = f" (acceptance length {length:.2f} since it started)" if length else ""
-    return [f"keep its own {local.algorithm} drafter{now}: the gateway's drafts go on top of it"]
+    return [f"keep its own {local.name}{now}: the gateway's drafts go on top of it"]

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from tqdm import tqdm
 
 from spectre.gateway.config.schema import Config
-from spectre.gateway.engines.sglang_settings import LocalSpeculation
+from spectre.gateway.engines.local_speculation import LocalSpeculation
 from spectre.gateway.failures.causes import describe
 from spectre.gateway.proxy.replica import endpoint_of
 from spectre.gateway.proxy.resolve import resolve

@@ -68,7 +68,7 @@ def _baselines(results: list[Result]) -> Iterator[str]:
         if local := result.local:
             yield ""
             yield (
-                f"{result.target} runs its own {local.algorithm} drafter. The baseline is its"
+                f"{result.target} runs its own {local.name}. The baseline is its"
                 " acceptance length, and the prediction is the gain over it."
             )
             tallies = result.stats.total, *result.stats.groups.tallies().values()
@@ -76,7 +76,8 @@ def _baselines(results: list[Result]) -> Iterator[str]:
             if any(each and each.basis == "server_average" for each in baselines):
                 yield (
                     "* The server's average since it started, not that of these answers. For"
-                    " theirs, log responses to requests with return_spec_tokens_details."
+                    " theirs, log responses to requests with return_spec_tokens_details, or on vLLM"
+                    " those of a server with --per-request-spec-decode-metrics summary."
                 )
             if None in baselines and not local.acceptance_length:
                 yield "It has run too few steps to have an average: send it some requests first."

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from spectre.gateway.tools.check.answers.client import Body, Reply
+from spectre.gateway.tools.check.answers.client import Body
+from spectre.gateway.tools.check.answers.reply import Reply
 
 TOKENS = 32
 STOP_AT = 11  # inside a run of accepted tokens, whichever widths an engine has
@@ -30,6 +31,11 @@ class Case:
     body: Body
     penalized: bool = False
 
+    @property
+    def changes_logits(self) -> bool:
+        """By a penalty, a bias or a grammar's mask."""
+        return self.penalized or bool({"logit_bias", "response_format", "tools"} & self.body.keys())
+
 
 def _chat(text: str, thinking: bool = False, **settings: object) -> Body:
     """States all that a model's generation_config.json could set."""
@@ -52,6 +58,11 @@ _COUNT = "Count from 1 to 30, with commas between the numbers."
 _STORY = "Tell a short story about a lighthouse keeper."
 COUNTING = _chat(_COUNT, ignore_eos=True)
 STORY = _chat(_STORY, ignore_eos=True)
+
+
+def without_first_token(counting: Reply) -> Body:
+    """Its reply shows whether a server's logprobs are from before or after a bias."""
+    return COUNTING | {"max_tokens": 1, "logit_bias": {str(counting.ids[0]): -100}}
 
 
 def greedy(counting: Reply) -> Iterator[Case]:

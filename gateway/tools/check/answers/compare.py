@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from spectre.gateway.tools.check.answers.client import LOWEST_LOGPROB, Reply, Score
+from spectre.gateway.tools.check.answers.reply import LOWEST_LOGPROB, Reply, Score
 
 # The least tolerance, in a logprob. bfloat16 spaces logits from 16 to 32 by 0.125.
 FLOAT32_TOLERANCE = 0.01
@@ -27,31 +27,32 @@ def noise(decoded: Reply, prefilled: Sequence[dict[int, float]]) -> float:
 
 
 def tolerance(measured_noise: float, settings: Iterable[dict[str, Any]]) -> float:
-    """`settings`: the /server_info of each server that is compared."""
+    """`settings`: those of each server that is compared. An unknown dtype counts as 16 bits."""
     exact = all(each.get("dtype") in ("float32", "float") for each in settings)
     least = FLOAT32_TOLERANCE if exact else HALF_TOLERANCE
     return min(max(least, TOLERANCE_OVER_NOISE * measured_noise), MOST_TOLERANCE)
 
 
 def compare(
-    reply: Reply, plain: Reply, twin: Reply, allowed: float, *, greedy: bool = True
+    reply: Reply, plain: Reply, twin: Reply, allowed: float, *, ranked: bool = True
 ) -> Outcome:
     """`plain` is whole and has logprobs. `twin` is its equal, but streamed if `reply` is.
 
+    `ranked`: each token has to be the one that its logprobs rank first.
     Nothing after the token at which two answers part can be compared.
     """
     pairs = enumerate(zip(reply.ids, plain.ids, strict=False))
     parting = next((at for at, (ours, theirs) in pairs if ours != theirs), None)
     same = min(len(reply.ids), len(plain.ids)) if parting is None else parting
     difference = None
-    if parting is not None and greedy:
+    if parting is not None and ranked:
         difference = _no_tie(reply.ids[parting], plain, parting, allowed)
     elif parting is None:
         difference = _seen_differs(reply, plain, twin)
     if not difference and reply.scores is not None:
         differ = _streamed_logprobs_differ if reply.streamed else _logprobs_differ
         difference = differ(reply, plain, same, allowed)
-    if not difference and greedy:
+    if not difference and ranked:
         difference = _not_the_best(reply.scores or ())
     return Outcome(difference, same, parting is not None)
 

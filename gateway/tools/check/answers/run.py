@@ -4,7 +4,7 @@ import asyncio
 import secrets
 from collections import Counter
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tqdm import tqdm
 
@@ -14,8 +14,9 @@ from spectre.gateway.runtime import link
 from spectre.gateway.tools import stream
 from spectre.gateway.tools.check.answers import cases, compare
 from spectre.gateway.tools.check.answers.cases import Case
-from spectre.gateway.tools.check.answers.client import Client, Refused, Reply
+from spectre.gateway.tools.check.answers.client import Client, Refused
 from spectre.gateway.tools.check.answers.drafter import Script, ScriptedDrafter
+from spectre.gateway.tools.check.answers.reply import Reply
 from spectre.gateway.tools.check.diagnosis import Report
 from spectre.gateway.tools.stream import DRAFTS_OFF, KEY_VARIABLE, AnswerError
 from spectre.gateway.tools.terminal import ToolError, log
@@ -93,6 +94,7 @@ class _Comparison:
         self._baseline = baseline  # the reference, or the target itself
         self._drafter = drafter
         self._report = report
+        self._raw_logprobs = False
         self._counts = Counter[str]()
         self._scripts: list[Script] = []
         self._sampled = Counter[str]()
@@ -112,31 +114,51 @@ class _Comparison:
         """Finds how far the baseline's own rounding goes, with no draft in sight."""
         client = self._target
         try:
-            self._settings: list[dict[str, Any]] = [await client.settings()]
+            await client.identify()
             prompt = (await client.chat(cases.COUNTING | {"max_tokens": 1}, {})).prompt
             client = self._baseline
-            self._settings.append(await client.settings())
+            await client.identify()
+            if client.engine != self._target.engine:  # their parsers and stops differ
+                self._report.advice.append(
+                    f"the reference is {client.engine}, so this {self._target.engine} target is"
+                    " compared only with itself"
+                )
+                client = self._baseline = self._target
             self._counting = await client.chat(cases.COUNTING, DRAFTS_OFF)
             replies = self._counting, await client.chat(cases.STORY, DRAFTS_OFF)
             noise = max([compare.noise(reply, await client.prefill(reply)) for reply in replies])
+            self._raw_logprobs = await self._has_raw_logprobs(client)
+            client = self._target
+            if await self._has_raw_logprobs(client) != self._raw_logprobs:
+                raise AnswerError("--logprobs-mode is not the reference's")
         except AnswerError as error:
             who = "the target" if client is self._target else f"the reference {client.server.url}"
             hint = f" (set {KEY_VARIABLE})" if " answered 401" in str(error) else ""
             raise AnswerError(f"on {who}, {error}{hint}") from None
         if prompt != self._counting.prompt:
             raise AnswerError("the reference has another tokenizer or chat template")
-        self._tolerance = compare.tolerance(noise, self._settings)
+        self._tolerance = compare.tolerance(noise, (client.settings, self._baseline.settings))
         if self._tolerance == compare.MOST_TOLERANCE:
             self._report.advice.append(
                 f"with no drafts, its decode steps and its prefill differ by {noise:.2f} in a"
                 " logprob, so a difference may be rounding"
             )
 
+    async def _has_raw_logprobs(self, client: Client) -> bool:
+        """Whether they are from before penalties, biases and masks, as is vLLM's default."""
+        if not client.is_vllm:
+            return False
+        try:
+            biased = await client.chat(cases.without_first_token(self._counting), DRAFTS_OFF)
+        except Refused:  # as it is under vLLM's own speculation
+            return True
+        return self._counting.ids[0] in biased.candidates[0]
+
     async def _greedy(self, case: Case) -> None:
         baseline = self._baseline
-        theirs = self._settings[-1]
+        theirs = baseline.settings
         lags = theirs.get("speculative_algorithm") or not theirs.get("disable_overlap_schedule")
-        if case.penalized and lags and baseline is not self._target:
+        if case.penalized and lags and not baseline.is_vllm and baseline is not self._target:
             self._skipped[case.name] = (
                 "compared with the target only, since a reference's penalties are exact only with"
                 " --disable-overlap-schedule and no speculation"
@@ -145,7 +167,7 @@ class _Comparison:
         await self._try(case, baseline, DRAFTED if baseline is self._target else PLAIN + DRAFTED)
 
     async def _sample(self, case: Case) -> None:
-        await self._try(case, self._target, DRAFTED[:1])  # a stock engine ignores seeds
+        await self._try(case, self._target, DRAFTED[:1])  # stock SGLang ignores seeds
 
     async def _try(self, case: Case, baseline: Client, ways: tuple[Way, ...]) -> None:
         doing = "with no drafts" if baseline is self._target else "on the reference"
@@ -185,7 +207,15 @@ class _Comparison:
         reply, script = await self._ask(case, way, plain)
         greedy = not case.body["temperature"]
         twin = twin if way.streamed else plain
-        outcome = compare.compare(reply, plain, twin, self._tolerance, greedy=greedy)
+        unranked = self._raw_logprobs and case.changes_logits
+        ranked = greedy and not unranked
+        outcome = compare.compare(reply, plain, twin, self._tolerance, ranked=ranked)
+        if unranked and outcome.parted:
+            self._counts.update(unjudged=1)
+            self._skipped[case.name] = (
+                f"not judged: {way}, it parts at token {outcome.tokens}, and raw logprobs cannot"
+                " show a near tie there. Test with --logprobs-mode processed_logprobs"
+            )
         self._counts.update(answers=1, parted=outcome.parted)
         if not greedy:
             self._sampled.update(
@@ -251,7 +281,7 @@ class _Comparison:
             report.faults.append(f"it verified {verified} draft tokens, and accepted no right one")
         report.faults += [f"{name}, {fault}" for name, fault in self._faults.items()]
         report.advice += [f"{name}: {why}" for name, why in self._skipped.items()]
-        ours, theirs = self._settings
+        ours, theirs = self._target.settings, self._baseline.settings
         for key in _SHAPING if self._faults else ():
             if ours.get(key) != theirs.get(key):
                 report.advice.append(
@@ -259,11 +289,12 @@ class _Comparison:
                 )
         alone = "with only its own drafter" if self._drafter.local_length else "without drafts"
         against = f"those {alone}" if self._baseline is self._target else "the reference's"
-        verdict = "were compared with" if report.faults else "agree with"
+        doubted = report.faults or self._counts["unjudged"]
+        verdict = "were compared with" if doubted else "agree with"
         report.about = (
             f"{self._counts['answers']} answers {verdict} {against}, within {self._tolerance:.2g}"
             f" in a logprob; {self._counts['parted']} parted"
-            f"{'' if report.faults else ' at a near tie'};"
+            f"{'' if doubted else ' at a near tie'};"
             f" {accepted} of {verified} draft tokens were accepted"
         )
         if self._drafter.local_length:
