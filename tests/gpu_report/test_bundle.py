@@ -60,11 +60,11 @@ def test_a_bundle_over_the_limit_is_not_kept(files, tmp_path, monkeypatch):
     assert not (tmp_path / "bundle.pyz").exists()
 
 
-def test_sglang_finds_the_plugins_in_it(tmp_path):
+def test_the_engines_find_the_plugins_in_it(tmp_path):
     bundle.add_sources(tmp_path)
     (packed,) = metadata.distributions(path=[str(tmp_path / "site")])
     installed = metadata.distribution("spectre-gateway").entry_points
-    assert set(packed.entry_points) == {e for e in installed if e.group.startswith("sglang")}
+    assert set(packed.entry_points) == {e for e in installed if e.group != "console_scripts"}
     for entry in packed.entry_points:
         assert (tmp_path / "site").joinpath(*entry.module.split("."), "__init__.py").exists()
 
