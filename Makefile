@@ -99,10 +99,10 @@ $(LANES:%=test-%): test-%: $(READY)
 test-lowest: $(LOWEST)/.ready
 test-lowest: TEST_BIN := $(LOWEST)/bin
 
-# On a GPU where there is one, with SGLang's own attention, CUDA graphs and overlap scheduler.
-exactness: $(READY)
+# On a GPU where there is one, with the engines' own attention, CUDA graphs and overlap scheduler.
+exactness: $(READY) vllm
 	SPECTRE_TEST_NO_FORK=1 $(BIN)/pytest tests/verify tests/engine/miniature \
-		tests/engine/test_exactness.py tests/engine/test_endpoint.py $(ARGS)
+		tests/engine/test_exactness.py tests/engine/test_endpoint.py tests/engine/vllm_target $(ARGS)
 
 # All that needs a GPU, in build/gpu-report/report.md. Without one, a rehearsal on the CPU.
 gpu-report: $(READY)

@@ -14,6 +14,7 @@ def install() -> None:
 
     native: Any = torch.ops._C
     native.init_cpu_memory_env = lambda nodes: None
+    native.gelu_quick = None  # which a vision model looks up, and does not call
     ops.cpu_attn_get_scheduler_metadata = lambda **_: None
     ops.cpu_attn_reshape_and_cache = _write_cache
     ops.cpu_attention_with_kv_cache = _attend

@@ -52,12 +52,14 @@ CLASSES = {
     "parallel_config": "config.parallel:ParallelConfig",
     "params": "sampling_params:SamplingParams",
     "processor": _OUTPUTS,
+    "reply": "v1.engine:UtilityOutput",
     "request": "v1.request:Request",
     "step_output": "v1.outputs:ModelRunnerOutput",
     "scheduled": "v1.core.sched.output:SchedulerOutput",
     "scheduler": _SCHEDULER,
     "scheduler_config": "config.scheduler:SchedulerConfig",
     "speculative_config": "config.speculative:SpeculativeConfig",
+    "wrapper": "v1.worker.worker_base:WorkerWrapperBase",
 }
 
 

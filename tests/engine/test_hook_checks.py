@@ -76,7 +76,8 @@ def test_every_wrapped_method_is_checked(monkeypatch, caplog, plugin):
 def test_no_object_of_an_engine_goes_by_a_name_that_the_check_does_not_know(plugin):
     """Such objects are annotated `Any`, and only theirs are private attributes of another's."""
     hooks = hooks_of(plugin)
-    ours = {"self", "message", "options"}
+    # Ours, those of vLLM's web framework, and a class that is checked as an import.
+    ours = {"self", "message", "options", "app", "state", "RejectionSampler"}
     for module, tree in usage.sources(hooks.__package__):
         untyped = {
             node.arg

@@ -19,7 +19,7 @@ class Graphs:
         self,
         choose: Callable[..., Any],
         compilation_config: Any,
-        support: Any,
+        support: AttentionCGSupport,
         backend: str,
         widest: int,
         **options: Any,

@@ -1,4 +1,4 @@
-"""A vision model: requests with and without an image, in one batch."""
+"""A vision model on each engine: requests with and without an image, in one batch."""
 
 import asyncio
 import base64
