@@ -72,8 +72,11 @@ def _attend(
     seq_lens: Tensor,
     block_table: Tensor,
     scale: float,
-    **_: Any,
+    **more: Any,
 ) -> None:
+    biased = more["alibi_slopes"] is not None or more["s_aux"] is not None
+    if biased or more["softcap"] or more["sliding_window"] > 0 or not more["causal"]:
+        raise NotImplementedError("SPECTRE_CPU=1 runs only plain causal attention on vLLM")
     size = key_cache.shape[2]
     requests = zip(_rows(query_start_loc), block_table, seq_lens.tolist(), strict=False)
     for rows, blocks, length in requests:
