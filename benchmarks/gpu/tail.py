@@ -69,7 +69,8 @@ class Tail:
         return wire.Drafted(tokens, probabilities, cached=update.keep)
 
     async def _tokenize(self, request: web.Request) -> web.Response:
-        text = (await request.json())["prompt"]
+        if (text := (await request.json()).get("prompt")) is None:
+            raise web.HTTPBadRequest(text="there is no chat template")
         return web.json_response({"tokens": self._tokenizer.encode(text).ids})
 
     async def _detokenize(self, request: web.Request) -> web.Response:

@@ -11,6 +11,7 @@ from spectre.gateway.tools.demo import vllm
 from spectre.gateway.tools.demo.models import DTYPE_BYTES
 
 CONTEXT = 2048  # more than any prompt with its answer
+REHEARSAL_BATCH = 4  # at most: the interpreter takes a batch one row at a time
 EXTENSION = "benchmarks.gpu.vllm_worker.Extension"
 # The route by which a worker is asked for its settings.
 DEVELOPMENT_ROUTES = {"VLLM_SERVER_DEV_MODE": "1"}
@@ -61,6 +62,7 @@ async def run_exactness(dtype: str, logs: Path) -> bool:
 
 
 async def run_speed(batch: int, logs: Path) -> bool:
+    batch = batch if host.on_gpu() else min(batch, REHEARSAL_BATCH)
     async with start_pair("bfloat16", speed.kv_tokens(batch, speed.lengths(batch)), logs) as pair:
         pair.describe()
         return await speed.measure(pair, batch)
