@@ -145,7 +145,7 @@ def main() -> None:
     add = parser.add_argument
     add("--per-group", type=int, default=1)
     add("--length", type=int, default=5, help="of the local drafter's drafts")
-    add("--lengths", nargs="+", type=int, default=[4, 6], help="for `lengths`")
+    add("--lengths", nargs="+", type=int, default=[3, 4], help="for `lengths`")
     try:
         signal = run_until_signalled(measure(parser.parse_args()))
     except ToolError as error:

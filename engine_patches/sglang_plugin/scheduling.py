@@ -5,7 +5,6 @@ broadcast, so all ranks verify the same drafts at the same step, and a fault her
 on all of them at once.
 """
 
-import logging
 import time
 from collections.abc import Callable, Iterable
 from types import SimpleNamespace
@@ -19,14 +18,12 @@ from sglang.utils import TypeBasedDispatcher
 from ..protocol import Step
 from ..target.draft_table import DraftTable
 from ..target.drafts import Checked, Ints
-from ..target.links import take_outgoing
+from ..target.links import log_fault, take_outgoing
 from ..target.step_timer import StepTimer
 from . import ipc, requests, widths
 
 if TYPE_CHECKING:
     from .verifier import Launched, Verifier
-
-logger = logging.getLogger(__name__)
 
 # The overlap loop takes one entry from its queue for each batch. This one stands for a batch that
 # was processed early.
@@ -157,8 +154,7 @@ class SchedulerHook:
         if self._table:
             self._table = None
             self._reqs.clear()
-            logger.error("SPECTRE turns speculation off after a fault", exc_info=error)
-            self._send(ipc.Fault(cause=type(error).__name__))
+            self._send(ipc.Fault(cause=log_fault(error)))
 
     def _next_step(
         self, table: DraftTable, messages: list[Any], others: list[Any], pull: Callable[[], Any]
@@ -209,13 +205,14 @@ class SchedulerHook:
 
     def timeout(self, table: DraftTable, running: "Launched | None") -> float:
         """Seconds to listen for drafts before asking again."""
-        now = time.monotonic()
-        if running is None:
-            return table.wait_timeout(now)
-        if running.complete is not None or not table.expects_drafts() or running.done.query():
+        if running and (running.complete is not None or running.done.query()):
             return 0.0
+        width = running.layout.width if running else None
+        seconds = self._timer.timeout(table, time.monotonic(), width)
+        if running is None:
+            return seconds
         # A millisecond at a time, in case the step ends sooner than the last ones did.
-        return 0.001 if self._timer.slack(now, running.layout.width) >= 0.001 else 0.0
+        return 0.001 if seconds >= 0.001 else 0.0
 
     def _close(self, table: DraftTable, slot: int) -> None:
         finished = self._reqs.pop(slot).finished_reason

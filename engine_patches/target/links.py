@@ -75,6 +75,12 @@ def engine_hello(
     )
 
 
+def log_fault(error: Exception) -> str:
+    """Returns its cause, for `Links.fail`."""
+    logger.error("SPECTRE turns speculation off after a fault", exc_info=error)
+    return type(error).__name__
+
+
 class Link:
     def __init__(self, number: int) -> None:
         self.number, self.gateway = number, ""
@@ -122,7 +128,7 @@ class Links:
                     link.credit.pop(sequence, None)
                 link.push(output.frames)
         except Exception as error:  # it would end the engine's loop, and the server with it
-            self._crashed(error)
+            self.fail(log_fault(error))
 
     def fail(self, cause: str) -> None:
         """Ends every link, now and later, so that no rank of any replica gets a draft again."""
@@ -135,10 +141,6 @@ class Links:
         )
         for link in self._links.values():
             link.end("disabled", self._fault)
-
-    def _crashed(self, error: Exception) -> None:
-        logger.error("SPECTRE turns speculation off after a fault in a link", exc_info=error)
-        self.fail(type(error).__name__)
 
     async def serve(self, receive: Receive, send: Send) -> None:
         if self._connections >= MAX_LINKS:
@@ -181,7 +183,7 @@ class Links:
         except TimeoutError:
             link.end("silent", f"no frame came for {protocol.SILENCE_SECONDS:g} s")
         except Exception as error:
-            self._crashed(error)
+            self.fail(log_fault(error))
 
     def _attach(self, link: Link, hello: GatewayHello) -> None:
         protocol.common_version(hello.versions)

@@ -8,6 +8,7 @@ running step ends, it takes the drafts that came meanwhile, and the device is ne
 from collections import defaultdict, deque
 
 from ..protocol import Step
+from .draft_table import DraftTable
 
 RECENT = 8  # steps that the estimates look back on
 # A launch is given its longest recent time, with this factor and these seconds to spare. One that
@@ -51,6 +52,16 @@ class StepTimer:
         self._steps[width].append(step.seconds)
         self.restart(now)
         return step
+
+    def came_late(self) -> None:
+        """A launch found the device idle, so the steps' times hold our own delay."""
+        self._steps.clear()
+
+    def timeout(self, table: DraftTable, now: float, in_flight: int | None) -> float:
+        """Seconds to listen for drafts, with a decode step of this width in flight or with none."""
+        if in_flight is None:
+            return table.wait_timeout(now)
+        return self.slack(now, in_flight) if table.expects_drafts() else 0.0
 
     def slack(self, now: float, width: int) -> float:
         """Seconds until the next step must be scheduled, while one of this width is in flight."""

@@ -12,6 +12,8 @@ MAX_REQUESTS = 64
 
 
 class Platform(CpuPlatform):  # type: ignore[misc]
+    jit_warmup = False  # the interpreter compiles nothing
+
     @classmethod
     def pre_register_and_update(cls, parser: Any = None) -> None:
         if parser is not None:
@@ -25,7 +27,7 @@ class Platform(CpuPlatform):  # type: ignore[misc]
     @classmethod
     def apply_config_platform_defaults(cls, vllm_config: Any) -> None:
         vllm_config.compilation_config.custom_ops = ["none"]
-        vllm_config.kernel_config.enable_jit_warmup = False
+        vllm_config.kernel_config.enable_jit_warmup = cls.jit_warmup
 
     @classmethod
     def check_and_update_config(cls, vllm_config: Any) -> None:

@@ -17,7 +17,7 @@ def with_room_for_drafts(
 ) -> Any:
     """Wraps the making of the speculative config."""
     model_config, parallel_config = target_model_config, target_parallel_config
-    support.refuse_model(model_config)
+    support.refuse_model(model_config, parallel_config)
     given = args.speculative_config or {}
     has_local = bool(args.spec_method or args.spec_model or {"method", "model"} & given.keys())
     # `ngram` only turns speculation on: it needs no weights, and the worker never runs it.
@@ -42,12 +42,11 @@ def with_room_for_drafts(
 
 def _widen(speculative_config: Any, model_config: Any) -> None:
     """Not where recurrent states, a sparse index or an MTP head's layers are laid out by length."""
-    sparse = hasattr(model_config.hf_text_config, "index_topk")
     layers = getattr(model_config.hf_text_config, "num_nextn_predict_layers", None) or 1
     by_layer = speculative_config.method == "mtp" and layers > 1
     if not (
         support.is_recurrent(model_config)
-        or sparse
+        or support.has_sparse_index(model_config)
         or by_layer
         or speculative_config.use_multi_module_mtp()
     ):

@@ -1,6 +1,5 @@
 """In an engine core: the messages to and from the API servers that hold the links."""
 
-import logging
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -8,10 +7,8 @@ from vllm.v1.engine import EngineCoreOutputs, EngineCoreRequestType, UtilityOutp
 from vllm.v1.serial_utils import UtilityResult
 
 from ..target.draft_table import DraftTable
-from ..target.links import take_outgoing
+from ..target.links import log_fault, take_outgoing
 from . import ipc
-
-logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -40,8 +37,7 @@ class Channel:
                     self._send(self._servers[output.gateway], ipc.LinkOutput(output))
                 return outcome
             except Exception as error:
-                logger.error("SPECTRE turns speculation off after a fault", exc_info=error)
-                self.fail(type(error).__name__)
+                self.fail(log_fault(error))
         return None
 
     def fail(self, cause: str) -> None:

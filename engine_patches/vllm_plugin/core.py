@@ -11,6 +11,7 @@ from typing import Any
 
 from ..target.draft_table import DraftTable
 from ..target.step_timer import StepTimer
+from . import support
 from .channel import Channel
 from .scheduling import Steps, shape_of
 from .widths import Setup, Widths
@@ -34,6 +35,7 @@ class CoreHook:
         self.channel = Channel(core, self._table)
         self.steps = Steps(core.scheduler, widths, self._table, self._timer, self.channel)
         self._never_waits = setup.lockstep  # a wait would hold up every engine
+        self._needs_exact_lengths = support.needs_exact_lengths(config.model_config)
         self._draining = False
 
     def before_step(self, read: Read) -> None:
@@ -48,6 +50,9 @@ class CoreHook:
                 self._listen(seconds)
             else:
                 break
+        if self._needs_exact_lengths and guarded(self._lengths_unsure):
+            self._drain()
+            self._read(read)
 
     def has_requests(self, has_requests: Callable[[Any], bool], scheduler: Any) -> bool:
         return not self._draining and has_requests(scheduler)
@@ -86,13 +91,15 @@ class CoreHook:
 
     def _timeout(self) -> float:
         """Seconds to listen for drafts before the next step is scheduled."""
-        now = time.monotonic()
-        if (scheduled := self._in_flight()) is None:
-            return 0.0 if self._never_waits else self._table.wait_timeout(now)
-        shape = shape_of(scheduled)
-        if shape.prefills or not self._table.expects_drafts():
+        shape = shape_of(scheduled) if (scheduled := self._in_flight()) else None
+        if shape.prefills if shape else self._never_waits:
             return 0.0
-        return self._timer.slack(now, shape.width)
+        return self._timer.timeout(self._table, time.monotonic(), shape.width if shape else None)
+
+    def _lengths_unsure(self) -> bool:
+        """Whether a step with drafts may follow one whose rejected rows are still counted."""
+        scheduled = self._in_flight()
+        return bool(scheduled and shape_of(scheduled).width > 1 and self._table.expects_drafts())
 
     def _listen(self, seconds: float) -> None:
         started = time.monotonic()

@@ -12,6 +12,7 @@ from vllm.v1.engine import EngineCoreRequestType
 from vllm.v1.engine.exceptions import EngineDeadError
 
 from ..asgi import App, Refused
+from ..protocol import TARGET_VARIABLE
 from ..target.draft_table import replica_of
 from ..target.drafts import PackedDrafts
 from ..target.endpoint import Endpoint, accepted_keys
@@ -99,6 +100,8 @@ def _start(state: Any, app: App, install: Callable[[Callable[..., None], bool], 
     def on_reply(process: Callable[..., None], reply: Any, calls: Any) -> None:
         if reply.call_id != ipc.CALL_ID:
             return process(reply, calls)
+        if reply.result is None:  # vLLM's own refusal of the call
+            return links.fail(f"an engine core was started without {TARGET_VARIABLE}")
         match ipc.from_core.decode(reply.result.result):
             case ipc.LinkOutput(output):
                 links.deliver(output)

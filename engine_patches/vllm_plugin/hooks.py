@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,8 @@ from ..protocol import TARGET_VARIABLE
 
 VLLM = Patcher("vLLM", "vllm", "0.33.0")
 around, after = VLLM.around, VLLM.after
+
+RAY_VARIABLES = "VLLM_RAY_EXTRA_ENV_VARS_TO_COPY"
 
 _ARGUMENTS = "engine.arg_utils:EngineArgs"
 _CORE = "v1.engine.core:EngineCoreProc"
@@ -69,6 +72,8 @@ def install() -> None:
 
     def configured(config: Any, *_: Any, **__: Any) -> None:
         VLLM.warn_if_untested()
+        # Engine cores that are Ray actors get only the variables that are named here.
+        os.environ[RAY_VARIABLES] = f"{os.environ.get(RAY_VARIABLES, '')},{TARGET_VARIABLE}"
         support.refuse_unsupported(config)
 
     around(CONFIGURE_SPECULATION, arguments.with_room_for_drafts)

@@ -53,4 +53,5 @@ class StepResult(NamedTuple):
 
     chains: Ints | None  # a row for each request, for `read_checked`; None with no draft at all
     launch_seconds: float
+    late: bool  # the step before had ended when this one was launched
     fault: str = ""

@@ -135,6 +135,8 @@ class Steps:
             step = self._timer.ended(now, batch, shape.width, rows, self._widths.limit(batch))
             if outcome:
                 self._timer.launch_took(self._schedule_seconds + outcome.launch_seconds)
+                if outcome.late:
+                    self._timer.came_late()
         if runs := self._new_tokens(scheduled.num_scheduled_tokens):
             slots = np.array([self._slots[name] for name in runs])
             counts = np.array([len(run) for run in runs.values()])

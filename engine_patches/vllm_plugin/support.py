@@ -14,7 +14,20 @@ def is_recurrent(model_config: Any) -> bool:
     return bool(model_config.is_hybrid or model_config.is_attention_free)
 
 
-def refuse_model(model_config: Any) -> None:
+def has_sparse_index(model_config: Any) -> bool:
+    return hasattr(model_config.hf_text_config, "index_topk")
+
+
+def needs_exact_lengths(model_config: Any) -> bool:
+    """Whether attention may take a request's length from the host.
+
+    Several MLA back ends run drafts of unequal lengths as prefills, which do. Behind a step in
+    flight, that length counts the step's rejected drafts.
+    """
+    return bool(model_config.use_mla)
+
+
+def refuse_model(model_config: Any, parallel_config: Any) -> None:
     _refuse(
         {
             "a model that generates no text": model_config.runner_type != "generate",
@@ -22,6 +35,7 @@ def refuse_model(model_config: Any) -> None:
             "a diffusion model": model_config.is_diffusion,
             "--skip-tokenizer-init": model_config.skip_tokenizer_init,
             "--enable-trace-replay": model_config.enable_trace_replay,
+            "dual batch overlap": parallel_config.use_ubatching,
         }
     )
 
@@ -46,6 +60,10 @@ def refuse_speculation(speculative_config: Any, model_config: Any, has_local: bo
             "recurrent state and no --speculative-config": (
                 is_recurrent(model_config) and not has_local
             ),
+            # Its indexer would take a slower path for every step.
+            "a sparse index and no --speculative-config": (
+                has_sparse_index(model_config) and not has_local
+            ),
         }
     )
 
@@ -64,6 +82,20 @@ def refuse_unsupported(config: Any) -> None:
                 config.structured_outputs_config.backend == "lm-format-enforcer"
             ),
             "VLLM_USE_RUST_FRONTEND": envs.VLLM_USE_RUST_FRONTEND,
+        }
+    )
+
+
+def refuse_sampler(own_sampler: bool, processors: list[object], has_local: bool) -> None:
+    """In a worker, which is the first to know."""
+    modules = (type(processor).__module__ for processor in processors)
+    _refuse(
+        {
+            "a model that has a sampler of its own": own_sampler,
+            # One that is written for plain decoding would get rows of rejected drafts.
+            "a custom logits processor and no --speculative-config": (
+                not has_local and not all(name.startswith("vllm.") for name in modules)
+            ),
         }
     )
 

@@ -23,6 +23,15 @@ def has_full_graphs(config: Any) -> bool:
     return bool(config.compilation_config.cudagraph_mode.has_full_cudagraphs())
 
 
+def _largest_batch(width: int, rows: int, capture_sizes: list[int] | None) -> int:
+    """vLLM rounds each size up to whole requests, and drops those that pass the largest."""
+    if not capture_sizes:
+        return rows // width
+    batches = (-(-size // width) for size in capture_sizes)
+    captured = max((each for each in batches if each * width <= max(capture_sizes)), default=0)
+    return min(rows // width, captured)
+
+
 class Widths:
     def __init__(self, config: Any) -> None:
         self.narrowest: int = 1 + Setup.of(config).local_length
@@ -31,13 +40,13 @@ class Widths:
         every = range(self.narrowest, self.widest + 1)
         captured = self.narrowest, *NARROW_WIDTHS, self.widest
         self.all = tuple(width for width in every if width in captured or not self.padded)
-        self._rows: int = min(ROW_BUDGET, config.scheduler_config.max_num_batched_tokens)
-        if self.padded and (largest := config.compilation_config.max_cudagraph_capture_size):
-            self._rows = min(self._rows, largest)
+        budget = min(ROW_BUDGET, config.scheduler_config.max_num_batched_tokens)
+        sizes = config.compilation_config.cudagraph_capture_sizes if self.padded else None
+        self._batches = {width: _largest_batch(width, budget, sizes) for width in self.all}
 
     def limit(self, batch_size: int) -> int:
         """The widest step that a batch of this size may take."""
-        fitting = (width for width in self.all if width * batch_size <= self._rows)
+        fitting = (width for width, largest in self._batches.items() if batch_size <= largest)
         return max(fitting, default=self.narrowest)
 
     def fitting(self, batch_size: int, wanted: int) -> int:

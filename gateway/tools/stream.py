@@ -35,7 +35,7 @@ class Answer(Struct, frozen=True):
     arrivals: tuple[Arrival, ...]
     prompt_tokens: int
     stepwise: bool  # False: the engine gave only a total, so only the two ends are known
-    ids: tuple[int, ...] = ()  # from SGLang, if the request asked for them
+    ids: tuple[int, ...] = ()  # if the request asked for them
     counted_steps: int = 0  # of decoding, by a speculating engine's count
 
     @property
@@ -103,6 +103,7 @@ class Message(Struct):
 class _Choice(Struct):
     delta: Message | None = None
     finish_reason: str | None = None
+    token_ids: tuple[int, ...] | None = None  # vLLM's
 
 
 class _Usage(Struct):
@@ -151,6 +152,7 @@ class Recording:
             if choice.finish_reason in ("abort", "error"):
                 raise AnswerError(f"the engine ended the answer with '{choice.finish_reason}'")
             self._finished |= choice.finish_reason is not None
+            self._ids += choice.token_ids or ()
             if choice.delta and (text := choice.delta.text()):
                 self._text.append(text)
                 self._first_text = seconds if self._first_text is None else self._first_text

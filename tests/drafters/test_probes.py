@@ -19,7 +19,7 @@ from spectre.gateway.runtime import tail_replica
 from spectre.gateway.runtime.metrics import DraftMetrics
 from spectre.gateway.runtime.tail_queue import TailQueue
 from spectre.gateway.speculation.drafts import DraftRequest
-from spectre.gateway.tools.demo.launch import TAIL_FLAGS
+from spectre.gateway.tools.demo.sglang import TAIL_FLAGS
 from tests.drafters.tail import KINDS, Tail
 from tests.proxy.scripted import until
 

@@ -13,8 +13,9 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.harness.servers import ROOT, LocalServer, free_port, until
 from spectre.engine_patches.protocol import TARGET_VARIABLE
-from spectre.gateway.tools.demo.launch import PLUGIN_FLAGS, TAIL_FLAGS
+from spectre.gateway.tools.demo import vllm
 from spectre.gateway.tools.demo.servers import GATEWAY, PYTHON, serve_command
+from spectre.gateway.tools.demo.sglang import PLUGIN_FLAGS, TAIL_FLAGS
 from tests.engine.forked import CPU_ENVIRONMENT, Forked
 from tests.engine.patience import Patience
 
@@ -118,8 +119,7 @@ class Vllm(Server):
     def __init__(self, model, *flags, log, env=None, plugin=False):
         port = free_port()
         path = model if Path(model).is_dir() else snapshot(model)
-        # It reports to nobody.
-        env = {"VLLM_NO_USAGE_STATS": "1", "HF_HUB_OFFLINE": "1", **(env or {})}
+        env = vllm.variables_for(vllm_program()) | {"HF_HUB_OFFLINE": "1", **(env or {})}
         env = {TARGET_VARIABLE: str(int(plugin))} | ({} if gpus() else CPU_ENVIRONMENT) | env
         if plugin:
             self.patience = Patience(Path(log).with_suffix(".patience"))
@@ -127,7 +127,7 @@ class Vllm(Server):
         command = [vllm_program(), "serve", path, "--host", "127.0.0.1", "--port", port]
         command += ["--dtype", "float32", "--served-model-name", "model", "--max-model-len", 2048]
         command += ["--kv-cache-memory-bytes", 1 << 29]
-        command += ["--gpu-memory-utilization", 0.1] if gpus() else []  # engines share the device
+        command += vllm.GPU_FLAGS if gpus() else ()
         super().__init__([*command, *flags], port, log, env)
 
 

@@ -84,13 +84,14 @@ def test_an_id_out_of_range_costs_only_the_link(runs):
     assert sum(drafter.accepted.values()) > 50
 
 
-def test_the_cases_end_as_their_names_say(runs):
+def test_the_cases_end_as_their_names_say(runs, each_pair):
     answers = runs["stock"][0]
 
     def end(name):
         return ending(answers[name]["choices"][0])
 
-    assert end("end-of-sequence") == end("end-before-stop") in (("stop", 2), ("stop", None))
+    named = {"sglang": 2, "vllm": None}[each_pair[0].kind]
+    assert end("end-of-sequence") == end("end-before-stop") == ("stop", named)
     assert end("stop-string") == ("stop", " 8")
     assert end("two-stops") == ("stop", "7,")
     assert end("token-before-string") == ("stop", SEVEN)

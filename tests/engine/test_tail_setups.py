@@ -17,7 +17,7 @@ from spectre.gateway.engines import sglang
 from spectre.gateway.engines.http import Api
 from spectre.gateway.engines.probe import probe
 from spectre.gateway.speculation.drafts import DraftRequest
-from spectre.gateway.tools.demo.launch import TAIL_FLAGS
+from spectre.gateway.tools.demo.sglang import TAIL_FLAGS
 from tests.engine.miniature import families, models
 from tests.engine.servers import Engine, gpus, two_cores
 

@@ -47,3 +47,15 @@ def test_a_late_launch_is_not_taken_for_a_long_step():
     _, idle = run([0.030] * 10 + [0.020] * 20)
     assert idle[10] > 0
     assert idle[-10:] == pytest.approx([0] * 10)
+
+
+def test_after_a_late_launch_nothing_is_put_off_until_a_step_is_timed_again():
+    """Or a step's time, with our delay in it, would keep that delay going."""
+    timer = StepTimer()
+    timer.launch_took(0.002)
+    timer.ended(0.5, 1, 1, 1)
+    assert timer.slack(0.5, 1) > 0.4
+    timer.came_late()
+    assert timer.slack(0.5, 1) == 0
+    timer.ended(0.51, 1, 1, 1)
+    assert 0 < timer.slack(0.51, 1) < 0.01

@@ -1,6 +1,7 @@
 """Where the plugin attaches to vLLM's V2 model runner."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from ...protocol import TARGET_VARIABLE
@@ -8,6 +9,7 @@ from ..hooks import CLASSES as COMMON
 from ..hooks import VLLM, after, around
 from ..widths import Widths
 
+_WORKER = "v1.worker.gpu_worker:Worker"
 _RUNNER = "v1.worker.gpu.model_runner:GPUModelRunner"
 _GRAPHS = "v1.worker.gpu.cudagraph_utils:CudaGraphManager"
 _STATES = "v1.worker.gpu.states:RequestState"
@@ -16,6 +18,9 @@ LOAD = f"{_RUNNER}.load_model"
 EXECUTE = f"{_RUNNER}.execute_model"
 PREPARE = f"{_RUNNER}.prepare_inputs"
 SAMPLE = f"{_RUNNER}.sample_tokens"
+SORT_BATCH = "v1.worker.gpu.model_runner:sort_batch_req_ids"
+WARM_UP = "v1.worker.gpu.warmup:_warmup_kernels"
+IDLE_STEP = f"{_WORKER}.execute_dummy_batch"
 MAP_ADAPTERS = "v1.worker.gpu.lora_utils:LoraState.make_lora_inputs"
 NEW_STATES = f"{_STATES}.__init__"
 PROPOSE_NGRAMS = "v1.worker.gpu.spec_decode.ngram.speculator:NgramGPUSpeculator.propose"
@@ -31,11 +36,13 @@ CLASSES = COMMON | {
     "req_states": _STATES,
     "runner": _RUNNER,
     "sampler": "v1.worker.gpu.sample.sampler:Sampler",
+    "worker": _WORKER,
 }
 
 
 def install(config: Any) -> None:
     VLLM.require(__package__, CLASSES, TARGET_VARIABLE)
+    from . import one_width
     from .graphs import Graphs
     from .step import Step
 
@@ -45,7 +52,10 @@ def install(config: Any) -> None:
     around(EXECUTE, step.execute)
     around(PREPARE, step.prepare)
     around(MAP_ADAPTERS, step.adapters)
-    after(SAMPLE, lambda pending, *_: step.report(pending))
+    around(SAMPLE, step.sample)
+    around(SORT_BATCH, one_width.sort_batch)
+    around(WARM_UP, partial(one_width.warm_up, widths))
+    around(IDLE_STEP, partial(one_width.idle_step, widths))
     around(CHOOSE_GRAPH_MODE, graphs.choose_mode)
     around(LIST_GRAPHS, graphs.list_for_each_width)
     if widths.narrowest == 1:  # `ngram` is only a stand-in

@@ -14,6 +14,7 @@ from vllm.v1.worker.gpu.sample.logprob import compute_topk_scores
 from vllm.v1.worker.gpu.spec_decode.rejection_sampler import RejectionSampler
 
 from ...verify.line_up import steps
+from .. import support
 
 # The methods that are replaced below. Naming them here has them checked at start.
 _REPLACED = RejectionSampler._verify, RejectionSampler._get_logprobs_tensors
@@ -25,9 +26,9 @@ class KeepEqual(RejectionSampler):  # type: ignore[misc]
     lengths: Tensor | None = None  # by the runner's index of a request: its chain, less padding
 
     @classmethod
-    def in_place_of(cls, runner: Any) -> "KeepEqual":
-        if type(runner.rejection_sampler) is not RejectionSampler:
-            raise ValueError("SPECTRE does not work with a model that has a sampler of its own")
+    def in_place_of(cls, runner: Any, has_local: bool) -> "KeepEqual":
+        own_sampler = type(runner.rejection_sampler) is not RejectionSampler
+        support.refuse_sampler(own_sampler, runner.sampler.logits_processors, has_local)
         return cls(runner.sampler, runner.speculative_config, runner.device)
 
     def _verify_in_chunks(self, logits: Tensor, batch: Any, *args: Any) -> Any:

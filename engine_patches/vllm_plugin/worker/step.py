@@ -1,6 +1,5 @@
 """Puts a step's drafts into the model runner's buffer, lined up against what the device knows."""
 
-import logging
 import time
 from collections.abc import Callable
 from typing import Any
@@ -10,36 +9,40 @@ import torch
 from torch import Tensor
 
 from ...target.drafts import Ints, Plan
+from ...target.links import log_fault
 from ...verify.line_up import line_up, steps
 from ...verify.stack import stack
-from ...verify.transfer import to_device
+from ...verify.transfer import record_event, to_device
 from .. import ipc
 from ..widths import Widths
 from .sampler import KeepEqual
-
-logger = logging.getLogger(__name__)
 
 
 class Step:
     def __init__(self, widths: Widths) -> None:
         self._local_length = widths.narrowest - 1
         self._input: ipc.StepInput | None = None
-        self._started = 0.0
+        self._execute_seconds, self._late = 0.0, False
+        self._ended: Any = None  # an event, after the last step
         self._chains: Ints | None = None
         self._fault = ""
 
     def attach(self, runner: Any) -> None:
         self._req_states = runner.req_states
-        self._keep_equal = runner.rejection_sampler = KeepEqual.in_place_of(runner)
+        has_local = self._local_length > 0
+        self._keep_equal = runner.rejection_sampler = KeepEqual.in_place_of(runner, has_local)
         if runner.speculative_config.uses_draft_model():  # which ignores the schedule
             runner.speculator.num_speculative_steps = self._local_length
 
     def execute(
         self, execute: Callable[..., Any], runner: Any, scheduled: Any, *args: Any, **kwargs: Any
     ) -> Any:
-        self._input, self._started = getattr(scheduled, ipc.ATTRIBUTE, None), time.monotonic()
+        self._input, started = getattr(scheduled, ipc.ATTRIBUTE, None), time.monotonic()
         self._chains = self._keep_equal.lengths = None
-        return execute(runner, scheduled, *args, **kwargs)
+        outcome = execute(runner, scheduled, *args, **kwargs)
+        self._execute_seconds = time.monotonic() - started
+        self._late = self._ended is None or bool(self._ended.query())
+        return outcome
 
     def prepare(
         self, prepare: Callable[..., Any], runner: Any, scheduled: Any, batch_state: Any, *args: Any
@@ -50,9 +53,10 @@ class Step:
         if step:
             try:
                 self._write_drafts(step, batch_state)
+            except (MemoryError, torch.OutOfMemoryError, torch.AcceleratorError):
+                raise  # it may be this rank's alone, which would then verify other drafts
             except Exception as error:
-                logger.error("SPECTRE turns speculation off after a fault", exc_info=error)
-                self._fault = type(error).__name__
+                self._fault = log_fault(error)
                 drafts.clamp_(min=0)  # the rows are scheduled, and any valid id is a harmless draft
         self._batch = batch = prepare(runner, scheduled, batch_state, *args)
         if step and step.plan and batch.has_structured_output_reqs:  # the scheduler fetches these
@@ -65,11 +69,17 @@ class Step:
         by_request, *others = make(*args)
         return tuple(np.repeat(by_request, np.diff(self._batch.cu_num_logits_np))), *others
 
-    def report(self, pending: Any) -> None:
+    def sample(self, sample: Callable[..., Any], runner: Any, *args: Any) -> Any:
         """vLLM hands the result on after its own copy to the host, which follows ours."""
+        started = time.monotonic()  # with a grammar, the step before is read between the two calls
+        pending = sample(runner, *args)
+        self._ended = None
         if self._input and pending is not None:
-            outcome = ipc.StepResult(self._chains, time.monotonic() - self._started, self._fault)
+            self._ended = record_event(runner.device)
+            seconds = self._execute_seconds + time.monotonic() - started
+            outcome = ipc.StepResult(self._chains, seconds, self._late, self._fault)
             setattr(pending.model_runner_output, ipc.ATTRIBUTE, outcome)
+        return pending
 
     def _write_drafts(self, step: ipc.StepInput, batch_state: Any) -> None:
         drafts = self._req_states.draft_tokens

@@ -12,7 +12,6 @@ from spectre.gateway.tools.demo.llama_cpp import LlamaCpp
 from spectre.gateway.tools.demo.models import Model
 from spectre.gateway.tools.demo.servers import Server, serve_command
 from spectre.gateway.tools.demo.sglang import PLUGIN_FLAGS, SGLANG, Sglang
-from spectre.gateway.tools.demo.sglang import TAIL_FLAGS as TAIL_FLAGS
 from spectre.gateway.tools.demo.vllm import Vllm
 from spectre.gateway.tools.terminal import ToolError
 

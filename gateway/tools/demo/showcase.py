@@ -3,11 +3,10 @@
 import os
 import secrets
 import sys
-from itertools import groupby, pairwise
+from itertools import groupby
 from typing import Any
 
 import aiohttp
-from msgspec.structs import replace
 
 from spectre.gateway.config.endpoint import Endpoint
 from spectre.gateway.speculation.lookup import common_length
@@ -48,25 +47,18 @@ async def compare(session: aiohttp.ClientSession, launch: Launch) -> None:
 async def _ask(
     session: aiohttp.ClientSession, launch: Launch, question: str, max_tokens: int, **options: Any
 ) -> Answer:
-    """The answer, with its ids: SGLang's own, or on vLLM those of its text."""
+    with_ids = (
+        "return_token_ids" if launch.target_engine == "vllm" else "return_output_ids_in_sglext"
+    )
     body = {
         "model": "target",
         "messages": [{"role": "user", "content": question}],
         "max_tokens": max_tokens,
         "temperature": 0,
         "cache_salt": secrets.token_hex(16),  # or the second answer would skip its prefill
+        with_ids: True,
     }
-    if launch.target_engine == "sglang":
-        body["return_output_ids_in_sglext"] = True
-    answer = await ask(session, Endpoint(launch.url("gateway")), body, **options)
-    if launch.target_engine == "sglang":
-        return answer
-    return replace(answer, ids=await _tokenize(session, launch, answer.text))
-
-
-async def _tokenize(session: aiohttp.ClientSession, launch: Launch, text: str) -> tuple[int, ...]:
-    reply = await _post(session, launch, "/tokenize", prompt=text, add_special_tokens=False)
-    return tuple(reply["tokens"])
+    return await ask(session, Endpoint(launch.url("gateway")), body, **options)
 
 
 async def _post(session: aiohttp.ClientSession, launch: Launch, path: str, **fields: Any) -> Any:
@@ -83,29 +75,16 @@ async def _drafted_ends(
     session: aiohttp.ClientSession, launch: Launch, answer: Answer
 ) -> list[int]:
     """A step's last token is the target's own. This is where that token starts, for each step."""
-    if launch.target_engine == "vllm":
-        return await _drafted_ends_by_text(session, launch, answer)
     prefixes = [answer.ids[: arrival.tokens - 1] for arrival in answer.arrivals[1:]]
     if not prefixes:
         return [0]
-    texts = (await _post(session, launch, "/v1/detokenize", tokens=prefixes))["text"]
+    if launch.target_engine == "vllm":
+        replies = [await _post(session, launch, "/detokenize", tokens=each) for each in prefixes]
+        texts = [reply["prompt"] for reply in replies]
+    else:
+        texts = (await _post(session, launch, "/v1/detokenize", tokens=prefixes))["text"]
     # A prefix that ends inside a character decodes to something else there.
     return [0, *(common_length(text, answer.text) for text in texts)]
-
-
-async def _drafted_ends_by_text(
-    session: aiohttp.ClientSession, launch: Launch, answer: Answer
-) -> list[int]:
-    """Step by step, since the whole text may have other tokens than were generated."""
-    ends, length = [0], len(answer.arrivals[0].text)
-    for before, arrival in pairwise(answer.arrivals):
-        own = arrival.text
-        if arrival.tokens - before.tokens > 1 and own:
-            last = (await _tokenize(session, launch, own))[-1:]
-            own = (await _post(session, launch, "/detokenize", tokens=last))["prompt"]
-        length += len(arrival.text)
-        ends.append(length - len(own))
-    return ends
 
 
 def split(answer: Answer, drafted_ends: list[int]) -> list[tuple[str, bool]]:
@@ -148,7 +127,7 @@ def summary(
         if local:
             tokens, count = plain.step_counts()
             lines[-1] += f", against {tokens / count:.2f} with its own drafter alone"
-    if (plain.ids, plain.text, plain.tokens) == (fast.ids, fast.text, fast.tokens):
+    if plain.ids == fast.ids and plain.text == fast.text:
         lines.append("The answers are equal, token for token.")
     else:
         cause = (

@@ -16,6 +16,8 @@ AS_ON_A_GPU = {"SPECTRE_CPU_OVERLAP": "1", CAPTURED_WIDTHS: "1", "LATE_DEVICE": 
 HOST_LENGTHS = "SABOTAGE_HOST_LENGTHS"  # attention plans from exact lengths, as FlashInfer does
 FIRST_DRAFTS = "SABOTAGE_FIRST_DRAFTS"  # a target that never waits does, for each first draft
 LAGS = "SABOTAGE_LAGS"  # on vLLM: a file that gets the lag of each plan
+AS_MLA = "SABOTAGE_AS_MLA"  # on vLLM: attention reads lengths on the host
+WARM_UP = "SABOTAGE_WARM_UP"  # on vLLM: run the steps with which a GPU compiles its kernels
 EARLY_READ = "SABOTAGE_EARLY_READ"  # read a step's tokens without waiting for their event
 
 
@@ -51,9 +53,15 @@ def _plant_faults():
 
 def register_with_vllm():
     from spectre.engine_patches.target.draft_table import DraftTable
-    from spectre.engine_patches.vllm_plugin import widths
+    from spectre.engine_patches.vllm_plugin import support, widths
 
     _plant_faults()
+    if os.environ.get(AS_MLA):
+        support.needs_exact_lengths = lambda model_config: True
+    if os.environ.get(WARM_UP) and os.environ.get("SPECTRE_CPU"):
+        from spectre.engine_patches.vllm_cpu.platform import Platform
+
+        Platform.jit_warmup = True
     if os.environ.get(CAPTURED_WIDTHS):
         widths.has_full_graphs = lambda config: True
     make_plan = DraftTable.plan

@@ -2,7 +2,6 @@
 
 import pytest
 
-from spectre.engine_patches.vllm_cpu import START_METHOD
 from tests.engine.miniature import models, sabotage
 from tests.engine.servers import Vllm
 from tests.engine.vllm_target import traffic
@@ -24,7 +23,8 @@ def llama(tmp_path_factory):
 
 @pytest.fixture(scope="package")
 def features(llama):
-    return "--enable-lora", "--lora-modules", f"adapter={llama / 'adapter'}", *PARSERS
+    adapter = "--enable-lora", "--lora-modules", f"adapter={llama / 'adapter'}"
+    return *adapter, *PARSERS, "--enable-scale-out"
 
 
 @pytest.fixture(scope="package")
@@ -43,11 +43,10 @@ def known(reference):
 def start(llama, reference, new_log, tmp_path_factory):
     """As on a GPU, unless the flags say otherwise: async scheduling, and padded steps."""
 
-    def start(*flags, model=llama / "model", padded=True, spawned=False):
+    def start(*flags, model=llama / "model", padded=True, env=None):
         folder = tmp_path_factory.mktemp("plugin")
-        env = sabotage.environment(folder) | {sabotage.LAGS: str(folder / "lags")}
+        env = sabotage.environment(folder) | {sabotage.LAGS: str(folder / "lags")} | (env or {})
         env |= {sabotage.CAPTURED_WIDTHS: "1"} if padded else {}
-        env |= {START_METHOD: "spawn"} if spawned else {}
         flags = *LIMITS, "--async-scheduling", "--long-prefill-token-threshold", 32, *flags
         engine = Vllm(model, *flags, log=new_log("vllm-tiny"), env=env, plugin=True)
         engine.lags = folder / "lags"

@@ -27,6 +27,23 @@ def outcome(model, options):
         return str(error)
 
 
+def with_graphs(model, options):
+    """The config as on a GPU."""
+    config = configure(model, options)
+    config.model_config.enforce_eager = False
+    compilation = config.compilation_config
+    compilation.cudagraph_mode = CUDAGraphMode.FULL_AND_PIECEWISE
+    compilation.cudagraph_capture_sizes = compilation.max_cudagraph_capture_size = None
+    compilation.splitting_ops = list(compilation._attention_ops)
+    config._set_cudagraph_sizes()
+    return config
+
+
+def limits(model):
+    widths = Widths(with_graphs(model, {"max_num_seqs": 256}))
+    return {batch: widths.limit(batch) for batch in (64, 65, 100, 101, 166, 167)}
+
+
 def graphs(model, options, support):
     """For each width, the largest batch up to which all get a full graph, on a made-up GPU."""
     from vllm.v1.attention.backend import AttentionCGSupport
@@ -34,13 +51,8 @@ def graphs(model, options, support):
 
     from spectre.engine_patches.vllm_plugin.worker.graphs import Graphs
 
-    config = configure(model, options | {"max_num_seqs": 100})
-    config.model_config.enforce_eager = False
+    config = with_graphs(model, options | {"max_num_seqs": 100})
     compilation = config.compilation_config
-    compilation.cudagraph_mode = CUDAGraphMode.FULL_AND_PIECEWISE
-    compilation.cudagraph_capture_sizes = compilation.max_cudagraph_capture_size = None
-    compilation.splitting_ops = list(compilation._attention_ops)
-    config._set_cudagraph_sizes()
     widths = Widths(config)
     ours, kind = Graphs(widths), cudagraph_utils.CudaGraphManager
     choose = type(compilation).resolve_cudagraph_mode_and_sizes
@@ -79,4 +91,4 @@ if __name__ == "__main__":
     model, configs, devices = json.loads(sys.argv[1])
     found = {name: outcome(model, options) for name, options in configs.items()}
     found |= {name: graphs(model, *device) for name, device in devices.items()}
-    print(json.dumps(found | {"missing": missing()}))
+    print(json.dumps(found | {"limits": limits(model), "missing": missing()}))

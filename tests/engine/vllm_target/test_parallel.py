@@ -6,6 +6,7 @@ import pytest
 
 from spectre.engine_patches import protocol
 from spectre.engine_patches.target.draft_table import replica_of
+from tests.engine.miniature import sabotage
 from tests.engine.miniature.checks import Ahead
 from tests.engine.scripted import Scripted
 from tests.engine.servers import gpus
@@ -14,7 +15,7 @@ pytestmark = pytest.mark.skipif(gpus() == 1, reason="it takes two GPUs")
 
 
 async def test_two_ranks_verify_the_same_drafts(start, known):
-    with start("--tensor-parallel-size", 2) as engine:
+    with start("--tensor-parallel-size", 2, env={sabotage.WARM_UP: "1"}) as engine:
         for make in (Scripted, Ahead):
             async with make(engine.wait().url, "right", known.script) as drafter:
                 await known.replay(drafter)

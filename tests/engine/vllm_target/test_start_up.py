@@ -26,6 +26,7 @@ WIDTHS = {
 }
 REFUSED = {
     "pipeline parallelism": {"pipeline_parallel_size": 2},
+    "dual batch overlap": {"enable_dbo": True},
     "--skip-tokenizer-init": {"skip_tokenizer_init": True},
     "a model that generates no text": {"runner": "pooling"},
     "the lm-format-enforcer back end": {
@@ -75,6 +76,11 @@ def test_it_is_refused_by_name(found, name):
 @pytest.mark.parametrize("name", GRAPHS)
 def test_steps_without_drafts_keep_their_full_graphs(found, name):
     assert found[name] == GRAPHS[name][2]
+
+
+def test_steps_with_drafts_keep_to_the_captured_sizes(found):
+    """At vLLM's usual 512 rows: the last batch of each width, and the first without drafts."""
+    assert found["limits"] == {"64": 8, "65": 5, "100": 5, "101": 3, "166": 3, "167": 1}
 
 
 def test_a_missing_hook_stops_the_start(found):

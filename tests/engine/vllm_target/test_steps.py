@@ -2,16 +2,20 @@
 
 import json
 import random
+from dataclasses import replace
 
+import aiohttp
 import pytest
 
 from spectre.engine_patches.protocol import TAG_HEADER, Draft
-from tests.engine.cases import STREAMED, TOOL, ask, chat, roughly, seen
+from tests.engine.cases import STREAMED, TOOL, Case, ask, chat, roughly, seen
 from tests.engine.miniature.checks import Ahead, Saboteur
 from tests.engine.miniature.traffic import prompt
 from tests.engine.scripted import KINDS, Scripted
 from tests.engine.vllm_target.traffic import CONTEXT, Known, request
 
+THINKING_ENDS = 262
+WHOLE = {"stream": False, "stream_options": None}
 BLOCKS = 12  # of 32 tokens: too few for the mixed requests
 
 
@@ -171,6 +175,36 @@ async def test_parsers_get_one_token_at_a_time(engine, reference):
     assert drafter.accepted["r"] > 50
     deltas = [choice["delta"] for event in plain for choice in event["choices"]]
     assert {"reasoning", "content", "tool_calls"} <= {key for each in deltas for key in each}
+    async with aiohttp.ClientSession(reference.url) as http:
+        whole = await ask(http, replace(case, body=case.body | WHOLE))
+    message = whole["choices"][0]["message"]
+    for part in ("reasoning", "content"):
+        assert "".join(each.get(part) or "" for each in deltas) == message[part]
+    calls = [call["function"] for each in deltas for call in each.get("tool_calls", ())]
+    arguments = "".join(call.get("arguments", "") for call in calls)
+    assert arguments == message["tool_calls"][0]["function"]["arguments"]
+
+
+async def test_a_thinking_budget_ends_inside_a_run(engine, reference):
+    case = chat("<think>", thinking_token_budget=10, ignore_eos=True, return_token_ids=True)
+    async with aiohttp.ClientSession(reference.url) as http:
+        expected = await ask(http, case)
+    ids = expected["choices"][0]["token_ids"]
+    assert THINKING_ENDS in ids[8:12]
+    # The draft goes on thinking.
+    script = {("r", tuple(expected["prompt_token_ids"])): [[t % 256 for t in ids]]}
+    async with Scripted(engine.url, "right", script) as drafter:
+        assert await ask(drafter.http, case, drafter.headers("r")) == expected
+    assert drafter.accepted["r"] > 3
+
+
+async def test_the_route_for_token_ids_gets_drafts(engine, long):
+    params = {"max_tokens": 60, "temperature": 0, "ignore_eos": True}
+    body = {"token_ids": long.cases["r"].body["prompt"], "sampling_params": params}
+    async with Scripted(engine.url, "right", long.script) as drafter:
+        answer = await ask(drafter.http, Case("/inference/v1/generate", body), drafter.headers("r"))
+        await drafter.all_closed()
+    assert answer["choices"][0]["token_ids"] == long.ids("r") and drafter.accepted["r"] > 30
 
 
 async def test_beam_search_with_an_allowlist(engine, reference):
