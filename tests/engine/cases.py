@@ -171,7 +171,7 @@ async def ask(http, case, headers=None):
 
 def _joined(events):
     """A stream as one answer. How it is cut into events is a matter of timing."""
-    whole = {"text": "", "logprobs": [], "tool": "", "ids": []}
+    whole = {"text": "", "logprobs": [], "tool": "", "ids": [], "reasoning": ""}
     for event in events:
         assert "error" not in event, event
         whole["usage"] = event.get("usage")
@@ -180,6 +180,7 @@ def _joined(events):
             piece = choice.get("text") or delta.get("content") or ""
             assert "\ufffd" not in piece or choice.get("finish_reason"), "a character was split"
             whole["text"] += piece
+            whole["reasoning"] += delta.get("reasoning") or ""
             whole["ids"] += choice.get("token_ids") or []
             whole["logprobs"] += (choice.get("logprobs") or {}).get("content") or []
             for call in delta.get("tool_calls") or []:

@@ -79,7 +79,7 @@ class TestDraftModel:
         assert [each.tokens for each in misled] == [each.tokens for each in alone]
 
     async def test_a_long_draft_goes_on_where_the_local_one_was_right(self, engine, long):
-        commits = (await run(Following(engine.url, long.script, 7), long))[:-3]
+        commits = (await run(Following(engine.url, long.script, 16), long))[:-3]
         extended = [each for each in commits if each.local_right == STEPS]
         assert max(len(each.tokens) for each in extended) == 8
         assert all(len(each.tokens) == 1 + max(STEPS, each.verified) for each in extended)
