@@ -23,7 +23,7 @@ class CoreHook:
     def __init__(self, core: Any) -> None:
         config = core.vllm_config
         setup, widths = Setup.of(config), Widths(config)
-        self._core, self._scheduler = core, core.scheduler
+        self._core = core
         self._table = DraftTable(
             config.scheduler_config.max_num_seqs,
             widths.widest,

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..patching import Patcher
-from ..protocol import TARGET_VARIABLE
+from ..protocol import TARGET_VARIABLE, link_key
 
 VLLM = Patcher("vLLM", "vllm", "0.33.0")
 around, after = VLLM.around, VLLM.after
@@ -72,6 +72,7 @@ def install() -> None:
 
     def configured(config: Any, *_: Any, **__: Any) -> None:
         VLLM.warn_if_untested()
+        link_key()  # so that one that no gateway could send stops the start
         # Engine cores that are Ray actors get only the variables that are named here.
         os.environ[RAY_VARIABLES] = f"{os.environ.get(RAY_VARIABLES, '')},{TARGET_VARIABLE}"
         support.refuse_unsupported(config)

@@ -57,7 +57,8 @@ class Steps:
         scheduler = self._scheduler
         self._close(scheduler.finished_req_ids)
         batch, waiting = scheduler.get_request_counts()
-        admits = waiting > (0 if scheduler.finished_req_ids else self._unadmitted)
+        new = waiting > (0 if scheduler.finished_req_ids else self._unadmitted)
+        admits = new and batch < scheduler.max_num_active_reqs
         prefills = admits or any(request.is_prefill_chunk for request in scheduler.running)
         return not prefills and self._widths.limit(batch) > 1
 
