@@ -31,7 +31,7 @@ CLIENTS := $(foreach name,guidellm sglang-router,.venv-peers/$(name)/.ready)
 # `make test` runs so many lanes at a time, each a pytest of its own. The longest come first, so
 # that they end together. A new file joins the lane of its folder.
 JOBS ?= 2
-LANES := engine vllm miniature unit gpu kernel launched lowest
+LANES := engine miniature vllm unit gpu kernel launched lowest
 miniature_TESTS := tests/engine/miniature
 gpu_TESTS := tests/engine/gpu
 launched_TESTS := tests/engine/test_demo.py tests/engine/test_gpu_report.py
@@ -93,9 +93,11 @@ endif
 # A lane prints when it ends. Meanwhile its log shows how far it is.
 $(LANES:%=test-%): test-%: $(READY)
 	@mkdir -p build/tests
-	@$(PYTEST) --durations=10 -rfEs $($*_TESTS) >build/tests/$*.log 2>&1; \
+	@$(LANE_LOCK) $(PYTEST) --durations=10 -rfEs $($*_TESTS) >build/tests/$*.log 2>&1; \
 		status=$$?; cat build/tests/$*.log; exit $$status
 
+# These two keep several servers running, more than 24 GiB together, so they take turns.
+test-engine test-vllm: LANE_LOCK := flock --close build/tests/lock env
 test-lowest: $(LOWEST)/.ready
 test-lowest: TEST_BIN := $(LOWEST)/bin
 

@@ -35,9 +35,10 @@ def test_the_forward_pass_has_its_hooks_checked_too(monkeypatch):
 def test_a_missing_hook_is_named_and_another_version_is_warned_of(monkeypatch, caplog):
     from sglang.srt.layers import sampler
 
+    from spectre.engine_patches import patching
     from spectre.engine_patches.sglang_plugin import hooks
 
-    monkeypatch.setattr(hooks, "version", lambda _: "9.9")
+    monkeypatch.setattr(patching, "version", lambda _: "9.9")
     hooks.check()
     assert "this is 9.9" in caplog.text
     monkeypatch.delattr(sampler, "apply_custom_logit_processor")
