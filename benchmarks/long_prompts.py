@@ -19,7 +19,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.harness import long_texts, results, rig
 from benchmarks.harness.servers import cpu_seconds
-from benchmarks.harness.sides import POLL_SECONDS, TAILS, Gateway, Servers
+from benchmarks.harness.sides import PACE_TOKENS, POLL_SECONDS, TAILS, Gateway, Servers
 from spectre.gateway.tools import stream
 from spectre.gateway.tools.bench import prompts
 from spectre.gateway.tools.bench.prompts import Prompt
@@ -34,7 +34,6 @@ SIDES: dict[str, dict[str, Any]] = {
     "none": {"method": "none"},
     **{f"{m}:{keep}": {"method": m, "keep": keep} for m in METHODS for keep in KEEPS},
 }
-PACE_TOKENS = 16  # plain steps are all alike, so a few give the baseline's rate
 QUIET_SECONDS = 1.0  # with no CPU time: LLMLingua's worker has finished
 COLUMNS = [
     *("Side", "Tail read, tokens", "Read again", "First draft, cold, s"),
@@ -133,12 +132,8 @@ def show(row: Row, prefill_seconds: float) -> None:
 
 
 async def measure(args: argparse.Namespace, held: rig.Rig) -> None:
-    async def count(text: str) -> int:
-        async with held.session.post(f"{held.stock.url}/tokenize", json={"prompt": text}) as reply:
-            return len((await reply.json())["tokens"])
-
     source = prompts.load(args.prompts)
-    chosen = await long_texts.build(source, args.count, args.tokens, count)
+    chosen = await long_texts.build(source, args.count, args.tokens, held.count_tokens)
     await held.prefill(chosen)
     work = Workload(chosen, rig.BODY | {"max_tokens": args.max_tokens})
     results.head(
@@ -164,7 +159,7 @@ async def measure(args: argparse.Namespace, held: rig.Rig) -> None:
             try:
                 gateway = await servers.gateway(tail, {"compression": SIDES[name]})
                 if name == "default":
-                    await show_prefill(held, gateway, source)
+                    await gateway.time_prefills(source)
                 row = await measure_side(name, held, gateway, work, answers)
                 saved["sides"].append(row)
                 warnings += [f"{name}: {warning}" for warning in row.warnings]
@@ -175,14 +170,6 @@ async def measure(args: argparse.Namespace, held: rig.Rig) -> None:
             servers.stop()
     for warning in warnings:
         print(f"\n**Warning.** {warning}")
-
-
-async def show_prefill(held: rig.Rig, gateway: Gateway, source: list[Prompt]) -> None:
-    """The default goes by the measured prefill speeds, and cached prompts show it none."""
-    *_, last = (prompt for prompt in source if prompt.group == "summarization")
-    messages = [{"role": "user", "content": last.messages[-1]["content"][:1200]}]
-    body = rig.body(messages, 16, cache_salt=str(time.time()))
-    await stream.ask(held.session, gateway.endpoint, body)
 
 
 def main() -> None:

@@ -73,21 +73,7 @@ class Parts:
         await self._cached("one stream", self._chosen, gateways)
 
     async def rewrite(self, servers: Servers) -> None:
-        await self._rewrite(await _llama_tail(servers))
-
-    async def release(self, servers: Servers) -> None:
-        """This gateway over that of --against, each with a tail of its own, on the same target."""
-        gateways = {}
-        for name, checkout in reversed(checkouts.sides(self._args.against).items()):
-            (tail,) = await servers.tails(TAILS["llama.cpp"])
-            path = checkouts.environment(servers.logs, checkout)["PYTHONPATH"]
-            command = ["env", f"PYTHONPATH={path}", *GATEWAY]
-            gateways[name] = await servers.gateway(tail, command=command)
-        await self._cached("one stream", self._chosen, gateways)
-        await self._rewrite(gateways)
-
-    async def _rewrite(self, gateways: Gateways) -> None:
-        tokens = 2 * self._args.max_tokens
+        gateways, tokens = await _llama_tail(servers), 2 * self._args.max_tokens
         await self._cached("a source file again", rewrites(), gateways, max_tokens=tokens)
 
     async def streams(self, servers: Servers) -> None:
@@ -97,12 +83,16 @@ class Parts:
             f"{name} tail": await servers.gateway(good),
             "a useless drafter": await servers.gateway(bad, command=USELESS),
         }
+        if against := self._args.against:
+            (tail,) = await servers.tails(TAILS[name])
+            command = checkouts.program(servers.logs, against, GATEWAY)
+            gateways["the other checkout"] = await servers.gateway(tail, command=[*command])
         shortest = sorted(self._all, key=lambda prompt: len(str(prompt.messages)))
         body = self._body(max_tokens=self._args.max_tokens // 2, ignore_eos=True)
         for count in self._args.streams:
             chosen = [
                 Prompt(str(at), "short", shortest[at % len(shortest)].messages)
-                for at in range(max(count * self._args.waves, 4))
+                for at in range(count * self._args.waves)
             ]
             await self._run(f"{count} cold streams", Workload(chosen, body, count), gateways)
 
@@ -160,8 +150,7 @@ class Parts:
         self, title: str, work: Workload, gateways: Gateways, engines: list[Side] | None = None
     ) -> None:
         """Work with no salt meets cold caches, so that its figures include the prefill."""
-        two_releases = self._args.against and checkouts.THIS in gateways
-        sides = engines or ([] if two_releases else [self._stock()])
+        sides = engines or [self._stock()]
         sides += [gateway.side(name) for name, gateway in gateways.items()]
         interrupted = True
         try:
@@ -191,18 +180,16 @@ async def measure(args: argparse.Namespace, held: rig.Rig) -> None:
 def main() -> None:
     parser = rig.parser(__doc__)
     results.add_options(parser, max_tokens=96)
-    results.add_parts(
-        parser, (*HEADLINE_PARTS, "greedy", "sampled", "release"), default=HEADLINE_PARTS
-    )
+    results.add_parts(parser, (*HEADLINE_PARTS, "greedy", "sampled"), default=HEADLINE_PARTS)
     streams = [1, 4, 16, 32, 128] if machine.free_gpu_memory() else [1, 4, 16, 32]
     add = parser.add_argument
     add("--per-group", type=int, default=2)
     add("--rival-per-group", type=int, default=1)
     add("--lengths", nargs="+", type=int, default=[3, 4], help="for the paper's policy")
     add("--streams", nargs="+", type=int, default=streams)
-    add("--waves", type=int, default=1, help="of each number of streams")
+    add("--waves", type=int, default=12, help="of each number of streams")
     add("--ngram-width", type=int, default=5)
-    add("--against", type=Path, metavar="CHECKOUT", help="for `release`, as its baseline")
+    add("--against", type=Path, metavar="CHECKOUT", help="its gateway is a side of `streams`")
     add("--eagle3", metavar="HEAD", help="an EAGLE3 head for the target")
     add("--tails", nargs="+", choices=KINDS, default=["llama.cpp"], help="for `greedy`")
     rig.run(parser.parse_args(), measure)

@@ -11,7 +11,6 @@ import argparse
 import contextlib
 import re
 import shutil
-import sys
 import tempfile
 from collections.abc import AsyncIterator, Iterator
 from dataclasses import replace
@@ -29,8 +28,6 @@ from spectre.gateway.tools.demo import models
 from spectre.gateway.tools.demo.launch import Launch
 from spectre.gateway.tools.demo.servers import stop_all
 from spectre.gateway.tools.demo.sglang import PLUGIN_FLAGS
-from spectre.gateway.tools.signals import run_until_signalled
-from spectre.gateway.tools.terminal import ToolError
 
 
 class Parts:
@@ -146,11 +143,7 @@ def main() -> None:
     add("--per-group", type=int, default=1)
     add("--length", type=int, default=5, help="of the local drafter's drafts")
     add("--lengths", nargs="+", type=int, default=[3, 4], help="for `lengths`")
-    try:
-        signal = run_until_signalled(measure(parser.parse_args()))
-    except ToolError as error:
-        sys.exit(f"error: {error}")
-    sys.exit(signal and 128 + signal)
+    rig.until_signalled(measure(parser.parse_args()))
 
 
 if __name__ == "__main__":

@@ -8,10 +8,10 @@
 import argparse
 import asyncio
 import json
-import os
 from pathlib import Path
 
 from benchmarks.harness import rig
+from benchmarks.harness.hindsight import add_guesses
 from spectre.gateway.tools.bench import prompts
 from spectre.gateway.tools.demo import command as demo
 from spectre.gateway.tools.demo import models
@@ -26,22 +26,6 @@ async def answer(held, engine, ids, tokens):
         return (await response.json())["output_ids"]
 
 
-def add_guesses(traces, folder):
-    """Adds the tail's two likeliest tokens at each position, with their log-probabilities."""
-    import torch
-    from transformers import AutoModelForCausalLM
-
-    os.sched_setaffinity(0, range(os.cpu_count()))
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    for trace in traces:
-        ids, count = torch.tensor([trace["prompt"] + trace["answer"][:-1]]), len(trace["answer"])
-        with torch.inference_mode():
-            logprobs = model(ids, logits_to_keep=count).logits[0].log_softmax(-1)
-        top = logprobs.topk(2)
-        rows = zip(top.indices.tolist(), top.values.tolist(), strict=True)
-        trace["tail"] = [list(zip(*row, strict=True)) for row in rows]
-
-
 async def record(args: argparse.Namespace, held: rig.Rig) -> None:
     from transformers import AutoTokenizer
 
@@ -49,9 +33,7 @@ async def record(args: argparse.Namespace, held: rig.Rig) -> None:
     models.download(tail)
     tokenizer = AutoTokenizer.from_pretrained(models.find(held.state.target).folder)
     loaded = prompts.load(args.prompts)
-    # Never those that the other benchmarks measure, so that nothing is tuned to them.
-    measured = prompts.choose(loaded, args.skip)
-    chosen = [p for p in prompts.choose(loaded, args.skip + args.per_group) if p not in measured]
+    chosen = prompts.choose(rig.after(loaded, args.skip), args.per_group)
 
     async def trace(at, prompt):
         text = tokenizer.apply_chat_template(

@@ -1,5 +1,6 @@
 """For `--against`: this checkout of the project and another, which take turns."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from tempfile import mkdtemp
 
@@ -10,6 +11,11 @@ THIS = "this checkout"
 
 def sides(against: Path | None) -> dict[str, Path]:
     return {THIS: ROOT} | ({"the other": against} if against else {})
+
+
+def program(folder: Path, checkout: Path, words: Sequence[str]) -> tuple[str, ...]:
+    """The command that runs these words on that checkout."""
+    return ("env", f"PYTHONPATH={environment(folder, checkout)['PYTHONPATH']}", *words)
 
 
 def environment(folder: Path, checkout: Path) -> dict[str, str]:

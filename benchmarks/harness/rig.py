@@ -8,7 +8,7 @@ import json
 import os
 import sys
 import tempfile
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,7 @@ import psutil
 from benchmarks.harness.servers import free_port, until_async
 from spectre.gateway.config.endpoint import Endpoint
 from spectre.gateway.tools import stream
-from spectre.gateway.tools.bench.prompts import Prompt
+from spectre.gateway.tools.bench.prompts import Prompt, choose
 from spectre.gateway.tools.demo import command as demo
 from spectre.gateway.tools.demo import machine, models
 from spectre.gateway.tools.demo.launch import ROLES, Launch
@@ -31,6 +31,7 @@ BODY = {"model": "target", "temperature": 0}
 SALT = "benchmark"  # one for all benchmarks, so that each engine prefills a prompt only once
 KV_TOKENS, GPU_KV_TOKENS = 8192, 32768  # the caps also let all engines share one GPU
 SHORT = 1000  # characters
+TUNING_PROMPTS = 6  # the first of each group: figures that are published leave them out
 START_SECONDS = 900
 STOCK_PORT = 10  # from the rig's first
 
@@ -44,6 +45,12 @@ def body(messages: Any, tokens: int, **more: Any) -> dict[str, Any]:
 
 def short(prompts: list[Prompt]) -> list[Prompt]:
     return [p for p in prompts if sum(len(str(m["content"])) for m in p.messages) <= SHORT]
+
+
+def after(prompts: list[Prompt], per_group: int) -> list[Prompt]:
+    """All but those that `choose` takes first."""
+    taken = choose(prompts, per_group)
+    return [prompt for prompt in prompts if prompt not in taken]
 
 
 def pin(processes: list[psutil.Process], cores: list[int]) -> None:
@@ -86,6 +93,10 @@ class Rig:
             await asyncio.gather(read(self.stock), read(self.plugin))
         finally:
             self.pin(self.stock, self.state.target_cores)
+
+    async def count_tokens(self, text: str) -> int:
+        async with self.session.post(f"{self.stock.url}/tokenize", json={"prompt": text}) as reply:
+            return len((await reply.json())["tokens"])
 
     def launch(self, role: str, model: models.Model, **settings: Any) -> Launch:
         """For one more engine beside the rig, on a free port."""
@@ -204,8 +215,13 @@ def run(
         async with connect(args.target, args.port) as rig:
             await work(args, rig)
 
+    until_signalled(connected())
+
+
+def until_signalled(work: Coroutine[Any, Any, None]) -> None:
+    """Runs a benchmark, and exits with its status."""
     try:
-        signal = run_until_signalled(connected())
+        signal = run_until_signalled(work)
     except (ToolError, stream.AnswerError) as error:
         sys.exit(f"error: {error}")
     sys.exit(signal and 128 + signal)

@@ -25,10 +25,12 @@ from spectre.gateway.tools.demo import llama_cpp, machine, models, showcase
 from spectre.gateway.tools.demo.engine import GIB
 from spectre.gateway.tools.demo.launch import Launch
 from spectre.gateway.tools.demo.servers import GATEWAY, Server, serve_command, stop_all
+from spectre.gateway.tools.demo.sglang import SGLANG
 from spectre.gateway.tools.terminal import ToolError, log
 
 LINK_SECONDS = 90
 WARM_UP_TOKENS = 40
+PACE_TOKENS = 16  # plain steps are all alike, so a few give a baseline's rate
 POLL_SECONDS = 0.25
 IDLE_SECONDS = 3  # at under IDLE_SHARE of a core: the work is over
 IDLE_SHARE = 0.25
@@ -40,6 +42,7 @@ class TailKind:
     engine: str
     model: str = demo.DRAFTER
     plugin: bool = False
+    sglang: tuple[str, ...] = SGLANG
 
     def fetch(self) -> models.Model:
         """Downloads the model, and converts it if the engine needs that."""
@@ -102,6 +105,12 @@ class Gateway:
         await await_ready(self._session, f"{self.endpoint.url}/spectre/ready", self.server)
         await self.until(lambda state: state and not state["problem"], LINK_SECONDS)
         await self._ask([{"role": "user", "content": showcase.WARM_UP}], WARM_UP_TOKENS)
+
+    async def time_prefills(self, source: list[Prompt]) -> None:
+        """Compression goes by the measured prefill speeds, and cached prompts show it none."""
+        *_, last = (prompt for prompt in source if prompt.group == "summarization")
+        messages = [{"role": "user", "content": last.messages[-1]["content"][:1200]}]
+        await self._ask(messages, PACE_TOKENS, cache_salt=str(time.time()))
 
     async def until(self, condition: Any, seconds: float) -> dict[str, Any]:
         deadline = time.monotonic() + seconds
@@ -231,6 +240,7 @@ class Servers(contextlib.AbstractContextManager["Servers"]):
 
     def _tail(self, kind: TailKind) -> Tail:
         engine = {"drafter_engine": kind.engine, "drafter_plugin": kind.plugin}
+        engine["sglang"] = kind.sglang
         launch = self._rig.launch("drafter", kind.fetch(), llama_streams=self._streams, **engine)
         logs = Path(tempfile.mkdtemp(prefix="tail-", dir=self.logs))
         self._started.append(server := launch.start_engine("drafter", logs))

@@ -1,8 +1,12 @@
+from dataclasses import replace
+
 import pytest
 
 from spectre.gateway.config.endpoint import Endpoint
 from spectre.gateway.tools.bench import counters
 from spectre.gateway.tools.bench.figures import figures
+from spectre.gateway.tools.bench.mixed import load_figures
+from spectre.gateway.tools.bench.native_load import LoadWindow
 from spectre.gateway.tools.bench.prompts import Prompt
 from spectre.gateway.tools.bench.report import report
 from spectre.gateway.tools.bench.tables import render
@@ -58,6 +62,30 @@ def test_the_interval_is_seeded_and_narrows_with_prompts_but_not_with_repeats():
     assert many[1] - many[0] == pytest.approx(2 * 1.96 * (1.25 / 64) ** 0.5, rel=0.1)
     assert interval(8, 4) == few
     assert interval(1, 4) is None
+
+
+def test_the_answers_of_one_wave_count_as_one_in_the_interval():
+    def ratio(waves, streams):
+        def side(speed):
+            places = [(wave, stream) for wave in range(waves) for stream in range(streams)]
+            return [replace(trial(f"{w}.{s}", 8, speed(w), 1), wave=str(w)) for w, s in places]
+
+        return figures(side(lambda w: 1 + w % 4), side(lambda _: 1)).against_baseline.throughput
+
+    assert ratio(8, 32).interval == pytest.approx(ratio(8, 1).interval)
+    assert ratio(1, 32).interval is None
+
+
+def test_the_share_that_a_native_user_keeps_has_an_interval_over_the_windows():
+    def side(step_seconds):
+        windows = [LoadWindow(0.5, 9, [trial("a", 8, 1, each).answer]) for each in step_seconds]
+        return Side("", Endpoint("http://a"), windows=windows)
+
+    (drifting,) = load_figures(side([1.25, 2.5, 5]), side([1, 2, 4]))
+    assert drifting.native.decode_rate_kept_interval == pytest.approx((0.8, 0.8))
+    (uneven,) = load_figures(side([1, 2] * 4), side([1] * 8))
+    low, high = uneven.native.decode_rate_kept_interval
+    assert 0.5 < low < uneven.native.decode_rate_kept < high < 1
 
 
 @pytest.mark.parametrize(("baseline_step", "warned"), [(1.0, False), (1.1, True)])

@@ -12,13 +12,14 @@ from spectre.gateway.tools.stream import Answer
 RESAMPLES = 2000
 
 Fraction = tuple[float, float]
+Row = tuple[float, float, float, float]  # a side's fraction, then the baseline's
 Measure = Callable[[Trial], Fraction]
 
 
 @dataclass(frozen=True)
 class Ratio:
     value: float
-    interval: tuple[float, float] | None  # 95%, by a bootstrap over prompts
+    interval: tuple[float, float] | None  # 95%, by a bootstrap over waves
     min: float  # of single prompts
     max: float
 
@@ -93,25 +94,37 @@ def _compare(trials: list[Trial], baseline: list[Trial]) -> Comparison:
 
 
 def _ratio(pairs: list[tuple[Trial, Trial]], measure: Measure) -> Ratio | None:
-    # Repeats of one prompt are not independent, so they are resampled together.
-    by_prompt: dict[str, tuple[list[Trial], list[Trial]]] = defaultdict(lambda: ([], []))
-    for ours, theirs in pairs:
-        by_prompt[ours.prompt.place][0].append(ours)
-        by_prompt[ours.prompt.place][1].append(theirs)
-    rows = [(*_sums(a, measure), *_sums(b, measure)) for a, b in by_prompt.values()]
-    singles = [ratio for row in rows if (ratio := _pooled([row])) is not None]
-    if not singles or (value := _pooled(rows)) is None:
+    prompts = _rows(pairs, measure, lambda trial: trial.prompt.place)
+    singles = [ratio for row in prompts if (ratio := _pooled([row])) is not None]
+    if not singles or (value := _pooled(prompts)) is None:
         return None
-    interval = None
-    if len(singles) > 1:
-        choices = random.Random(0).choices
-        samples = (_pooled(choices(rows, k=len(rows))) for _ in range(RESAMPLES))
-        ratios = sorted(ratio for ratio in samples if ratio is not None)
-        interval = percentile(ratios, 0.025), percentile(ratios, 0.975)
-    return Ratio(value, interval, min(singles), max(singles))
+    # A wave's answers share their steps, and its repeats their prompts, so they count as one.
+    waves = _rows(pairs, measure, lambda trial: trial.wave or trial.prompt.place)
+    return Ratio(value, interval(waves), min(singles), max(singles))
 
 
-def _pooled(rows: list[tuple[float, float, float, float]]) -> float | None:
+def _rows(
+    pairs: list[tuple[Trial, Trial]], measure: Measure, key: Callable[[Trial], str]
+) -> list[Row]:
+    """One for all pairs with the same key."""
+    groups: dict[str, tuple[list[Trial], list[Trial]]] = defaultdict(lambda: ([], []))
+    for ours, theirs in pairs:
+        groups[key(ours)][0].append(ours)
+        groups[key(ours)][1].append(theirs)
+    return [(*_sums(ours, measure), *_sums(theirs, measure)) for ours, theirs in groups.values()]
+
+
+def interval(rows: list[Row]) -> tuple[float, float] | None:
+    """95% of the pooled ratio, by a bootstrap over independent rows."""
+    if sum(_pooled([row]) is not None for row in rows) < 2:
+        return None
+    choices = random.Random(0).choices
+    samples = (_pooled(choices(rows, k=len(rows))) for _ in range(RESAMPLES))
+    ratios = sorted(ratio for ratio in samples if ratio is not None)
+    return percentile(ratios, 0.025), percentile(ratios, 0.975)
+
+
+def _pooled(rows: list[Row]) -> float | None:
     ours, per_ours, theirs, per_theirs = map(sum, zip(*rows, strict=True))
     return divide(ours * per_theirs, theirs * per_ours)
 

@@ -55,7 +55,8 @@ def _speeds(sides: list[SideReport]) -> list[str]:
 
 
 def _ratios(sides: list[SideReport], baseline: str) -> list[str]:
-    rows = [["group", "side", "decode", "95%", "min-max", "throughput", "first token", "identical"]]
+    ratios = "decode", "95%", "min-max", "throughput", "95%", "first token"
+    rows = [["group", "side", *ratios, "identical"]]
     for group, side, part in _parts(sides):
         if (against := part.against_baseline) and against.pairs:
             decode = against.decode_rate
@@ -64,9 +65,10 @@ def _ratios(sides: list[SideReport], baseline: str) -> list[str]:
                     group,
                     side,
                     _times(decode),
-                    _range(decode.interval if decode else None),
+                    _interval(decode),
                     _range((decode.min, decode.max) if decode else None),
                     _times(against.throughput),
+                    _interval(against.throughput),
                     _times(against.first_token_seconds),
                     f"{against.identical}/{against.pairs}",
                 ]
@@ -115,7 +117,7 @@ def _profiles(sides: list[SideReport]) -> list[str]:
 
 def _native_loads(sides: list[SideReport]) -> list[str]:
     rows = [
-        ["", "", "target", "", "native", "", "decode", "", "first token", ""],
+        ["", "", "target", "", "native", "", "decode", "", "", "first token", ""],
         [
             "load",
             "side",
@@ -125,6 +127,7 @@ def _native_loads(sides: list[SideReport]) -> list[str]:
             "busy",
             "tokens/s",
             "kept",
+            "95%",
             "p50 ms",
             "p99 ms",
         ],
@@ -138,11 +141,12 @@ def _native_loads(sides: list[SideReport]) -> list[str]:
                 format_percent(part.load),
                 name,
                 _times(decode),
-                _range(decode.interval if decode else None),
+                _interval(decode),
                 str(native.answers),
                 format_percent(native.busy_share),
                 format_number(native.decode_rate),
                 format_percent(native.decode_rate_kept),
+                _range(native.decode_rate_kept_interval),
                 format_milliseconds(native.first_token_p50_seconds),
                 format_milliseconds(native.first_token_p99_seconds),
             ]
@@ -164,6 +168,10 @@ def _failures(side: SideReport) -> list[str]:
 
 def _times(ratio: Ratio | None) -> str:
     return "-" if ratio is None else f"{ratio.value:.2f}x"
+
+
+def _interval(ratio: Ratio | None) -> str:
+    return _range(ratio.interval if ratio else None)
 
 
 def _range(ends: tuple[float, float] | None) -> str:

@@ -25,6 +25,7 @@ class Trial:
     answer: Answer
     wall_seconds: float  # its share of its wave's time
     native_load: float | None = None
+    wave: str | None = None  # the place of its wave's first prompt; None: it ran alone
 
 
 @dataclass(frozen=True)
@@ -126,7 +127,7 @@ class Run:
         for prompt, reply in zip(wave, replies, strict=True):
             if isinstance(reply, Answer):
                 share = max(durations) * reply.seconds / sum(durations)
-                side.trials.append(Trial(prompt, repeat, reply, share, load))
+                side.trials.append(Trial(prompt, repeat, reply, share, load, wave[0].place))
             else:
                 side.failures.append(Failure(prompt, repeat, str(reply)))
         self._done(len(wave))
