@@ -32,6 +32,8 @@ class Update(Struct, frozen=True, omit_defaults=True, gc=False):
     keep: protocol.Count = 0  # 0 also opens a stream
     checksum: protocol.Count = 0  # of the kept tokens, since a cancelled call may or may not count
     cache_salt: Annotated[str, Meta(max_length=256)] = ""  # read where `keep` is 0
+    sampling: protocol.Sampling | None = None  # the target's; without a noise key, greedy
+    answer_length: protocol.Count = 0  # the target's position of the first token wanted
 
 
 class Call(Struct, frozen=True, omit_defaults=True):

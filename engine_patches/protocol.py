@@ -114,6 +114,11 @@ class Sampling(Struct, frozen=True, omit_defaults=True):
     temperature: float = 0.0  # 0: greedy
     max_tokens: Count | None = None
     constrained: bool = False  # by a grammar
+    # What a tail needs to make the target's draws with its own logits.
+    noise_key: Annotated[int, Meta(ge=-(1 << 63), le=(1 << 63) - 1)] | None = None
+    top_k: Count = 0  # 0: any
+    top_p: float = 1.0
+    min_p: float = 0.0
 
 
 class Opened(Message, frozen=True, kw_only=True, tag="opened"):

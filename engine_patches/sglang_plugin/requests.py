@@ -4,9 +4,11 @@ from hashlib import blake2b
 from typing import Any, NamedTuple
 
 from sglang.srt.runtime_context import get_exec
+from sglang.srt.sampling.sampling_params import TOP_K_ALL
 
 from ..protocol import Sampling
 from ..target.draft_table import TrackedRequest, salt_for
+from ..verify.noise import MAX_TEMPERATURE
 from ..verify.settings import Settings
 from .sessions import keeps_recurrent_state
 from .tagging import take_note
@@ -18,7 +20,7 @@ class Constants(NamedTuple):
     """Worked out at a request's first prefill."""
 
     tag: str
-    seed: int
+    seed: int  # of the noise: a hash, since tails are told it
     stop_tokens: set[int]
 
 
@@ -64,14 +66,14 @@ def takes_drafts(req: Any) -> bool:
 
 def tracked(req: Any) -> TrackedRequest | None:
     """None for a request that takes no drafts from a gateway."""
-    tag, params = constants_of(req).tag, req.sampling_params
+    tag = constants_of(req).tag
     if not (tag and takes_drafts(req)):
         return None
     return TrackedRequest(
         tag=tag,
         prompt=req.origin_input_ids_unpadded,
         output=list(req.output_ids),
-        sampling=Sampling(_temperature(params), params.max_new_tokens, req.grammar is not None),
+        sampling=_sampling(req),
         cache_salt=salt_for(req.cache_salt, req.extra_key),
     )
 
@@ -83,6 +85,21 @@ def departed(reqs: dict[int, Any]) -> list[int]:
         for slot, req in reqs.items()
         if req.finished_reason is not None or req.is_retracted or req.kv.req_pool_idx != slot
     ]
+
+
+def _sampling(req: Any) -> Sampling:
+    params, constrained = req.sampling_params, req.grammar is not None
+    if not (temperature := _temperature(params)):
+        return Sampling(0.0, params.max_new_tokens, constrained)
+    return Sampling(
+        temperature=min(temperature, MAX_TEMPERATURE),
+        max_tokens=params.max_new_tokens,
+        constrained=constrained,
+        noise_key=constants_of(req).seed,
+        top_k=params.top_k if params.top_k < TOP_K_ALL else 0,
+        top_p=params.top_p,
+        min_p=params.min_p,
+    )
 
 
 def _temperature(params: Any) -> float:

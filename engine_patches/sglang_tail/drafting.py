@@ -119,7 +119,7 @@ class Drafting:
         stream.idle_ticks = 0
         self._streams.pop(stream.name, None)
         self._streams[stream.name] = stream
-        job = self._jobs[stream] = Job(number, stream, len(context) + update.count, Drafted())
+        job = self._jobs[stream] = Job(number, stream, len(context) + update.count, update)
         self._calls[number].unfinished += 1
         return job.draft
 

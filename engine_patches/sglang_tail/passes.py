@@ -1,8 +1,7 @@
 """Forward passes for draft streams, on the scheduler's own model worker but outside its batches."""
 
 from collections.abc import Sequence
-from itertools import accumulate
-from math import exp, isnan
+from itertools import accumulate, chain
 from typing import Any, NamedTuple
 
 import torch
@@ -11,14 +10,19 @@ from sglang.srt.model_executor.forward_batch_info import ForwardMode
 from sglang.srt.model_executor.runner.eager_runner import EagerRunner
 from sglang.srt.utils.common import is_pin_memory_available
 
+from .choices import Choice, Draw, candidate_count, choose
 from .limits import limits_of
-from .streams import Choice, Stream
+from .streams import Stream
 
 
 class Run(NamedTuple):
     stream: Stream
     tokens: list[int]  # to put through the model, from the stream's `read` on
-    wanted: int = 1  # the choices after this many of the last ones
+    draws: list[Draw | None]  # a choice is wanted after each of that many last tokens
+
+    @property
+    def wanted(self) -> int:
+        return len(self.draws)
 
 
 def graph_rows(runner: Any) -> int | None:
@@ -49,7 +53,7 @@ class Passes:
         rows = [row for run, end in ends for row in range(end - run.wanted, end)]
         batch, wanted = self._batch(ForwardMode.DECODE, reqs, lengths, runs, rows)
         logits = self._forward(batch).next_token_logits
-        return _choices(logits[wanted] if len(rows) < len(logits) else logits)
+        return _choices(logits[wanted] if len(rows) < len(logits) else logits, _draws(runs))
 
     def prefill(self, runs: Sequence[Run]) -> list[Choice]:
         lengths = [run.stream.read + len(run.tokens) for run in runs]
@@ -63,20 +67,18 @@ class Passes:
         batch.extend_lens = [len(run.tokens) for run in runs]
         batch.extend_logprob_start_lens = [len(run.tokens) - run.wanted for run in runs]
         batch.extend_num_tokens = sum(batch.extend_lens)
-        wanted = sum(run.wanted for run in runs)
-        if wanted == len(runs):
-            return _choices(self._forward(batch).next_token_logits[:wanted])
+        draws = _draws(runs)
+        if len(draws) == len(runs):
+            return _choices(self._forward(batch).next_token_logits[: len(draws)], draws)
         # Of a prefill's other rows, SGLang gives only logprobs.
         batch.return_logprob = True
-        batch.top_logprobs_nums, batch.token_ids_logprobs = [2] * len(runs), [None] * len(runs)
-        batch.extend_input_logprob_token_ids = torch.zeros(wanted, dtype=torch.int64)
+        batch.top_logprobs_nums = [candidate_count(draws)] * len(runs)
+        batch.token_ids_logprobs = [None] * len(runs)
+        batch.extend_input_logprob_token_ids = torch.zeros(len(draws), dtype=torch.int64)
         output = self._forward(batch)
-        tops = zip(output.input_top_logprobs_idx, output.input_top_logprobs_val, strict=True)
-        return [
-            Choice(int(token), _chance(logprob), int(other), _chance(its_logprob))
-            for tokens, logprobs in tops
-            for (token, other), (logprob, its_logprob) in zip(tokens, logprobs, strict=True)
-        ]
+        tops = output.input_top_logprobs_idx, output.input_top_logprobs_val
+        tokens, logprobs = (torch.tensor([*chain.from_iterable(each)]) for each in tops)
+        return choose(tokens, logprobs, draws)
 
     def _batch(
         self,
@@ -138,11 +140,15 @@ def _upload(
     return [host[span] for span in spans], [copy[span] for span in spans]
 
 
-def _chance(logprob: float) -> float:
-    return 0.0 if isnan(logprob) else exp(logprob)
+def _draws(runs: Sequence[Run]) -> list[Draw | None]:
+    return [draw for run in runs for draw in run.draws]
 
 
-def _choices(logits: torch.Tensor) -> list[Choice]:
+def _choices(logits: torch.Tensor, draws: list[Draw | None]) -> list[Choice]:
+    if any(draws):
+        logprobs, tokens = logits.float().log_softmax(-1).topk(candidate_count(draws))
+        tokens, logprobs = torch.stack([tokens.float(), logprobs]).cpu()
+        return choose(tokens.long(), logprobs, draws)
     chances = logits.float().softmax(-1).nan_to_num()
     # Twice, since `topk` would not break a tie as the stock route's `argmax` does.
     first, tokens = chances.max(-1, keepdim=True)

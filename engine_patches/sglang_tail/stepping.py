@@ -13,7 +13,7 @@ def read(passes: Passes, jobs: Sequence[Job]) -> None:
     for job in jobs:
         stream = job.stream
         if tokens := stream.tokens[stream.read : stream.read + room].tolist():
-            runs.append(Run(stream, tokens))
+            runs.append(Run(stream, tokens, job.draws(1)))
             room -= len(tokens)
     for job, (stream, tokens, _), choice in zip(jobs, runs, passes.prefill(runs), strict=False):
         if len(tokens) == stream.unread:
@@ -32,9 +32,8 @@ def draft(passes: Passes, jobs: Sequence[Job]) -> None:
         stream = job.stream
         if rows + stream.unread <= passes.limits.rows:
             ngram_draft = stream.ngram_draft(min(spare // len(jobs), job.missing - 1))
-            runs.append(
-                Run(stream, [*stream.tokens[stream.read :], *ngram_draft], len(ngram_draft) + 1)
-            )
+            tokens = [*stream.tokens[stream.read :], *ngram_draft]
+            runs.append(Run(stream, tokens, job.draws(len(ngram_draft) + 1)))
             ngram_drafts.append((job, ngram_draft))
             rows += stream.unread + len(ngram_draft)
     forward = passes.decode if rows == len(runs) or passes.has_graphs else passes.prefill

@@ -2,22 +2,14 @@
 
 from array import array
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
-from ..draft_protocol import Drafted
+from ..draft_protocol import Drafted, Update
+from .choices import Choice, Draw
 
 LONGEST_MATCH = 3  # tokens at a stream's end that are looked up
 SEARCHED = 8192  # tokens of its context
 DISCARDED = 1024  # rolled-back tokens that it remembers
-
-
-class Choice(NamedTuple):
-    """The two likeliest next tokens."""
-
-    token: int
-    probability: float
-    runner_up: int
-    its_probability: float
 
 
 @dataclass(slots=True, eq=False)
@@ -68,12 +60,21 @@ class Job:
     call: int
     stream: Stream
     end: int  # the stream's length once its draft is complete
-    draft: Drafted
+    update: Update
+    draft: Drafted = field(default_factory=Drafted)
     started: bool = False  # it has room up to `end`
 
     @property
     def missing(self) -> int:
         return self.end - len(self.stream.tokens)
+
+    def draws(self, count: int) -> list[Draw | None]:
+        """For its next tokens. None: greedy."""
+        sampling = self.update.sampling
+        if sampling is None or sampling.noise_key is None or sampling.temperature <= 0:
+            return [None] * count
+        first = self.update.answer_length + len(self.draft.tokens)
+        return [Draw.of(sampling, sampling.noise_key, first + at) for at in range(count)]
 
     def take(self, ngram_draft: list[int], choices: list[Choice]) -> None:
         """`choices` are the model's, after the stream's last token and each draft token."""

@@ -78,7 +78,16 @@ def ceiling(uniform: Tensor) -> Tensor:
 
 def gumbel(key: Key, groups: Tensor, uniform: Tensor, leader: Tensor) -> Tensor:
     """The noise [rows, groups, GROUP] of every token in the groups [rows or 1, groups, 1]."""
-    places = torch.arange(GROUP, device=groups.device)
+    return _at_places(key, groups, uniform, leader, torch.arange(GROUP, device=groups.device))
+
+
+def of_tokens(key: Key, tokens: Tensor) -> Tensor:
+    """The noise of these tokens, in their shape. The key has to broadcast against them."""
+    groups = tokens // GROUP
+    return _at_places(key, groups, *leaders(key, groups), tokens % GROUP)
+
+
+def _at_places(key: Key, groups: Tensor, uniform: Tensor, leader: Tensor, places: Tensor) -> Tensor:
     series = uniform * (1 + uniform * (1 / 2 + uniform * (1 / 3)))
     shortest = torch.where(uniform < SERIES_BELOW, series, -torch.log(1 - uniform)) / GROUP
     bits, _ = philox(TOKEN_COUNTERS + groups * GROUP + places, *key)

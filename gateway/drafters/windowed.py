@@ -5,6 +5,8 @@ from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from spectre.compression.head_tail import HEAD_SHARE
 from spectre.gateway.engines.base import Drafter
 from spectre.gateway.engines.common import intern_prompt
@@ -73,4 +75,5 @@ class Windowed:
             state.folded += len(settled)
             self._drafter.open(request.sequence, state.prompt, state.cache_salt)
         fixed = max(0, request.settled - state.folded)
-        return DraftRequest.of(request.sequence, whole[state.folded :], count, fixed, request.brief)
+        rest = whole[state.folded :]
+        return replace(request, answer=rest, settled=fixed, draft=rest[fixed:], count=count)

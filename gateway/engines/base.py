@@ -54,7 +54,10 @@ class Load:
 
 
 class Drafter(Protocol):
-    """Makes greedy drafts, which may be empty. A wrapper passes on `prefilling` and `usage`."""
+    """Makes drafts, which may be empty. A wrapper passes on `prefilling` and `usage`.
+
+    They are greedy, unless the tail can use a request's `sampling`.
+    """
 
     def open(self, sequence: int, prompt: Sequence[int], cache_salt: str | None) -> None:
         """Opens a sequence, or replaces its prompt. A call may be running meanwhile."""

@@ -104,9 +104,11 @@ class _Stream:
         self.checksum = crc32(array("Q", settled), self.checksum)
         self.length = keep + len(new) or 1
         count = request.count if request.count < MAX_DRAFT_TOKENS else MAX_DRAFT_TOKENS
+        sampling = request.sampling
+        position = request.position if sampling else 0
         if keep:
-            return wire.Update(self.name, count, new, keep, checksum)
-        return wire.Update(self.name, count, new or [0], cache_salt=self.salt)
+            return wire.Update(self.name, count, new, keep, checksum, "", sampling, position)
+        return wire.Update(self.name, count, new or [0], 0, 0, self.salt, sampling, position)
 
     def _hold_prompt(self) -> tuple[int, int]:
         """Returns how many of its tokens the tail has already, and their checksum."""

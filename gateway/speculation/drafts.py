@@ -6,6 +6,8 @@ from typing import Self
 
 from msgspec import Struct
 
+from spectre.engine_patches.protocol import Sampling
+
 
 class DraftRequest(Struct, frozen=True, gc=False):
     """For `count` tokens after the prompt, the answer's `settled` first tokens, and `draft`."""
@@ -16,6 +18,8 @@ class DraftRequest(Struct, frozen=True, gc=False):
     draft: Sequence[int]
     count: int
     brief: bool = False  # confidences and second choices will not be read
+    sampling: Sampling | None = None  # the target's, where a tail with its ids can share its noise
+    position: int = 0  # in the target's answer, of the first token wanted
 
     @classmethod
     def of(

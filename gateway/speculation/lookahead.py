@@ -31,8 +31,11 @@ class Want(Struct, frozen=True, gc=False):
     fork: int | None = None  # the place in the sequence's draft at which the prefix leaves it
 
     def request(self, brief: bool) -> DraftRequest:
-        number, output = self.sequence.number, self.sequence.output
-        return DraftRequest(number, output, len(output), self.prefix.tokens, self.count, brief)
+        sequence, prefix, settled = self.sequence, self.prefix.tokens, len(self.sequence.output)
+        position, sampling = settled + len(prefix), sequence.sampling
+        return DraftRequest(
+            sequence.number, sequence.output, settled, prefix, self.count, brief, sampling, position
+        )
 
 
 def while_waiting(

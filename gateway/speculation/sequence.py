@@ -5,7 +5,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from spectre.engine_patches.protocol import Draft
+from spectre.engine_patches.protocol import Draft, Sampling
 from spectre.gateway.speculation.agreement import Agreement
 from spectre.gateway.speculation.calibration import Calibration
 from spectre.gateway.speculation.estimates import Acceptance
@@ -31,6 +31,7 @@ class SequenceState:
     calibration: Calibration  # of its tail
     max_tokens: int | None = None
     sampled: bool = False
+    sampling: Sampling | None = None  # if it has a noise key
     prompt_tokens: int = 0
     affinity: int = 0  # equal for prompts that start alike
     lookup: Lookup | None = None

@@ -56,7 +56,7 @@ def register():
                     note("u")
                 elif name in READS:
                     note("r")
-                elif name == "softmax" and len(args[0]) > graph_rows > 0:
+                elif name.endswith("softmax") and len(args[0]) > graph_rows > 0:
                     note("e")
             return function(*args, **kwargs)
 

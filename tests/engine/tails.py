@@ -2,16 +2,41 @@
 
 import secrets
 from dataclasses import replace
+from pathlib import Path
 
 from benchmarks.harness.servers import until_async
 from spectre.engine_patches import draft_protocol as wire
+from spectre.engine_patches.protocol import LINK_KEY_VARIABLE
 from spectre.gateway.config.endpoint import Endpoint
 from spectre.gateway.engines import sglang
 from spectre.gateway.engines.http import Api
-from tests.engine.miniature.models import VOCAB_SIZE
+from tests.engine import tail_probe
+from tests.engine.miniature import families
+from tests.engine.miniature.models import VOCAB_SIZE, save_llama
+from tests.engine.servers import Engine
 
 API_KEY = "key-of-the-engine"
 POOL, SLOTS, CONTEXT, CHUNK = 2048, 16, 1536, 64
+FLAGS = (
+    *("--max-total-tokens", POOL, "--max-running-requests", SLOTS, "--context-length", CONTEXT),
+    *("--chunked-prefill-size", CHUNK, "--api-key", API_KEY, "--enable-metrics"),
+)
+
+
+def starter(tmp_path_factory, new_log):
+    """Returns a function that starts such a tail, on a tiny random model in float32."""
+    llama = save_llama(tmp_path_factory.mktemp("llama")) / "model"
+
+    def start(*flags, env=None, family=None):
+        model = families.save(family, tmp_path_factory.mktemp(family)) if family else llama
+        env = {wire.VARIABLE: "1", **(env or {})}
+        env |= tail_probe.environment(tmp_path_factory.mktemp("probe"))
+        server = Engine(model, *FLAGS, *flags, log=new_log("tail"), env=env)
+        server.trace, server.model = Path(env[tail_probe.TRACE]), model
+        server.route_key = env.get(LINK_KEY_VARIABLE, API_KEY)
+        return server
+
+    return start
 
 
 class Tail:

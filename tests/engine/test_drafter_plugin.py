@@ -4,56 +4,37 @@ An idle SGLang checks its pools and exits if they are not whole, so a leak fails
 """
 
 import asyncio
-import functools
 import random
 import re
 from array import array
-from pathlib import Path
 from types import SimpleNamespace
 
 import aiohttp
 import pytest
+from msgspec.structs import replace
 
 from spectre.engine_patches import draft_protocol as wire
-from spectre.engine_patches.protocol import LINK_KEY_VARIABLE
+from spectre.engine_patches.protocol import LINK_KEY_VARIABLE, Sampling
 from spectre.engine_patches.sglang_tail.limits import limits_of
 from spectre.gateway.config.endpoint import Endpoint
 from spectre.gateway.engines import sglang
 from spectre.gateway.engines.base import DraftRejected
 from spectre.gateway.engines.http import Api
 from spectre.gateway.engines.sglang_plugin import detect
-from spectre.gateway.proxy.errors import GatewayError
-from spectre.gateway.proxy.routes import classify
 from spectre.gateway.speculation.drafts import DraftRequest
-from spectre.gateway.speculation.lending.breaker import TRIAL_CALLS
 from tests.engine import tail_probe
 from tests.engine.miniature import families, models
-from tests.engine.servers import PLUGIN, Engine, Gateway, gpus, two_cores, until
-from tests.engine.tails import API_KEY, CHUNK, CONTEXT, POOL, SLOTS, Tail, ids, update
+from tests.engine.servers import gpus, two_cores
+from tests.engine.tails import API_KEY, CHUNK, POOL, SLOTS, Tail, ids, starter, update
 
 LINK_KEY = "key-of-the-link"
-FLAGS = (
-    *("--max-total-tokens", POOL, "--max-running-requests", SLOTS, "--context-length", CONTEXT),
-    *("--chunked-prefill-size", CHUNK, "--api-key", API_KEY, "--enable-metrics"),
-)
 ATTEMPTS = 50  # on a busy machine, a native request may be over before a draft call arrives
 GRAPH_ROWS = 6  # fewer than the streams that it may keep
 
 
 @pytest.fixture(scope="module")
 def start(tmp_path_factory, new_log):
-    llama = models.save_llama(tmp_path_factory.mktemp("llama")) / "model"
-
-    def start(*flags, env=None, family=None):
-        model = families.save(family, tmp_path_factory.mktemp(family)) if family else llama
-        env = {wire.VARIABLE: "1", **(env or {})}
-        env |= tail_probe.environment(tmp_path_factory.mktemp("probe"))
-        server = Engine(model, *FLAGS, *flags, log=new_log("tail"), env=env)
-        server.trace, server.model = Path(env[tail_probe.TRACE]), model
-        server.route_key = env.get(LINK_KEY_VARIABLE, API_KEY)
-        return server
-
-    return start
+    return starter(tmp_path_factory, new_log)
 
 
 @pytest.fixture(scope="module")
@@ -132,13 +113,37 @@ async def test_a_right_ngram_draft_saves_passes_and_only_new_tokens_are_read(tai
     assert tail.trace().replace("n", "") == "ddd"
 
 
+async def test_a_sampled_draft_depends_on_its_key_and_position_but_not_on_its_passes(tail):
+    prompt, sampling = ids(random.Random(12), 30), Sampling(1.0, noise_key=-5, top_k=8)
+    for stream in range(4):
+        open_both(tail, stream, prompt)
+
+    def request(stream, before=(), **changes):
+        plain = DraftRequest.of(stream, before, 12 - len(before))
+        return replace(plain, **{"sampling": sampling, "position": len(before)} | changes)
+
+    (greedy,) = await agree(tail, [request(0, sampling=None)])
+    (alone,) = await tail.plugin.draft([request(0)])
+    (again,) = await tail.plugin.draft([request(0)])  # with n-gram drafts, in fewer passes
+    (rest,) = await tail.plugin.draft([request(0, alone.tokens[:5])])
+    assert again.tokens == alone.tokens and rest.tokens == alone.tokens[5:]
+    other_key = replace(sampling, noise_key=6)
+    batch = request(0), request(1, sampling=None), request(2, position=1)
+    drafts = await tail.plugin.draft([*batch, request(3, sampling=other_key)])
+    assert [each.tokens for each in drafts[:2]] == [alone.tokens, greedy.tokens]
+    assert drafts[1].confidences == pytest.approx(greedy.confidences, abs=1e-3)
+    assert len({each.tokens for each in drafts}) == 4
+
+
+@pytest.mark.parametrize("sampling", [None, {"temperature": 1, "noise_key": 1}])
 @pytest.mark.parametrize("tail", ["overlap-and-pages"], indirect=True)
-async def test_a_pass_fits_the_graphs_and_crosses_to_the_device_once_each_way(tail):
+async def test_a_pass_fits_the_graphs_and_crosses_to_the_device_once_each_way(tail, sampling):
     rng, trace = random.Random(8), ""
+    fields = {"cache_salt": tail_probe.WATCHED, "sampling": sampling}
     for _ in range(ATTEMPTS):
         native = asyncio.create_task(tail.generate([1], 20))
         while not native.done():
-            updates = [update(ids(rng, n), 9, cache_salt=tail_probe.WATCHED) for n in [1] * 6 + [3]]
+            updates = [update(ids(rng, n), 9, **fields) for n in [1] * 6 + [3]]
             drafts = (await tail.call(*updates, steps=3))[1]["drafts"]
             assert [len(draft["tokens"]) for draft in drafts] == [9] * 7
         if "nduwrdur" in (trace := trace + tail.trace()):
@@ -303,6 +308,7 @@ async def test_bad_calls_are_refused_with_their_cause(tail):
         ("malformed", await tail.call(update([]))),
         ("malformed", await tail.call(update([1], count=0))),
         ("malformed", await tail.call(update([1], stream="short"))),
+        ("malformed", await tail.call(update([1], sampling={"noise_key": 1 << 63}))),
         ("malformed", await tail.call(update([1]), steps=0)),
         ("malformed", await tail.call(twice, twice)),
         ("malformed", await tail.ask(wire.PATH, key=key, data=b"\xff[")),
@@ -393,49 +399,3 @@ async def test_it_stays_off_where_it_cannot_work(start, family, flags, reason):
             (guess,) = await drafter.draft([DraftRequest.of(0, (), 2)])
     assert not engine.facts.plugin and guess.usage.generated == 2
     assert f"does not work with {reason}" in server.output()
-
-
-def test_a_gateway_drafts_through_it_and_takes_the_stock_route_after_a_fault(start, new_log):
-    sampling = {"temperature": 0, "max_new_tokens": 60, "ignore_eos": True}
-    body = {"input_ids": ids(random.Random(7), 200), "sampling_params": sampling}
-    with (
-        start("--api-key", "") as tail,
-        Engine(tail.model, *PLUGIN, log=new_log("target")) as target,
-        Gateway(target.wait().url, tail.wait().url, mode="ordinary", log=new_log("gate")) as front,
-        # With a fixed length nothing reads the confidences, so its calls are brief.
-        Gateway(
-            target.url, tail.url, mode="ordinary", draft_length=3, log=new_log("brief")
-        ) as brief,
-    ):
-        plain = target.post("/generate", body)["output_ids"]
-        several = [body | {"input_ids": ids(random.Random(seed), 20)} for seed in range(4)]
-        theirs = [each["output_ids"] for each in target.post_all("/generate", several)]
-
-        def drafts_through(gateway, plugin):
-            assert gateway.post("/generate", body)["output_ids"] == plain
-            status = gateway.settled().speculation()
-            return status["drafting"] and status["drafters"][0]["plugin"] == plugin
-
-        def check(plugin, letter):
-            for gateway in (front.wait(), brief.wait()):
-                until(functools.partial(drafts_through, gateway, plugin), "the tail's route")
-            with target.patience.for_all():
-                for gateway in (front, brief) * TRIAL_CALLS:  # a tail that has failed is on trial
-                    assert gateway.post("/generate", several[0])["output_ids"] == theirs[0]
-                before = front.settled().accepted(), brief.settled().accepted()
-                tail.trace.write_text("")
-                assert front.post("/generate", body)["output_ids"] == plain
-                assert front.settled().accepted() > before[0] and letter in tail.trace.read_text()
-                answers = brief.post_all("/generate", several)
-            assert [each["output_ids"] for each in answers] == theirs
-            assert brief.settled().accepted() > before[1] + 40
-
-        check(True, "d")
-        tail.post(wire.PATH, {"version": 1, "updates": [update([1], cache_salt=tail_probe.FAULT)]})
-        check(False, "n")
-
-
-def test_gateways_close_the_route_to_clients():
-    for path in (wire.PATH, wire.PATH.upper() + "/", wire.PATH.replace("/d", "%2Fd")):
-        with pytest.raises(GatewayError, match="not open to clients"):
-            classify(path)
