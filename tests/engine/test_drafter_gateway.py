@@ -25,8 +25,7 @@ def pair(tmp_path_factory, new_log):
         Engine(tail.model, *PLUGIN, log=new_log("target")) as target,
         Gateway(target.wait().url, tail.wait().url, mode="ordinary", log=new_log("gate")) as front,
     ):
-        until(lambda: front.wait().speculation()["drafting"], "the tail")
-        yield target, tail, front
+        yield target, tail, front.wait_for_drafts()
 
 
 def drafted(pair, bodies):
