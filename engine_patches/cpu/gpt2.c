@@ -41,8 +41,8 @@ static int affine(const float *x, Affine layer, float *out, int64_t rows, int64_
 }
 
 static void gelu(float *values, int64_t count) { /* (1 + tanh u) / 2 = 1 / (1 + e^-2u) */
-  for (f8 *x = (f8 *)values; x < (f8 *)(values + count); x++)
-    *x /= 1.0f + exp8(-1.59576912f * (*x + 0.044715f * *x * *x * *x));
+  for (wide *x = (wide *)values; x < (wide *)(values + count); x++)
+    *x /= 1.0f + exponential(-1.59576912f * (*x + 0.044715f * *x * *x * *x));
 }
 
 /* `residual` comes in as the embeddings; `out` gets the final hidden states. */

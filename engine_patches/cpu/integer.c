@@ -12,8 +12,6 @@
 #define AHEAD 512 /* bytes prefetched in each stream */
 #define LINE (PANEL * (int)sizeof(Pair))
 
-VECTOR(ints, int32_t, LANES);
-
 typedef struct {
   int64_t count, tops[HEIGHT / TILE + 1]; /* tile t has the rows from tops[t] up to tops[t + 1] */
   float *scales;                          /* [block][row] */

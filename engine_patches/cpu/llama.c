@@ -50,9 +50,10 @@ static void rotate_and_cache(const Llama *m, const Layer *layer, float *qkv, int
 
 static void gate(float *gate_up, int64_t rows, int64_t size) { /* compacts the rows in place */
   for (int64_t r = 0; r < rows; r++)
-    for (int64_t i = 0; i < size; i += 8) {
-      f8 g = *(f8 *)(gate_up + 2 * r * size + i), up = *(f8 *)(gate_up + (2 * r + 1) * size + i);
-      *(f8 *)(gate_up + r * size + i) = g / (1.0f + exp8(-g)) * up;
+    for (int64_t i = 0; i < size; i += LANES) {
+      wide g = *(wide *)(gate_up + 2 * r * size + i);
+      wide up = *(wide *)(gate_up + (2 * r + 1) * size + i);
+      *(wide *)(gate_up + r * size + i) = g / (1.0f + exponential(-g)) * up;
     }
 }
 

@@ -41,8 +41,8 @@
 
 VECTOR(wide, float, LANES);
 VECTOR(wide_bits, uint32_t, LANES);
+VECTOR(ints, int32_t, LANES);
 VECTOR(f8, float, 8);
-VECTOR(i8, int32_t, 8);
 
 #ifdef BF16
 typedef uint16_t stored;
@@ -65,19 +65,21 @@ typedef float stored;
 #define narrow(value) (value)
 #endif
 
-INLINE f8 choose8(i8 mask, f8 yes, f8 no) { return (f8)((mask & (i8)yes) | (~mask & (i8)no)); }
+INLINE wide choose(ints mask, wide yes, wide no) {
+  return (wide)((mask & (ints)yes) | (~mask & (ints)no));
+}
 
 /* e^x to about one part in 10^7, and 0 below -87: x = n ln 2 + r, then a Taylor series in r. */
-INLINE f8 exp8(f8 x) {
-  const f8 zero = {0};
-  i8 tiny = x < -87.0f;
-  x = choose8(tiny, zero, choose8(x > 88.0f, zero + 88.0f, x));
-  f8 n = (x * 1.44269504f + 12582912.0f) - 12582912.0f; /* 1.5 * 2^23 rounds to an integer */
-  f8 r = x - n * 0.693359375f + n * 2.12194440e-4f;
-  f8 sum = r * (1.0f / 5040) + 1.0f / 720;
+INLINE wide exponential(wide x) {
+  const wide zero = {0};
+  ints tiny = x < -87.0f;
+  x = choose(tiny, zero, choose(x > 88.0f, zero + 88.0f, x));
+  wide n = (x * 1.44269504f + 12582912.0f) - 12582912.0f; /* 1.5 * 2^23 rounds to an integer */
+  wide r = x - n * 0.693359375f + n * 2.12194440e-4f;
+  wide sum = r * (1.0f / 5040) + 1.0f / 720;
   sum = (((sum * r + 1.0f / 120) * r + 1.0f / 24) * r + 1.0f / 6) * r + 0.5f;
   sum = (sum * r + 1.0f) * r + 1.0f;
-  return choose8(tiny, zero, sum * (f8)((__builtin_convertvector(n, i8) + 127) << 23));
+  return choose(tiny, zero, sum * (wide)((__builtin_convertvector(n, ints) + 127) << 23));
 }
 
 typedef struct { /* the sequences of one forward pass */

@@ -61,14 +61,14 @@ def attend(library, queries, keys, values, table, widths, totals):
 
 
 @pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(4, 4, 64), (9, 3, 64), (2, 1, 24)])
-@pytest.mark.parametrize("dtype", DTYPES)
-def test_ragged_attention_equals_torchs_and_is_the_same_at_any_width(dtype, heads, kv_heads, dim):
+@pytest.mark.parametrize("build", BUILDS)
+def test_ragged_attention_equals_torchs_and_is_the_same_at_any_width(build, heads, kv_heads, dim):
     torch.manual_seed(0)
-    widths, totals = [5, 1, 70, 1], [133, 1, 70, 64]
-    keys, values = torch.randn(2, 600, kv_heads, dim).to(dtype)
+    widths, totals = [5, 1, 140, 1], [133, 1, 140, 64]
+    keys, values = torch.randn(2, 600, kv_heads, dim).to(build[0])
     table = torch.randperm(600, dtype=torch.int32).view(4, 150)
     queries = torch.randn(sum(widths), heads, dim)
-    run = functools.partial(attend, kernels.load(dtype))
+    run = functools.partial(attend, library(*build))
     out = run(queries, keys, values, table, widths, totals)
     for query, got, slots, total in zip(
         queries.split(widths), out.split(widths), table, totals, strict=True
@@ -80,8 +80,8 @@ def test_ragged_attention_equals_torchs_and_is_the_same_at_any_width(dtype, head
         )
         torch.testing.assert_close(got, expected.transpose(0, 1))
     for width in range(1, 15):
-        part = slice(40, 40 + width)
-        narrow = run(queries[part], keys, values, table[2:], [width], [34 + width])
+        part = slice(126, 126 + width)  # the wider ones reach into a second chunk of keys
+        narrow = run(queries[part], keys, values, table[2:], [width], [120 + width])
         assert torch.equal(narrow, out[part])
 
 
