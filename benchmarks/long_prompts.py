@@ -22,7 +22,6 @@ from benchmarks.harness.servers import cpu_seconds
 from benchmarks.harness.sides import PACE_TOKENS, POLL_SECONDS, TAILS, Gateway, Servers
 from spectre.gateway.tools import stream
 from spectre.gateway.tools.bench import prompts
-from spectre.gateway.tools.bench.prompts import Prompt
 from spectre.gateway.tools.bench.report import SideReport, report
 from spectre.gateway.tools.bench.trials import Run, Side, Workload
 from spectre.gateway.tools.formatting import format_number

@@ -58,7 +58,9 @@ class Parts:
 
     async def greedy(self) -> None:
         gateways = await self._gateways("llama.cpp")
-        ours = await self._compare("greedy", self._chosen, gateways, return_output_ids_in_sglext=True)
+        ours = await self._compare(
+            "greedy", self._chosen, gateways, return_output_ids_in_sglext=True
+        )
         profile = await profiles.fetch(self._held.session, gateways[ours.name].endpoint, None)
         traces = self._traces(ours)
         measured = decode_rate([trial.answer for trial in ours.trials])

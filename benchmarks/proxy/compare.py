@@ -38,6 +38,7 @@ OTHER = "the other checkout"
 NOISE = 0.05  # by which this checkout may be worse than the other, at the median of the rounds
 
 Start = Callable[[Path, Server, int], Server]
+Ratios = dict[str, list[float]]  # over the other checkout, by what was measured
 PROXIES: dict[str, Start] = {
     "spectre": lambda folder, backend, core: servers.Gateway(folder, [backend], core),
     "nginx": servers.nginx,
@@ -94,8 +95,8 @@ def _only(server: Server, proxies: list[Server]) -> Iterator[None]:
 
 def measure(
     starts: dict[str, Start], rounds: int, seconds: int
-) -> tuple[dict[str, list[Turn]], list[float]]:
-    """The turns, and beside another checkout the ratios of the added latencies."""
+) -> tuple[dict[str, list[Turn]], Ratios]:
+    """The turns, and beside another checkout the ratios of many short ones."""
     ours, theirs = servers.take_cores()
     with servers.workspace() as (folder, stack):
         backend = stack.enter_context(servers.backend(folder, ours)).wait()
@@ -113,11 +114,19 @@ def measure(
                 print(f"round {number + 1} of {rounds}: {name}", file=sys.stderr)
                 with _only(server, list(proxies.values())):
                     turns[name].append(_turn(server, LOADS.get(name, Load()), seconds, folder))
-        latencies = zip(*load.in_turns(list(sides.values())), strict=True) if OTHER in sides else ()
-        return turns, [(ours - direct) / (other - direct) for direct, ours, other in latencies]
+        return turns, _short_turns(*sides.values()) if OTHER in sides else {}
 
 
-def report(turns: dict[str, list[Turn]], latency_ratios: list[float]) -> int:
+def _short_turns(backend: Server, *proxies: Server) -> Ratios:
+    latencies = load.in_turns([backend, *proxies], load.latency)
+    floods = load.in_turns([*proxies], load.flood_seconds)
+    return {
+        "added latency": [(ours - direct) / (other - direct) for direct, ours, other in latencies],
+        "time for each event, flood": [ours / other for ours, other in floods],
+    }
+
+
+def report(turns: dict[str, list[Turn]], ratios: Ratios) -> int:
     def pairs(name: str, other: str) -> Iterator[tuple[Turn, Turn]]:
         return zip(turns[name], turns[other], strict=True)
 
@@ -137,19 +146,20 @@ def report(turns: dict[str, list[Turn]], latency_ratios: list[float]) -> int:
         cells = ([figure(*pair) for pair in pairs(name, "direct")] for name in turns)
         results.row([title, *(spread(values, digits) for values in cells)])
 
-    return load.judge(_against_other(turns, latency_ratios)) if OTHER in turns else 0
+    return load.judge(_against_other(turns, ratios)) if OTHER in turns else 0
 
 
-def _against_other(turns: dict[str, list[Turn]], latency_ratios: list[float]) -> dict[str, bool]:
+def _against_other(turns: dict[str, list[Turn]], short: Ratios) -> dict[str, bool]:
     costs: dict[str, Callable[[Turn], float]] = {
         "CPU for each request": lambda t: t.loaded.cpu_microseconds,
-        "time for each event, flood": lambda t: 1 / t.flood.per_second,
         "CPU for each paced event": lambda t: t.paced.cpu_microseconds,
     }
     rounds = list(zip(turns["spectre"], turns[OTHER], strict=True))
-    low, middle, high = quantiles(latency_ratios)
-    said = f"added latency, over the other's: {middle:.2f} (quartiles {low:.2f} and {high:.2f})"
-    targets = {said: middle <= 1 + NOISE}
+    targets = {}
+    for what, ratios in short.items():
+        low, middle, high = quantiles(ratios)
+        said = f"{what}, over the other's: {middle:.2f} (quartiles {low:.2f} and {high:.2f})"
+        targets[said] = middle <= 1 + NOISE
     for what, cost in costs.items():
         ratios = [cost(ours) / cost(other) for ours, other in rounds]
         targets[f"{what}, over the other's: {spread(ratios, 2)}"] = median(ratios) <= 1 + NOISE

@@ -4,11 +4,12 @@ import asyncio
 import contextlib
 import http.client
 import json
+import select
 import socket
 import statistics
 import subprocess
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 from typing import NamedTuple, cast
 
@@ -16,7 +17,9 @@ from benchmarks.proxy.backend import TOKEN, chat
 from benchmarks.proxy.servers import CHAT, HEADERS, Server, program, raw_request
 
 STREAM_TOKENS = 1000
+TURN_STREAMS = 16
 _TOKEN = TOKEN.encode()
+_LAST_CHUNK = b"\r\n0\r\n\r\n"
 _WRK = """
 wrk.method = "POST"
 wrk.body = [[%b]]
@@ -60,12 +63,11 @@ def requests(server: Server, connections: int, seconds: int, folder: Path) -> Re
     return Requests(rate, p50 / 1e3, p99 / 1e3)
 
 
-def in_turns(sides: list[Server], rounds: int = 200, requests: int = 50) -> list[list[float]]:
-    """Each side's median latency in each round. A round takes milliseconds, so that the machine's
-    drift, which hides a difference of 10% between runs of a second, hits all sides alike."""
-    request = raw_request(chat(64, stream=False))
+def latency(connections: list[socket.socket], requests: int = 50) -> float:
+    """The median, of one request at a time."""
+    request, (connection, *_) = raw_request(chat(64, stream=False)), connections
 
-    def latency(connection: socket.socket) -> float:
+    def seconds() -> float:
         start = time.perf_counter()
         connection.sendall(request)
         answer = http.client.HTTPResponse(connection)
@@ -74,14 +76,40 @@ def in_turns(sides: list[Server], rounds: int = 200, requests: int = 50) -> list
             raise SystemExit(f"a request failed with {answer.status}")
         return time.perf_counter() - start
 
-    medians: list[list[float]] = [[] for _ in sides]
+    return statistics.median(seconds() for _ in range(requests))
+
+
+def flood_seconds(connections: list[socket.socket]) -> float:
+    """For a stream on each connection, whose events the backend writes as fast as it can."""
+    request, start = raw_request(chat(STREAM_TOKENS, stream=True, step=0)), time.perf_counter()
+    unfinished = {connection: bytearray() for connection in connections}
+    for connection in connections:
+        connection.sendall(request)
+    while unfinished:
+        for connection in select.select(unfinished, [], [])[0]:
+            unfinished[connection] += (data := connection.recv(1 << 16))
+            ended = not data or unfinished[connection].endswith(_LAST_CHUNK)
+            if ended and unfinished.pop(connection).count(_TOKEN) != STREAM_TOKENS:
+                raise SystemExit("a stream was cut")
+    return time.perf_counter() - start
+
+
+def in_turns(
+    sides: list[Server], measure: Callable[[list[socket.socket]], float], rounds: int = 300
+) -> list[tuple[float, ...]]:
+    """The sides' figures in each round. A round takes milliseconds, so that the machine's drift,
+    which hides a difference of 10% between runs of a second, hits all sides alike."""
+    figures: list[list[float]] = [[] for _ in sides]
     with contextlib.ExitStack() as stack:
-        addresses = (("127.0.0.1", side.port) for side in sides)
-        connections = [stack.enter_context(socket.create_connection(each)) for each in addresses]
+
+        def connect(side: Server) -> socket.socket:
+            return stack.enter_context(socket.create_connection(("127.0.0.1", side.port)))
+
+        connections = [[connect(side) for _ in range(TURN_STREAMS)] for side in sides]
         for number in range(rounds):
-            for connection, own in list(zip(connections, medians, strict=True))[:: (-1) ** number]:
-                own.append(statistics.median(latency(connection) for _ in range(requests)))
-    return medians
+            for its, own in list(zip(connections, figures, strict=True))[:: (-1) ** number]:
+                own.append(measure(its))
+    return list(zip(*figures, strict=True))
 
 
 class Stream(asyncio.Protocol):
@@ -100,7 +128,7 @@ class Stream(asyncio.Protocol):
     def data_received(self, data: bytes) -> None:
         self.tokens += data.count(_TOKEN)
         self._last = (self._last + data[-7:])[-7:]
-        if self._last == b"\r\n0\r\n\r\n":
+        if self._last == _LAST_CHUNK:
             self.transport.write(self._request)
 
 

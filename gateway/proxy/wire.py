@@ -123,10 +123,14 @@ class ChunkedBody(Body):
                     raise WireError("a chunk is longer than its size says")
             elif not self._trailers and (size := _CHUNK_SIZE.match(data, at)):
                 at = size.end()
-                if left := int(size[1], 16):
-                    left += 2
-                else:
+                stop = at + int(size[1], 16)
+                if stop == at:
                     self._trailers = True
+                elif stop + 1 < end and data[stop + 1] == 10:  # a whole chunk
+                    pieces.append(data[at:stop])
+                    at = stop + 2
+                else:
+                    left = stop + 2 - at
             elif (stop := data.find(b"\r\n", at)) < 0 and end - at <= _MAX_LINE:
                 self._line = data[at:]
                 break

@@ -20,7 +20,9 @@ def target_draws(logits, sampling):
     settings = sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p
     temperatures, *filters = (torch.full([ROWS], value) for value in settings)
     floors = reference.find_floors(logits, temperatures, *filters)
-    return reference.sample(logits, temperatures, torch.full([ROWS], KEY), torch.arange(ROWS), floors)
+    return reference.sample(
+        logits, temperatures, torch.full([ROWS], KEY), torch.arange(ROWS), floors
+    )
 
 
 def tail_choices(logits, sampling):
