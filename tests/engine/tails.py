@@ -23,9 +23,9 @@ FLAGS = (
 )
 
 
-def starter(tmp_path_factory, new_log):
+def starter(tmp_path_factory, new_log, **sizes):
     """Returns a function that starts such a tail, on a tiny random model in float32."""
-    llama = save_llama(tmp_path_factory.mktemp("llama")) / "model"
+    llama = save_llama(tmp_path_factory.mktemp("llama"), **sizes) / "model"
 
     def start(*flags, env=None, family=None):
         model = families.save(family, tmp_path_factory.mktemp(family)) if family else llama

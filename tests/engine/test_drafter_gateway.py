@@ -11,6 +11,7 @@ from spectre.gateway.proxy.routes import classify
 from spectre.gateway.speculation.lending.breaker import TRIAL_CALLS
 from tests.engine import tail_probe
 from tests.engine.miniature.distribution import p_value
+from tests.engine.miniature.models import byte_tokenizer
 from tests.engine.miniature.traffic import request
 from tests.engine.servers import PLUGIN, Engine, Gateway, until
 from tests.engine.tails import SLOTS, ids, starter, update
@@ -20,8 +21,10 @@ LEVEL = 1e-6  # fair samples fall below it once in a million runs
 
 @pytest.fixture(scope="module")
 def pair(tmp_path_factory, new_log):
+    # With no padding ids, which a gateway would leave out of the tail's context.
+    start = starter(tmp_path_factory, new_log, vocab_size=len(byte_tokenizer()))
     with (
-        starter(tmp_path_factory, new_log)("--api-key", "") as tail,
+        start("--api-key", "") as tail,
         Engine(tail.model, *PLUGIN, log=new_log("target")) as target,
         Gateway(target.wait().url, tail.wait().url, mode="ordinary", log=new_log("gate")) as front,
     ):
@@ -29,30 +32,34 @@ def pair(tmp_path_factory, new_log):
 
 
 def drafted(pair, bodies):
-    """The answers, one request after the other, and the share of their tokens that were drafts."""
+    """The answers, a request at a time, and how many draft tokens were accepted and verified."""
     target, _, front = pair
+
+    def counts():
+        return front.settled().accepted(), front.metric("spectre_draft_tokens_offered_total")
+
     with target.patience.for_all():
-        before = front.settled().accepted()
+        before = counts()
         answers = [each["output_ids"] for body in bodies for each in front.post("/generate", body)]
-    return answers, (front.settled().accepted() - before) / sum(map(len, answers))
+    return answers, *(now - then for now, then in zip(counts(), before, strict=True))
 
 
 def test_a_tail_makes_the_targets_own_draws_and_a_seeded_answer_stays_the_same(pair):
     prompts, sampling = [ids(random.Random(0), 20)], {"temperature": 1.3, "top_k": 20}
     bodies = [request(prompts, 60, ignore_eos=True, sampling_seed=s, **sampling) for s in range(4)]
-    answers, share = drafted(pair, bodies)
+    answers, accepted, verified = drafted(pair, bodies)
     assert answers == [pair[0].post("/generate", body)[0]["output_ids"] for body in bodies]
     assert len(set(map(tuple, answers))) == 4
-    assert share > 0.45  # a draft of one token gives nearly a half; greedy drafts, under a third
+    assert accepted > 0.8 * verified > 30  # greedy drafts get about a third
 
 
 def test_answers_under_shared_noise_have_the_stock_distribution(pair):
     """The tail knows nothing of the penalty, so some of its drafts are wrong."""
     sampling = {"temperature": 1.3, "top_k": 3, "frequency_penalty": 1.0, "ignore_eos": True}
     bodies = [request([[40, 41, 42]] * (SLOTS // 4), 5, **sampling)] * 150
-    ours, share = drafted(pair, bodies)
+    ours, accepted, verified = drafted(pair, bodies)
     stock = [each["output_ids"] for body in bodies for each in pair[1].post("/generate", body)]
-    assert share > 0.2
+    assert len(ours) / 2 < accepted < verified
     assert p_value(ours, stock) > LEVEL
 
 

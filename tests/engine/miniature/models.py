@@ -39,12 +39,12 @@ def byte_tokenizer():
     )
 
 
-def save_llama(folder):
+def save_llama(folder, **sizes):
     """The model in `folder`/model, and a LoRA adapter for it in `folder`/adapter."""
     import peft
 
     torch.manual_seed(0)
-    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**SIZES))
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**SIZES | sizes))
     model.save_pretrained(folder / "model")
     byte_tokenizer().save_pretrained(folder / "model")
     modules = ["q_proj", "k_proj", "v_proj", "o_proj"]
