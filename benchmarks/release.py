@@ -4,11 +4,12 @@
 
 The sides take turns, prompt by prompt. Each part prints its figures over the other checkout, and
 over a few steps of this checkout's target without drafts. `greedy` adds the hindsight ceiling.
-`sampled` is at temperature 1, with the drafter plugin; its seed gives both sides the same answers.
+`sampled` is at temperature 1, with the drafter plugin; seeds give both sides the same answers.
 """
 
 import argparse
 import tempfile
+import zlib
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,7 @@ from benchmarks.harness.sides import PACE_TOKENS, TAILS, Gateway, PrimedRun, Ser
 from benchmarks.speedup import rewrites
 from spectre.gateway.tools import profiles
 from spectre.gateway.tools.bench import prompts
-from spectre.gateway.tools.bench.figures import decode_rate
+from spectre.gateway.tools.bench.figures import decode_rate, figures
 from spectre.gateway.tools.bench.prompts import Prompt
 from spectre.gateway.tools.bench.report import report
 from spectre.gateway.tools.bench.trials import Run, Side, Workload
@@ -46,6 +47,11 @@ class PairedRun(PrimedRun):
             await self._held.prefill(wave)
             self._prefilled = wave
         await (self._plain if side.name == PLAIN else super()).time(side, wave, *rest)
+
+    async def _ask(self, side: Side, messages: Any, salt: str, **changes: Any) -> Any:
+        """With one seed for all, the prompts would share their noise and not be independent."""
+        seed = zlib.crc32(ascii(messages).encode())
+        return await super()._ask(side, messages, salt, seed=seed, **changes)
 
 
 class Parts:
@@ -75,7 +81,7 @@ class Parts:
 
     async def sampled(self) -> None:
         gateways = await self._gateways("sglang-plugin")
-        await self._compare("sampled", self._chosen, gateways, temperature=1, seed=1)
+        await self._compare("sampled", self._chosen, gateways, temperature=1)
 
     async def long(self) -> None:
         args, gateways = self._args, await self._gateways("llama.cpp")
@@ -105,10 +111,16 @@ class Parts:
         plain = Side(PLAIN, self._held.plugin)
         drafted = [gateway.side(name) for name, gateway in gateways.items()]
         await PairedRun(self._held, work, gateways).measure([plain, *drafted])
-        for name, sides in (("over no drafts", [plain, *drafted]), ("over the other", drafted)):
-            result = report(work, sides, interrupted=False)
-            results.save(self._args.json, f"release {title} {name}".replace(" ", "-"), result)
-            results.show(f"{title}, {name}", result)
+        result = report(work, drafted, interrupted=False)
+        results.save(self._args.json, f"release-{title}", result)
+        results.show(title, result)
+        # The plain answers are short, so only their decode rate compares.
+        rate = decode_rate([trial.answer for trial in plain.trials])
+        results.head(None, ["Side", f"Speed-up over no drafts, at {rate:.2f} tokens/s"])
+        for side in drafted:
+            results.row(
+                [side.name, results.speed_up(figures(side.trials, plain.trials), interval=True)]
+            )
         return drafted[-1]
 
     def _traces(self, side: Side) -> list[hindsight.Trace]:

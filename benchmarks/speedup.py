@@ -32,6 +32,7 @@ RENAMES = {
     "gateway/speculation/history.py": ("tenant", "owner"),
     "gateway/config/endpoint.py": ("credentials", "authorization"),
 }
+SHORTEST = 32  # prompts, which `streams` takes in turn
 USELESS = [*PYTHON, str(ROOT / "benchmarks/harness/useless.py")]
 
 Gateways = dict[str, Gateway]  # by the name of their side
@@ -87,7 +88,7 @@ class Parts:
             (tail,) = await servers.tails(TAILS[name])
             command = checkouts.program(servers.logs, against, GATEWAY)
             gateways["the other checkout"] = await servers.gateway(tail, command=[*command])
-        shortest = sorted(self._all, key=lambda prompt: len(str(prompt.messages)))
+        shortest = sorted(self._all, key=lambda prompt: len(str(prompt.messages)))[:SHORTEST]
         body = self._body(max_tokens=self._args.max_tokens // 2, ignore_eos=True)
         for count in self._args.streams:
             chosen = [

@@ -58,7 +58,7 @@ def main() -> None:
     add = parser.add_argument
     add("--prompts", type=Path, help="default: those built into spectre bench")
     add("--out", type=Path, required=True)
-    add("--per-group", type=int, default=4)
+    add("--per-group", type=int, default=rig.TUNING_PROMPTS - 2, help="more reach published ones")
     add("--skip", type=int, default=2, help="prompts of each group that are left out first")
     add("--max-tokens", type=int, default=96)
     rig.run(parser.parse_args(), record)

@@ -18,6 +18,7 @@ from benchmarks.proxy.servers import CHAT, HEADERS, Server, program, raw_request
 
 STREAM_TOKENS = 1000
 TURN_STREAMS = 16
+SILENCE_SECONDS = 30
 _TOKEN = TOKEN.encode()
 _LAST_CHUNK = b"\r\n0\r\n\r\n"
 _WRK = """
@@ -86,7 +87,9 @@ def flood_seconds(connections: list[socket.socket]) -> float:
     for connection in connections:
         connection.sendall(request)
     while unfinished:
-        for connection in select.select(unfinished, [], [])[0]:
+        if not (readable := select.select(unfinished, [], [], SILENCE_SECONDS)[0]):
+            raise SystemExit("a stream did not end")
+        for connection in readable:
             unfinished[connection] += (data := connection.recv(1 << 16))
             ended = not data or unfinished[connection].endswith(_LAST_CHUNK)
             if ended and unfinished.pop(connection).count(_TOKEN) != STREAM_TOKENS:

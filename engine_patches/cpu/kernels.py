@@ -90,6 +90,8 @@ def build(flags: list[str]) -> Path:
     native = "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"
     command = [*shlex.split(os.environ.get("CC") or "cc"), native, *flags]
     command += ["-O3", "-ffp-contract=fast", "-fopenmp", "-fPIC", "-Wno-psabi"]
+    # For some processors GCC fuses no multiply-add in a lone chain, which a width of 1 can be.
+    command += ["--param=avoid-fma-max-bits=0"]
     # The predefined macros name the compiler's version and this processor's instruction sets,
     # so a cache that several machines share stays right.
     macros = _run([*command, "-dM", "-E", "-x", "c", os.devnull])

@@ -88,17 +88,19 @@ def departed(reqs: dict[int, Any]) -> list[int]:
 
 
 def _sampling(req: Any) -> Sampling:
+    """SGLang lets a client write 20.0 for 20, which a gateway would take for a broken frame."""
     params, constrained = req.sampling_params, req.grammar is not None
+    max_tokens = None if params.max_new_tokens is None else int(params.max_new_tokens)
     if not (temperature := _temperature(params)):
-        return Sampling(0.0, params.max_new_tokens, constrained)
+        return Sampling(0.0, max_tokens, constrained)
     return Sampling(
-        temperature=min(temperature, MAX_TEMPERATURE),
-        max_tokens=params.max_new_tokens,
+        temperature=float(min(temperature, MAX_TEMPERATURE)),
+        max_tokens=max_tokens,
         constrained=constrained,
         noise_key=constants_of(req).seed,
-        top_k=params.top_k if params.top_k < TOP_K_ALL else 0,
-        top_p=params.top_p,
-        min_p=params.min_p,
+        top_k=int(params.top_k) if params.top_k < TOP_K_ALL else 0,
+        top_p=float(params.top_p),
+        min_p=float(params.min_p),
     )
 
 

@@ -60,7 +60,9 @@ def attend(library, queries, keys, values, table, widths, totals):
     return out
 
 
-@pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(4, 4, 64), (9, 3, 64), (2, 1, 24)])
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "dim"), [(4, 4, 64), (9, 3, 64), (2, 1, 24), (1, 1, 256)]
+)
 @pytest.mark.parametrize("build", BUILDS)
 def test_ragged_attention_equals_torchs_and_is_the_same_at_any_width(build, heads, kv_heads, dim):
     torch.manual_seed(0)
