@@ -88,7 +88,7 @@ def departed(reqs: dict[int, Any]) -> list[int]:
 
 
 def _sampling(req: Any) -> Sampling:
-    """SGLang lets a client write 20.0 for 20, which a gateway would take for a broken frame."""
+    """SGLang's `SamplingParams` checks no types, and a float for a count would end the link."""
     params, constrained = req.sampling_params, req.grammar is not None
     max_tokens = None if params.max_new_tokens is None else int(params.max_new_tokens)
     if not (temperature := _temperature(params)):

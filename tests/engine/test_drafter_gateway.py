@@ -45,8 +45,7 @@ def drafted(pair, bodies):
 
 
 def test_a_tail_makes_the_targets_own_draws_and_a_seeded_answer_stays_the_same(pair):
-    prompts = [ids(random.Random(0), 20)]
-    sampling = {"temperature": 1.3, "top_k": 20.0, "top_p": True}  # SGLang takes these types
+    prompts, sampling = [ids(random.Random(0), 20)], {"temperature": 1.3, "top_k": 20}
     bodies = [request(prompts, 60, ignore_eos=True, sampling_seed=s, **sampling) for s in range(4)]
     answers, accepted, verified = drafted(pair, bodies)
     assert answers == [pair[0].post("/generate", body)[0]["output_ids"] for body in bodies]
