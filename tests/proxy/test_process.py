@@ -157,7 +157,11 @@ async def test_workers_share_a_port_sum_their_figures_and_are_replaced(launch, e
     victim.kill()
     await until(lambda: not victim.is_running())
     assert {await who(front) for _ in range(30)} == {"tail"}
-    assert await front.metric("spectre_requests_total", model="big") == 60
+
+    async def none_is_lost():  # a worker counts an answer after its client has it
+        return await front.metric("spectre_requests_total", model="big") == 60
+
+    await until(none_is_lost)
 
     orphans = workers()
     front.process.kill()

@@ -11,6 +11,7 @@ from array import array
 
 import pytest
 
+from spectre.engine_patches.protocol import Sampling
 from spectre.gateway import drafters
 from spectre.gateway.config import schema
 from spectre.gateway.drafters.by_text import ByText
@@ -81,6 +82,8 @@ async def test_a_wrapper_passes_on_every_field_in_the_right_vocabulary(wrapper, 
         "count": 4,
         "settled": len(answer),
         "brief": True,
+        "sampling": Sampling(1.0, noise_key=5),
+        "position": len(answer),
     }
     assert set(asked) == set(DraftRequest.__struct_fields__)
 
@@ -91,6 +94,10 @@ async def test_a_wrapper_passes_on_every_field_in_the_right_vocabulary(wrapper, 
     assert {name: getattr(given, name) for name in expected} == expected
     (passed,) = recorder.requests
     assert (passed.sequence, passed.brief) == (7, True) and passed.count >= 4
+    if wrapper is Translated:  # the noise is by token id, so it means nothing to other ids
+        assert passed.sampling is None
+    else:
+        assert (passed.sampling, passed.position) == (asked["sampling"], len(answer))
     assert b"".join(tail.spell(recorder.shown[-1])).endswith(b" the harbour isn't" * 3)
     assert len(passed.continuation) - 16 <= passed.settled <= len(passed.continuation)
 
