@@ -50,7 +50,7 @@ def test_a_tail_makes_the_targets_own_draws_and_a_seeded_answer_stays_the_same(p
     answers, accepted, verified = drafted(pair, bodies)
     assert answers == [pair[0].post("/generate", body)[0]["output_ids"] for body in bodies]
     assert len(set(map(tuple, answers))) == 4
-    assert accepted > 0.8 * verified > 30  # greedy drafts get about a third
+    assert accepted > 0.8 * verified > 30
 
 
 def test_answers_under_shared_noise_have_the_stock_distribution(pair):

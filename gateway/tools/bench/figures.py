@@ -50,7 +50,12 @@ class Figures:
 
 def decode_rate(answers: list[Answer]) -> float | None:
     """All tokens after each answer's first, over all the time after it."""
-    return divide(sum(a.decode_tokens for a in answers), sum(a.decode_seconds for a in answers))
+    return divide(*decoded(answers))
+
+
+def decoded(answers: list[Answer]) -> Fraction:
+    """The tokens and the seconds of the decode rate."""
+    return sum(a.decode_tokens for a in answers), sum(a.decode_seconds for a in answers)
 
 
 def _decode_rate(trial: Trial) -> Fraction:
