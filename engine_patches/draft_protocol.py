@@ -21,6 +21,9 @@ MAX_STREAMS = 1024  # in one call
 MAX_STEPS = 1000
 
 StreamId = Annotated[str, Meta(pattern=r"^[A-Za-z0-9_-]{16,64}\Z")]
+# The context without so many last tokens, then this token. With None, the tail's second choice for
+# its first token follows the whole context.
+Fork = tuple[protocol.Count, protocol.Count | None]
 
 
 class Update(Struct, frozen=True, omit_defaults=True, gc=False):
@@ -34,6 +37,8 @@ class Update(Struct, frozen=True, omit_defaults=True, gc=False):
     cache_salt: Annotated[str, Meta(max_length=256)] = ""  # read where `keep` is 0
     sampling: protocol.Sampling | None = None  # the target's; without a noise key, greedy
     answer_length: protocol.Count = 0  # the target's position of the first token wanted
+    # Each gets `count` - 1 tokens, in the same passes. Those listed first get the room first.
+    forks: Annotated[tuple[Fork, ...], Meta(max_length=protocol.MAX_BRANCHES)] = ()
 
 
 class Call(Struct, frozen=True, omit_defaults=True):
@@ -53,11 +58,13 @@ class Drafted(Struct, omit_defaults=True, gc=False):
     runners_up: tuple[tuple[protocol.Count, float], ...] = ()  # the second choices, with theirs
     cached: protocol.Count = 0  # tokens of the context that did not have to be read
     lost: bool = False  # it does not hold the tokens to keep: send the whole context
+    branches: "tuple[Drafted, ...]" = ()  # after each of the first forks
 
 
-class Reply(Struct, frozen=True):
+class Reply(Struct, frozen=True, omit_defaults=True):
     version: int
     drafts: list[Drafted]  # one for each update
+    max_rows: protocol.Count = 0  # streams and forks in one pass; 0: it makes no forks
 
 
 def checksum(tokens: "array[int]", length: int) -> int:

@@ -27,8 +27,12 @@ TAG_HEADERS = TAG_HEADER, ROUTED_TAG_HEADER
 LOCAL_DRAFTS = "local_drafts"
 # A capability. An engine has it if it never waits for a draft, whatever the draft asks.
 NEVER_WAITS = "never_waits"
+# A capability. An engine has it if it holds a draft's branches.
+BRANCHES = "branches"
 
 MAX_DRAFT_TOKENS = 256
+MAX_BRANCHES = 16  # one at each of a draft's first so many tokens
+MAX_BRANCH_TOKENS = 16
 MAX_GATEWAY_FRAME = 1 << 20
 MAX_ENGINE_FRAME = 16 << 20  # one `Opened` with a prompt of three million tokens
 HEARTBEAT_SECONDS = 1.0
@@ -88,6 +92,14 @@ class EngineHello(Message, frozen=True, kw_only=True, tag="hello"):
     local_length: Annotated[int, Meta(ge=0, le=MAX_DRAFT_TOKENS)] = 0  # of each local draft
 
 
+class Branch(Struct, frozen=True, array_like=True, gc=False):
+    """The draft for after one rollback: to `tokens[0]`, in place of the draft's token `at`."""
+
+    at: Annotated[int, Meta(ge=0, lt=MAX_BRANCHES)]
+    tokens: Annotated[tuple[int, ...], Meta(max_length=MAX_BRANCH_TOKENS)]
+    limit: Count
+
+
 class Draft(Struct, frozen=True, omit_defaults=True, gc=False):
     """A sequence's newest guess. It replaces the one before."""
 
@@ -100,6 +112,7 @@ class Draft(Struct, frozen=True, omit_defaults=True, gc=False):
     limits: Annotated[tuple[Count, ...], Meta(max_length=MAX_DRAFT_TOKENS)] = ()
     # If it first differs from the local draft at token i, it is verified only if byte i is not 0.
     overrides: Annotated[bytes, Meta(max_length=MAX_DRAFT_TOKENS)] = b""
+    branches: Annotated[tuple[Branch, ...], Meta(max_length=MAX_BRANCHES)] = ()
 
     def limit_at(self, position: int) -> int:
         passed = position - self.position

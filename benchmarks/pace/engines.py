@@ -13,6 +13,7 @@ from benchmarks.pace.loads import ACCEPTANCE, SECOND_CHOICE, WIDTHS
 from spectre.engine_patches import draft_protocol, protocol
 from spectre.gateway.simulation.answers import VOCAB_SIZE, WRONG
 from spectre.gateway.simulation.engine import Engine
+from spectre.gateway.simulation.tail import MAX_ROWS
 from tests.drafters.tail import refusal_of_bias
 
 PREFILL_SECONDS = 0.2  # from a request's arrival to its first token; it holds up no other here
@@ -24,7 +25,11 @@ IDS = range(10_000, VOCAB_SIZE - 2)  # five digits each, so a context's length s
 STRATUM = 125  # tokens in which the tail is right exactly as often as it should be
 ANSWERS = 256  # made beforehand, so that no call waits for the making of one
 HELLO = protocol.EngineHello(
-    versions=(1,), widths=WIDTHS, fingerprint=protocol.fingerprint([1]), vocab_size=VOCAB_SIZE
+    versions=(1,),
+    widths=WIDTHS,
+    fingerprint=protocol.fingerprint([1]),
+    vocab_size=VOCAB_SIZE,
+    capabilities=(protocol.BRANCHES,),
 )
 
 
@@ -145,23 +150,26 @@ class Engines:
             name = self._streams.setdefault(update.stream, update.keep or update.tokens[0])
             length, loose = update.keep + len(update.tokens), update.tokens if update.keep else ()
             firsts, seconds = self._choices(name, length, update.count, loose)
-            drafts.append(drafted := draft_protocol.Drafted(firsts))
-            if not call.brief:  # its confidences say nothing
-                drafted.probabilities = [ACCEPTANCE] * len(firsts)
-                drafted.runners_up = [(each, (1 - ACCEPTANCE) * SECOND_CHOICE) for each in seconds]
+            drafts.append(drafted := _drafted(firsts, seconds, call.brief))
+            for back, token in update.forks if firsts else ():
+                last = (*loose[: max(0, len(loose) - back)], seconds[0] if token is None else token)
+                choices = self._choices(name, length - back + 1, update.count - 1, last)
+                drafted.branches += (_drafted(*choices, call.brief),)
         longest = max((update.count for update in call.updates), default=0)
-        return await self._reply(draft_protocol.Reply(1, drafts), longest, now)
+        branch_tokens = sum(len(update.forks) * (update.count - 1) for update in call.updates)
+        reply = draft_protocol.Reply(1, drafts, MAX_ROWS)
+        return await self._reply(reply, longest, now, branch_tokens)
 
     def _choices(self, name, length, count, loose=()):
         if script := self._scripts.get(name):
             return script.draft(length - self._context, count, loose)
         return [WRONG] * count, [WRONG - 1] * count
 
-    async def _reply(self, reply, tokens, arrived):
+    async def _reply(self, reply, tokens, arrived, branch_tokens=0):
         response = web.Response(body=msgspec.json.encode(reply), content_type="application/json")
         if tokens:
             start = max(arrived, self._tail_free_at) if self.load.serial else arrived
-            self._tail_free_at = start + self.load.call(tokens)
+            self._tail_free_at = start + self.load.call(tokens, branch_tokens)
             await _sleep_until(self._tail_free_at)
         return response
 
@@ -241,6 +249,14 @@ class _Link:
             if script not in running:
                 del self._clients[script]
                 done.set()
+
+
+def _drafted(firsts, seconds, brief):
+    """Its confidences say nothing."""
+    if brief:
+        return draft_protocol.Drafted(firsts)
+    runners_up = [(each, (1 - ACCEPTANCE) * SECOND_CHOICE) for each in seconds]
+    return draft_protocol.Drafted(firsts, [ACCEPTANCE] * len(firsts), runners_up)
 
 
 def link_chunk(messages):

@@ -9,6 +9,7 @@ from typing import Any
 
 from ..draft_protocol import Drafted, Update, checksum, common_length
 from . import ipc, stepping
+from .forks import Forks
 from .memory import Memory
 from .passes import Passes
 from .sliding_window import SlidingWindowMemory
@@ -29,6 +30,7 @@ class Drafting:
         self._scheduler, self._answer = scheduler, answer
         self.memory = (SlidingWindowMemory if scheduler.is_hybrid_swa else Memory)(scheduler)
         self._passes = Passes(scheduler)
+        self.forks = Forks(scheduler, self.memory, self._passes.limits.rows)
         self._streams: dict[str, Stream] = {}  # least recently used first
         self._jobs: dict[Stream, Job] = {}
         self._calls: dict[int, _Call] = {}
@@ -73,7 +75,7 @@ class Drafting:
         started = [job for job in self._jobs.values() if job.started]
         few = self._passes.limits.unread
         reading = [job for job in started if job.stream.unread > few]
-        ready = [job for job in started if job.stream.unread <= few]
+        ready = [each for job in started if job.stream.unread <= few for each in job.unfinished()]
         if ready and not (reading and self._since_read >= READ_EVERY):
             stepping.draft(self._passes, ready)
             self._since_read += 1
@@ -85,8 +87,9 @@ class Drafting:
                     self.memory.share(job.stream, job.stream.read - 1)
                 elif job.stream.unread <= few:  # a draft pass will read the rest
                     self.memory.share(job.stream, job.stream.read)
+        self.forks.start([job for job in started if job.draft.tokens and job.forks is None])
         for job in started:
-            if not job.missing:
+            if not job.unfinished():
                 self._finish(job)
         # A prompt's chunk takes as long as many steps, so it ends the streak.
         limit = min((call.steps for call in self._calls.values()), default=0)
@@ -153,6 +156,7 @@ class Drafting:
 
     def _finish(self, job: Job) -> None:
         del self._jobs[job.stream]
+        self.forks.release(job)
         if job.stream.req is None:  # so the bounds on memory also bound the parked streams
             del self._streams[job.stream.name]
         self._count_down(job.call)
@@ -162,4 +166,5 @@ class Drafting:
         call.unfinished -= 1
         if not call.unfinished:
             del self._calls[number]
-            self._answer(ipc.DraftAnswer(number=number, drafts=call.drafts))
+            rows = self.forks.max_rows
+            self._answer(ipc.DraftAnswer(number=number, drafts=call.drafts, max_rows=rows))

@@ -34,6 +34,10 @@ def parse(body: bytes | bytearray, vocab_size: int) -> wire.Call:
         if not update.keep and not update.tokens:
             raise Refused(400, "malformed", "a stream's context needs at least one token")
         check_ids(update.tokens, vocab_size, "an update")
+        for back, token in update.forks:
+            if back > update.keep + len(update.tokens) or (back and token is None):
+                raise Refused(400, "malformed", "a fork has to leave its context with a token")
+            check_ids([token or 0], vocab_size, "a fork")
     return call
 
 
@@ -107,8 +111,9 @@ class Endpoint:
             if answer.refusal:
                 raise Refused(*answer.refusal)
             for draft in answer.drafts if call.brief else ():
-                draft.probabilities = draft.runners_up = ()
-            await reply(send, 200, wire.Reply(wire.VERSION, answer.drafts))
+                for each in (draft, *draft.branches):
+                    each.probabilities = each.runners_up = ()
+            await reply(send, 200, wire.Reply(wire.VERSION, answer.drafts, answer.max_rows))
 
     async def _ask(self, call: wire.Call, receive: Receive) -> ipc.DraftAnswer | None:
         """None where the caller left first."""

@@ -27,6 +27,7 @@ class DraftAnswer(BaseReq, kw_only=True):  # type: ignore[misc,call-arg]
 
     number: int
     drafts: list[Drafted]
+    max_rows: int = 0
     refusal: tuple[int, str, str] | None = None  # status, code and message
 
 

@@ -22,7 +22,7 @@ class Memory:
         self._scheduler, self._tree = scheduler, scheduler.tree_cache
         self._table, self._page = scheduler.req_to_token_pool, scheduler.page_size
         self._allocator = scheduler.token_to_kv_pool_allocator
-        self._max_slots = self._table.size // 2
+        self.max_slots = self._table.size // 2
         self._max_tokens = scheduler.max_total_num_tokens // 2 // self._page * self._page
         self._held: dict[Stream, int] = {}  # tokens in whole pages, with the cached prefix
         self._tokens = 0
@@ -52,12 +52,17 @@ class Memory:
     def has_free(self, tokens: int, slots: int) -> bool:
         return bool(tokens <= self._free_tokens() and slots <= self._table.available_size())
 
+    def spare(self) -> tuple[int, int]:
+        """The free tokens and request slots that native requests will not need."""
+        tokens, slots = self.native_needs()
+        return self._free_tokens() - tokens, self._table.available_size() - slots
+
     def fits(self, stream: Stream, length: int, natives: tuple[int, int]) -> bool:
         tokens = max(0, self._in_pages(length) - self._held.get(stream, 0))
         slots = int(stream not in self._held)
         return (
             self._tokens + tokens <= self._max_tokens
-            and self.slots + slots <= self._max_slots
+            and self.slots + slots <= self.max_slots
             and self.has_free(tokens + natives[0], slots + natives[1])
         )
 

@@ -37,11 +37,13 @@ class Tail:
 
     @property
     def slots(self) -> int:
-        return self._drafting.memory.slots if self._drafting else 0
+        drafting = self._drafting
+        return drafting.memory.slots + drafting.forks.slots if drafting else 0
 
     @property
     def private_tokens(self) -> int:
-        return self._drafting.memory.private_tokens() if self._drafting else 0
+        drafting = self._drafting
+        return drafting.memory.private_tokens() + drafting.forks.tokens if drafting else 0
 
     def run(self, ingest: Callable[[], list[Any]]) -> list[Any]:
         """Wraps the read of the scheduler's socket. When it returns, native requests get a step.

@@ -4,7 +4,9 @@ from array import array
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..draft_protocol import Drafted, Update
+from msgspec.structs import replace
+
+from ..draft_protocol import Drafted, Fork, Update
 from .choices import Choice, Draw
 
 LONGEST_MATCH = 3  # tokens at a stream's end that are looked up
@@ -63,10 +65,29 @@ class Job:
     update: Update
     draft: Drafted = field(default_factory=Drafted)
     started: bool = False  # it has room up to `end`
+    forks: "list[Job] | None" = None  # None until it has its first token
 
     @property
     def missing(self) -> int:
         return self.end - len(self.stream.tokens)
+
+    def unfinished(self) -> "list[Job]":
+        """Itself and its forks, as far as they lack tokens."""
+        return [job for job in (self, *(self.forks or ())) if job.missing]
+
+    def fork(self, fork: Fork) -> "Job":
+        """Adds a job on a stream of its own, which has read the context up to the fork."""
+        (back, token), update = fork, self.update
+        shared = self.end - update.count - back
+        tokens = self.stream.tokens[:shared]
+        tokens.append(self.draft.runners_up[0][0] if token is None else token)
+        stream = Stream(self.stream.name, self.stream.salt, tokens, read=shared)
+        if update.sampling:
+            update = replace(update, answer_length=max(0, update.answer_length - back + 1))
+        job = Job(self.call, stream, shared + update.count, update, started=True)
+        self.forks = [*(self.forks or ()), job]
+        self.draft.branches += (job.draft,)
+        return job
 
     def draws(self, count: int) -> list[Draw | None]:
         """For its next tokens. None: greedy."""

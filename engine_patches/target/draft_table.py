@@ -13,6 +13,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from ..protocol import (
+    MAX_BRANCHES,
     MAX_DRAFT_TOKENS,
     MAX_ENGINE_FRAME,
     MAX_WAIT_CAP,
@@ -26,6 +27,7 @@ from ..protocol import (
     Step,
     Verdict,
 )
+from .branches import BranchTable
 from .drafts import Checked, Ints, PackedDrafts, Plan
 
 MAX_CONTEXT = MAX_ENGINE_FRAME // 6  # tokens that surely fit in one `Opened`
@@ -94,6 +96,7 @@ class DraftTable:
         self._overrides = np.zeros_like(self._tokens, np.uint8)
         self._token_windows = sliding_window_view(self._tokens, len(self._steps), axis=1)
         self._limit_windows = sliding_window_view(self._limits, len(self._steps), axis=1)
+        self._branches = BranchTable(slots, max_width)
 
     def link_changed(self, gateway: str, link: int | None) -> None:
         self.outbox.pop(gateway, None)
@@ -164,9 +167,13 @@ class DraftTable:
         self._length[slots] = np.frombuffer(drafts.lengths, np.int64)[rows]
         self._wait[slots] = np.frombuffer(drafts.waits)[rows]
         self._agrees[slots] = True
+        self._branches.clear(slots)
+        if drafts.branches and not self._local_length:
+            self._branches.add(np.array(found), drafts.branches)
         late = (positions < self._answer_length[slots]).nonzero()[0]
         if len(late):
             self._agrees[slots[late]] = self._start_alike(slots[late], tokens[late])
+            self._take_branches(slots[late])
 
     def running(self, slots: Ints, width: int) -> None:
         """Notes the step in flight. Call it before the drafts that this step has are replaced."""
@@ -216,6 +223,7 @@ class DraftTable:
             start = end
         for gateway, theirs in by_gateway.items():
             self._post(gateway, Verdict(commits=tuple(theirs), step=step))
+        self._take_branches(slots)
 
     def asked_to_wait(self) -> bool:
         """Whether the next step may have to wait, depending on what the step in flight commits."""
@@ -254,7 +262,38 @@ class DraftTable:
         if self._local_length:
             columns = passed[:, None] + self._steps[: lag + self._local_length]
             overrides = self._overrides[slots[:, None], columns]
-        return Plan(lag, slots, expected, rows, overrides)
+        branches = None
+        if lag and np.count_nonzero(self._branches.held):
+            branches = self._plan_branches(slots, passed)
+        return Plan(lag, slots, expected, rows, overrides, branches)
+
+    def _plan_branches(self, slots: Ints, passed: Ints) -> Ints:
+        steps = self._steps[: self._lag]
+        found = self._branches.at(slots[:, None], passed[:, None] + steps)
+        left = np.minimum(found.lengths, self._room(slots)[:, None] - steps) - 1
+        counts = np.minimum(left, found.limits).clip(min=0)
+        return np.concatenate((counts[..., None], found.tokens[..., : self._max_width]), axis=2)
+
+    def _take_branches(self, slots: Ints) -> None:
+        """A draft that the answer has left becomes its branch at the first token that differs."""
+        if not np.count_nonzero(self._branches.held):
+            return
+        slots = slots[self._branches.held[slots] & ~self._agrees[slots]]
+        answers = np.full((len(slots), MAX_BRANCHES), -1)
+        columns = answers, slots.tolist(), self._position[slots].tolist()
+        for row, slot, position in zip(*columns, strict=True):
+            since = self.requests[slot].output[position : position + MAX_BRANCHES]
+            row[: len(since)] = since
+        places = (answers != self._tokens[slots, :MAX_BRANCHES]).argmax(axis=1)
+        lengths, limits, tokens = self._branches.at(slots, places)
+        self._branches.clear(slots)
+        taken = lengths > 0
+        slots, tokens = slots[taken], tokens[taken]
+        self._position[slots] += places[taken]
+        self._length[slots] = lengths[taken]
+        self._tokens[slots, : tokens.shape[1]] = tokens
+        self._limits[slots, : tokens.shape[1]] = limits[taken, None]
+        self._agrees[slots] = self._start_alike(slots, tokens)
 
     def _start_alike(self, slots: Ints, drafts: Ints) -> list[bool]:
         """Whether each draft starts with what was committed since its position."""
@@ -287,6 +326,7 @@ class DraftTable:
     def _drop_draft(self, slot: int) -> None:
         self._agrees[slot] = False
         self._length[slot] = self._wait[slot] = 0
+        self._branches.clear(slot)
 
     def _announce(self, request: TrackedRequest) -> None:
         opened = Opened(

@@ -1,5 +1,6 @@
 """Drafts as integer matrices, so that the scheduler does no work for each draft."""
 
+from array import array
 from collections.abc import Collection
 from itertools import chain
 from typing import NamedTuple
@@ -8,9 +9,11 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from ..protocol import Draft
+from ..protocol import MAX_BRANCH_TOKENS, Draft
 
 Ints = NDArray[np.int64]
+
+BRANCH_COLUMNS = 4 + MAX_BRANCH_TOKENS  # its draft's row, its place, length and limit, its tokens
 
 
 class PackedDrafts(Struct, frozen=True):
@@ -23,6 +26,7 @@ class PackedDrafts(Struct, frozen=True):
     tokens: bytes  # int64 [drafts, longest]
     limits: bytes  # int64 [drafts, longest]: for a step that starts at each token
     overrides: bytes = b""  # uint8 [drafts, longest]; empty if none has any
+    branches: bytes = b""  # int64 [branches, BRANCH_COLUMNS]
 
 
 def pack(drafts: Collection[Draft]) -> PackedDrafts:
@@ -47,7 +51,17 @@ def pack(drafts: Collection[Draft]) -> PackedDrafts:
         tokens=tokens.tobytes(),
         limits=limits.tobytes(),
         overrides=overrides,
+        branches=_pack_branches(drafts),
     )
+
+
+def _pack_branches(drafts: Collection[Draft]) -> bytes:
+    rows = (
+        array("q", (row, branch.at, len(branch.tokens), branch.limit, *branch.tokens)).tobytes()
+        for row, draft in enumerate(drafts)
+        for branch in draft.branches
+    )
+    return b"".join([row.ljust(8 * BRANCH_COLUMNS, b"\0") for row in rows])
 
 
 class Plan(NamedTuple):
@@ -63,6 +77,9 @@ class Plan(NamedTuple):
     rows: Ints
     # [n, lag + local length], beside a local drafter: not 0 for the tokens that win against its.
     overrides: NDArray[np.uint8] | None = None
+    # [n, lag, 1 + widest step], for a rollback at each token of the step in flight: how many tokens
+    # to verify, and the branch, from the token that the step has to end with.
+    branches: Ints | None = None
 
     def for_batch(self, slots: Ints) -> "Plan":
         """A row for each of these slots, in their order. Those with no draft verify nothing."""
@@ -72,7 +89,11 @@ class Plan(NamedTuple):
         rows = self.rows.take(places, 0, mode="clip")
         expected[missing] = rows[missing] = 0
         overrides = None if self.overrides is None else self.overrides.take(places, 0, mode="clip")
-        return Plan(self.lag, slots, expected, rows, overrides)
+        branches = None
+        if self.branches is not None:
+            branches = self.branches.take(places, 0, mode="clip")
+            branches[missing] = 0
+        return Plan(self.lag, slots, expected, rows, overrides, branches)
 
 
 class Checked(NamedTuple):

@@ -64,7 +64,11 @@ def engine_hello(
     tokenizer: Any, vocab_size: int, widths: tuple[int, ...], local_length: int, never_waits: bool
 ) -> protocol.EngineHello:
     ids = tokenizer.encode(protocol.FINGERPRINT_TEXT, add_special_tokens=False)
-    capabilities = {protocol.LOCAL_DRAFTS: local_length, protocol.NEVER_WAITS: never_waits}
+    capabilities = {
+        protocol.LOCAL_DRAFTS: local_length,
+        protocol.NEVER_WAITS: never_waits,
+        protocol.BRANCHES: not local_length,
+    }
     return protocol.EngineHello(
         versions=protocol.VERSIONS,
         fingerprint=protocol.fingerprint(ids),
@@ -202,6 +206,8 @@ class Links:
         newest = {}
         for draft in message.drafts:
             check_ids(draft.tokens, self.hello.vocab_size, "a draft")
+            for branch in draft.branches:
+                check_ids(branch.tokens, self.hello.vocab_size, "a branch")
             if link.credit.get(draft.sequence, 0) > 0:
                 link.credit[draft.sequence] -= 1
                 newest[draft.sequence] = draft if link.may_wait else replace(draft, wait=0.0)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..target.drafts import Plan
+from ..target.drafts import Ints, Plan
 from .batch import Accepted
 from .transfer import to_device
 
@@ -28,7 +28,7 @@ def padded_runs(accepted: Accepted, width: int) -> Tensor:
 
 
 def line_up(plan: Plan, width: int, positions: Tensor, last_runs: Tensor) -> Chains:
-    """Keeps the rest of each draft that agrees with what the step in flight commits.
+    """Keeps the rest of each draft, or its branch, that agrees with the step in flight's tokens.
 
     `plan` has a row for each sequence, and `positions` are the answers' lengths. `last_runs` are
     the `padded_runs` of each sequence's last step, whoever drafted for it.
@@ -42,9 +42,23 @@ def line_up(plan: Plan, width: int, positions: Tensor, last_runs: Tensor) -> Cha
     if lag:
         passed = (positions[:, None] - known).clamp_(0, lag)  # 0 if not in the step in flight
         differs = (drafts[:, :lag] != last_runs[:, :lag]) & (steps(lag, device) < passed)
-        lengths = lengths.gather(1, passed).masked_fill_(differs.any(1, keepdim=True), 1)
+        missed, place = differs.max(1, keepdim=True)
+        lengths = lengths.gather(1, passed).masked_fill_(missed, 1)
         drafts = drafts.gather(1, passed + steps(width - 1, device))
+        if plan.branches is not None:
+            its_length, first, its_draft = _branches_at(plan.branches, width, place)
+            taken = missed & (place + 1 == passed) & (first == last_runs.gather(1, place))
+            lengths = its_length.where(taken, lengths)
+            drafts = its_draft.where(taken, drafts)
     return Chains(torch.cat((last_runs[:, -1:], drafts), 1), lengths.int().view(-1))
+
+
+def _branches_at(branches: Ints, width: int, place: Tensor) -> tuple[Tensor, ...]:
+    """Of each sequence's branch there: the chain's length, its first token, and the others."""
+    rows = branches[..., : 1 + width].copy()
+    rows[..., 0] = np.minimum(rows[..., 0] + 1, width)
+    chosen = to_device(rows, place.device).gather(1, place[..., None].expand(-1, 1, 1 + width))
+    return chosen[:, 0].split_with_sizes([1, 1, width - 1], 1)
 
 
 @functools.cache

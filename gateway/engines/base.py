@@ -36,6 +36,7 @@ class EngineFacts:
     cache_tokens: int | None = None  # its KV pool
     prefix_cache: bool = True  # False where it has none, or where that is unknown
     plugin: bool = False  # it has our drafter plugin
+    max_rows: int = 0  # sequences and branches that the plugin drafts in one pass; 0: no branches
     # Sentences that say how a draft could harm its own users, and what to change.
     hazards: tuple[str, ...] = ()
     ranks: int = 1  # data-parallel ranks that a call can name, each with its own cache

@@ -38,7 +38,7 @@ class Route:
     def __init__(self, api: Api) -> None:
         self._api = api
 
-    async def call(self, call: wire.Call, timeout: aiohttp.ClientTimeout) -> list[wire.Drafted]:
+    async def call(self, call: wire.Call, timeout: aiohttp.ClientTimeout) -> wire.Reply:
         api = self._api
         try:
             reply = await api.fetch(wire.PATH, call, wire.Reply, timeout)
@@ -58,19 +58,18 @@ class Route:
         if len(reply.drafts) != len(call.updates):
             counts = f"{len(reply.drafts)} drafts for {len(call.updates)} streams"
             raise DrafterError(f"{wire.PATH} gave {counts}")
-        return reply.drafts
+        return reply
 
 
-async def detect(api: Api) -> bool:
-    """Whether the plugin is there, is on, speaks our version and takes our key.
+async def detect(api: Api) -> wire.Reply | None:
+    """None unless the plugin is there, is on, speaks our version and takes our key.
 
     A passing fault says nothing of that, so it is raised.
     """
     try:
-        await Route(api).call(wire.Call(wire.VERSION), PROBE_TIMEOUT)
+        return await Route(api).call(wire.Call(wire.VERSION), PROBE_TIMEOUT)
     except REFUSALS:
-        return False
-    return True
+        return None
 
 
 @dataclass(slots=True)
@@ -93,8 +92,11 @@ class _Stream:
             keep, checksum = self._hold_prompt()
             start, prompt = 0, self.prompt[keep:]
         settled = request.answer[start : request.settled]
-        new = [*settled, *request.draft]
+        new, forks = [*settled, *request.draft], request.forks
+        if forks and max([token or 0 for _, token in forks]) >= vocab_size:
+            forks = ()
         if new and max(new) >= vocab_size:
+            forks = ()  # their places would be off
             settled = common.drop_out_of_vocab(settled, vocab_size)
             new = common.drop_out_of_vocab(new, vocab_size)
         if prompt:
@@ -107,8 +109,8 @@ class _Stream:
         sampling = request.sampling
         position = request.position if sampling else 0
         if keep:
-            return wire.Update(self.name, count, new, keep, checksum, "", sampling, position)
-        return wire.Update(self.name, count, new or [0], 0, 0, self.salt, sampling, position)
+            return wire.Update(self.name, count, new, keep, checksum, "", sampling, position, forks)
+        return wire.Update(self.name, count, new or [0], 0, 0, self.salt, sampling, position, forks)
 
     def _hold_prompt(self) -> tuple[int, int]:
         """Returns how many of its tokens the tail has already, and their checksum."""
@@ -196,14 +198,20 @@ class PluginDrafter:
         usage = Usage(context, draft.cached if draft.cached < context else context, count)
         if len(draft.probabilities) < count:
             return DraftResult(tokens, (), (), False, usage)
+        branches = tuple(
+            [
+                DraftResult(each.tokens, each.probabilities, each.runners_up)
+                for each in draft.branches
+            ]
+        )
         return DraftResult(
-            tokens, draft.probabilities[:count], draft.runners_up[:count], False, usage
+            tokens, draft.probabilities[:count], draft.runners_up[:count], False, usage, branches
         )
 
     async def _call(self, updates: list[wire.Update], brief: bool) -> list[wire.Drafted]:
         steps = max(1, min(self._steps(), wire.MAX_STEPS))
         call = wire.Call(wire.VERSION, updates, self._take_closed(), steps, brief, self._rank)
-        return await self._route.call(call, DRAFT_TIMEOUT)
+        return (await self._route.call(call, DRAFT_TIMEOUT)).drafts
 
     async def _send_closes(self) -> None:
         while self._closed:

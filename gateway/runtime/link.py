@@ -24,7 +24,7 @@ from spectre.gateway.config.endpoint import Endpoint
 from spectre.gateway.failures.causes import describe
 
 MAX_BACKLOG = 8 << 20  # bytes that the engine may leave unread
-DRAFTS_PER_FRAME = 512  # keeps a frame under the engine's limit
+DRAFTS_PER_FRAME = 256  # keeps a frame under the engine's limit
 FRAMES_AT_ONCE = 64  # of a backlog, after which other tasks get a turn
 
 

@@ -112,6 +112,7 @@ class DrafterPair:
             busy=tail.queue.busy or on_trial,
             shared=tail.queue.shared,
             draining=tail.config.lend == "drain",
+            max_rows=self.spec.engine.facts.max_rows if self.spec.path == "ids" else 0,
         )
 
     def open(self, sequence: int, prompt: Sequence[int], cache_salt: str | None) -> None:

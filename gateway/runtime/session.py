@@ -4,7 +4,7 @@ import asyncio
 from collections import Counter
 from collections.abc import Callable, Sequence
 
-from spectre.engine_patches.protocol import NEVER_WAITS, Closed, Verdict
+from spectre.engine_patches.protocol import BRANCHES, NEVER_WAITS, Closed, Verdict
 from spectre.gateway.runtime import backlog
 from spectre.gateway.runtime.dispatch import DraftDispatcher
 from spectre.gateway.runtime.link import Announced, Link
@@ -46,7 +46,12 @@ class LinkSession:
         vocabulary: Callable[[], Vocabulary | None],
     ) -> None:
         hello = link.hello
-        planner.set_target(hello.widths, hello.local_length, NEVER_WAITS not in hello.capabilities)
+        planner.set_target(
+            hello.widths,
+            hello.local_length,
+            may_wait=NEVER_WAITS not in hello.capabilities,
+            holds_branches=BRANCHES in hello.capabilities,
+        )
         meter.set_local_drafter(planner.local)
         self._link = link
         self._planner = planner

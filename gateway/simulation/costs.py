@@ -20,6 +20,7 @@ class Costs:
     confidences: bool = True  # the tail gives them, and its second choices
     serial: bool = False  # the tail takes one call at a time; else its calls share passes
     local_length: int = 0  # of the target's own drafts
+    branch_token: float | None = None  # what each adds to a call; None: the tail drafts no branches
     # By the number of prompts. An engine does nothing else meanwhile.
     target_prefill: Callable[[int], float] = lambda _: 0.0
     tail_prefill: Callable[[int], float] = lambda _: 0.0
@@ -38,4 +39,5 @@ class Costs:
             profile.seats,
             profile.confidences,
             local_length=profile.local_length,
+            branch_token=profile.branch_token_ms and profile.branch_token_ms / 1000,
         )

@@ -11,6 +11,7 @@ from spectre.gateway.simulation.costs import Costs
 from spectre.gateway.simulation.engine import Script
 from spectre.gateway.simulation.tail import Tail
 from spectre.gateway.speculation.controller import Controller
+from spectre.gateway.speculation.drafts import DraftRequest, DraftResult
 from spectre.gateway.speculation.lending.scheduler import QueuedCall
 from spectre.gateway.speculation.messages import (
     Call,
@@ -38,7 +39,7 @@ class Gateway:
     ) -> None:
         """`scripts`: those of the open sequences. `send` takes drafts to the target."""
         self.planner = Planner(settings)
-        self.planner.set_target(costs.widths, costs.local_length)
+        self.planner.set_target(costs.widths, costs.local_length, holds_branches=True)
         self.controller = Controller(self.planner, vocab_size)
         self.tails = {tail.name: tail for tail in tails}
         self.accepted = Counter[str]()  # draft tokens, by source
@@ -77,7 +78,7 @@ class Gateway:
     def start(self, call: Call) -> None:
         tail, queued = self.tails[call.tail], call.queued(self)
         self._calls[call.call] = tail, queued
-        tail.submit(queued, partial(self._drafted, call, queued))
+        tail.submit(queued, partial(self._drafted, call, queued), call.branches)
 
     def _cancel(self, number: int) -> None:
         if number in self._calls:
@@ -91,5 +92,16 @@ class Gateway:
             if script := self._scripts.get(request.sequence):
                 count = min(request.count, queued.steps)
                 brief = request.brief or not self._confidences
-                results[request.sequence] = script.draft(replace(request, count=count, brief=brief))
+                results[request.sequence] = _draft(
+                    script, replace(request, count=count, brief=brief)
+                )
         self.handle(Drafted(call.call, results, seconds))
+
+
+def _draft(script: Script, request: DraftRequest) -> DraftResult:
+    result, branches = script.draft(request), []
+    for back, token in request.forks if request.count > 1 and result.runners_up else ():
+        kept = request.draft[: len(request.draft) - back]
+        draft = (*kept, result.runners_up[0][0] if token is None else token)
+        branches.append(script.draft(replace(request, draft=draft, count=request.count - 1)))
+    return replace(result, branches=tuple(branches)) if branches else result

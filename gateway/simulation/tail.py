@@ -16,12 +16,14 @@ from spectre.gateway.speculation.lending.slowdown_budget import NativeRequest
 from spectre.gateway.speculation.messages import TailCapacity
 
 NATIVE_TOKENS = 64  # in each answer to its own user
+MAX_ROWS = 512  # of a pass: the largest decode graph that SGLang captures on an H200
 
 
 @dataclass(slots=True)
 class _Call:
     queued: QueuedCall
     answer: Callable[[float], None]
+    branches: int
     since: float
     steps: int = 0  # that are done
 
@@ -45,7 +47,7 @@ class Tail:
         self.scheduler.set_size(slots, None)
         self._clock, self._costs, self._load, self._rand = clock, costs, native_load, rand
         self._token = max(costs.call(1, 2) - costs.call(1, 1), 1e-4)
-        self._answers: dict[QueuedCall, Callable[[float], None]] = {}
+        self._answers: dict[QueuedCall, tuple[Callable[[float], None], int]] = {}
         self._running: dict[QueuedCall, _Call] = {}
         self._busy = False
         self._native: NativeRequest | None = None
@@ -57,10 +59,13 @@ class Tail:
 
     def capacity(self, target: Hashable) -> TailCapacity:
         busy, shared = self._state
-        return TailCapacity(self.name, *self.scheduler.room(target), busy=busy, shared=shared)
+        rows = 0 if self._costs.branch_token is None else MAX_ROWS
+        return TailCapacity(
+            self.name, *self.scheduler.room(target), busy=busy, shared=shared, max_rows=rows
+        )
 
-    def submit(self, queued: QueuedCall, answer: Callable[[float], None]) -> None:
-        self._answers[queued] = answer
+    def submit(self, queued: QueuedCall, answer: Callable[[float], None], branches: int) -> None:
+        self._answers[queued] = answer, branches
         self._advance().submit(queued)
         self._settle()
 
@@ -77,7 +82,7 @@ class Tail:
     def _settle(self) -> None:
         scheduler, now = self.scheduler, self._clock.now
         for queued in scheduler.grant():
-            self._running[queued] = _Call(queued, self._answers.pop(queued), now)
+            self._running[queued] = _Call(queued, *self._answers.pop(queued), now)
         if scheduler.wake_at is not None and scheduler.wake_at < (self._wake_at or float("inf")):
             self._wake_at = scheduler.wake_at
             self._clock.later(max(0.001, scheduler.wake_at - now), self._wake)
@@ -109,6 +114,7 @@ class Tail:
         """One token for each call. A call's first pass also has its overhead and its prefills."""
         costs, size = self._costs, sum(call.queued.sequences for call in batch)
         seconds = costs.call(size, 1) - costs.call(size, 0)
+        seconds += (costs.branch_token or 0) * sum(call.branches for call in batch if call.steps)
         new = [call.queued for call in batch if not call.steps]
         if new:
             seconds += costs.call(sum(queued.sequences for queued in new), 0)

@@ -27,6 +27,13 @@ class Batch:
     call_seconds: float = 0.0
     awaited_seconds: float = 0.0  # of the calls that the running step waited for
 
+    @property
+    def room_for_branches(self) -> int:
+        """Most branches are never used, so only an idle tail is asked for any."""
+        if not (capacity := self.capacity) or capacity.busy or capacity.shared:
+            return 0
+        return max(0, min(capacity.max_rows, capacity.max_sequences) - len(self.sequences))
+
     def begin_round(self) -> None:
         self.due = True
         self.changed = self.sequences.copy()

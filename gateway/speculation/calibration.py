@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from itertools import product
 from math import inf
+from typing import NamedTuple
 
 import numpy as np
 
@@ -88,6 +89,14 @@ def as_matrix(probs: Iterable[bytes], width: int, padding: int = 0) -> Floats:
     return np.frombuffer(data, np.uint8).reshape(-1, width) / ONE
 
 
+class Judged(NamedTuple):
+    """Counts of the tail's tokens."""
+
+    right: int  # first choices
+    wrong: int
+    right_seconds: int | None  # second choices; None if it gave none
+
+
 class Calibration:
     """For one tail, and for either greedy or sampled answers."""
 
@@ -103,10 +112,9 @@ class Calibration:
             partial(Agreement, slice(UNRATED, OVERRIDES), slice(OVERRIDES, len(_priors)))
         )
 
-    def learn(self) -> tuple[int, int]:
-        """Returns how many of the tail's first choices were right, and how many wrong."""
+    def learn(self) -> Judged:
         if not (self.right or self.wrong):
-            return 0, 0
+            return Judged(0, 0, None)
         right = np.bincount(np.frombuffer(self.right, np.uint8), minlength=256)
         wrong = np.bincount(np.frombuffer(self.wrong, np.uint8), minlength=256)
         self.right = bytearray()
@@ -116,7 +124,9 @@ class Calibration:
         self._right_counts = self._right_counts * kept + right
         self._counts = self._counts * kept + judged
         self.table = self._table()
-        return sum(right[UNRATED:OVERRIDES].tolist()), sum(wrong[UNRATED:OVERRIDES].tolist())
+        firsts, seconds = slice(UNRATED, OVERRIDES), slice(_SECOND_CHOICE, UNRATED)
+        rescued = sum(right[seconds].tolist()) if any(judged[seconds].tolist()) else None
+        return Judged(sum(right[firsts].tolist()), sum(wrong[firsts].tolist()), rescued)
 
     def _table(self) -> bytes:
         self._right_counts[ABSENT] = 0

@@ -64,7 +64,10 @@ class PendingCalls:
             if call.prefill or result.prefilling:
                 self._set_phase(sequence, batch, result)
             if not result.prefilling:
-                late += self._take(want, request.settled, read(result, want.count))
+                tokens = read(result, want.count)
+                late += self._take(want, request.settled, tokens)
+                if result.branches and tokens.tokens:
+                    late += self._take_branches(want, request.settled, tokens, result.branches)
         self._account(pending, results, drafted.seconds)
         if late:
             yield DraftStats(call.tail, late=late)
@@ -98,7 +101,8 @@ class PendingCalls:
             self.end(number)
             if pending.timed:  # it would have taken longer still
                 seconds = max(pending.steps * self._planner.usual_step, call.seconds)
-                self._planner.tail(call.tail).gave_up(len(call.requests), call.longest, seconds)
+                record = self._planner.tail(call.tail)
+                record.gave_up(len(call.requests), call.longest, seconds, call.branches)
             yield Cancel(number, late=True)
 
     def forget(self, sequence: SequenceState) -> Cancel | None:
@@ -126,8 +130,9 @@ class PendingCalls:
         # Each token is accepted about as often as the middle one.
         accepted = longest * record.usual_acceptance ** (longest / 2)
         worth = sum([want.prob for want in wants]) * accepted * planner.usual_step
-        seconds = record.time.predict(len(wants), longest)
-        call = Call(number, tail, requests, longest, prefill, seconds, worth)
+        branches = sum([len(want.branches) for want in wants])
+        seconds = record.time.predict(len(wants), longest, branches)
+        call = Call(number, tail, requests, longest, prefill, seconds, worth, branches)
         timed = not (prefill or batch.capacity.busy)
         self.pending[number] = _Pending(call, batch, wants, len(wants), timed, awaited)
         if not prefill:
@@ -172,12 +177,27 @@ class PendingCalls:
                 self._planner.tail(sequence.tail).acceptance.observe_many(0, 1)
         return late
 
+    def _take_branches(
+        self, want: Want, position: int, drafted: Proposal, results: Iterable[DraftResult]
+    ) -> int:
+        sequence, proposer, late = want.sequence, self._planner.proposer, 0
+        whole = want.prefix + drafted
+        for at, result in zip(want.branches, results, strict=False):
+            if (tokens := proposer.read(result, want.count - 1)).tokens:
+                branch = Want(
+                    sequence, proposer.branch(sequence, whole, at), want.count - 1, fork=at
+                )
+                late += self._take(branch, position, tokens)
+        return late
+
     def _account(self, pending: _Pending, results: list[DraftResult], seconds: float) -> None:
         call, batch = pending.call, pending.batch
         record = self._planner.tail(call.tail)
         drafted = next((result for result in results if result.tokens), None)
         if drafted and not call.requests[0].brief:
             record.has_confidences = bool(drafted.confidences)
+        if drafted and call.branches:
+            record.drafts_branches = True
         if call.prefill:
             if not (batch.called or batch.awaited_seconds):  # else they join the next step's call
                 batch.due = True
@@ -190,7 +210,7 @@ class PendingCalls:
         elif pending.awaited:
             batch.awaited_seconds += seconds
         if pending.timed and drafted and not any(result.prefilling for result in results):
-            record.answered(len(call.requests), call.longest, seconds)
+            record.answered(len(call.requests), call.longest, seconds, call.branches)
 
 
 def _is_useful(pending: _Pending) -> bool:

@@ -6,6 +6,7 @@ from typing import Self
 
 from msgspec import Struct
 
+from spectre.engine_patches.draft_protocol import Fork
 from spectre.engine_patches.protocol import Sampling
 
 
@@ -20,6 +21,7 @@ class DraftRequest(Struct, frozen=True, gc=False):
     brief: bool = False  # confidences and second choices will not be read
     sampling: Sampling | None = None  # the target's, where a tail with its ids can share its noise
     position: int = 0  # in the target's answer, of the first token wanted
+    forks: tuple[Fork, ...] = ()  # only for a tail that has the target's ids and `max_rows`
 
     @classmethod
     def of(
@@ -57,7 +59,8 @@ class DraftResult(Struct, frozen=True, gc=False):
     confidences: tuple[float, ...] = ()  # the drafter's probability for each, where it gives them
     runners_up: tuple[tuple[int, float], ...] = ()  # its second choices, likewise
     prefilling: bool = False  # it has more of the prompt to prefill first: ask again
-    usage: Usage = Usage()
+    usage: Usage = Usage()  # without its branches
+    branches: "tuple[DraftResult, ...]" = ()  # after each of the request's first forks
 
 
 NO_DRAFT = DraftResult(())

@@ -8,6 +8,7 @@ LONG_MEMORY = 4096  # steps, calls or tokens, for a profile
 STALE_PROBES = 3  # after which a size of call that has not been timed again is forgotten
 RECENT = 0.2  # the weight of the newest step in a running mean, which so follows within ten
 FIRST_ROUND_TRIP = 0.002  # seconds, until measured
+MAX_BRANCH_SHARE = 0.8  # of a call's time, that is put down to its branches
 
 
 @dataclass(slots=True)
@@ -138,14 +139,17 @@ class _Point:
 
 
 class DraftTime:
-    """Seconds per draft call, by the sequences in it and the tokens asked for."""
+    """Seconds per draft call, by the sequences in it, the tokens asked for, and its branches."""
 
     def __init__(self) -> None:
         self._by_batch: dict[int, _Line] = {}
         self._usual: dict[int, tuple[_Line, int]] = {}  # with the calls seen
+        self.branch_token = 0.0  # seconds that each token of each branch adds
+        self._branch_weight = 0.0
+        self._branch_tokens = 0.0  # in a call, lately
 
-    def observe(self, batch: int, tokens: int, seconds: float) -> None:
-        seconds = max(seconds, 1e-6)
+    def observe(self, batch: int, tokens: int, seconds: float, branches: int = 0) -> None:
+        seconds = max(self._less_branches(batch, tokens, seconds, branches), 1e-6)
         line = self._by_batch.setdefault(size_class(batch), _Line(tokens, seconds))
         if seconds < line.at(tokens) / 2:  # nothing hurries a call, so the tail has changed
             line = self._by_batch[size_class(batch)] = _Line(tokens, seconds)
@@ -155,6 +159,24 @@ class DraftTime:
         usual, calls = self._usual.get(size_class(batch)) or (_Line(tokens, seconds), 0)
         usual.observe(tokens, seconds, 1 / min(calls + 1, LONG_MEMORY))
         self._usual[size_class(batch)] = usual, calls + 1
+
+    def _less_branches(self, batch: int, tokens: int, seconds: float, branches: int) -> float:
+        """Learns their time from how a call differs from those before it, and takes it off."""
+        count, usual, before = branches * (tokens - 1), self._branch_tokens, self.branch_token
+        more = count - usual
+        self._branch_tokens += RECENT * more
+        if (line := self._by_batch.get(size_class(batch))) and abs(more) >= 1:
+            sample = (seconds - line.at(tokens) - before * usual) / more
+            sample = min(max(sample, 0.0), line.at(tokens) / tokens)  # a pass of its own at most
+            # Least squares, in which a sample displaces at most a tenth of the older ones' weight.
+            self._branch_weight = max(self._branch_weight, 0.9 * self._branch_weight + more**2)
+            self.branch_token += more**2 / self._branch_weight * (sample - before)
+        if count:
+            self.branch_token = min(self.branch_token, MAX_BRANCH_SHARE * seconds / count)
+        if line:  # so that it predicts the same for calls like the recent ones
+            shift = (self.branch_token - before) * usual
+            line.seconds = max(line.seconds - shift, line.seconds / 2)
+        return seconds - self.branch_token * count
 
     def age(self) -> bool:
         """Call it for each probe. Returns whether it has forgotten a size's time.
@@ -174,8 +196,10 @@ class DraftTime:
         usual = sorted(self._usual.items())
         return {size: (line.at(0), line.at(1) - line.at(0)) for size, (line, _) in usual}
 
-    def predict(self, batch: float, tokens: int) -> float:
-        return self._nearest(batch).at(tokens) if self._by_batch else 0.0
+    def predict(self, batch: float, tokens: int, branches: int = 0) -> float:
+        if not self._by_batch:
+            return 0.0
+        return self._nearest(batch).at(tokens) + branches * (tokens - 1) * self.branch_token
 
     def spread(self, batch: float) -> float:
         """How far a call is from its prediction, on average."""

@@ -7,9 +7,10 @@ from math import prod
 import numpy as np
 from msgspec import Struct
 
-from spectre.gateway.speculation import gains
+from spectre.engine_patches.draft_protocol import Fork
+from spectre.gateway.speculation import gains, outcomes
 from spectre.gateway.speculation.batch import Batch
-from spectre.gateway.speculation.calibration import ONE, as_matrix
+from spectre.gateway.speculation.calibration import ONE
 from spectre.gateway.speculation.drafts import DraftRequest
 from spectre.gateway.speculation.messages import TailCapacity
 from spectre.gateway.speculation.planner import Planner
@@ -29,13 +30,20 @@ class Want(Struct, frozen=True, gc=False):
     count: int
     prob: float = 1.0  # that the target commits the prefix
     fork: int | None = None  # the place in the sequence's draft at which the prefix leaves it
+    branches: Sequence[int] = ()  # places in the prefix, or just after it, for branches
 
     def request(self, brief: bool) -> DraftRequest:
         sequence, prefix, settled = self.sequence, self.prefix.tokens, len(self.sequence.output)
         position, sampling = settled + len(prefix), sequence.sampling
+        forks = self._forks() if self.branches else ()
+        number, count = sequence.number, self.count
         return DraftRequest(
-            sequence.number, sequence.output, settled, prefix, self.count, brief, sampling, position
+            number, sequence.output, settled, prefix, count, brief, sampling, position, forks
         )
+
+    def _forks(self) -> tuple[Fork, ...]:
+        tokens = (*self.prefix.alternatives, None)
+        return tuple([(len(tokens) - 1 - at, tokens[at]) for at in self.branches])
 
 
 def while_waiting(
@@ -78,14 +86,15 @@ def _ahead(batch: Batch, capacity: TailCapacity, planner: Planner) -> list[Want]
     idle = not (capacity.shared or capacity.busy)
     usable = waits or planner.prices is not None
     spare = bool(ready and planner.adaptive and planner.step_time and idle and usable)
-    if not batch.called and not (spare and waits and has_drafts):
+    branches = min(round(plan.branches * len(ready)), batch.room_for_branches)
+    if not batch.called and (branches or not (spare and waits and has_drafts)):
         wants = _past_the_step(ready, plan)
         if wants:
-            return wants
+            return _with_branches(wants, branches, capacity.tail, planner) if branches else wants
     fitting = _fitting_tokens(batch, capacity.tail, ready, planner) if spare else 0
     if fitting < min(2, plan.length):
         return []
-    return _likeliest_outcomes(ready, fitting, waits, planner)
+    return _likeliest_outcomes(ready, fitting, waits or planner.holds_branches, planner)
 
 
 def for_new_prompts(batch: Batch, planner: Planner) -> list[Want]:
@@ -145,6 +154,18 @@ def _past_the_step(sequences: Iterable[SequenceState], plan: Plan) -> list[Want]
     return wants
 
 
+def _with_branches(wants: list[Want], count: int, tail: str, planner: Planner) -> list[Want]:
+    record, most = planner.tail(tail), planner.plan.length + 1  # a branch gets one token fewer
+    p_second = record.second_choice * (1 - record.usual_acceptance)
+    places = outcomes.likeliest_rollbacks([want.sequence for want in wants], count, p_second)
+    for row, (want, branches) in enumerate(zip(wants, places, strict=True)):
+        if branches:
+            drafted = len(want.prefix.tokens)
+            length = want.sequence.room(drafted + most) - drafted
+            wants[row] = Want(want.sequence, want.prefix, length, branches=branches)
+    return wants
+
+
 def _next_piece(sequence: SequenceState, batch: Batch, planner: Planner) -> Want | None:
     """A lone sequence waits call by call, while more tokens should bring more than the time."""
     prices, draft = planner.prices, sequence.draft
@@ -184,20 +205,15 @@ def _fitting_tokens(
 
 
 def _likeliest_outcomes(
-    sequences: Sequence[SequenceState], most: int, waits: bool, planner: Planner
+    sequences: Sequence[SequenceState], most: int, branches: bool, planner: Planner
 ) -> list[Want]:
     """For each sequence, the likeliest end of the running step whose draft is missing or short.
 
-    Column i is a rollback to the alternative at i. The last column is the whole draft's acceptance.
+    `branches`: whether the target can use one, because it holds it or waits for it.
     """
-    width = 1 + max([len(s.draft.tokens) for s in sequences])
-    firsts = as_matrix([s.accept_probs(s.draft.kinds) for s in sequences], width, padding=ONE)
-    # An alternative past the step's own token is not decided by this step.
-    kinds = [s.draft.alternative_kinds[: len(s.verifying) + 1] for s in sequences]
-    probs = as_matrix(map(SequenceState.accept_probs, sequences, kinds), width)
-    probs *= waits  # the engine holds one draft, so it has to wait a round trip for a branch
-    probs[:, -1] = 1
-    probs[:, 1:] *= firsts[:, :-1].cumprod(axis=1)
+    probs = outcomes.probabilities(sequences)
+    probs[:, :-1] *= branches
+    width = probs.shape[1]
     # Tokens past the plan's length are of use only where a likely draft gets a longer step.
     length = planner.plan.length if planner.prices is None else planner.longest
     ends = [s.room(max(len(s.verifying) + 1, planner.plan.lead) + length) for s in sequences]
@@ -216,7 +232,8 @@ def _likeliest_outcomes(
         if at == width - 1:
             prefix, fork = sequence.draft, None
         else:
-            prefix, fork = sequence.branches.get(at) or planner.proposer.branch(sequence, at), at
+            begun, fork = sequence.branches.get(at), at
+            prefix = begun or planner.proposer.branch(sequence, sequence.draft, at)
         if (count := min(most, end - len(prefix.tokens))) > 0:
             wants.append(Want(sequence, prefix, count, prob, fork))
     return wants

@@ -49,6 +49,7 @@ class TailCapacity(Struct, frozen=True):
     busy: bool = False  # calls may be held back, so the target should not wait for one
     shared: bool = False  # its own users are about, so a long shot is not worth its time
     draining: bool = False  # no new sequences
+    max_rows: int = 0  # sequences and branches in one call; 0: it drafts no branches
 
 
 class Tails(Struct, frozen=True):
@@ -79,6 +80,7 @@ class Call(Struct, frozen=True):
     prefill: bool = False  # the tail has yet to prefill these prompts
     seconds: float = 0.0  # expected
     worth: float = 0.0  # the target's seconds that it is expected to save
+    branches: int = 0  # of all requests together
 
     def queued(self, target: Hashable) -> QueuedCall:
         seconds = PREFILL_SECONDS if self.prefill or not self.seconds else self.seconds

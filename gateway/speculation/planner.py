@@ -61,13 +61,21 @@ class Planner:
         self._drafted_rows = 0.0  # for each sequence, lately
         self.local = LocalDrafter(0)
         self._may_wait = True  # whether the engine ever does
+        self.holds_branches = False  # likewise
         self._plain_tokens = 1.0  # of a step without our drafts
         self._skips = False  # some sequence is left to the local drafter
         self.set_widths((FIRST_LENGTH + 1,))
 
-    def set_target(self, widths: Sequence[int], local_length: int, may_wait: bool = True) -> None:
+    def set_target(
+        self,
+        widths: Sequence[int],
+        local_length: int,
+        may_wait: bool = True,
+        holds_branches: bool = False,
+    ) -> None:
         """For a new link, before its controller is made."""
         self._may_wait = may_wait
+        self.holds_branches = holds_branches and not local_length
         if local_length != self.local.length:
             self.local = LocalDrafter(local_length)
         self.set_widths(widths)
@@ -130,7 +138,9 @@ class Planner:
     @property
     def uses_confidences(self) -> bool:
         """Whether rows are shared out, or outcomes chosen, by the drafter's confidences."""
-        return self.prices is not None or (self.adaptive and self.plan.wait and self.plan.ahead)
+        plan = self.plan
+        waits_for_branches = self.adaptive and plan.wait and plan.ahead
+        return self.prices is not None or plan.branches > 0 or waits_for_branches
 
     @property
     def lookup_wait(self) -> float:
@@ -157,6 +167,7 @@ class Planner:
             local_length=self.local.length,
             local_acceptance=round(self.local.usual.rate(self.local.acceptance, 1), 3),
             local_agreement=record.local_agreement and round(record.local_agreement, 3),
+            branch_token_ms=_millis(record.time.branch_token) if record.drafts_branches else None,
         )
 
     def observe(self, step: Step, commits: Sequence[Commit]) -> None:
@@ -181,13 +192,14 @@ class Planner:
         self.batch = max(self.batch, stepped)
         placed = {tail: batch for tail, batch in batches.items() if tail and batch.sequences}
         trying = self.steps % TRY_EVERY == 0
-        situation = size_class(self.batch), self.widths.max_width, trying, *placed
+        most = self._most_branches(placed)
+        situation = size_class(self.batch), self.widths.max_width, trying, most > 0, *placed
         if self._plan_age >= REPLAN_SECONDS or situation != self._planned_for:
             self._plan_age = 0.0
             self._planned_for = situation
             everyone = (each for batch in batches.values() for each in batch.sequences.values())
             self._plain_tokens = self.local.tokens_per_step(everyone)
-            self._choose(placed, trying)
+            self._choose(placed, trying, most)
         unused = self._skips or not self.plan.length
         self.probing = unused and not (self.batch_too_large or self.steps % PROBE_EVERY)
         for tail in placed if self.probing else ():
@@ -213,6 +225,14 @@ class Planner:
         if not self.adaptive:  # the paper's modes always verify
             best = np.maximum(best, 1)
         return [tuple(each[: len(row)]) for each, row in zip(best.tolist(), rows, strict=True)]
+
+    def branch_limits(self, sequence: SequenceState, kinds: Sequence[bytes]) -> list[int]:
+        """How many tokens to verify of each of these drafts, after a rollback."""
+        if (prices := self.prices) is None:
+            return [self.limit] * len(kinds)
+        added = gains.of_drafts(self.local, [sequence] * len(kinds), np.arange(len(prices)), kinds)
+        best: list[int] = policy.profits(added, prices).argmax(axis=-1).tolist()
+        return best
 
     def wait_timeout(self, batch: Batch) -> float:
         """How long the target should wait for this batch's tail now; 0 if it should not."""
@@ -252,7 +272,14 @@ class Planner:
         totals = accumulate(acceptance**n for n in range(1, self.longest + 1))
         return max(g / (step + record.time.predict(sequences, n)) for n, g in enumerate(totals, 1))
 
-    def _choose(self, batches: Mapping[str, Batch], trying: bool) -> None:
+    def _most_branches(self, batches: Mapping[str, Batch]) -> float:
+        """For each sequence, that all of these tails have room for."""
+        if not (self.adaptive and self.holds_branches):
+            return 0.0
+        rooms = (batch.room_for_branches / len(batch.sequences) for batch in batches.values())
+        return min(rooms, default=0.0)
+
+    def _choose(self, batches: Mapping[str, Batch], trying: bool, most_branches: float) -> None:
         mode, lengths = self.settings.mode, self.widths.allowed_lengths()
         plain = self._plain_tokens / self.plain_step
         self.prices = None
@@ -260,7 +287,7 @@ class Planner:
             self.plan = policy.Plan(0, False, False, plain)
             return
         if helped := self._helped(batches, lengths[-1]):
-            costs = self._cost_model(helped)
+            costs = self._cost_model(helped, most_branches)
             self.plan = policy.choose(costs, lengths, mode)
             if trying and self.plan.length:
                 self.plan = self._trial(costs)
@@ -292,6 +319,8 @@ class Planner:
             hopeful = replace(costs, round_trip=self.link_time.best)
             if (trial := policy.choose(hopeful, self.widths.allowed_lengths(), mode)).wait:
                 return trial
+        if costs.branching and turn % 2 == 0 and plan.ahead:  # to time a call with other branches
+            return replace(plan, branches=plan.branches - 1 if plan.branches >= 2 else 2)
         if lengths := self.widths.next_to(plan.length, wider=turn % 4 in (1, 2)):
             trial = policy.best_plan(costs, lengths, mode)
             if trial.rate > 0.9 * plan.rate or turn % 8 < 2:  # one that looks poor gets fewer turns
@@ -343,7 +372,9 @@ class Planner:
         best = max(lengths, key=rate)
         return best if rate(best) > policy.MARGIN * rate(0) else 0
 
-    def _cost_model(self, batches: Mapping[str, list[SequenceState]]) -> policy.CostModel:
+    def _cost_model(
+        self, batches: Mapping[str, list[SequenceState]], most_branches: float
+    ) -> policy.CostModel:
         sizes = {tail: len(sequences) for tail, sequences in batches.items()}
         size, padded = self.batch, self.widths.padded
         records = [self.tail(tail) for tail in batches]
@@ -368,6 +399,11 @@ class Planner:
         if self.local.length:
             sequences = chain.from_iterable(batches.values())
             floor = gains.floor(self.local, self._plain_tokens, sequences, acceptance, self.longest)
+        branching = None
+        if most_branches:
+            token_seconds = max([each.time.branch_token * sizes[each.name] for each in records])
+            second_choice = fmean([record.second_choice for record in records])
+            branching = policy.Branching(most_branches, token_seconds, second_choice)
         return policy.CostModel(
             acceptance,
             ours,
@@ -379,4 +415,5 @@ class Planner:
             slack,
             floor,
             self._may_wait,
+            branching,
         )

@@ -3,9 +3,11 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from math import ceil
+from typing import NamedTuple
 
 import numpy as np
 
+from spectre.engine_patches.protocol import MAX_BRANCHES
 from spectre.gateway.speculation.agreement import Floats
 from spectre.gateway.speculation.messages import Mode
 
@@ -21,6 +23,7 @@ class Plan:
     ahead: bool  # the drafter goes on from the draft that is being verified
     rate: float = 0.0  # expected tokens a second, for each sequence
     lead: int = 1  # tokens that a draft made ahead needs for the running step, if that has none
+    branches: float = 0.0  # for each sequence, on average, in the call that drafts ahead
 
     @property
     def mode(self) -> str:
@@ -38,6 +41,15 @@ class Floor:
 
 
 @dataclass(frozen=True, slots=True)
+class Branching:
+    """What a tail's branches cost and bring."""
+
+    most: float  # for each sequence
+    token_seconds: float  # that a call takes longer, if each sequence has one more branch token
+    second_choice: float  # how often it is right where the first is wrong
+
+
+@dataclass(frozen=True, slots=True)
 class CostModel:
     acceptance: float
     sequences: int  # that we draft for
@@ -49,6 +61,7 @@ class CostModel:
     slack: float = 0.0  # seconds that a parallel call should leave of its step
     floor: Floor | None = None  # None: the target has no drafter of its own
     may_wait: bool = True  # whether the engine ever does
+    branching: Branching | None = None  # None: the engine holds no branches, or a tail drafts none
 
     @property
     def plain_tokens(self) -> float:
@@ -77,6 +90,30 @@ def threshold(tokens: float, ordinary_round: float, parallel_round: float) -> fl
     return tokens * (1 - parallel_round / ordinary_round) / (tokens - 1)
 
 
+class FanOut(NamedTuple):
+    branches: float = 0.0  # for each sequence
+    p_rollback: float = 0.0  # that a draft has a rollback with a branch
+    p_own_token: float = 0.0  # that a branch starts with the token of a step that has no draft
+
+
+def fan_out(costs: CostModel, length: int, spare: float) -> FanOut:
+    """Branches at a draft's first tokens, for as many of those as fit into the spare seconds."""
+    acceptance, branching = costs.acceptance, costs.branching
+    if branching is None:
+        return FanOut()
+    p_own_token = branching.second_choice * (1 - acceptance)
+    for places in range(min(length + 1, MAX_BRANCHES), 0, -1):
+        p_rollback = branching.second_choice * (1 - acceptance**places)
+        # A sequence with no draft has one place. A lone one's call has to fit when it has a draft.
+        p_restart, p_lost = acceptance + p_own_token, 1 - acceptance ** (length + 1) - p_rollback
+        drafted = 1.0 if costs.sequences == 1 else p_restart / (p_lost + p_restart or 1)
+        branches = 1 + drafted * (places - 1)
+        seconds = branches * length * branching.token_seconds
+        if branches <= branching.most and seconds <= spare:
+            return FanOut(branches, p_rollback, p_own_token)
+    return FanOut()
+
+
 def plan_for_length(costs: CostModel, length: int, mode: Mode) -> Plan:
     """The better way to run drafts of this length."""
     acceptance, ours = costs.acceptance, costs.sequences
@@ -87,21 +124,24 @@ def plan_for_length(costs: CostModel, length: int, mode: Mode) -> Plan:
     # A draft made ahead holds if this one is accepted and the step's own token was drafted too.
     p_full_accept = acceptance ** max(length + 1, lead)
     ahead_call = costs.call(ours, length + lead)
+    full_width = costs.padded and ours > 1
+    shortest_step = step if full_width else costs.step(length * (1 - 1 / ours) / 2)
+    # The time that such a call leaves of a step goes to branches, each of which holds likewise.
+    latency = ahead_call + costs.round_trip + costs.slack
+    fan = fan_out(costs, length, ON_TIME * shortest_step - latency)
+    p_foreseen = p_full_accept + fan.p_rollback
 
     # Ordinary mode. Drafting ahead spares it the sequences that have no rollback.
     wait = costs.call(ours, length) + costs.round_trip
-    rolled_back = max(1.0, ours * (1 - p_full_accept))
-    shorter = (costs.call(rolled_back, length) + costs.round_trip) * (1 - p_full_accept**ours)
+    rolled_back = max(1.0, ours * (1 - p_foreseen))
+    shorter = (costs.call(rolled_back, length) + costs.round_trip) * (1 - p_foreseen**ours)
     ahead = mode == "auto" and ahead_call <= step and shorter < (1 - LEAST_SAVING) * wait
     ordinary_round = step + (shorter if ahead else wait)
 
     # Parallel mode. After a rollback, the plain steps during a call have to be drafted right.
-    full_width = costs.padded and ours > 1
-    shortest_step = step if full_width else costs.step(length * (1 - 1 / ours) / 2)
-    latency = ahead_call + costs.round_trip + costs.slack
     steps_per_call = max(1, ceil(latency / (ON_TIME * shortest_step)))
-    p_restart = p_outlast**steps_per_call
-    useful = p_restart / (1 - p_full_accept + p_restart) if acceptance else 0.0  # of the calls
+    p_restart = p_outlast**steps_per_call + fan.p_own_token
+    useful = p_restart / (1 - p_foreseen + p_restart) if acceptance else 0.0  # of the calls
     # The target goes on while a slow tail drafts, and uses up the draft's first tokens. Where the
     # delay is the link's, the next call need not wait for it, which simulations show saves half.
     interval = (steps_per_call + max(1, ceil(ahead_call / (ON_TIME * shortest_step)))) / 2
@@ -115,8 +155,8 @@ def plan_for_length(costs: CostModel, length: int, mode: Mode) -> Plan:
     parallel = undrafted <= threshold(tokens, ordinary_round, parallel_round)
     if mode == "parallel" or not costs.may_wait or (mode != "ordinary" and parallel):
         rate = ((1 - undrafted) * tokens + undrafted) / parallel_round
-        return Plan(length, wait=False, ahead=True, rate=plain * rate, lead=lead)
-    return Plan(length, wait=True, ahead=ahead, rate=plain * tokens / ordinary_round, lead=lead)
+        return Plan(length, False, True, plain * rate, lead, fan.branches)
+    return Plan(length, True, ahead, plain * tokens / ordinary_round, lead, ahead * fan.branches)
 
 
 def best_plan(costs: CostModel, lengths: Sequence[int], mode: Mode) -> Plan:

@@ -41,6 +41,7 @@ class Profile(Struct, frozen=True, kw_only=True):
     local_length: Annotated[int, Meta(ge=0, le=62)] = 0  # tokens that it drafts; 0: there is none
     local_acceptance: Share = 0.0  # of each, where all before it was right
     local_agreement: Share | None = None  # the same, of the tokens that the tail has right
+    branch_token_ms: Millis | None = None  # that each adds to a call; None: it drafts no branches
     assumptions: tuple[str, ...] = ()  # what in here was not measured
 
     def __post_init__(self) -> None:

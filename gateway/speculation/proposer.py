@@ -103,9 +103,9 @@ class Proposer:
             match = lookup.search(merged.tokens)
         return replace(merged, match=match)
 
-    def branch(self, sequence: SequenceState, at: int) -> Proposal:
+    def branch(self, sequence: SequenceState, draft: Proposal, at: int) -> Proposal:
         """The draft up to that place, then the alternative there."""
-        draft, lookup, match = sequence.draft, sequence.lookup, None
+        lookup, match = sequence.lookup, None
         tokens = (*draft.tokens[:at], draft.alternatives[at])
         if lookup and self.searches.period == 1:
             match = lookup.search(tokens)

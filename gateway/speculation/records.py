@@ -10,6 +10,7 @@ from spectre.gateway.speculation.sequence import SequenceState
 MEMORY = 1024  # tokens, over which acceptance is known to about 0.01
 PRIOR_WEIGHT = 24  # tokens of a sequence's own that count as much as all other sequences
 FIRST_WEIGHT = 8  # tokens that FIRST_ACCEPTANCE counts for: two calls outweigh it
+FIRST_SECOND_CHOICE = 0.4  # as for SmolLM2-135M against 1.7B
 SLOW_CALLS = 2  # given up in a row, that count towards a tail's call time
 PROBATION = 4  # calls that have to be on time before a tail that was late is waited for again
 JITTER_SECONDS = 0.02  # that any call may lose to the network and the two event loops
@@ -19,15 +20,22 @@ class TailRecord:
     def __init__(self, name: str) -> None:
         self.name = name
         self.acceptance = Acceptance(MEMORY)
+        self._second_choices = Acceptance(MEMORY)
         self.calibrations = Calibration(), Calibration()  # for greedy and for sampled answers
         self.time = DraftTime()
         self.probation = 0
         self.has_confidences = False
+        self.drafts_branches = False
         self._unanswered = 0  # calls given up in a row
 
     @property
     def usual_acceptance(self) -> float:
         return self.acceptance.rate(FIRST_ACCEPTANCE, FIRST_WEIGHT)
+
+    @property
+    def second_choice(self) -> float:
+        """How often it is right where the first is wrong."""
+        return self._second_choices.rate(FIRST_SECOND_CHOICE, FIRST_WEIGHT)
 
     @property
     def tried(self) -> bool:
@@ -46,7 +54,10 @@ class TailRecord:
 
     def learn(self, local: LocalDrafter) -> None:
         for calibration in self.calibrations:
-            self.acceptance.observe_many(*calibration.learn())
+            right, wrong, seconds = calibration.learn()
+            self.acceptance.observe_many(right, wrong)
+            if seconds is not None:
+                self._second_choices.observe_many(seconds, max(0, wrong - seconds))
             for level, agreement in calibration.agreements.items():
                 probs = np.frombuffer(calibration.table, np.uint8) / ONE
                 agreement.learn(probs, local.acceptance_at(level), local.length)
@@ -66,17 +77,17 @@ class TailRecord:
         if self.time.age():  # what takes its place is a hope, which the target should not wait on
             self.probation = max(self.probation, 1)
 
-    def answered(self, sequences: int, tokens: int, seconds: float) -> None:
-        on_time = seconds <= JITTER_SECONDS + 2 * self.time.predict(sequences, tokens)
+    def answered(self, sequences: int, tokens: int, seconds: float, branches: int = 0) -> None:
+        on_time = seconds <= JITTER_SECONDS + 2 * self.time.predict(sequences, tokens, branches)
         if self.probation:
             self.probation = self.probation - 1 if on_time else PROBATION
-        self.time.observe(sequences, tokens, seconds)
+        self.time.observe(sequences, tokens, seconds, branches)
         self._unanswered = 0
 
-    def gave_up(self, sequences: int, tokens: int, seconds: float) -> None:
+    def gave_up(self, sequences: int, tokens: int, seconds: float, branches: int = 0) -> None:
         """A few in a row show a slow tail. More are an outage, which says nothing of its speed."""
         if self.probation:
             self.probation = PROBATION
         if self._unanswered < SLOW_CALLS:
-            self.time.observe(sequences, tokens, seconds)
+            self.time.observe(sequences, tokens, seconds, branches)
         self._unanswered += 1

@@ -5,6 +5,8 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
+from msgspec.structs import replace
+
 from spectre.engine_patches.protocol import Draft, Sampling
 from spectre.gateway.speculation.agreement import Agreement
 from spectre.gateway.speculation.calibration import Calibration
@@ -78,7 +80,18 @@ class SequenceState:
             rests = [branch.after(tokens) for branch in self.branches.values()]
             self.draft = next((each for each in (rest, *rests) if each.tokens), EMPTY)
             self.branches = {}
+            if self.draft.tokens and not self.offered.tokens:
+                self._follow_engines_branch(tokens)
         self.begin_step()
+
+    def _follow_engines_branch(self, committed: tuple[int, ...]) -> None:
+        sent, at = self.sent, len(committed) - 1
+        if sent is None or sent.position + len(committed) != len(self.output):
+            return
+        for branch in sent.branches:
+            if branch.at == at and branch.tokens[0] == committed[at]:
+                self.offered = self.draft.head(len(branch.tokens) - 1)
+                self.sent = replace(sent, limit=branch.limit, limits=(), branches=())
 
     def begin_step(self) -> None:
         """Works out what the engine does next, by the rule that it applies to our last draft."""

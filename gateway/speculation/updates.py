@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from spectre.engine_patches.protocol import Draft
+from spectre.engine_patches.protocol import MAX_BRANCH_TOKENS, MAX_BRANCHES, Branch, Draft
 from spectre.gateway.speculation.calibration import ABSENT
 from spectre.gateway.speculation.planner import Planner
 from spectre.gateway.speculation.proposal import EMPTY, Proposal
@@ -23,21 +23,49 @@ def draft_updates(sequences: Sequence[SequenceState], wait: float, planner: Plan
         else:
             seconds = lookup_wait if sequence.lookup else 0.0
         sent = sequence.sent
+        branches = _branches(sequence, seconds, planner) if sequence.branches else ()
         # The common case in a large batch, which `_update` would take longer to find.
-        has_draft = sequence.offered is sequence.draft and not sequence.doubtful.tokens
+        has_draft = sequence.offered is sequence.draft and not (
+            sequence.doubtful.tokens or branches
+        )
         if has_draft and sent and not (seconds or sent.wait or limits) and sent.limit == limit:
             continue
-        if update := _update(sequence, limit, limits, seconds):
+        if update := _update(sequence, limit, limits, seconds, branches):
             updates.append(update)
         if sequence.waiting:
             sequence.begin_step()
     return updates
 
 
+def _branches(sequence: SequenceState, wait: float, planner: Planner) -> tuple[Branch, ...]:
+    """Those for the engine to hold. A target that would wait does better to have a short one
+    topped up after the verdict."""
+    if not planner.holds_branches:
+        return ()
+    places = min(len(sequence.draft.tokens), MAX_BRANCHES)
+    least = planner.plan.length if wait and planner.plan.wait else 1
+    held = {
+        at: branch
+        for at, branch in sequence.branches.items()
+        if at < places and len(branch.tokens) > at + least
+    }
+    if not held:
+        return ()
+    kinds = [branch.kinds[at + 1 :] for at, branch in held.items()]
+    rows = zip(held.items(), planner.branch_limits(sequence, kinds), strict=True)
+    return tuple(
+        [Branch(at, each.tokens[at : at + MAX_BRANCH_TOKENS], n) for (at, each), n in rows if n]
+    )
+
+
 def _update(
-    sequence: SequenceState, limit: int, limits: tuple[int, ...], wait: float
+    sequence: SequenceState,
+    limit: int,
+    limits: tuple[int, ...],
+    wait: float,
+    branches: tuple[Branch, ...],
 ) -> Draft | None:
-    draft, sent = sequence.proposal, sequence.sent
+    draft, sent, position = sequence.proposal, sequence.sent, len(sequence.output)
     waited = sent is not None and sent.wait > 0
     if not wait:
         if not (any(limits) if limits else limit):
@@ -50,13 +78,18 @@ def _update(
         draft, limits = _RELEASE, (0,)
     tokens = draft.tokens
     same_limit = sent is None or sent.limit == limit or bool(limits) or not tokens
-    if same_limit and waited == (wait > 0) and tokens == sequence.offered.tokens[: len(tokens)]:
+    same_tokens = tokens == sequence.offered.tokens[: len(tokens)]
+    if draft is _RELEASE or not tokens:
+        branches = ()
+    has_branches = not branches or (sent and (sent.position, sent.branches) == (position, branches))
+    if same_limit and waited == (wait > 0) and same_tokens and has_branches:
         return None
-    position = len(sequence.output)
     sequence.offered = draft
     overrides = b""
     if sequence.local_acceptance:
         overrides = draft.kinds.translate(sequence.agreement.overrides).rstrip(b"\0")
     limits = limits[: len(tokens)]
-    sequence.sent = Draft(sequence.number, position, tokens, limit, wait, limits, overrides)
+    sequence.sent = Draft(
+        sequence.number, position, tokens, limit, wait, limits, overrides, branches
+    )
     return sequence.sent

@@ -12,8 +12,11 @@ import aiohttp
 import msgspec
 
 from spectre.engine_patches.protocol import (
+    MAX_BRANCH_TOKENS,
+    MAX_BRANCHES,
     MAX_DRAFT_TOKENS,
     TAG_HEADER,
+    Branch,
     Closed,
     Draft,
     Opened,
@@ -25,6 +28,13 @@ from tests.engine import patience
 
 KINDS = ("right", "wrong", "erratic")
 ALL = b"\1" * MAX_DRAFT_TOKENS  # every token wins against a local draft's
+
+
+def corrections(tokens, right, limit):
+    """A branch with the right tokens at each of a draft's mistakes."""
+    pairs = enumerate(zip(tokens[:MAX_BRANCHES], right, strict=False))
+    places = [at for at, (drafted, token) in pairs if drafted != token]
+    return tuple(Branch(at, tuple(right[at : at + MAX_BRANCH_TOKENS]), limit) for at in places)
 
 
 @dataclass
@@ -159,7 +169,8 @@ class Scripted:
         position = max(0, at + rand.choice([0, 0, 0, 0, 0, 0, -1, 1, 1000]))
         limit, wait = rand.randint(0, 9), rand.choice([0, patience.BRIEF])
         overrides = bytes(rand.randint(0, 1) for _ in range(rand.choice([0, 3, 20])))
-        draft = Draft(sequence, position, tuple(tokens), limit, wait, overrides=overrides)
+        branches = corrections(tokens, right, limit)
+        draft = Draft(sequence, position, tuple(tokens), limit, wait, (), overrides, branches)
         self._held += [draft] * rand.choice([1, 1, 2])
         rand.shuffle(self._held)
         keep = rand.choice([0, 0, 0, 1, 3])

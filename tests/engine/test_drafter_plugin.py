@@ -104,6 +104,13 @@ async def test_drafts_equal_the_stock_routes_through_rollbacks_and_batches(tail)
             answers[stream] = kept + ids(rng, rng.choice([0, 1, 1, 3, 12]))
 
 
+@pytest.mark.parametrize("tail", ["overlap-and-pages", "sliding"], indirect=True)
+async def test_with_pages_it_makes_no_forks_and_says_so(tail):
+    _, reply = await tail.call(update([5, 6, 7], 3, forks=[[1, 9]]))
+    assert [(len(each["tokens"]), each.get("branches")) for each in reply["drafts"]] == [(3, None)]
+    assert tail.facts.max_rows == 0
+
+
 async def test_a_right_ngram_draft_saves_passes_and_only_new_tokens_are_read(tail):
     open_both(tail, 0, ids(random.Random(1), 50))
     (first,) = await agree(tail, [DraftRequest.of(0, [7], 12)])

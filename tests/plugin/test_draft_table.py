@@ -6,7 +6,16 @@ import numpy as np
 import pytest
 import torch
 
-from spectre.engine_patches.protocol import MAX_DRAFT_TOKENS, Closed, Draft, Opened, Sampling, Step
+from spectre.engine_patches.protocol import (
+    MAX_BRANCHES,
+    MAX_DRAFT_TOKENS,
+    Branch,
+    Closed,
+    Draft,
+    Opened,
+    Sampling,
+    Step,
+)
 from spectre.engine_patches.target.draft_table import IDLE_TOKENS, DraftTable, TrackedRequest
 from spectre.engine_patches.target.drafts import Checked, pack
 from spectre.engine_patches.target.links import Link, outgoing
@@ -73,6 +82,42 @@ def test_a_draft_is_lined_up_against_what_was_committed(draft, verified):
     table = tracking()
     offer(table, draft)
     assert planned(table) == ({SLOT: verified} if verified else {})
+
+
+BRANCHED = Draft(1, 2, (12, 13, 14), wait=1, branches=(Branch(1, (23, 24, 25, 26), 2),))
+
+
+@pytest.mark.parametrize("late", [False, True])
+@pytest.mark.parametrize(
+    ("committed", "verified"),
+    [
+        ([12], (13, 14)),
+        ([12, 23], (24, 25)),
+        ([12, 23, 24], (25, 26)),
+        ([12, 23, 99], None),
+        ([12, 33], None),
+        ([23], None),
+        ([99, 23], None),
+        ([12, 13, 23], None),
+    ],
+)
+def test_a_draft_becomes_its_branch_at_the_first_token_that_differs(committed, verified, late):
+    table = tracking()
+    if not late:
+        offer(table, BRANCHED)
+    commit(table, {SLOT: committed}, None, now=101.0)
+    if late:
+        offer(table, BRANCHED)
+    assert planned(table) == ({SLOT: verified} if verified else {})
+    assert (table.wait_timeout(101.0) > 0) == (verified is None)
+
+
+def test_branches_end_with_their_draft():
+    table = tracking()
+    offer(table, BRANCHED)
+    offer(table, Draft(1, 2, (12, 13, 14)))
+    commit(table, {SLOT: [12, 23]}, None, now=101.0)
+    assert planned(table) == {}
 
 
 def test_a_draft_for_a_later_position_applies_once_the_answer_is_there():
@@ -148,8 +193,30 @@ def test_nothing_of_a_closed_request_reaches_the_next_in_its_slot():
     assert (planned(table), table.asked_to_wait()) == ({}, False)
 
 
+def followed(draft, output):
+    """The draft, or the branch that has replaced it."""
+    if draft is None:
+        return None
+    pairs = enumerate(zip(draft.tokens, output[draft.position :], strict=False))
+    place = next((at for at, (drafted, committed) in pairs if drafted != committed), None)
+    branch = next((each for each in draft.branches if each.at == place), None)
+    return Draft(0, draft.position + place, branch.tokens, branch.limit) if branch else draft
+
+
+def branches_of(tokens, answer, rand):
+    """Some at right tokens, and some with a wrong first or later token."""
+    places = [at for at, token in enumerate(tokens) if token == 9 or rand.random() < 0.2]
+    branches = []
+    for at in places[:MAX_BRANCHES]:
+        right = answer[at : at + rand.randrange(1, 9)]
+        its = tuple(token if rand.random() < 0.9 else 8 for token in right)
+        branches.append(Branch(at, its, rand.randrange(6)))
+    return tuple(branches)
+
+
 def rule(draft, output, length):
     """The rule of docs/protocol.md, for a host that knows every token."""
+    draft = followed(draft, output)
     if (
         draft is None
         or tuple(output[draft.position :]) != draft.tokens[: len(output) - draft.position]
@@ -159,8 +226,9 @@ def rule(draft, output, length):
     return draft.tokens[len(output) - draft.position :][: max(0, most)]
 
 
+@pytest.mark.parametrize("branched", [False, True])
 @pytest.mark.parametrize("seed", range(20))
-def test_the_device_lines_drafts_up_as_a_host_that_had_waited_would(seed):
+def test_the_device_lines_drafts_up_as_a_host_that_had_waited_would(seed, branched):
     """Each plan is made with a step in flight, whose tokens the table has not seen."""
     rand, length, slots = random.Random(seed), 60, [6, 1, 4, 2]
     table = DraftTable(8, WIDTH)
@@ -168,7 +236,7 @@ def test_the_device_lines_drafts_up_as_a_host_that_had_waited_would(seed):
     for slot in slots:
         table.open(slot, request(length))
     drafts, last_runs = {}, {slot: answers[slot][:1] for slot in slots}
-    in_flight, width, verified = dict(last_runs), 1, 0
+    in_flight, width, verified, missed = dict(last_runs), 1, 0, set()
     for _ in range(30):
         table.running(np.array(list(in_flight)), width)
         replaced = rand.sample(slots, 2)
@@ -177,12 +245,17 @@ def test_the_device_lines_drafts_up_as_a_host_that_had_waited_would(seed):
             tokens = [t if rand.random() < 0.9 else 9 for t in answers[slot][at : at + 14]]
             limits = tuple(rand.randrange(6) for _ in range(rand.choice([0, 4])))
             number = table.requests[slot].number
-            drafts[slot] = Draft(number, at, tuple(tokens), rand.randrange(1, 6), 0, limits)
+            branches = branches_of(tokens, answers[slot][at:], rand) if branched else ()
+            limit = rand.randrange(1, 6)
+            drafts[slot] = Draft(number, at, tuple(tokens), limit, 0, limits, b"", branches)
             offer(table, drafts[slot])
         plan = table.plan()
+        before = {slot: followed(drafts.get(slot), table.requests[slot].output) for slot in slots}
         commit(table, in_flight, None, now=0.0)
         outputs = {slot: table.requests[slot].output[:] for slot in slots}
-        chains = dict.fromkeys(slots, ())
+        after = {slot: followed(drafts.get(slot), outputs[slot]) for slot in slots}
+        forked = {slot for slot in slots if after[slot] != before[slot]}
+        chains, unforeseen, missed = dict.fromkeys(slots, ()), missed, set()
         if plan:
             plan = plan.for_batch(np.array(slots))
             runs = [(last_runs[slot] + [0] * WIDTH)[:WIDTH] for slot in slots]
@@ -193,10 +266,15 @@ def test_the_device_lines_drafts_up_as_a_host_that_had_waited_would(seed):
             assert tokens[:, 0].tolist() == [outputs[slot][-1] for slot in slots]
             for row, slot in enumerate(slots):
                 chains[slot] = tuple(tokens[row, 1 : lengths[row]].tolist())
-                assert chains[slot] == rule(drafts.get(slot), outputs[slot], length)
+                if slot in forked and after[slot].position < len(outputs[slot]) - 1:
+                    assert chains[slot] == ()  # the step went past the branch's first token
+                    missed.add(slot)
+                else:
+                    assert chains[slot] == rule(drafts.get(slot), outputs[slot], length)
         for row, slot in enumerate(slots):
             # The width is chosen from `expected`, which is exact for a draft that still stands.
-            if slot not in replaced and (due := rule(drafts.get(slot), outputs[slot], length)):
+            due = rule(drafts.get(slot), outputs[slot], length)
+            if due and slot not in (*replaced, *forked, *unforeseen):
                 assert plan.expected[row] == len(due)
             verified += len(chains[slot])
 

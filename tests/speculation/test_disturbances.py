@@ -41,7 +41,7 @@ DISTURBANCES = [
 class Disturbed(World):
     """Keeps its streams busy, and has one disturbance from BEGINS on."""
 
-    def __init__(self, load, serial, arrivals, disturbance, seconds, seed):
+    def __init__(self, load, serial, arrivals, disturbance, seconds, seed, branches=False):
         self.load, self.ends, self._disturbance = load, BEGINS + seconds, disturbance
         self._held, self._asked, self._running, self._idle = [], set(), set(), 0
         self._read_at = 0.0
@@ -54,6 +54,7 @@ class Disturbed(World):
             widths=WIDTHS,
             seed=seed,
             serial=serial,
+            branch_token=load.branch_ms / 1000 if branches else None,
             target_prefill=lambda prompts: 0.001 * prompts * self.factor({"long prefills": 100}),
             tail_prefill=lambda prompts: 0.001 * prompts * self.factor({"long prefills": 150}),
         )
@@ -130,16 +131,16 @@ class Disturbed(World):
 
 
 @functools.cache
-def best_speed_up(pace, serial):
-    runs = (Disturbed(PACES[pace], serial, each, None, 0, 0) for each in ARRIVALS)
+def best_speed_up(pace, serial, branches=False):
+    runs = (Disturbed(PACES[pace], serial, each, None, 0, 0, branches) for each in ARRIVALS)
     return max(world.speed_up_after_recovery() for world in runs)
 
 
-def recovered_share(pace, serial, disturbance, seed):
+def recovered_share(pace, serial, disturbance, seed, branches=False):
     rand = random.Random(f"{pace} {serial} {disturbance} {seed}")
     arrivals, seconds = rand.choice(list(ARRIVALS)), rand.choice([0.3, 3, 20])
-    world = Disturbed(PACES[pace], serial, arrivals, disturbance, seconds, seed)
-    return world.speed_up_after_recovery() / best_speed_up(pace, serial)
+    world = Disturbed(PACES[pace], serial, arrivals, disturbance, seconds, seed, branches)
+    return world.speed_up_after_recovery() / best_speed_up(pace, serial, branches)
 
 
 kinds_of_tail = pytest.mark.parametrize("serial", [False, True], ids=["shared passes", "serial"])

@@ -10,18 +10,47 @@ from msgspec.structs import replace
 from spectre.engine_patches.protocol import Draft
 from tests.engine.miniature import sabotage, sessions
 from tests.engine.miniature.traffic import CONTEXT, POOL, Known, prompt, request
-from tests.engine.scripted import ALL, KINDS, Scripted
+from tests.engine.scripted import ALL, KINDS, Scripted, corrections
 from tests.engine.servers import until
 
 
 class Ahead(Scripted):
-    """Drafts the rest of the answer, with a mistake now and then, and never asks to wait."""
+    """Drafts the rest of the answer, with mistakes that branches correct. It asks for no wait."""
 
     def _drafts(self, sequence):
         followed, rand = self.open[sequence], self._random
         (answer,), at = self.answers[followed.name, followed.prompt], len(followed.output)
         tokens = [token if rand.random() < 0.93 else 0 for token in answer[at:]]
-        return [Draft(sequence, at, tuple(tokens), rand.randint(1, 7), overrides=ALL)]
+        limit = rand.randint(1, 7)
+        branches = corrections(tokens, answer[at:], limit)
+        return [Draft(sequence, at, tuple(tokens), limit, overrides=ALL, branches=branches)]
+
+
+class Once(Scripted):
+    """Drafts the whole answer at its start, wrong at `mistake`, and never asks to wait.
+
+    An early mistake has a branch.
+    """
+
+    def __init__(self, url, script, mistake):
+        super().__init__(url, "right", script)
+        self._mistake = mistake
+
+    def _drafts(self, sequence):
+        followed = self.open[sequence]
+        (answer,) = self.answers[followed.name, followed.prompt]
+        tokens = tuple(token ^ (at == self._mistake) for at, token in enumerate(answer))
+        branches = corrections(tokens, answer, limit=3)
+        return [] if followed.output else [Draft(sequence, 0, tokens, 5, branches=branches)]
+
+
+async def branch_follows_its_rollback_at_once(engine, known):
+    """`known` has one long answer. No draft is sent after the first, so no wait can hide a gap."""
+    async with Once(engine.url, known.script, mistake=8) as drafter:
+        await known.replay(drafter)
+    commits = [verdict.commits[0] for verdict in drafter.steps]
+    after = [(each.verified, len(each.tokens)) for each in commits if each.position > 8]
+    assert after[:5] == [(3, 4)] * 4 + [(0, 1)]
 
 
 class Following(Scripted):
@@ -60,6 +89,10 @@ class HardCases:
         async with Ahead(engine.url, "right", known.script) as drafter:
             await known.replay(drafter)
         assert 0 < sum(drafter.accepted.values()) < sum(drafter.verified.values())
+
+    async def test_a_branch_follows_its_rollback_at_once(self, engine, reference):
+        body = request(prompt(random.Random(5), 9), 40, ignore_eos=True)
+        await branch_follows_its_rollback_at_once(engine, Known(reference, {"r": body}))
 
     async def test_the_context_limit_inside_a_run(self, engine, reference):
         rand = random.Random(1)

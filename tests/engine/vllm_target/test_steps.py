@@ -6,9 +6,9 @@ import random
 import aiohttp
 import pytest
 
-from spectre.engine_patches.protocol import TAG_HEADER, Draft
+from spectre.engine_patches.protocol import TAG_HEADER
 from tests.engine.cases import STREAMED, TOOL, Case, ask, chat, roughly, seen
-from tests.engine.miniature.checks import Ahead, Saboteur
+from tests.engine.miniature.checks import Ahead, Once, Saboteur, branch_follows_its_rollback_at_once
 from tests.engine.miniature.traffic import prompt
 from tests.engine.scripted import KINDS, Scripted
 from tests.engine.vllm_target.traffic import CONTEXT, Known, request
@@ -35,20 +35,6 @@ def lags(engine):
     found = set(map(int, engine.lags.read_text().split()))
     engine.lags.write_text("")
     return found
-
-
-class Once(Scripted):
-    """Drafts the whole answer at its start, wrong at `mistake`, and never asks to wait."""
-
-    def __init__(self, url, script, mistake):
-        super().__init__(url, "right", script)
-        self._mistake = mistake
-
-    def _drafts(self, sequence):
-        followed = self.open[sequence]
-        (answer,) = self.answers[followed.name, followed.prompt]
-        tokens = tuple(token + (at == self._mistake) for at, token in enumerate(answer))
-        return [] if followed.output else [Draft(sequence, 0, tokens, limit=5)]
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -78,6 +64,12 @@ async def test_drafts_are_lined_up_behind_a_step_in_flight(engine, long):
     assert {(commit.verified, width) for commit, width in drafted} == {(5, 8)}
     assert [len(commit.tokens) for commit, _ in drafted] == [6] * 6 + [4]
     assert steps[-1][1] == 1 and 8 in lags(engine)
+
+
+async def test_a_branch_is_taken_behind_the_step_that_rolls_back_to_it(engine, long):
+    lags(engine)
+    await branch_follows_its_rollback_at_once(engine, long)
+    assert 8 in lags(engine)
 
 
 async def test_a_wait_follows_the_step_in_flight(engine, long):
