@@ -55,7 +55,7 @@ def gateway(args, folder, checkout, target, tail):
 
 async def measure(args, load, folder, checkout):
     """Returns the target's sums over the measured time, and the gateway's CPU seconds in it."""
-    engines = Engines(load, args.context, args.tokens, plugin=not args.stock_tail)
+    engines = Engines(load, args.context, args.tokens, not args.stock_tail, not args.no_branches)
     loop, clients = asyncio.get_running_loop(), []
     async with contextlib.AsyncExitStack() as stack:
         urls = [await listen(stack, engines.application()) for _ in ("target", "tail")]
@@ -96,6 +96,7 @@ def main():
     add = parser.add_argument
     add("--against", type=Path, metavar="CHECKOUT")
     add("--stock-tail", action="store_true", help="with no drafter plugin, and no confidences")
+    add("--no-branches", action="store_true", help="as from a tail with pages of several tokens")
     add("--context", type=int, default=2000)
     add("--tokens", type=int, default=1000, help="in each answer")
     add("--mode", default="auto")

@@ -64,8 +64,9 @@ class _Generate(msgspec.Struct):
 
 
 class Engines:
-    def __init__(self, load, context, tokens, plugin):
+    def __init__(self, load, context, tokens, plugin, branches):
         self.load, self.plugin = load, plugin
+        self._max_rows = MAX_ROWS if branches else 0
         self.spent = Counter()  # sums over the target's steps
         self.links = {}  # by gateway
         self._rand, self._context, self._tokens = random.Random(), context, tokens
@@ -157,7 +158,7 @@ class Engines:
                 drafted.branches += (_drafted(*choices, call.brief),)
         longest = max((update.count for update in call.updates), default=0)
         branch_tokens = sum(len(update.forks) * (update.count - 1) for update in call.updates)
-        reply = draft_protocol.Reply(1, drafts, MAX_ROWS)
+        reply = draft_protocol.Reply(1, drafts, self._max_rows)
         return await self._reply(reply, longest, now, branch_tokens)
 
     def _choices(self, name, length, count, loose=()):

@@ -62,7 +62,7 @@ class Forks:
 
     def _reserve(self, pairs: list[tuple[Job, Job]]) -> None:
         """`pairs`: a parent and its fork."""
-        table, device = self._table.req_to_token, self._table.device
+        indices, device = self._table.req_to_token, self._table.device
         forks = [fork for _, fork in pairs]
         counts = [fork.missing for fork in forks]  # a draft's last token is never read
         places = alloc_token_slots(self._tree, sum(counts))
@@ -77,10 +77,10 @@ class Forks:
         parents = [parent.stream.req.kv.req_pool_idx for parent, _ in pairs]
         targets, sources = torch.tensor([rows, parents], device=device)
         shared = max(fork.stream.read for fork in forks)
-        table[targets, :shared] = table[sources, :shared]
+        indices[targets, :shared] = indices[sources, :shared]
         cells = [
             (row, fork.stream.read + offset)
             for fork, row in zip(forks, rows, strict=True)
             for offset in range(fork.missing)
         ]
-        table[tuple(torch.tensor(cells, device=device).T)] = places.to(table.dtype)
+        indices[tuple(torch.tensor(cells, device=device).T)] = places.to(indices.dtype)

@@ -13,6 +13,7 @@ from spectre.gateway.failures import causes, tasks
 from spectre.gateway.runtime.metrics import DraftMetrics
 from spectre.gateway.runtime.pair import DrafterPair
 from spectre.gateway.speculation.drafts import DraftResult, Usage
+from spectre.gateway.speculation.estimates import OwnTime
 from spectre.gateway.speculation.lending.scheduler import QueuedCall
 from spectre.gateway.speculation.messages import Call, CallFailed, Cancel, Drafted, Dropped, Event
 
@@ -26,6 +27,7 @@ class _Running:
     pair: DrafterPair
     queued: QueuedCall
     turn: asyncio.Future[None]
+    own_seconds: float  # that the gateway took to decide on it
     task: asyncio.Task[None] | None = None
     started: float | None = None
 
@@ -37,14 +39,17 @@ class DraftDispatcher:
         prompts: Prompts,
         metrics: DraftMetrics,
         handle: Callable[[Event], None],
+        own_time: OwnTime,
     ) -> None:
-        self._target = target
+        self._target, self._own_time = target, own_time
         self._prompts, self._metrics, self._handle = prompts, metrics, handle
         self._calls: dict[int, _Running] = {}
 
-    def call(self, call: Call, pair: DrafterPair) -> None:
+    def call(self, call: Call, pair: DrafterPair, since: float) -> None:
+        """`since`: when the event came that it follows from."""
         queued = call.queued(self._target)
-        self._calls[call.call] = running = _Running(pair, queued, pair.tail.queue.submit(queued))
+        turn = pair.tail.queue.submit(queued)
+        self._calls[call.call] = running = _Running(pair, queued, turn, time.monotonic() - since)
         running.task = tasks.spawn(self._run(call, running), "draft call", eager=True)
 
     def cancel(self, cancel: Cancel) -> None:
@@ -92,6 +97,9 @@ class DraftDispatcher:
         self._end(call.call, "ok", prefilled + usage.generated)
         pair.tail.prefill.observe(prefilled, seconds)
         self._handle(Drafted(call.call, results, seconds))
+        if not call.prefill:
+            own = running.own_seconds + time.monotonic() - running.started - seconds
+            self._own_time.observe(len(call.requests), call.branches, own)
         self._count(pair.tail.name, usage, seconds)
         pair.tail.succeeded()
 

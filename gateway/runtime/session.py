@@ -1,6 +1,7 @@
 """Carries out the controller's commands for one open link, and feeds it what comes back."""
 
 import asyncio
+import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 
@@ -60,7 +61,9 @@ class LinkSession:
         self._controller = Controller(planner, hello.vocab_size)
         self._meter = meter
         self._sequences = Sequences(store)
-        self._dispatcher = DraftDispatcher(self, self._sequences.prompts, metrics, self._handle)
+        self._dispatcher = DraftDispatcher(
+            self, self._sequences.prompts, metrics, self._handle, planner.own_time
+        )
         self._pairs: dict[str, DrafterPair] = {}  # by the tail's URL
         self._predictions = Predictions(self._handle)
         self._learning: asyncio.TimerHandle | None = None
@@ -167,10 +170,10 @@ class LinkSession:
             self._verdicts = COUNT_EVERY  # count again at the next message
 
     def _handle(self, *events: Event, behind: bool = False) -> None:
-        called = False
+        called, since = False, time.monotonic()
         try:
             for command in self._controller.handle(*events, behind=behind):
-                self._carry_out(command)
+                self._carry_out(command, since)
                 called |= isinstance(command, Call)
         except Exception:
             # The controller may be half way through a change. A new link starts anew.
@@ -200,24 +203,24 @@ class LinkSession:
             self._meter.count_drafts(stats)
         self._meter.report(self.sequences, self._planner.plan.mode)
 
-    def _carry_out(self, command: Command) -> None:
+    def _carry_out(self, command: Command, since: float) -> None:
         match command:
             case Send():
                 self._link.send(command.drafts)
             case Call():
-                self._start(command)
+                self._start(command, since)
             case Cancel():
                 self._dispatcher.cancel(command)
             case DraftStats():
                 self._meter.count_drafts(command)
 
-    def _start(self, call: Call) -> None:
+    def _start(self, call: Call, since: float) -> None:
         pair = self._pairs[call.tail]
         if call.prefill:  # its sequences may have moved here, and their old places be wanted
             for other in self._pairs.values():
                 for sequence in [s for s in other.sequences if not self._is_on(s, other)]:
                     other.close(sequence)
-        self._dispatcher.call(call, pair)
+        self._dispatcher.call(call, pair, since)
 
     def _is_on(self, sequence: int, pair: DrafterPair) -> bool:
         state = self._controller.sequences.get(sequence)

@@ -5,6 +5,7 @@ next draft starts after that. So every token of an answer but the first is verif
 """
 
 import itertools
+import time
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -65,7 +66,9 @@ class Replay:
         self._ended = ended
         self._planner = Planner(Settings())  # by its estimates, a pair shortens long prompts
         self._prompts: dict[int, tuple[Sequence[int], str | None]] = {}
-        self._dispatcher = DraftDispatcher(self, self._prompts, metrics, self._handle)
+        self._dispatcher = DraftDispatcher(
+            self, self._prompts, metrics, self._handle, self._planner.own_time
+        )
         self._pair: DrafterPair | None = None
         # The call in flight, its answers, and whether its time counts.
         self._call: tuple[Call, list[ReplayedAnswer], bool] | None = None
@@ -103,7 +106,7 @@ class Replay:
         call = Call(next(self._numbers), url, requests, length, not prefilled, seconds)
         # Beside a tail's own users a call is slower, so it counts only for want of any other.
         self._call = call, answers, prefilled and not (tail_queue.busy and self.stats.call_ms())
-        self._dispatcher.call(call, pair)
+        self._dispatcher.call(call, pair, time.monotonic())
 
     def _admit(self, pair: DrafterPair) -> None:
         if not self._queue:

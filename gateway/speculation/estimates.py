@@ -8,6 +8,7 @@ LONG_MEMORY = 4096  # steps, calls or tokens, for a profile
 STALE_PROBES = 3  # after which a size of call that has not been timed again is forgotten
 RECENT = 0.2  # the weight of the newest step in a running mean, which so follows within ten
 FIRST_ROUND_TRIP = 0.002  # seconds, until measured
+MAX_OVERHEAD = 4  # tokens' times that a call is taken to have, with no recent evidence
 MAX_BRANCH_SHARE = 0.8  # of a call's time, that is put down to its branches
 
 
@@ -35,7 +36,7 @@ class Acceptance:
 
 
 class RoundTrip:
-    """Seconds from a verdict to our answer's arrival, without the tail's call."""
+    """Seconds from a verdict to our answer's arrival, without the call and the gateway's time."""
 
     def __init__(self) -> None:
         self.seconds = FIRST_ROUND_TRIP
@@ -92,6 +93,10 @@ class StepTime:
             point.seconds *= (ratio * within) ** weight
             point.rows += weight * (rows - point.rows)
             self._scale *= ratio**0.1
+        # Fewer rows take no longer. Such a time is from a slower period, and may never be retaken.
+        for other in self._points.values():
+            if other.rows < point.rows and other.seconds > point.seconds:
+                other.seconds += 0.1 * (point.seconds - other.seconds)
         self._last, self._steps = bucket, self._steps + 1
         self._usual_scale += (self._scale - self._usual_scale) / min(self._steps, LONG_MEMORY)
         self._fit()
@@ -210,6 +215,26 @@ class DraftTime:
         return lines.get(size_class(batch)) or lines[min(lines, key=lambda size: abs(size - batch))]
 
 
+class OwnTime:
+    """The gateway's seconds for a call: from the verdict to it, and from its reply to the link."""
+
+    _TOKENS = 2  # it hardly depends on the drafts' length, and with two a branch has one token
+
+    def __init__(self) -> None:
+        self._time = DraftTime()
+
+    def observe(self, batch: int, branches: int, seconds: float) -> None:
+        self._time.observe(batch, self._TOKENS, seconds, branches)
+
+    def predict(self, batch: float) -> float:
+        """Without branches."""
+        return self._time.predict(batch, self._TOKENS)
+
+    @property
+    def branch(self) -> float:
+        return self._time.branch_token
+
+
 @dataclass(slots=True)
 class _Line:
     """Least squares that forgets. The intercept is a call's overhead, with the network."""
@@ -220,6 +245,7 @@ class _Line:
     covariance: float = 0.0
     error: float = 0.0
     probes: int = 0  # since its last call
+    overhead: float = 0.5  # in tokens' times, as calls of different lengths last showed it
 
     def observe(self, tokens: int, seconds: float, weight: float = 0.2) -> None:
         # Late calls are rare, so the spread needs a longer memory than the mean.
@@ -229,10 +255,14 @@ class _Line:
         self.seconds += weight * more_seconds
         self.variance = (1 - weight) * (self.variance + weight * more_tokens**2)
         self.covariance = (1 - weight) * (self.covariance + weight * more_tokens * more_seconds)
+        overhead = self.seconds / max(self._slope(), 1e-9) - self.tokens
+        self.overhead += weight * (min(overhead, MAX_OVERHEAD) - self.overhead)
 
     def at(self, tokens: int) -> float:
-        # While all calls are equally long, the overhead is taken to be half a token's time.
-        assumed, doubt = self.seconds / (self.tokens + 0.5), 0.1
+        return self.seconds + self._slope() * (tokens - self.tokens)
+
+    def _slope(self) -> float:
+        """While all calls are equally long, it follows from `overhead`."""
+        assumed, doubt = self.seconds / (self.tokens + self.overhead), 0.1
         slope = (self.covariance + doubt * assumed) / (self.variance + doubt)
-        slope = min(max(slope, 0.0), self.seconds / self.tokens)
-        return self.seconds + slope * (tokens - self.tokens)
+        return min(max(slope, 0.0), self.seconds / self.tokens)

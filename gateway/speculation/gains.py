@@ -17,17 +17,11 @@ LEAST_GAIN = 0.04  # of a sequence's tokens a step: less is lost in the estimate
 
 
 def of_drafts(
-    local: LocalDrafter,
-    sequences: Sequence[SequenceState],
-    columns: NDArray[np.int64],
-    kinds: Sequence[bytes] = (),
+    local: LocalDrafter, sequences: Sequence[SequenceState], columns: NDArray[np.int64]
 ) -> Floats:
-    """[sequences, *columns.shape]: for each token of the runs of a draft that `columns` pick.
-
-    `kinds` are those of a draft for each sequence, by default of its proposal.
-    """
+    """[sequences, *columns.shape]: for each token of the runs of a proposal that `columns` pick."""
     width = 1 + int(columns.max())
-    kinds = kinds or [sequence.proposal.kinds for sequence in sequences]
+    kinds = [sequence.proposal.kinds for sequence in sequences]
     probs = as_matrix(map(SequenceState.accept_probs, sequences, kinds), width)[:, columns]
     if not local.length:
         return probs.cumprod(axis=-1)

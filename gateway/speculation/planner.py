@@ -13,7 +13,7 @@ from spectre.gateway.speculation import gains, policy
 from spectre.gateway.speculation.agreement import Floats
 from spectre.gateway.speculation.batch import Batch
 from spectre.gateway.speculation.calibration import FIRST_ACCEPTANCE, Calibration
-from spectre.gateway.speculation.estimates import RECENT, RoundTrip, StepTime, size_class
+from spectre.gateway.speculation.estimates import RECENT, OwnTime, RoundTrip, StepTime, size_class
 from spectre.gateway.speculation.history import History
 from spectre.gateway.speculation.local_drafter import LocalDrafter
 from spectre.gateway.speculation.messages import Settings
@@ -54,6 +54,7 @@ class Planner:
         self.batch = 1
         self.probing = False
         self.link_time = RoundTrip()
+        self.own_time = OwnTime()
         self._lookup_profit = 0.0  # tokens a round, from matches that begin at a verdict
         self.steps = 0
         self._plan_age = inf  # in seconds of steps
@@ -113,7 +114,8 @@ class Planner:
 
     @property
     def round_trip(self) -> float:
-        return self.link_time.seconds
+        """Seconds from a verdict to our answer's arrival, without the tail's call."""
+        return self.link_time.seconds + self.own_time.predict(self.batch)
 
     @property
     def adaptive(self) -> bool:
@@ -226,13 +228,11 @@ class Planner:
             best = np.maximum(best, 1)
         return [tuple(each[: len(row)]) for each, row in zip(best.tolist(), rows, strict=True)]
 
-    def branch_limits(self, sequence: SequenceState, kinds: Sequence[bytes]) -> list[int]:
-        """How many tokens to verify of each of these drafts, after a rollback."""
-        if (prices := self.prices) is None:
-            return [self.limit] * len(kinds)
-        added = gains.of_drafts(self.local, [sequence] * len(kinds), np.arange(len(prices)), kinds)
-        best: list[int] = policy.profits(added, prices).argmax(axis=-1).tolist()
-        return best
+    def branch_limit(self, sequence: SequenceState, kinds: bytes) -> int:
+        """How many of the tokens after a branch's first to verify."""
+        if self.prices is None:
+            return self.limit
+        return policy.best_length(sequence.accept_probs(kinds), self.prices.tolist())
 
     def wait_timeout(self, batch: Batch) -> float:
         """How long the target should wait for this batch's tail now; 0 if it should not."""
@@ -315,18 +315,18 @@ class Planner:
     def _trial(self, costs: policy.CostModel) -> policy.Plan:
         """A plan that waits, to time the link again. Or else a wider and a narrower, in turns."""
         plan, turn, mode = self.plan, self.steps // TRY_EVERY, self.settings.mode
-        if turn % 2 and not plan.wait and self.link_time.best < costs.round_trip / 2:
-            hopeful = replace(costs, round_trip=self.link_time.best)
+        link = self.link_time
+        if turn % 2 and not plan.wait and link.best < link.seconds / 2:
+            hopeful = replace(costs, round_trip=costs.round_trip - link.seconds + link.best)
             if (trial := policy.choose(hopeful, self.widths.allowed_lengths(), mode)).wait:
                 return trial
-        if costs.branching and turn % 2 == 0 and plan.ahead:  # to time a call with other branches
-            return replace(plan, branches=plan.branches - 1 if plan.branches >= 2 else 2)
         if lengths := self.widths.next_to(plan.length, wider=turn % 4 in (1, 2)):
             trial = policy.best_plan(costs, lengths, mode)
             if trial.rate > 0.9 * plan.rate or turn % 8 < 2:  # one that looks poor gets fewer turns
                 plan = trial
         # Drafting ahead shows what a call for fewer sequences takes. It doubles the round's work.
-        return replace(plan, ahead=True) if self.adaptive and turn % 3 == 0 else plan
+        plan = replace(plan, ahead=True) if self.adaptive and turn % 3 == 0 else plan
+        return replace(plan, branches=plan.branches or 1) if costs.branching else plan
 
     def _prices(self, longest: int, discount: float) -> Floats:
         """A row delays the whole batch. One price for all gives the rows to the likeliest."""
@@ -403,7 +403,8 @@ class Planner:
         if most_branches:
             token_seconds = max([each.time.branch_token * sizes[each.name] for each in records])
             second_choice = fmean([record.second_choice for record in records])
-            branching = policy.Branching(most_branches, token_seconds, second_choice)
+            own_seconds = self.own_time.branch * ours
+            branching = policy.Branching(most_branches, token_seconds, own_seconds, second_choice)
         return policy.CostModel(
             acceptance,
             ours,

@@ -2,13 +2,16 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from math import ceil
+from operator import mul, sub
 from typing import NamedTuple
 
 import numpy as np
 
 from spectre.engine_patches.protocol import MAX_BRANCHES
 from spectre.gateway.speculation.agreement import Floats
+from spectre.gateway.speculation.calibration import ONE
 from spectre.gateway.speculation.messages import Mode
 
 MARGIN = 1.02  # drafting has to promise this much over what the target does alone
@@ -46,6 +49,7 @@ class Branching:
 
     most: float  # for each sequence
     token_seconds: float  # that a call takes longer, if each sequence has one more branch token
+    own_seconds: float  # that the gateway takes longer, if each has one more branch
     second_choice: float  # how often it is right where the first is wrong
 
 
@@ -108,7 +112,7 @@ def fan_out(costs: CostModel, length: int, spare: float) -> FanOut:
         p_restart, p_lost = acceptance + p_own_token, 1 - acceptance ** (length + 1) - p_rollback
         drafted = 1.0 if costs.sequences == 1 else p_restart / (p_lost + p_restart or 1)
         branches = 1 + drafted * (places - 1)
-        seconds = branches * length * branching.token_seconds
+        seconds = branches * (length * branching.token_seconds + branching.own_seconds)
         if branches <= branching.most and seconds <= spare:
             return FanOut(branches, p_rollback, p_own_token)
     return FanOut()
@@ -177,3 +181,10 @@ def profits(gains: Floats, prices: Floats) -> Floats:
     net = np.zeros((*gains.shape[:-1], len(prices) + 1))
     net[..., 1:] = gains.cumsum(axis=-1) - prices
     return net
+
+
+def best_length(probs: bytes, prices: Sequence[float]) -> int:
+    """The length with the most `profits`, for one short draft: numpy would take longer."""
+    gains = accumulate([prob / ONE for prob in probs], mul)
+    net = [0.0, *map(sub, accumulate(gains), prices)]
+    return net.index(max(net))

@@ -77,18 +77,22 @@ class SequenceState:
         self.draft = rest
         self.doubtful = EMPTY
         if self.branches:
-            rests = [branch.after(tokens) for branch in self.branches.values()]
-            self.draft = next((each for each in (rest, *rests) if each.tokens), EMPTY)
+            if not rest.tokens:
+                self._take_branch(tokens)
             self.branches = {}
-            if self.draft.tokens and not self.offered.tokens:
-                self._follow_engines_branch(tokens)
         self.begin_step()
 
-    def _follow_engines_branch(self, committed: tuple[int, ...]) -> None:
+    def _take_branch(self, committed: tuple[int, ...]) -> None:
+        """Goes on from the branch that has these tokens, as the engine does if it holds that."""
+        for at, proposal in self.branches.items():
+            if at < len(committed) and proposal.tokens[at] == committed[at]:
+                self.draft = proposal.after(committed)
+                if self.draft.tokens:
+                    break
         sent, at = self.sent, len(committed) - 1
         if sent is None or sent.position + len(committed) != len(self.output):
             return
-        for branch in sent.branches:
+        for branch in sent.branches if self.draft.tokens else ():
             if branch.at == at and branch.tokens[0] == committed[at]:
                 self.offered = self.draft.head(len(branch.tokens) - 1)
                 self.sent = replace(sent, limit=branch.limit, limits=(), branches=())

@@ -38,24 +38,16 @@ def draft_updates(sequences: Sequence[SequenceState], wait: float, planner: Plan
 
 
 def _branches(sequence: SequenceState, wait: float, planner: Planner) -> tuple[Branch, ...]:
-    """Those for the engine to hold. A target that would wait does better to have a short one
-    topped up after the verdict."""
-    if not planner.holds_branches:
-        return ()
-    places = min(len(sequence.draft.tokens), MAX_BRANCHES)
+    """Those for the engine to hold."""
+    places = min(len(sequence.draft.tokens), MAX_BRANCHES) if planner.holds_branches else 0
+    # A target that waits does better to have a short one topped up after the verdict.
     least = planner.plan.length if wait and planner.plan.wait else 1
-    held = {
-        at: branch
-        for at, branch in sequence.branches.items()
-        if at < places and len(branch.tokens) > at + least
-    }
-    if not held:
-        return ()
-    kinds = [branch.kinds[at + 1 :] for at, branch in held.items()]
-    rows = zip(held.items(), planner.branch_limits(sequence, kinds), strict=True)
-    return tuple(
-        [Branch(at, each.tokens[at : at + MAX_BRANCH_TOKENS], n) for (at, each), n in rows if n]
-    )
+    branches = []
+    for at, branch in sequence.branches.items():
+        if at < places and len(branch.tokens) > at + least:
+            limit = planner.branch_limit(sequence, branch.kinds[at + 1 :])
+            branches.append(Branch(at, branch.tokens[at : at + MAX_BRANCH_TOKENS], limit))
+    return tuple([branch for branch in branches if branch.limit])
 
 
 def _update(

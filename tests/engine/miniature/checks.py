@@ -7,7 +7,7 @@ import random
 import pytest
 from msgspec.structs import replace
 
-from spectre.engine_patches.protocol import Draft
+from spectre.engine_patches.protocol import BRANCHES, Draft
 from tests.engine.miniature import sabotage, sessions
 from tests.engine.miniature.traffic import CONTEXT, POOL, Known, prompt, request
 from tests.engine.scripted import ALL, KINDS, Scripted, corrections
@@ -50,7 +50,12 @@ async def branch_follows_its_rollback_at_once(engine, known):
         await known.replay(drafter)
     commits = [verdict.commits[0] for verdict in drafter.steps]
     after = [(each.verified, len(each.tokens)) for each in commits if each.position > 8]
-    assert after[:5] == [(3, 4)] * 4 + [(0, 1)]
+    if drafter.hello.local_length:  # it says that it holds none, and does not
+        assert BRANCHES not in drafter.hello.capabilities
+        assert not any(verified for verified, _ in after)
+    else:
+        assert BRANCHES in drafter.hello.capabilities
+        assert after[:5] == [(3, 4)] * 4 + [(0, 1)]
 
 
 class Following(Scripted):
