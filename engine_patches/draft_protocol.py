@@ -50,15 +50,18 @@ class Call(Struct, frozen=True, omit_defaults=True):
     rank: protocol.Count = 0  # the data-parallel rank that holds these streams
 
 
-class Drafted(Struct, omit_defaults=True, gc=False):
+class Tokens(Struct, omit_defaults=True, gc=False):
     """Fewer tokens than were asked for, or none, where native requests needed the room."""
 
     tokens: tuple[protocol.Count, ...] = ()
     probabilities: tuple[float, ...] = ()
     runners_up: tuple[tuple[protocol.Count, float], ...] = ()  # the second choices, with theirs
+
+
+class Drafted(Tokens):
     cached: protocol.Count = 0  # tokens of the context that did not have to be read
     lost: bool = False  # it does not hold the tokens to keep: send the whole context
-    branches: "tuple[Drafted, ...]" = ()  # after each of the first forks
+    branches: tuple[Tokens, ...] = ()  # after each of the first forks
 
 
 class Reply(Struct, frozen=True, omit_defaults=True):

@@ -14,6 +14,7 @@ from spectre.engine_patches import draft_protocol, protocol
 from spectre.gateway.simulation.answers import VOCAB_SIZE, WRONG
 from spectre.gateway.simulation.engine import Engine
 from spectre.gateway.simulation.tail import MAX_ROWS
+from spectre.gateway.speculation.lookup import common_length
 from tests.drafters.tail import refusal_of_bias
 
 PREFILL_SECONDS = 0.2  # from a request's arrival to its first token; it holds up no other here
@@ -74,6 +75,7 @@ class Engines:
         self._answers = itertools.cycle([_answer(tokens, self._rand) for _ in range(ANSWERS)])
         self._names = itertools.cycle(IDS)
         self._scripts, self._streams = {}, {}  # by name, and by the tail's stream
+        self._held = {}  # by stream: where its last update began, and its tokens from there on
         self._tail_free_at = 0.0
 
     def application(self):
@@ -144,33 +146,41 @@ class Engines:
 
     async def _draft(self, request):
         body, now = await request.read(), time.perf_counter()
-        call, drafts = msgspec.json.decode(body, type=draft_protocol.Call), []
+        call, drafts, rows = msgspec.json.decode(body, type=draft_protocol.Call), [], 0
         for name in call.close:
             self._streams.pop(name, None)
+            self._held.pop(name, None)
         for update in call.updates:
             name = self._streams.setdefault(update.stream, update.keep or update.tokens[0])
             length, loose = update.keep + len(update.tokens), update.tokens if update.keep else ()
             firsts, seconds = self._choices(name, length, update.count, loose)
             drafts.append(drafted := _drafted(firsts, seconds, call.brief))
+            rows += self._further_rows(update, firsts)
             for back, token in update.forks if firsts else ():
                 last = (*loose[: max(0, len(loose) - back)], seconds[0] if token is None else token)
                 choices = self._choices(name, length - back + 1, update.count - 1, last)
                 drafted.branches += (_drafted(*choices, call.brief),)
         longest = max((update.count for update in call.updates), default=0)
-        branch_tokens = sum(len(update.forks) * (update.count - 1) for update in call.updates)
         reply = draft_protocol.Reply(1, drafts, self._max_rows)
-        return await self._reply(reply, longest, now, branch_tokens)
+        return await self._reply(reply, longest, now, rows)
+
+    def _further_rows(self, update, drafted):
+        """Beyond one in each pass: its forks', and those for new tokens, as of a branch taken."""
+        start, held = self._held.get(update.stream, (0, []))
+        self._held[update.stream] = update.keep, update.tokens + drafted
+        unread = len(update.tokens) - common_length(held[update.keep - start :], update.tokens)
+        return len(update.forks) * (update.count - 1) + (max(0, unread - 1) if update.keep else 0)
 
     def _choices(self, name, length, count, loose=()):
         if script := self._scripts.get(name):
             return script.draft(length - self._context, count, loose)
         return [WRONG] * count, [WRONG - 1] * count
 
-    async def _reply(self, reply, tokens, arrived, branch_tokens=0):
+    async def _reply(self, reply, tokens, arrived, rows=0):
         response = web.Response(body=msgspec.json.encode(reply), content_type="application/json")
         if tokens:
             start = max(arrived, self._tail_free_at) if self.load.serial else arrived
-            self._tail_free_at = start + self.load.call(tokens, branch_tokens)
+            self._tail_free_at = start + self.load.call(tokens, rows)
             await _sleep_until(self._tail_free_at)
         return response
 

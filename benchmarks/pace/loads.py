@@ -14,17 +14,17 @@ class Load:
     streams: int
     step_ms: dict[int, float]  # by rows
     call_ms: tuple[float, float]  # for a call, and for each of its tokens
-    # For each token of each branch. A branch's row reads its context's KV like any other row, so it
-    # costs what a further sequence does: the time of a token over that for one stream, by stream.
-    branch_ms: float
+    # For each further row of a pass. A branch's row reads its context's KV like any other, so it
+    # costs what a further sequence does: a token's time over that for one stream, by stream.
+    row_ms: float
     serial: bool = False  # the tail takes one call at a time
     events: bool = True  # each client gets one for every step
 
     def step(self, rows):
         return float(np.interp(rows, list(self.step_ms), list(self.step_ms.values()))) / 1000
 
-    def call(self, tokens, branch_tokens=0):
-        return (self.call_ms[0] + tokens * self.call_ms[1] + branch_tokens * self.branch_ms) / 1000
+    def call(self, tokens, rows=0):
+        return (self.call_ms[0] + tokens * self.call_ms[1] + rows * self.row_ms) / 1000
 
     def scaled(self, factor):
         """So many times the streams, with steps and calls so many times as long."""
@@ -48,7 +48,7 @@ class Load:
 _32 = Load(32, {32: 27, 128: 29, 256: 38}, (3, 2.5), (2.5 - 1.2) / 31)
 _128 = Load(128, {128: 25, 384: 30, 640: 36, 1024: 46}, (2, 2), (2 - 1.2) / 127)
 LOADS = {
-    "1": Load(1, {1: 12, 8: 12.5}, (1.5, 1.2), _32.branch_ms),
+    "1": Load(1, {1: 12, 8: 12.5}, (1.5, 1.2), _32.row_ms),
     "32": _32,
     "32-serial": replace(_32, serial=True),
     "128": _128,

@@ -32,7 +32,9 @@ class _State:
         self.ids += self._map(answer, self.settled, settled, id_map) if settled else []
         self.settled = settled
         draft = self._map(answer, settled, len(answer), id_map)
-        return structs.replace(request, answer=self.ids, settled=len(self.ids), draft=draft)
+        return structs.replace(
+            request, answer=self.ids, settled=len(self.ids), draft=draft, forks=()
+        )
 
     def _map(self, answer: Sequence[int], start: int, end: int, id_map: IdMap) -> list[int]:
         closes = not start and self.undecided and id_map.bridge.skips_thinking(answer)

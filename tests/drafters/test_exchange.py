@@ -111,7 +111,7 @@ async def test_the_parts_of_a_large_call_are_in_flight_together():
     class Route:
         async def call(self, call, _):
             await both.wait()
-            return [wire.Drafted((update.tokens[-1],)) for update in call.updates]
+            return wire.Reply(1, [wire.Drafted((update.tokens[-1],)) for update in call.updates])
 
     drafter, sequences = PluginDrafter(Route(), 1 << 20, None, 0), range(wire.MAX_STREAMS + 1)
     for sequence in sequences:

@@ -54,7 +54,7 @@ class Disturbed(World):
             widths=WIDTHS,
             seed=seed,
             serial=serial,
-            branch_token=load.branch_ms / 1000 if branches else None,
+            branch_token=load.row_ms / 1000 if branches else None,
             target_prefill=lambda prompts: 0.001 * prompts * self.factor({"long prefills": 100}),
             tail_prefill=lambda prompts: 0.001 * prompts * self.factor({"long prefills": 150}),
         )
@@ -150,6 +150,16 @@ kinds_of_tail = pytest.mark.parametrize("serial", [False, True], ids=["shared pa
 @pytest.mark.parametrize("pace", PACES)
 def test_undisturbed_it_is_near_the_papers_better_mode(pace, serial):
     assert best_speed_up(pace, serial) > 0.9 * PACES[pace].ideal()  # with a 2 ms link
+
+
+@pytest.mark.parametrize("pace", ["1", "8", "32"])
+def test_branches_take_it_further(pace):
+    assert best_speed_up(pace, False, branches=True) > 1.04 * best_speed_up(pace, False)
+
+
+@pytest.mark.parametrize("disturbance", ["tail very slow", "target slow", "long prefills"])
+def test_it_recovers_with_branches(disturbance):
+    assert recovered_share("8", True, disturbance, seed=0, branches=True) > 0.9
 
 
 @kinds_of_tail

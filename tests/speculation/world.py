@@ -78,6 +78,7 @@ class World(Gateway):
         max_width=0,
         length=None,
         lookup=True,
+        native_load=0,
         seed=0,
         **costs,
     ):
@@ -91,7 +92,8 @@ class World(Gateway):
         )
         self.clock, self.random = Clock(), random.Random(seed)
         self.target = target = Target(self.clock, costs, SLOTS, self.random)
-        tails = [Tail(name, self.clock, costs, LendingLimits(), 0, self.random) for name in tails]
+        limits = LendingLimits()
+        tails = [Tail(name, self.clock, costs, limits, native_load, self.random) for name in tails]
         settings = Settings(mode, length, lookup)
         super().__init__(costs, settings, VOCAB_SIZE, tails, target.engine.scripts, target.send)
         target.link, target.after_step, target.max_width = self.receive, self.stepped, max_width

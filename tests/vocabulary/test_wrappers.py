@@ -61,6 +61,8 @@ async def test_a_wrapper_passes_on_every_field_in_the_right_vocabulary(wrapper, 
     theirs, build = WRAPPERS[wrapper]
     target, tail = families["r1-distill"], families[theirs]
 
+    same_ids = wrapper not in (Mapped, Translated)
+
     async def reply_of(vocabulary):
         tokens = tuple(await vocabulary.encode("</think><think>"))
         runners_up = tuple(zip(reversed(tokens), (0.25, 0.125), strict=True))
@@ -70,6 +72,7 @@ async def test_a_wrapper_passes_on_every_field_in_the_right_vocabulary(wrapper, 
             "prefilling": True,
             "usage": Usage(3, 2, 1),
             "runners_up": runners_up,
+            "branches": (DraftResult(tokens),) if same_ids else (),
         }
 
     reply, expected = DraftResult(**await reply_of(tail)), await reply_of(target)
@@ -84,6 +87,7 @@ async def test_a_wrapper_passes_on_every_field_in_the_right_vocabulary(wrapper, 
         "brief": True,
         "sampling": Sampling(1.0, noise_key=5),
         "position": len(answer),
+        "forks": ((0, None),),
     }
     assert set(asked) == set(DraftRequest.__struct_fields__)
 
@@ -94,6 +98,7 @@ async def test_a_wrapper_passes_on_every_field_in_the_right_vocabulary(wrapper, 
     assert {name: getattr(given, name) for name in expected} == expected
     (passed,) = recorder.requests
     assert (passed.sequence, passed.brief) == (7, True) and passed.count >= 4
+    assert passed.forks == (asked["forks"] if same_ids else ())
     if wrapper is Translated:  # the noise is by token id, so it means nothing to other ids
         assert passed.sampling is None
     else:
