@@ -161,8 +161,11 @@ class Engines:
                 choices = self._choices(name, length - back + 1, update.count - 1, last)
                 drafted.branches += (_drafted(*choices, call.brief),)
         longest = max((update.count for update in call.updates), default=0)
+        forks = sum(len(update.forks) for update in call.updates)
+        if forks and forks + len(call.updates) > self._max_rows:
+            raise web.HTTPBadRequest(text="more forks than a pass has rows")
         reply = draft_protocol.Reply(1, drafts, self._max_rows)
-        return await self._reply(reply, longest, now, rows)
+        return await self._reply(reply, longest, now, rows, forks)
 
     def _further_rows(self, update, drafted):
         """Beyond one in each pass: its forks', and those for new tokens, as of a branch taken."""
@@ -176,11 +179,11 @@ class Engines:
             return script.draft(length - self._context, count, loose)
         return [WRONG] * count, [WRONG - 1] * count
 
-    async def _reply(self, reply, tokens, arrived, rows=0):
+    async def _reply(self, reply, tokens, arrived, rows=0, forks=0):
         response = web.Response(body=msgspec.json.encode(reply), content_type="application/json")
         if tokens:
             start = max(arrived, self._tail_free_at) if self.load.serial else arrived
-            self._tail_free_at = start + self.load.call(tokens, rows)
+            self._tail_free_at = start + self.load.call(tokens, rows, forks)
             await _sleep_until(self._tail_free_at)
         return response
 

@@ -7,6 +7,7 @@ import numpy as np
 WIDTHS = (1, 3, 5, 8)
 ACCEPTANCE = 0.76
 SECOND_CHOICE = 0.4  # of the first one's misses
+FORK_MS = 0.025  # the drafter plugin's Python, to start and end one fork of 2,000 tokens on a Xeon
 
 
 @dataclass(frozen=True)
@@ -23,8 +24,9 @@ class Load:
     def step(self, rows):
         return float(np.interp(rows, list(self.step_ms), list(self.step_ms.values()))) / 1000
 
-    def call(self, tokens, rows=0):
-        return (self.call_ms[0] + tokens * self.call_ms[1] + rows * self.row_ms) / 1000
+    def call(self, tokens, rows=0, forks=0):
+        further = rows * self.row_ms + forks * FORK_MS
+        return (self.call_ms[0] + tokens * self.call_ms[1] + further) / 1000
 
     def scaled(self, factor):
         """So many times the streams, with steps and calls so many times as long."""

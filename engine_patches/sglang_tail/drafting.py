@@ -87,7 +87,7 @@ class Drafting:
                     self.memory.share(job.stream, job.stream.read - 1)
                 elif job.stream.unread <= few:  # a draft pass will read the rest
                     self.memory.share(job.stream, job.stream.read)
-        self.forks.start([job for job in started if job.draft.tokens and job.forks is None])
+        self.forks.start(started)
         for job in started:
             if not job.unfinished():
                 self._finish(job)
@@ -99,8 +99,11 @@ class Drafting:
         if self.memory.slots:
             needs = self.memory.native_needs()
             while self.memory.slots and not self.memory.has_free(*needs):
-                holders = (stream for stream in self._streams.values() if stream.req)
-                self._drop(self._parked() or next(holders))
+                if forked := next((job for job in self._jobs.values() if job.forks), None):
+                    self._finish(forked)  # shorter drafts cost less than a stream's prefill
+                else:
+                    holders = (stream for stream in self._streams.values() if stream.req)
+                    self._drop(self._parked() or next(holders))
                 self._scheduler.running_batch.batch_is_full = False
 
     def _update(self, number: int, update: Update) -> Drafted:

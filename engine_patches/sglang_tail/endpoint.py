@@ -35,8 +35,10 @@ def parse(body: bytes | bytearray, vocab_size: int) -> wire.Call:
             raise Refused(400, "malformed", "a stream's context needs at least one token")
         check_ids(update.tokens, vocab_size, "an update")
         for back, token in update.forks:
-            if back > update.keep + len(update.tokens) or (back and token is None):
-                raise Refused(400, "malformed", "a fork has to leave its context with a token")
+            if back > update.keep + len(update.tokens):
+                raise Refused(400, "malformed", "a fork goes back past its context's start")
+            if back and token is None:
+                raise Refused(400, "malformed", "a fork that goes back needs a token")
             check_ids([token or 0], vocab_size, "a fork")
     return call
 

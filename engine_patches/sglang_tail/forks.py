@@ -23,6 +23,7 @@ class Forks:
         self._allocator = scheduler.token_to_kv_pool_allocator
         # A fork would have to copy the page that it starts in, and a sliding window has two pools.
         possible = scheduler.page_size == 1 and not scheduler.is_hybrid_swa
+        self._pass_rows = pass_rows
         self.max_rows = min(pass_rows, memory.max_slots) if possible else 0
         self._places: dict[Job, torch.Tensor] = {}  # of each fork's own KV
         self.tokens = 0  # in all of those
@@ -31,12 +32,13 @@ class Forks:
     def slots(self) -> int:
         return len(self._places)
 
-    def start(self, jobs: Sequence[Job]) -> None:
-        """For jobs that have just got their first token. Each gets one fork before any gets two."""
+    def start(self, running: Sequence[Job]) -> None:
+        """For those that have just got their first token. Each gets one before any gets two."""
+        jobs = [job for job in running if job.draft.tokens and job.forks is None]
         for job in jobs:
             job.forks = []
         asking = [job for job in jobs if job.update.forks and job.update.count > 1]
-        if not asking:
+        if not (asking and self.max_rows):
             return
         wanted = [
             (job, job.update.forks[rank])
@@ -44,21 +46,22 @@ class Forks:
             for job in asking
             if rank < len(job.update.forks)
         ]
-        room = self._room(max(job.update.count for job in asking))
+        room = self._room(len(running), max(job.update.count for job in asking))
         if pairs := [(job, job.fork(fork)) for job, fork in wanted[:room]]:
             self._reserve(pairs)
 
     def release(self, job: Job) -> None:
-        if forks := job.forks:
+        if forks := [fork for fork in job.forks or () if fork in self._places]:  # or it had a fault
             places = torch.cat([self._places.pop(fork) for fork in forks])
             self._allocator.free(places)
             self._table.free_rows([fork.stream.req.kv.req_pool_idx for fork in forks])
             self.tokens -= len(places)
 
-    def _room(self, length: int) -> int:
+    def _room(self, jobs: int, length: int) -> int:
         """How many forks of that length fit a pass, and leave native requests what they need."""
         tokens, slots = self._memory.spare()
-        return max(0, min(tokens // length, slots, self.max_rows - self._memory.slots - self.slots))
+        lent = min(self._pass_rows - jobs, self._memory.max_slots - self._memory.slots)
+        return max(0, min(tokens // length, slots, lent - self.slots))
 
     def _reserve(self, pairs: list[tuple[Job, Job]]) -> None:
         """`pairs`: a parent and its fork."""

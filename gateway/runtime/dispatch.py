@@ -38,9 +38,10 @@ class DraftDispatcher:
         target: Hashable,
         prompts: Prompts,
         metrics: DraftMetrics,
-        handle: Callable[[Event], None],
+        handle: Callable[[Event], float | None],
         own_time: OwnTime,
     ) -> None:
+        """`handle` returns when it sent drafts to the target, if it did."""
         self._target, self._own_time = target, own_time
         self._prompts, self._metrics, self._handle = prompts, metrics, handle
         self._calls: dict[int, _Running] = {}
@@ -81,7 +82,8 @@ class DraftDispatcher:
             results = await self._draft(call, running)
         except DraftRejected:
             self._end(call.call, "rejected")
-            return self._handle(CallFailed(call.call, rejected=True))
+            self._handle(CallFailed(call.call, rejected=True))
+            return
         except Exception as error:
             if not isinstance(error, DrafterError):
                 tasks.report("draft call", error)
@@ -89,16 +91,17 @@ class DraftDispatcher:
             self._end(call.call, "failed")
             if pair.tail.engine is pair.spec.engine:
                 pair.tail.failed(error)
-            return self._handle(CallFailed(call.call))
+            self._handle(CallFailed(call.call))
+            return
         seconds = time.monotonic() - running.started
         usage = Usage.total([result.usage for result in results.values()])
         # Not every engine says what it had cached, so after its prefill a prompt is taken to be.
         prefilled = usage.prompt - usage.cached if call.prefill else 0
         self._end(call.call, "ok", prefilled + usage.generated)
         pair.tail.prefill.observe(prefilled, seconds)
-        self._handle(Drafted(call.call, results, seconds))
-        if not call.prefill:
-            own = running.own_seconds + time.monotonic() - running.started - seconds
+        sent = self._handle(Drafted(call.call, results, seconds))
+        if sent and not call.prefill:
+            own = running.own_seconds + sent - running.started - seconds
             self._own_time.observe(len(call.requests), call.branches, own)
         self._count(pair.tail.name, usage, seconds)
         pair.tail.succeeded()

@@ -20,7 +20,7 @@ class _Prediction:
 
 
 class Predictions:
-    def __init__(self, ready: Callable[..., None]) -> None:
+    def __init__(self, ready: Callable[..., object]) -> None:
         """`ready` gets the events of a request's open sequences, once its text is tokenized."""
         self._ready = ready
         self._by_tag: dict[str, _Prediction] = {}

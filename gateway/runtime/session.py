@@ -169,12 +169,14 @@ class LinkSession:
             self._claim()
             self._verdicts = COUNT_EVERY  # count again at the next message
 
-    def _handle(self, *events: Event, behind: bool = False) -> None:
-        called, since = False, time.monotonic()
+    def _handle(self, *events: Event, behind: bool = False) -> float | None:
+        """Returns when it sent drafts to the target, if it did."""
+        called, since, sent = False, time.monotonic(), None
         try:
             for command in self._controller.handle(*events, behind=behind):
                 self._carry_out(command, since)
                 called |= isinstance(command, Call)
+                sent = time.monotonic() if isinstance(command, Send) else sent
         except Exception:
             # The controller may be half way through a change. A new link starts anew.
             self._link.abort()
@@ -186,6 +188,7 @@ class LinkSession:
             self._learn_within(LEARN_DELAY)
         else:  # at the call's end, unless that takes long
             self._learn_within(max(LEARN_DELAY, self._planner.usual_step))
+        return sent
 
     def _learn_within(self, seconds: float) -> None:
         loop = asyncio.get_running_loop()

@@ -94,7 +94,7 @@ class Judged(NamedTuple):
 
     right: int  # first choices
     wrong: int
-    right_seconds: int | None  # second choices; None if it gave none
+    rescued: int | None  # right second choices; None if it gave none
 
 
 class Calibration:

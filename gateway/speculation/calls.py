@@ -130,7 +130,7 @@ class PendingCalls:
         # Each token is accepted about as often as the middle one.
         accepted = longest * record.usual_acceptance ** (longest / 2)
         worth = sum([want.prob for want in wants]) * accepted * planner.usual_step
-        branches = sum([len(want.branches) for want in wants])
+        branches = sum([len(want.branch_places) for want in wants])
         seconds = record.time.predict(len(wants), longest, branches)
         call = Call(number, tail, requests, longest, prefill, seconds, worth, branches)
         timed = not (prefill or batch.capacity.busy)
@@ -165,8 +165,8 @@ class PendingCalls:
             sequence.drafted_by = sequence.tail
             draft = self._planner.proposer.merge(sequence, prefix, drafted)
             since = len(sequence.output) - position
-            if want.fork is not None and want.fork >= since:
-                sequence.branches[want.fork - since] = draft
+            if want.leaves_at is not None and want.leaves_at >= since:
+                sequence.branches[want.leaves_at - since] = draft
             else:
                 sequence.draft = draft
                 if draft.match or sequence.doubtful.tokens:
@@ -182,10 +182,10 @@ class PendingCalls:
     ) -> int:
         sequence, proposer, late = want.sequence, self._planner.proposer, 0
         whole = want.prefix + drafted
-        for at, result in zip(want.branches, results, strict=False):
+        for at, result in zip(want.branch_places, results, strict=False):
             if (tokens := proposer.read(result, want.count - 1)).tokens:
                 branch = Want(
-                    sequence, proposer.branch(sequence, whole, at), want.count - 1, fork=at
+                    sequence, proposer.branch(sequence, whole, at), want.count - 1, leaves_at=at
                 )
                 late += self._take(branch, position, tokens)
         return late
@@ -196,8 +196,6 @@ class PendingCalls:
         drafted = next((result for result in results if result.tokens), None)
         if drafted and not call.requests[0].brief:
             record.has_confidences = bool(drafted.confidences)
-        if drafted and call.branches:
-            record.drafts_branches = True
         if call.prefill:
             if not (batch.called or batch.awaited_seconds):  # else they join the next step's call
                 batch.due = True
@@ -209,8 +207,10 @@ class PendingCalls:
             batch.awaited_seconds = inf
         elif pending.awaited:
             batch.awaited_seconds += seconds
+        branches = sum([len(result.branches) for result in results]) if call.branches else 0
+        record.observe_branches(call.branches, branches)
         if pending.timed and drafted and not any(result.prefilling for result in results):
-            record.answered(len(call.requests), call.longest, seconds, call.branches)
+            record.answered(len(call.requests), call.longest, seconds, branches)
 
 
 def _is_useful(pending: _Pending) -> bool:

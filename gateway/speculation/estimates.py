@@ -170,6 +170,7 @@ class DraftTime:
         count, usual, before = branches * (tokens - 1), self._branch_tokens, self.branch_token
         more = count - usual
         self._branch_tokens += RECENT * more
+        self._branch_weight *= 0.99  # or a lone sequence's calls could never outweigh a batch's
         if (line := self._by_batch.get(size_class(batch))) and abs(more) >= 1:
             sample = (seconds - line.at(tokens) - before * usual) / more
             sample = min(max(sample, 0.0), line.at(tokens) / tokens)  # a pass of its own at most
@@ -229,6 +230,9 @@ class OwnTime:
     def predict(self, batch: float) -> float:
         """Without branches."""
         return self._time.predict(batch, self._TOKENS)
+
+    def age(self) -> None:
+        self._time.age()
 
     @property
     def branch(self) -> float:

@@ -29,13 +29,13 @@ class Want(Struct, frozen=True, gc=False):
     prefix: Proposal  # the draft that the tail goes on from
     count: int
     prob: float = 1.0  # that the target commits the prefix
-    fork: int | None = None  # the place in the sequence's draft at which the prefix leaves it
-    branches: Sequence[int] = ()  # places in the prefix, or just after it, for branches
+    leaves_at: int | None = None  # the place in the sequence's draft where the prefix differs
+    branch_places: Sequence[int] = ()  # in the prefix, or just after it
 
     def request(self, brief: bool) -> DraftRequest:
         sequence, prefix, settled = self.sequence, self.prefix.tokens, len(self.sequence.output)
         position, sampling = settled + len(prefix), sequence.sampling
-        forks = self._forks() if self.branches else ()
+        forks = self._forks() if self.branch_places else ()
         number, count = sequence.number, self.count
         return DraftRequest(
             number, sequence.output, settled, prefix, count, brief, sampling, position, forks
@@ -43,7 +43,7 @@ class Want(Struct, frozen=True, gc=False):
 
     def _forks(self) -> tuple[Fork, ...]:
         tokens = (*self.prefix.alternatives, None)
-        return tuple([(len(tokens) - 1 - at, tokens[at]) for at in self.branches])
+        return tuple([(len(tokens) - 1 - at, tokens[at]) for at in self.branch_places])
 
 
 def while_waiting(
@@ -159,10 +159,9 @@ def _with_branches(wants: list[Want], count: int, tail: str, planner: Planner) -
     p_second = record.second_choice * (1 - record.usual_acceptance)
     places = outcomes.likeliest_rollbacks([want.sequence for want in wants], count, p_second)
     for row, (want, branches) in enumerate(zip(wants, places, strict=True)):
-        if branches:
-            drafted = len(want.prefix.tokens)
-            length = want.sequence.room(drafted + most) - drafted
-            wants[row] = Want(want.sequence, want.prefix, length, branches=branches)
+        drafted = len(want.prefix.tokens)
+        if branches and (length := want.sequence.room(drafted + most) - drafted) > 1:
+            wants[row] = Want(want.sequence, want.prefix, length, branch_places=branches)
     return wants
 
 
@@ -230,10 +229,10 @@ def _likeliest_outcomes(
         if prob < LEAST_PROB:
             continue
         if at == width - 1:
-            prefix, fork = sequence.draft, None
+            prefix, leaves_at = sequence.draft, None
         else:
-            begun, fork = sequence.branches.get(at), at
+            begun, leaves_at = sequence.branches.get(at), at
             prefix = begun or planner.proposer.branch(sequence, sequence.draft, at)
         if (count := min(most, end - len(prefix.tokens))) > 0:
-            wants.append(Want(sequence, prefix, count, prob, fork))
+            wants.append(Want(sequence, prefix, count, prob, leaves_at))
     return wants

@@ -195,7 +195,7 @@ class Planner:
         placed = {tail: batch for tail, batch in batches.items() if tail and batch.sequences}
         trying = self.steps % TRY_EVERY == 0
         most = self._most_branches(placed)
-        situation = size_class(self.batch), self.widths.max_width, trying, most > 0, *placed
+        situation = size_class(self.batch), self.widths.max_width, trying, most >= 1, *placed
         if self._plan_age >= REPLAN_SECONDS or situation != self._planned_for:
             self._plan_age = 0.0
             self._planned_for = situation
@@ -204,6 +204,8 @@ class Planner:
             self._choose(placed, trying, most)
         unused = self._skips or not self.plan.length
         self.probing = unused and not (self.batch_too_large or self.steps % PROBE_EVERY)
+        if self.probing and not self.plan.length:
+            self.own_time.age()
         for tail in placed if self.probing else ():
             self.tail(tail).before_probe(drafting=self.plan.length > 0)
         self.limit = self.plan.length
@@ -276,7 +278,10 @@ class Planner:
         """For each sequence, that all of these tails have room for."""
         if not (self.adaptive and self.holds_branches):
             return 0.0
-        rooms = (batch.room_for_branches / len(batch.sequences) for batch in batches.values())
+        rooms = (
+            min(batch.room_for_branches, self.tail(tail).most_branches) / len(batch.sequences)
+            for tail, batch in batches.items()
+        )
         return min(rooms, default=0.0)
 
     def _choose(self, batches: Mapping[str, Batch], trying: bool, most_branches: float) -> None:
@@ -400,7 +405,7 @@ class Planner:
             sequences = chain.from_iterable(batches.values())
             floor = gains.floor(self.local, self._plain_tokens, sequences, acceptance, self.longest)
         branching = None
-        if most_branches:
+        if most_branches >= 1:
             token_seconds = max([each.time.branch_token * sizes[each.name] for each in records])
             second_choice = fmean([record.second_choice for record in records])
             own_seconds = self.own_time.branch * ours

@@ -15,7 +15,7 @@ from spectre.gateway.speculation.calibration import ONE
 from spectre.gateway.speculation.messages import Mode
 
 MARGIN = 1.02  # drafting has to promise this much over what the target does alone
-ON_TIME = 0.93  # of a step: a call that is expected to take longer often misses it
+ON_TIME = 0.97  # of a step: a draft that is expected later often misses it
 LEAST_SAVING = 0.1  # of the target's wait, for which a second call each round is worth making
 
 

@@ -1,5 +1,7 @@
 """What one target has learned about one tail. It outlives links, reloads and the tail's faults."""
 
+from math import inf
+
 import numpy as np
 
 from spectre.gateway.speculation.calibration import FIRST_ACCEPTANCE, ONE, Calibration
@@ -26,6 +28,7 @@ class TailRecord:
         self.probation = 0
         self.has_confidences = False
         self.drafts_branches = False
+        self.most_branches = inf  # in a call, since it last had no room for those asked of it
         self._unanswered = 0  # calls given up in a row
 
     @property
@@ -54,10 +57,10 @@ class TailRecord:
 
     def learn(self, local: LocalDrafter) -> None:
         for calibration in self.calibrations:
-            right, wrong, seconds = calibration.learn()
+            right, wrong, rescued = calibration.learn()
             self.acceptance.observe_many(right, wrong)
-            if seconds is not None:
-                self._second_choices.observe_many(seconds, max(0, wrong - seconds))
+            if rescued is not None:
+                self._second_choices.observe_many(rescued, max(0, wrong - rescued))
             for level, agreement in calibration.agreements.items():
                 probs = np.frombuffer(calibration.table, np.uint8) / ONE
                 agreement.learn(probs, local.acceptance_at(level), local.length)
@@ -83,6 +86,14 @@ class TailRecord:
             self.probation = self.probation - 1 if on_time else PROBATION
         self.time.observe(sequences, tokens, seconds, branches)
         self._unanswered = 0
+
+    def observe_branches(self, asked: int, drafted: int) -> None:
+        """Other gateways' streams and a full KV pool take room that its capacity does not show."""
+        self.drafts_branches |= drafted > 0
+        if drafted < 0.75 * asked:  # a few are always lost to sequences that have ended
+            self.most_branches = drafted
+        else:  # it doubles in about 35 calls, so that room which has come free is found
+            self.most_branches = 1.02 * self.most_branches + 0.02
 
     def gave_up(self, sequences: int, tokens: int, seconds: float, branches: int = 0) -> None:
         """A few in a row show a slow tail. More are an outage, which says nothing of its speed."""

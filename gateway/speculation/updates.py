@@ -39,12 +39,14 @@ def draft_updates(sequences: Sequence[SequenceState], wait: float, planner: Plan
 
 def _branches(sequence: SequenceState, wait: float, planner: Planner) -> tuple[Branch, ...]:
     """Those for the engine to hold."""
-    places = min(len(sequence.draft.tokens), MAX_BRANCHES) if planner.holds_branches else 0
+    drafted = sequence.draft.tokens[:MAX_BRANCHES] if planner.holds_branches else ()
     # A target that waits does better to have a short one topped up after the verdict.
     least = planner.plan.length if wait and planner.plan.wait else 1
     branches = []
     for at, branch in sequence.branches.items():
-        if at < places and len(branch.tokens) > at + least:
+        # The lookup may have put the branch's token into the draft, and then none differs.
+        leaves = at < len(drafted) and drafted[at] != branch.tokens[at]
+        if leaves and len(branch.tokens) > at + least:
             limit = planner.branch_limit(sequence, branch.kinds[at + 1 :])
             branches.append(Branch(at, branch.tokens[at : at + MAX_BRANCH_TOKENS], limit))
     return tuple([branch for branch in branches if branch.limit])

@@ -10,6 +10,7 @@ import aiohttp
 import pytest
 from msgspec.structs import replace
 
+from benchmarks.harness.servers import until_async
 from spectre.engine_patches.protocol import Sampling
 from spectre.gateway.config.endpoint import Endpoint
 from spectre.gateway.engines import sglang
@@ -110,13 +111,18 @@ async def test_where_rows_are_short_every_stream_gets_its_first_forks(tail):
 
 async def test_cancelled_calls_and_native_requests_get_the_forks_memory_back(tail):
     rng, forks = random.Random(2), [[1, token] for token in range(4)]
-    for delay in (0.0, 0.02, 0.05, 0.1):
-        call = asyncio.create_task(tail.call(update(ids(rng, 20), 150, forks=forks)))
-        await asyncio.sleep(delay)
-        call.cancel()
-    call = asyncio.create_task(tail.call(update(ids(rng, 20), 150, forks=forks)))
+
+    async def forked_call():
+        tail.trace()
+        call = asyncio.create_task(tail.call(update(ids(rng, 20), 250, forks=forks)))
+        await until_async(lambda: tail.server.trace.read_text().count("d") > 2)
+        return call
+
+    call = await forked_call()
     await asyncio.gather(*(tail.generate(ids(rng, 100), 10) for _ in range(SLOTS)))
-    assert (await call)[0] == 200
+    assert len((await call)[1]["drafts"][0]["branches"]) == len(forks)
+    (await forked_call()).cancel()
+    await tail.generate([1], 10)
     await tail.flush()
     _, reply = await tail.call(update([5], 150, forks=[[0, None]] * 16))
     assert len(reply["drafts"][0]["branches"]) == ROWS - 1
