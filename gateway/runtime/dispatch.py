@@ -100,8 +100,10 @@ class DraftDispatcher:
         self._end(call.call, "ok", prefilled + usage.generated)
         pair.tail.prefill.observe(prefilled, seconds)
         sent = self._handle(Drafted(call.call, results, seconds))
+        own = running.own_seconds + (sent - running.started - seconds if sent else 0.0)
+        if call.awaited:
+            self._own_time.awaited += own
         if sent and not call.prefill:
-            own = running.own_seconds + sent - running.started - seconds
             self._own_time.observe(len(call.requests), call.branches, own)
         self._count(pair.tail.name, usage, seconds)
         pair.tail.succeeded()

@@ -25,7 +25,6 @@ class _Pending:
     wants: list[Want]  # one for each request
     open: int  # how many of their sequences still want the result
     timed: bool  # its time says what the next one will take
-    awaited: bool  # the target waits for it
     steps: int = 0  # that have ended since it was made
 
 
@@ -132,9 +131,9 @@ class PendingCalls:
         worth = sum([want.prob for want in wants]) * accepted * planner.usual_step
         branches = sum([len(want.branch_places) for want in wants])
         seconds = record.time.predict(len(wants), longest, branches)
-        call = Call(number, tail, requests, longest, prefill, seconds, worth, branches)
+        call = Call(number, tail, requests, longest, prefill, seconds, worth, branches, awaited)
         timed = not (prefill or batch.capacity.busy)
-        self.pending[number] = _Pending(call, batch, wants, len(wants), timed, awaited)
+        self.pending[number] = _Pending(call, batch, wants, len(wants), timed)
         if not prefill:
             batch.called = True
         return call
@@ -205,7 +204,7 @@ class PendingCalls:
         batch.call_seconds += seconds
         if pending.steps:  # the target waited for an unknown part of it, so the link is not timed
             batch.awaited_seconds = inf
-        elif pending.awaited:
+        elif call.awaited:
             batch.awaited_seconds += seconds
         branches = sum([len(result.branches) for result in results]) if call.branches else 0
         record.observe_branches(call.branches, branches)

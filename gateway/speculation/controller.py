@@ -173,9 +173,10 @@ class Controller:
     def _step_ended(self, step: Step) -> None:
         planner = self._planner
         in_calls = max(batch.awaited_seconds for batch in self._batches.values())
-        own = planner.own_time.predict(step.batch) if in_calls else 0.0
-        if self._released and in_calls + own < step.waited:  # the rest went to the link
-            planner.link_time.observe(step.waited - in_calls - own, planner.steps)
+        known = in_calls + planner.own_time.awaited
+        if self._released and known < step.waited:  # the rest went to the link
+            planner.link_time.observe(step.waited - known, planner.steps)
+        planner.own_time.awaited = 0.0
         self._released = False
         for batch in self._batches.values():
             batch.awaited_seconds = 0.0

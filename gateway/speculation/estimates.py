@@ -170,13 +170,15 @@ class DraftTime:
         count, usual, before = branches * (tokens - 1), self._branch_tokens, self.branch_token
         more = count - usual
         self._branch_tokens += RECENT * more
-        self._branch_weight *= 0.99  # or a lone sequence's calls could never outweigh a batch's
+        self._branch_weight *= 0.995  # or a lone sequence's calls could never outweigh a batch's
         if (line := self._by_batch.get(size_class(batch))) and abs(more) >= 1:
             sample = (seconds - line.at(tokens) - before * usual) / more
-            sample = min(max(sample, 0.0), line.at(tokens) / tokens)  # a pass of its own at most
-            # Least squares, in which a sample displaces at most a tenth of the older ones' weight.
-            self._branch_weight = max(self._branch_weight, 0.9 * self._branch_weight + more**2)
-            self.branch_token += more**2 / self._branch_weight * (sample - before)
+            # A pass of its own at most. Cutting at 0 too would turn jitter into a cost.
+            most = line.at(tokens) / tokens
+            sample = min(max(sample, -most), most)
+            # Least squares, in which a sample displaces at most 3% of the older ones' weight.
+            self._branch_weight = max(self._branch_weight, 0.97 * self._branch_weight + more**2)
+            self.branch_token = max(0.0, before + more**2 / self._branch_weight * (sample - before))
         if count:
             self.branch_token = min(self.branch_token, MAX_BRANCH_SHARE * seconds / count)
         if line:  # so that it predicts the same for calls like the recent ones
@@ -222,6 +224,7 @@ class OwnTime:
     _TOKENS = 2  # it hardly depends on the drafts' length, and with two a branch has one token
 
     def __init__(self) -> None:
+        self.awaited = 0.0  # of those, for the calls that the running step waited for
         self._time = DraftTime()
 
     def observe(self, batch: int, branches: int, seconds: float) -> None:

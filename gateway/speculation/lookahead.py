@@ -210,29 +210,26 @@ def _likeliest_outcomes(
 
     `branches`: whether the target can use one, because it holds it or waits for it.
     """
-    probs = outcomes.probabilities(sequences)
-    probs[:, :-1] *= branches
-    width = probs.shape[1]
     # Tokens past the plan's length are of use only where a likely draft gets a longer step.
     length = planner.plan.length if planner.prices is None else planner.longest
-    ends = [s.room(max(len(s.verifying) + 1, planner.plan.lead) + length) for s in sequences]
-    for row, (sequence, end) in enumerate(zip(sequences, ends, strict=True)):
-        if len(sequence.draft.tokens) >= end:
-            probs[row, -1] = 0
-        for at, branch in sequence.branches.items():
-            if at < width - 1:
-                reached = prod(sequence.accept_probs(branch.kinds)) / ONE ** len(branch.kinds)
-                probs[row, at] = reached if len(branch.tokens) < min(end, at + 1 + length) else 0
     wants = []
-    best = zip(np.argmax(probs, axis=1).tolist(), probs.max(axis=1).tolist(), strict=True)
-    for sequence, end, (at, prob) in zip(sequences, ends, best, strict=True):
-        if prob < LEAST_PROB:
+    for sequence in sequences:
+        end = sequence.room(max(len(sequence.verifying) + 1, planner.plan.lead) + length)
+        rollbacks, p_accept = outcomes.probabilities(sequence)
+        probs: dict[int | None, float] = dict(enumerate(rollbacks)) if branches else {}
+        for at, branch in sequence.branches.items():
+            if at < len(sequence.draft.tokens):
+                reached = prod(sequence.accept_probs(branch.kinds)) / ONE ** len(branch.kinds)
+                probs[at] = reached if len(branch.tokens) < min(end, at + 1 + length) else 0
+        probs[None] = p_accept if len(sequence.draft.tokens) < end else 0
+        place = max(probs, key=probs.__getitem__)
+        if probs[place] < LEAST_PROB:
             continue
-        if at == width - 1:
-            prefix, leaves_at = sequence.draft, None
-        else:
-            begun, leaves_at = sequence.branches.get(at), at
-            prefix = begun or planner.proposer.branch(sequence, sequence.draft, at)
+        prefix = sequence.draft
+        if place is not None:
+            prefix = sequence.branches.get(place) or planner.proposer.branch(
+                sequence, prefix, place
+            )
         if (count := min(most, end - len(prefix.tokens))) > 0:
-            wants.append(Want(sequence, prefix, count, prob, leaves_at))
+            wants.append(Want(sequence, prefix, count, probs[place], place))
     return wants

@@ -81,6 +81,7 @@ class Call(Struct, frozen=True):
     seconds: float = 0.0  # expected
     worth: float = 0.0  # the target's seconds that it is expected to save
     branches: int = 0  # of all requests together
+    awaited: bool = False  # the target waits for it
 
     def queued(self, target: Hashable) -> QueuedCall:
         seconds = PREFILL_SECONDS if self.prefill or not self.seconds else self.seconds

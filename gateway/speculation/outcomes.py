@@ -1,27 +1,26 @@
-"""How likely each end of the running step is, and which rollbacks get a branch."""
+"""How likely each end of the running step is, and which rollbacks get a branch.
+
+It uses no numpy, whose fixed costs would take more of a lone sequence's step than the work does.
+"""
 
 from collections.abc import Sequence
 
-import numpy as np
-
 from spectre.engine_patches.protocol import MAX_BRANCHES
-from spectre.gateway.speculation.agreement import Floats
-from spectre.gateway.speculation.calibration import ONE, as_matrix
+from spectre.gateway.speculation.calibration import ONE
 from spectre.gateway.speculation.sequence import SequenceState
 
 LEAST_PROB = 0.01  # of a rollback that gets a branch: below it, the gain is under half a percent
 
 
-def probabilities(sequences: Sequence[SequenceState]) -> Floats:
-    """Column i is a rollback to the alternative at i. The last is the whole draft's acceptance."""
-    width = 1 + max([len(s.draft.tokens) for s in sequences])
-    firsts = as_matrix([s.accept_probs(s.draft.kinds) for s in sequences], width, padding=ONE)
+def probabilities(sequence: SequenceState) -> tuple[list[float], float]:
+    """Of a rollback to the alternative at each place, and of the whole draft's acceptance."""
+    draft, rollbacks, reached = sequence.draft, [], 1.0
+    firsts, others = map(sequence.accept_probs, (draft.kinds, draft.alternative_kinds))
+    for first, other in zip(firsts, others, strict=True):
+        rollbacks.append(reached * other / ONE)
+        reached *= first / ONE
     # An alternative past the step's own token is not decided by this step.
-    kinds = [s.draft.alternative_kinds[: len(s.verifying) + 1] for s in sequences]
-    probs = as_matrix(map(SequenceState.accept_probs, sequences, kinds), width)
-    probs[:, -1] = 1
-    probs[:, 1:] *= firsts[:, :-1].cumprod(axis=1)
-    return probs
+    return rollbacks[: len(sequence.verifying) + 1], reached
 
 
 def likeliest_rollbacks(
@@ -32,15 +31,13 @@ def likeliest_rollbacks(
     The place after a draft is that of the step's own token, which is yet to be drafted. `p_second`
     is the probability that the tail's second choice for it will be right.
     """
-    probs, ends = probabilities(sequences), [len(s.draft.tokens) for s in sequences]
-    decided = [end <= len(s.verifying) for s, end in zip(sequences, ends, strict=True)]
-    own_tokens = probs[:, -1] * p_second * decided
-    probs[:, -1] = 0
-    probs[np.arange(len(ends)), ends] = own_tokens
-    flat = probs[:, :MAX_BRANCHES].ravel()
-    best = np.argsort(-flat, kind="stable")[:count]
-    rows, columns = np.divmod(best[flat[best] >= LEAST_PROB], min(probs.shape[1], MAX_BRANCHES))
+    ranked = []
+    for row, sequence in enumerate(sequences):
+        probs, p_accept = probabilities(sequence)
+        if len(probs) <= len(sequence.verifying):
+            probs.append(p_accept * p_second)
+        ranked += [(-p, at, row) for at, p in enumerate(probs[:MAX_BRANCHES]) if p >= LEAST_PROB]
     places: list[list[int]] = [[] for _ in sequences]
-    for row, column in zip(rows.tolist(), columns.tolist(), strict=True):
-        places[row].append(column)
+    for _, at, row in sorted(ranked)[:count]:
+        places[row].append(at)
     return places

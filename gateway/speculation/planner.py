@@ -221,14 +221,17 @@ class Planner:
         if (prices := self.prices) is None:
             return repeat((), len(sequences))
         rows = [sequence.proposal.kinds for sequence in sequences]
-        if not (longest := max(map(len, rows))):
-            return repeat((), len(sequences))
-        windows = np.arange(longest)[:, None] + np.arange(len(prices))
-        added = gains.of_drafts(self.local, sequences, windows)
-        best = policy.profits(added, prices).argmax(axis=-1)
-        if not self.adaptive:  # the paper's modes always verify
-            best = np.maximum(best, 1)
-        return [tuple(each[: len(row)]) for each, row in zip(best.tolist(), rows, strict=True)]
+        least = int(not self.adaptive)  # the paper's modes always verify
+        if self.local.length:
+            windows = np.arange(max(1, *map(len, rows)))[:, None] + np.arange(len(prices))
+            added = gains.of_drafts(self.local, sequences, windows)
+            best = policy.profits(added, prices).argmax(axis=-1).clip(min=least).tolist()
+            return [tuple(each[: len(row)]) for each, row in zip(best, rows, strict=True)]
+        costs = prices.tolist()
+        return [
+            tuple([max(least, policy.best_length(probs[at:], costs)) for at in range(len(probs))])
+            for probs in map(SequenceState.accept_probs, sequences, rows)
+        ]
 
     def branch_limit(self, sequence: SequenceState, kinds: bytes) -> int:
         """How many of the tokens after a branch's first to verify."""

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from math import ceil
+from math import ceil, floor
 from operator import mul, sub
 from typing import NamedTuple
 
@@ -101,21 +101,21 @@ class FanOut(NamedTuple):
 
 
 def fan_out(costs: CostModel, length: int, spare: float) -> FanOut:
-    """Branches at a draft's first tokens, for as many of those as fit into the spare seconds."""
-    acceptance, branching = costs.acceptance, costs.branching
-    if branching is None:
+    """As many branches as fit into the spare seconds, taken to be at the drafts' first tokens."""
+    if (branching := costs.branching) is None:
         return FanOut()
-    p_own_token = branching.second_choice * (1 - acceptance)
-    for places in range(min(length + 1, MAX_BRANCHES), 0, -1):
-        p_rollback = branching.second_choice * (1 - acceptance**places)
-        # A sequence with no draft has one place. A lone one's call has to fit when it has a draft.
-        p_restart, p_lost = acceptance + p_own_token, 1 - acceptance ** (length + 1) - p_rollback
-        drafted = 1.0 if costs.sequences == 1 else p_restart / (p_lost + p_restart or 1)
-        branches = 1 + drafted * (places - 1)
-        seconds = branches * (length * branching.token_seconds + branching.own_seconds)
-        if branches <= branching.most and seconds <= spare:
-            return FanOut(branches, p_rollback, p_own_token)
-    return FanOut()
+    acceptance, second_choice, ours = costs.acceptance, branching.second_choice, costs.sequences
+    seconds = length * branching.token_seconds + branching.own_seconds
+    branches = floor(ours * min(branching.most, spare / (seconds or 1e-9))) / ours
+    if branches < 1:
+        return FanOut()
+    # A sequence with no draft takes only one. A lone one's call has to fit when it has a draft.
+    p_own_token = second_choice * (1 - acceptance)
+    p_restart = acceptance + p_own_token
+    p_lost = (1 - second_choice) * (1 - acceptance ** (length + 1))
+    drafted = p_restart / (p_lost + p_restart) if ours > 1 and p_restart else 1.0
+    places = min(length + 1, MAX_BRANCHES, 1 + (branches - 1) / drafted)
+    return FanOut(1 + drafted * (places - 1), second_choice * (1 - acceptance**places), p_own_token)
 
 
 def plan_for_length(costs: CostModel, length: int, mode: Mode) -> Plan:
@@ -185,6 +185,6 @@ def profits(gains: Floats, prices: Floats) -> Floats:
 
 def best_length(probs: bytes, prices: Sequence[float]) -> int:
     """The length with the most `profits`, for one short draft: numpy would take longer."""
-    gains = accumulate([prob / ONE for prob in probs], mul)
+    gains = accumulate([prob / ONE for prob in probs[: len(prices)]], mul)
     net = [0.0, *map(sub, accumulate(gains), prices)]
     return net.index(max(net))
