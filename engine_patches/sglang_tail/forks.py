@@ -51,7 +51,8 @@ class Forks:
             self._reserve(pairs)
 
     def release(self, job: Job) -> None:
-        if forks := [fork for fork in job.forks or () if fork in self._places]:  # or it had a fault
+        """After a fault in `start`, a fork may have no memory."""
+        if forks := [fork for fork in job.forks or () if fork in self._places]:
             places = torch.cat([self._places.pop(fork) for fork in forks])
             self._allocator.free(places)
             self._table.free_rows([fork.stream.req.kv.req_pool_idx for fork in forks])

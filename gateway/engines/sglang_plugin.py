@@ -130,6 +130,11 @@ class _Stream:
 _Job = tuple[int, _Stream, wire.Update]  # with its place among the requests
 
 
+def _branch(drafted: wire.Tokens) -> DraftResult:
+    """The controller cuts it to its count and to the target's vocabulary."""
+    return DraftResult(drafted.tokens, drafted.probabilities, drafted.runners_up)
+
+
 class PluginDrafter:
     """Drafts on one data-parallel rank, and sends only what the tail does not hold yet."""
 
@@ -198,12 +203,7 @@ class PluginDrafter:
         usage = Usage(context, draft.cached if draft.cached < context else context, count)
         if len(draft.probabilities) < count:
             return DraftResult(tokens, (), (), False, usage)
-        branches = tuple(
-            [
-                DraftResult(each.tokens, each.probabilities, each.runners_up)
-                for each in draft.branches
-            ]
-        )
+        branches = tuple(map(_branch, draft.branches))
         return DraftResult(
             tokens, draft.probabilities[:count], draft.runners_up[:count], False, usage, branches
         )

@@ -16,7 +16,7 @@ from spectre.gateway.speculation.lending.slowdown_budget import NativeRequest
 from spectre.gateway.speculation.messages import TailCapacity
 
 NATIVE_TOKENS = 64  # in each answer to its own user
-MAX_ROWS = 512  # of a pass: the largest decode graph that SGLang captures on an H200
+MAX_ROWS = 512  # of a pass, as in a tail's largest decode graph; assumed
 
 
 @dataclass(slots=True)

@@ -183,9 +183,8 @@ class PendingCalls:
         whole = want.prefix + drafted
         for at, result in zip(want.branch_places, results, strict=False):
             if (tokens := proposer.read(result, want.count - 1)).tokens:
-                branch = Want(
-                    sequence, proposer.branch(sequence, whole, at), want.count - 1, leaves_at=at
-                )
+                prefix = proposer.branch(sequence, whole, at)
+                branch = Want(sequence, prefix, want.count - 1, leaves_at=at)
                 late += self._take(branch, position, tokens)
         return late
 

@@ -6,8 +6,11 @@ from typing import Self
 
 from msgspec import Struct
 
-from spectre.engine_patches.draft_protocol import Fork
 from spectre.engine_patches.protocol import Sampling
+
+# Where a branch starts: the tokens to take off the draft's end, and the one to put there. None
+# stands for the tail's second choice.
+Fork = tuple[int, int | None]
 
 
 class DraftRequest(Struct, frozen=True, gc=False):

@@ -7,11 +7,10 @@ from math import prod
 import numpy as np
 from msgspec import Struct
 
-from spectre.engine_patches.draft_protocol import Fork
 from spectre.gateway.speculation import gains, outcomes
 from spectre.gateway.speculation.batch import Batch
 from spectre.gateway.speculation.calibration import ONE
-from spectre.gateway.speculation.drafts import DraftRequest
+from spectre.gateway.speculation.drafts import DraftRequest, Fork
 from spectre.gateway.speculation.messages import TailCapacity
 from spectre.gateway.speculation.planner import Planner
 from spectre.gateway.speculation.policy import Plan, profits
@@ -227,9 +226,8 @@ def _likeliest_outcomes(
             continue
         prefix = sequence.draft
         if place is not None:
-            prefix = sequence.branches.get(place) or planner.proposer.branch(
-                sequence, prefix, place
-            )
+            begun = sequence.branches.get(place)
+            prefix = begun or planner.proposer.branch(sequence, prefix, place)
         if (count := min(most, end - len(prefix.tokens))) > 0:
             wants.append(Want(sequence, prefix, count, probs[place], place))
     return wants

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
-from itertools import accumulate, chain, repeat
+from itertools import accumulate, chain
 from math import inf
 from statistics import fmean
 
@@ -215,29 +215,6 @@ class Planner:
             self.limit = self.limit or self.widths.lengths[0]
         if self.adaptive and self.settings.lookup:
             self._plan_lookups(batches.values())
-
-    def limits(self, sequences: Sequence[SequenceState]) -> Iterable[tuple[int, ...]]:
-        """For a step that starts at each token of a sequence's proposal, how many to verify."""
-        if (prices := self.prices) is None:
-            return repeat((), len(sequences))
-        rows = [sequence.proposal.kinds for sequence in sequences]
-        least = int(not self.adaptive)  # the paper's modes always verify
-        if self.local.length:
-            windows = np.arange(max(1, *map(len, rows)))[:, None] + np.arange(len(prices))
-            added = gains.of_drafts(self.local, sequences, windows)
-            best = policy.profits(added, prices).argmax(axis=-1).clip(min=least).tolist()
-            return [tuple(each[: len(row)]) for each, row in zip(best, rows, strict=True)]
-        costs = prices.tolist()
-        return [
-            tuple([max(least, policy.best_length(probs[at:], costs)) for at in range(len(probs))])
-            for probs in map(SequenceState.accept_probs, sequences, rows)
-        ]
-
-    def branch_limit(self, sequence: SequenceState, kinds: bytes) -> int:
-        """How many of the tokens after a branch's first to verify."""
-        if self.prices is None:
-            return self.limit
-        return policy.best_length(sequence.accept_probs(kinds), self.prices.tolist())
 
     def wait_timeout(self, batch: Batch) -> float:
         """How long the target should wait for this batch's tail now; 0 if it should not."""

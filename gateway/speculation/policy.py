@@ -2,16 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
 from math import ceil, floor
-from operator import mul, sub
 from typing import NamedTuple
 
 import numpy as np
 
 from spectre.engine_patches.protocol import MAX_BRANCHES
 from spectre.gateway.speculation.agreement import Floats
-from spectre.gateway.speculation.calibration import ONE
 from spectre.gateway.speculation.messages import Mode
 
 MARGIN = 1.02  # drafting has to promise this much over what the target does alone
@@ -181,10 +178,3 @@ def profits(gains: Floats, prices: Floats) -> Floats:
     net = np.zeros((*gains.shape[:-1], len(prices) + 1))
     net[..., 1:] = gains.cumsum(axis=-1) - prices
     return net
-
-
-def best_length(probs: bytes, prices: Sequence[float]) -> int:
-    """The length with the most `profits`, for one short draft: numpy would take longer."""
-    gains = accumulate([prob / ONE for prob in probs[: len(prices)]], mul)
-    net = [0.0, *map(sub, accumulate(gains), prices)]
-    return net.index(max(net))

@@ -92,8 +92,8 @@ class TailRecord:
         self.drafts_branches |= drafted > 0
         if drafted < 0.75 * asked:  # a few are always lost to sequences that have ended
             self.most_branches = drafted
-        else:  # it doubles in about 35 calls, so that room which has come free is found
-            self.most_branches = 1.02 * self.most_branches + 0.02
+        else:  # it doubles in about 7 calls, so that room which has come free is found
+            self.most_branches = 1.1 * self.most_branches + 0.1
 
     def gave_up(self, sequences: int, tokens: int, seconds: float, branches: int = 0) -> None:
         """A few in a row show a slow tail. More are an outage, which says nothing of its speed."""

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from spectre.engine_patches.protocol import MAX_BRANCH_TOKENS, MAX_BRANCHES, Branch, Draft
 from spectre.gateway.speculation.calibration import ABSENT
+from spectre.gateway.speculation.limits import branch_limit, proposal_limits
 from spectre.gateway.speculation.planner import Planner
 from spectre.gateway.speculation.proposal import EMPTY, Proposal
 from spectre.gateway.speculation.sequence import Phase, SequenceState
@@ -17,7 +18,7 @@ def draft_updates(sequences: Sequence[SequenceState], wait: float, planner: Plan
     """`wait`: how long the target may wait for their tail. It stops waiting for any of them."""
     limit, lookup_wait, drafting, updates = planner.limit, planner.lookup_wait, Phase.DRAFTING, []
     has_local = planner.local.length > 0
-    for sequence, limits in zip(sequences, planner.limits(sequences), strict=True):
+    for sequence, limits in zip(sequences, proposal_limits(sequences, planner), strict=True):
         if wait and sequence.phase is drafting and not (has_local and sequence.skipped):
             seconds = wait
         else:
@@ -25,9 +26,8 @@ def draft_updates(sequences: Sequence[SequenceState], wait: float, planner: Plan
         sent = sequence.sent
         branches = _branches(sequence, seconds, planner) if sequence.branches else ()
         # The common case in a large batch, which `_update` would take longer to find.
-        has_draft = sequence.offered is sequence.draft and not (
-            sequence.doubtful.tokens or branches
-        )
+        more = sequence.doubtful.tokens or branches
+        has_draft = sequence.offered is sequence.draft and not more
         if has_draft and sent and not (seconds or sent.wait or limits) and sent.limit == limit:
             continue
         if update := _update(sequence, limit, limits, seconds, branches):
@@ -47,7 +47,7 @@ def _branches(sequence: SequenceState, wait: float, planner: Planner) -> tuple[B
         # The lookup may have put the branch's token into the draft, and then none differs.
         leaves = at < len(drafted) and drafted[at] != branch.tokens[at]
         if leaves and len(branch.tokens) > at + least:
-            limit = planner.branch_limit(sequence, branch.kinds[at + 1 :])
+            limit = branch_limit(sequence, branch.kinds[at + 1 :], planner)
             branches.append(Branch(at, branch.tokens[at : at + MAX_BRANCH_TOKENS], limit))
     return tuple([branch for branch in branches if branch.limit])
 

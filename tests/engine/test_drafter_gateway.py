@@ -10,13 +10,11 @@ from spectre.gateway.proxy.errors import GatewayError
 from spectre.gateway.proxy.routes import classify
 from spectre.gateway.speculation.lending.breaker import TRIAL_CALLS
 from tests.engine import tail_probe
-from tests.engine.miniature.distribution import p_value
+from tests.engine.miniature.distribution import LEVEL, p_value
 from tests.engine.miniature.models import byte_tokenizer
 from tests.engine.miniature.traffic import request
 from tests.engine.servers import PLUGIN, Engine, Gateway, until
 from tests.engine.tails import SLOTS, ids, starter, update
-
-LEVEL = 1e-6  # fair samples fall below it once in a million runs
 
 
 @pytest.fixture(scope="module")

@@ -157,7 +157,7 @@ def test_branches_take_it_further(pace):
     assert best_speed_up(pace, False, branches=True) > 1.04 * best_speed_up(pace, False)
 
 
-@pytest.mark.parametrize("disturbance", ["tail very slow", "target slow", "long prefills"])
+@pytest.mark.parametrize("disturbance", ["tail very slow", "tail wrong", "target slow"])
 def test_it_recovers_with_branches(disturbance):
     assert recovered_share("8", True, disturbance, seed=0, branches=True) > 0.9
 

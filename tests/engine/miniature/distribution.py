@@ -4,6 +4,7 @@ from collections import Counter
 
 import torch
 
+LEVEL = 1e-6  # fair samples fall below it once in a million runs
 MIN_COUNT = 20  # rarer outcomes are pooled, as the chi-squared law needs
 
 

@@ -7,13 +7,12 @@ import pytest
 
 from tests.engine.miniature import sabotage
 from tests.engine.miniature.checks import HardCases, fault_turns_speculation_off
-from tests.engine.miniature.distribution import p_value
+from tests.engine.miniature.distribution import LEVEL, p_value
 from tests.engine.miniature.traffic import request
 from tests.engine.scripted import KINDS, Scripted
 
 PROMPT, SAMPLES, LENGTH = [40, 41, 42], 600, 5
 # Fair samples fall below this once in a million runs.
-LEVEL = 1e-6
 # A few tokens with about even chances, so that whole answers recur.
 FEW = {"logit_bias": {str(token): 100 for token in range(60, 64)}}
 SAMPLED = {
