@@ -22,6 +22,7 @@ TAG_HEADER = "x-spectre-tag"  # "<gateway id>.<request id>"
 # The same tag. sglang-router passes on only a few headers, among them those that begin like this.
 ROUTED_TAG_HEADER = "x-request-id-spectre"
 TAG_HEADERS = TAG_HEADER, ROUTED_TAG_HEADER
+NOISE_SUFFIX = ".noise"  # ends the tag of a request whose tails can draw under the target's noise
 # A capability. An engine has it if it runs a drafter of its own, such as an EAGLE3 or MTP head.
 # A gateway has it if it reckons with that drafter.
 LOCAL_DRAFTS = "local_drafts"
@@ -129,6 +130,8 @@ class Sampling(Struct, frozen=True, omit_defaults=True):
     constrained: bool = False  # by a grammar
     # What a tail needs to make the target's draws with its own logits.
     noise_key: Annotated[int, Meta(ge=-(1 << 63), le=(1 << 63) - 1)] | None = None
+    # Set if the noise is vLLM's, with that key as its seed: vLLM's position for the first draw.
+    vllm_position: Count | None = None
     top_k: Count = 0  # 0: any
     top_p: float = 1.0
     min_p: float = 0.0

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..protocol import Sampling
 from ..verify import host_noise, noise
+from . import vllm_noise
 
 # A sampled row's likeliest tokens that get noise. Two models seldom draw the same one beyond them.
 CANDIDATES = 32
@@ -30,13 +31,16 @@ class Choice(NamedTuple):
 class Draw(NamedTuple):
     """How the target draws one token."""
 
-    key: host_noise.Key
+    key: tuple[int, int]  # of our noise for this position, or vLLM's seed and position
     settings: tuple[float, float, float, float]  # temperature, top-k, top-p and min-p
+    vllm: bool = False
 
     @classmethod
     def of(cls, sampling: Sampling, noise_key: int, position: int) -> "Draw":
         top_k = sampling.top_k or CANDIDATES
         settings = sampling.temperature, top_k, sampling.top_p, sampling.min_p
+        if sampling.vllm_position is not None:
+            return cls((noise_key, sampling.vllm_position + position), settings, vllm=True)
         return cls(host_noise.row_key(noise_key, position), settings)
 
 
@@ -64,12 +68,21 @@ def choose(tokens: Tensor, logprobs: Tensor, draws: Sequence[Draw | None]) -> li
 
 def _scores(tokens: Tensor, logprobs: Tensor, draws: Sequence[Draw]) -> Tensor:
     """Top-p takes the candidates for the whole vocabulary, so it may cut a little early."""
-    left, right = torch.tensor([draw.key for draw in draws]).split_with_sizes([1, 1], 1)
     settings = torch.tensor([draw.settings for draw in draws]).split_with_sizes([1] * 4, 1)
     temperatures, top_ks, top_ps, min_ps = noise.scale(settings[0]), *settings[1:]
     probs = ((logprobs - logprobs[:, :1]) / temperatures).softmax(1)  # NaN, if greedy: none is cut
     cut = torch.arange(tokens.shape[1]) >= top_ks
     cut |= (probs.cumsum(1) - probs > top_ps) | (probs < probs[:, :1] * min_ps)
     cut[:, 0] = False
-    scores = logprobs + temperatures * noise.of_tokens((left, right), tokens)
+    scores = logprobs + temperatures * _noise(tokens, draws)
     return scores.masked_fill_(cut, -torch.inf)
+
+
+def _noise(tokens: Tensor, draws: Sequence[Draw]) -> Tensor:
+    """One pass may draft for targets of both engines."""
+    left, right = torch.tensor([draw.key for draw in draws]).split_with_sizes([1, 1], 1)
+    ours = noise.of_tokens((left, right), tokens)
+    if not any(vllm := [draw.vllm for draw in draws]):
+        return ours
+    theirs = torch.from_numpy(vllm_noise.of_tokens(left.numpy(), right.numpy(), tokens.numpy()))
+    return torch.where(torch.tensor(vllm)[:, None], theirs.float(), ours)

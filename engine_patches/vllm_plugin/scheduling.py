@@ -113,7 +113,8 @@ class Steps:
         self._close(scheduled.preempted_req_ids or ())  # one that comes back is opened afresh
         for name in (new.req_id for new in scheduled.scheduled_new_reqs):
             request = self._scheduler.requests[name]
-            if (tracked := tagging.tracked(request)) and self._table.open(self._free[-1], tracked):
+            tracked = tagging.tracked(request, self._scheduler.vllm_config.model_config)
+            if tracked and self._table.open(self._free[-1], tracked):
                 self._slots[name], self._requests[name] = self._free.pop(), request
         waiting = self._scheduler.get_request_counts()[1]
         self._unadmitted = 0 if waiting and shape_of(scheduled).prefills else waiting

@@ -9,6 +9,7 @@ from functools import partial
 import aiohttp
 from prometheus_client import CollectorRegistry
 
+from spectre.engine_patches.protocol import NOISE_SUFFIX
 from spectre.gateway.drafters.compressor import Compressor
 from spectre.gateway.engines.http import impatient_socket
 from spectre.gateway.failures.tasks import spawn
@@ -97,7 +98,8 @@ class SpeculationManager:
         group = self.target_groups.get((model, url)) if hints else None
         # Also while the link is down: the engine announces tagged requests once it is back.
         if hints and group and not group.target.paused:
-            tag = f"{group.requests.gateway}.{next(self._requests)}"
+            suffix = NOISE_SUFFIX if group.shares_noise else ""
+            tag = f"{group.requests.gateway}.{next(self._requests)}{suffix}"
             self._add_hints(group.requests, tag, hints)
             attempt = Attempt(tag, on_end=[partial(self._remove_hints, group.requests, tag)])
         if tail_queue := self.tail_queues.get(url):

@@ -61,6 +61,11 @@ class TargetGroup:
             return False
         return all(replica.drafting for replica in self.replicas.values())
 
+    @property
+    def shares_noise(self) -> bool:
+        """Whether one of its tails can draw under the target's noise."""
+        return any(tail.engine and tail.engine.facts.plugin for tail in self._drafters)
+
     def configure(
         self, target: Target, drafters: list[TailReplica], compressor: Compressor
     ) -> None:

@@ -60,6 +60,7 @@ class Scripted:
         self.kind, self.answers = kind, defaultdict(list) if answers is None else answers
         self.verified, self.accepted = defaultdict(int), defaultdict(int)  # by name
         self.local_accepted = defaultdict(int)  # likewise, of the engine's own drafts
+        self.samplings = defaultdict(list)  # by name, as the link announced them
         self.open, self.steps, self.reasons, self.refusals = {}, [], [], []
         self._endpoint, self._id = Endpoint(url, key), secrets.token_hex(8)
         if self.patient and kind != "silent":
@@ -118,6 +119,7 @@ class Scripted:
                 name = message.tag.partition(".")[2]
                 prompt = tuple(msgspec.msgpack.decode(message.prompt))
                 self.open[message.sequence] = Followed(name, prompt, list(message.output))
+                self.samplings[name].append(message.sampling)
                 if self.kind == "erratic":
                     return self._first(message)
                 return self._drafts(message.sequence)

@@ -5,6 +5,7 @@ import json
 import pytest
 import yaml
 
+from spectre.engine_patches import draft_protocol
 from tests.engine.servers import AS_A_TAIL, SMALL, Engine, Gateway, until
 from tests.engine.test_clients import (
     CLIENTS,
@@ -110,6 +111,19 @@ def test_a_pool_of_both_engines_gets_drafts_on_each(
         until(lambda: not any(r["speculation"]["sequences"] for r in replicas()), "the verdicts")
         on_vllm = accepted_by_vllm() - before
         assert on_vllm > 0 and pool.accepted() > on_vllm
+
+
+def test_a_tail_with_the_plugin_makes_its_draws(vllm_target, patient, new_log):
+    """At this temperature the likeliest token is seldom drawn."""
+    body = {"messages": MESSAGES, "max_tokens": 32, "temperature": 2, "top_k": 20}
+    plugin = {draft_protocol.VARIABLE: "1"}
+    with (
+        Engine(SMALL, *AS_A_TAIL, log=new_log("plugin"), env=plugin) as tail,
+        Gateway(vllm_target.url, tail.wait().url, mode="ordinary", log=new_log("noise")) as gateway,
+    ):
+        gateway.wait_for_drafts().post("/v1/chat/completions", body | {"ignore_eos": True})
+        accepted = gateway.settled().accepted()
+        assert accepted > 0.7 * gateway.metric("spectre_draft_tokens_offered_total") > 10
 
 
 def test_a_tail_that_dies_within_an_answer_costs_none(vllm_target, story, new_log):

@@ -6,7 +6,7 @@ import random
 import aiohttp
 import pytest
 
-from spectre.engine_patches.protocol import TAG_HEADER
+from spectre.engine_patches.protocol import NOISE_SUFFIX, TAG_HEADER
 from tests.engine.cases import STREAMED, TOOL, Case, ask, chat, roughly, seen
 from tests.engine.miniature.checks import Ahead, Once, Saboteur, branch_follows_its_rollback_at_once
 from tests.engine.miniature.traffic import prompt
@@ -143,6 +143,26 @@ async def test_a_client_cannot_tag_its_own_request(engine, long):
         await ask(drafter.http, request([1, 2], 4, **forged), drafter.headers("real"))
         await drafter.all_closed()
     assert [name for name, _ in drafter.answers] == ["real"]
+
+
+async def test_only_a_seed_that_the_plugin_chose_is_told_to_a_gateway(engine, reference):
+    ids, sampled = [1, 2, 3], {"temperature": 1.0, "top_k": 1 << 60, "ignore_eos": True}
+    asked = {
+        f"free{NOISE_SUFFIX}": sampled | {"n": 2},
+        f"seeded{NOISE_SUFFIX}": sampled | {"seed": 7},
+        f"greedy{NOISE_SUFFIX}": {},
+        "for a stock tail": sampled,
+    }
+    async with Scripted(engine.url, "silent") as drafter:
+        for name, settings in asked.items():
+            await ask(drafter.http, request(ids, 8, **settings), drafter.headers(name))
+        await drafter.all_closed()
+    free, *others = ([each.noise_key for each in drafter.samplings[name]] for name in asked)
+    assert others == [[None]] * 3
+    # Each sample is stock vLLM's for the seed that was told.
+    seeded = Known(reference, {key: request(ids, 8, **sampled, seed=key) for key in free})
+    answers = drafter.answers[f"free{NOISE_SUFFIX}", tuple(ids)]
+    assert sorted(answers) == sorted(map(seeded.ids, free)) and answers[0] != answers[1]
 
 
 async def test_parsers_get_one_token_at_a_time(engine, reference):
