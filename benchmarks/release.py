@@ -124,15 +124,9 @@ class Parts:
         return drafted[-1]
 
     def _traces(self, side: Side) -> list[hindsight.Trace]:
-        from transformers import AutoTokenizer
-
-        tokenizer = AutoTokenizer.from_pretrained(models.find(self._held.state.target).folder)
-        traces = []
-        for trial in side.trials:
-            prompt = tokenizer.apply_chat_template(
-                trial.prompt.messages, add_generation_prompt=True, return_dict=False
-            )
-            traces.append({"prompt": prompt, "answer": list(trial.answer.ids)})
+        encoded = hindsight.encode([trial.prompt for trial in side.trials], self._held.state.target)
+        pairs = zip(encoded, side.trials, strict=True)
+        traces = [{"prompt": ids, "answer": list(trial.answer.ids)} for ids, trial in pairs]
         hindsight.add_guesses(traces, models.find(demo.DRAFTER).folder)
         return traces
 

@@ -2,7 +2,7 @@
 
     python -m benchmarks.traces --prompts question.jsonl --out traces.json
 
-`benchmarks.replay` tries policies on the file, with no engine. It holds the prompts' token ids.
+`benchmarks.replay` and `benchmarks.compression` read the file. It holds the prompts' token ids.
 """
 
 import argparse
@@ -10,8 +10,7 @@ import asyncio
 import json
 from pathlib import Path
 
-from benchmarks.harness import rig
-from benchmarks.harness.hindsight import add_guesses
+from benchmarks.harness import hindsight, long_texts, rig
 from spectre.gateway.tools.bench import prompts
 from spectre.gateway.tools.demo import command as demo
 from spectre.gateway.tools.demo import models
@@ -27,19 +26,17 @@ async def answer(held, engine, ids, tokens):
 
 
 async def record(args: argparse.Namespace, held: rig.Rig) -> None:
-    from transformers import AutoTokenizer
-
     tail = models.find(demo.DRAFTER)
     models.download(tail)
-    tokenizer = AutoTokenizer.from_pretrained(models.find(held.state.target).folder)
-    loaded = prompts.load(args.prompts)
-    chosen = prompts.choose(rig.after(loaded, args.skip), args.per_group)
+    source = rig.after(prompts.load(args.prompts), args.skip)
+    if args.long:
+        chosen = await long_texts.build(source, 2 * args.per_group, args.long, held.count_tokens)
+    else:
+        chosen = prompts.choose(source, args.per_group)
+    encoded = hindsight.encode(chosen, held.state.target)
 
     async def trace(at, prompt):
-        text = tokenizer.apply_chat_template(
-            prompt.messages, add_generation_prompt=True, tokenize=False
-        )
-        ids = tokenizer.encode(text, add_special_tokens=False)
+        ids = encoded[at]
         output = await answer(held, (held.stock, held.plugin)[at % 2], ids, args.max_tokens)
         return {"group": prompt.group, "prompt": ids, "answer": output}
 
@@ -49,7 +46,7 @@ async def record(args: argparse.Namespace, held: rig.Rig) -> None:
         traces = await asyncio.gather(*(trace(at, prompt) for at, prompt in enumerate(chosen)))
     finally:
         held.pin(held.stock, held.state.target_cores)
-    add_guesses(traces, tail.folder)
+    hindsight.add_guesses(traces, tail.folder)
     args.out.write_text(json.dumps(traces))
 
 
@@ -60,6 +57,7 @@ def main() -> None:
     add("--out", type=Path, required=True)
     add("--per-group", type=int, default=rig.TUNING_PROMPTS - 2, help="more reach published ones")
     add("--skip", type=int, default=2, help="prompts of each group that are left out first")
+    add("--long", type=int, metavar="TOKENS", help="the groups are long retrievals and summaries")
     add("--max-tokens", type=int, default=96)
     rig.run(parser.parse_args(), record)
 

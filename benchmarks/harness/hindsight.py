@@ -9,8 +9,19 @@ from typing import Any
 
 from spectre.gateway.speculation.lookup import Lookup
 from spectre.gateway.speculation.profile import Profile
+from spectre.gateway.tools.bench.prompts import Prompt
+from spectre.gateway.tools.demo import models
 
 Trace = dict[str, Any]
+
+
+def encode(prompts: list[Prompt], model: str) -> list[list[int]]:
+    """The ids that this model's server makes of each."""
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(models.find(model).folder)
+    chats = [prompt.messages for prompt in prompts]
+    return tokenizer.apply_chat_template(chats, add_generation_prompt=True, return_dict=False)
 
 
 def add_guesses(traces: list[Trace], folder: Path) -> None:
@@ -41,12 +52,12 @@ def decode_rate(traces: list[Trace], profile: Profile, *, free_drafts: bool) -> 
 
 
 def _seconds(trace: Trace, profile: Profile, free_drafts: bool) -> float:
-    answer, copied = trace["answer"], _copied(trace)
+    answer, looked_up = trace["answer"], copied(trace)
     left = [0.0] * (len(answer) + 1)  # seconds from each position on
     for start in range(len(answer) - 1, 0, -1):
         options, drafted = [profile.step(1) + left[start + 1]], 0
         for at in range(start, min(start + max(profile.widths), len(answer)) - 1):
-            if not copied[at]:
+            if not looked_up[at]:
                 if trace["tail"][at][0][0] != answer[at]:
                     break
                 drafted += 1
@@ -57,7 +68,7 @@ def _seconds(trace: Trace, profile: Profile, free_drafts: bool) -> float:
     return left[1]
 
 
-def _copied(trace: Trace) -> list[bool]:
+def copied(trace: Trace) -> list[bool]:
     """For each token of the answer, whether prompt lookup has it right."""
     lookup = Lookup(trace["prompt"], [])
     return [any(run.agreed for run in lookup.commit([token])) for token in trace["answer"]]

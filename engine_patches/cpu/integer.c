@@ -9,7 +9,9 @@
 #define TILE 6
 #endif
 #define HEIGHT 96 /* rows that stay in cache while all panels pass */
-#define AHEAD 512 /* bytes prefetched in each stream */
+/* Bytes prefetched in each stream. With more rows the core itself looks less far ahead, so at 512
+ * a Zen 5 takes a quarter longer for 8 rows than for one. */
+#define AHEAD 2048
 #define LINE (PANEL * (int)sizeof(Pair))
 
 typedef struct {

@@ -15,7 +15,8 @@ LADDER = tuple(step << shift for shift in range(20) for step in (512, 768))
 # What is assumed of an answer that has yet to be written.
 ANSWER = 256  # tokens
 ACCEPTANCE = 0.75  # of a draft token, after the whole prompt
-LOSS = 0.03  # the share of that which each halving of the prompt costs
+# The share of that which each halving of the prompt costs, from `benchmarks.compression`.
+LOSS, LOSS_WITH_LOOKUP = 0.075, 0.025
 DOUBLING = 3000  # the context at which a draft token takes twice as long as with none
 MARGIN = 0.02  # the least gain that is worth a cut
 HYSTERESIS = 0.05  # and another length than the last, which the tail may have cached
@@ -30,6 +31,7 @@ class Throughputs:
     target_step: float | None = None  # seconds
     tail_token: float | None = None  # seconds for a draft token
     cache_tokens: int | None = None  # the most that one sequence should keep in the tail's KV pool
+    lookup: bool = True  # whether prompt lookup drafts too, from the whole prompt
 
 
 def prompt_budget(
@@ -59,13 +61,14 @@ def prompt_budget(
     if not (throughputs.target_step and throughputs.tail_token):
         return min(limit, max(step for step in LADDER if step <= max(overlapped, UNMEASURED)))
     step = throughputs.target_step
+    loss = LOSS_WITH_LOOKUP if throughputs.lookup else LOSS
     prefill_rate = throughputs.tail_prefill
     base_seconds = throughputs.tail_token / (1 + context / DOUBLING)
 
     def seconds(kept: int) -> float:
         """The answer's duration. The target decodes alone until the tail has prefilled."""
         undrafted = min(max(kept - overlapped, 0) / prefill_rate / step, ANSWER)
-        acceptance = ACCEPTANCE * (1 - LOSS) ** math.log2(length / kept)
+        acceptance = ACCEPTANCE * (1 - loss) ** math.log2(length / kept)
         drafted = _token_seconds(step, base_seconds * (1 + kept / DOUBLING), acceptance)
         return undrafted * step + (ANSWER - undrafted) * drafted
 

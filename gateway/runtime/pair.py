@@ -143,4 +143,5 @@ class DrafterPair:
             target_step=self._planner.usual_step or None,
             tail_token=time.predict(1, 4) / 4 or None,
             cache_tokens=self.tail.queue.scheduler.room(self._target)[1],
+            lookup=self._planner.looks_up,
         )

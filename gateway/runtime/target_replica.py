@@ -122,8 +122,7 @@ class TargetReplica:
         return self._planner.plan.mode if self.drafting and not self.target.paused else "off"
 
     def _lookup_alone(self) -> bool:
-        settings = self.target.settings
-        return not self._drafters and settings.lookup and settings.mode == "auto"
+        return not self._drafters and self._planner.looks_up
 
     def status(self) -> dict[str, Any]:
         planner = self._planner

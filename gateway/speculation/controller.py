@@ -200,7 +200,7 @@ class Controller:
         if planner.local.length:
             planner.local.begin(sequence)
         self._placement.add(sequence)
-        if planner.adaptive and planner.settings.lookup:
+        if planner.looks_up:
             if self._owner and self._owner[0] == opened.sequence:
                 sequence.tenant = self._owner[1], opened.cache_salt
             few = len(self.sequences) <= MAX_WITH_HISTORY

@@ -123,6 +123,10 @@ class Planner:
         return self.settings.mode == "auto"
 
     @property
+    def looks_up(self) -> bool:
+        return self.adaptive and self.settings.lookup
+
+    @property
     def longest(self) -> int:
         return self.widths.lengths[-1]
 
@@ -213,7 +217,7 @@ class Planner:
             return
         if self.settings.length or self.settings.mode == "hybrid":
             self.limit = self.limit or self.widths.lengths[0]
-        if self.adaptive and self.settings.lookup:
+        if self.looks_up:
             self._plan_lookups(batches.values())
 
     def wait_timeout(self, batch: Batch) -> float:

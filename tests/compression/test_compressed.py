@@ -88,6 +88,15 @@ def test_costly_drafts_shorten_a_prompt_less_where_they_were_measured_at_its_len
     assert 4 * short <= long < 30_000
 
 
+def test_more_is_kept_where_no_lookup_makes_up_for_the_cut():
+    throughputs = Throughputs(150, 40, 0.3, 0.025)
+    with_lookup, without = (
+        prompt_budget(3000, Compression(), WIDE, replace(throughputs, lookup=lookup), 700)
+        for lookup in (True, False)
+    )
+    assert 2 * with_lookup <= without
+
+
 def test_the_length_kept_does_not_follow_every_change_of_pace():
     def kept(token, last=0):
         return prompt_budget(3000, Compression(), WIDE, Throughputs(150, 40, 0.3, token), 700, last)

@@ -1,0 +1,73 @@
+"""How often the tail has the target's token right, when it is shown a shortened prompt.
+
+    python -m benchmarks.compression TRACES ...
+
+The files are from `benchmarks.traces --long`. No engine runs, and nothing is timed. Prompt lookup
+sees the whole prompt, so it makes up for a part of the loss.
+"""
+
+import argparse
+import json
+from pathlib import Path
+
+from benchmarks.harness import hindsight, results
+from spectre.compression.shorten import Lexicon, shorten
+from spectre.gateway.tools.bench.figures import interval
+from spectre.gateway.tools.demo import command as demo
+from spectre.gateway.tools.demo import models
+from spectre.gateway.vocabulary import files
+
+METHODS, KEEPS = ("auto", "head_tail"), (0.5, 0.25, 0.1)
+COLUMNS = ["Method", "Kept", "Tail right", "Over the whole prompt's"]
+COLUMNS += ["Tail or lookup right", "Over the whole prompt's"]
+
+
+def count_right(traces: list[hindsight.Trace], shown: list[list[int]], folder: Path):
+    """For each answer, the tokens that the tail has right, and those that it or the lookup has."""
+    guessed = [trace | {"prompt": prompt} for trace, prompt in zip(traces, shown, strict=True)]
+    hindsight.add_guesses(guessed, folder)
+    alone, either = [], []
+    for trace, guess in zip(traces, guessed, strict=True):
+        hits = [
+            top[0][0] == token for top, token in zip(guess["tail"], trace["answer"], strict=True)
+        ]
+        alone.append(sum(hits))
+        either.append(sum(map(max, hits, hindsight.copied(trace))))
+    return alone, either
+
+
+def cells(right: list[int], whole: list[int], tokens: int) -> list[str]:
+    ratio = f"{sum(right) / sum(whole):.3f}"
+    if bounds := interval(
+        [(ours, 1, theirs, 1) for ours, theirs in zip(right, whole, strict=True)]
+    ):
+        ratio += " ({:.2f} to {:.2f})".format(*bounds)
+    return [f"{sum(right) / tokens:.1%}", ratio]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("traces", nargs="+", type=Path)
+    traces = [each for path in parser.parse_args().traces for each in json.loads(path.read_text())]
+    folder = models.find(demo.DRAFTER).folder
+    found = files.read(files.Wanted(str(folder), None, download=False))
+    lexicon = Lexicon(found.pieces, found.special)
+    prompts, tokens = [t["prompt"] for t in traces], sum(len(t["answer"]) for t in traces)
+    whole = count_right(traces, prompts, folder)
+
+    def row(method: str, keep: float, counts) -> None:
+        alone, either = (cells(*pair, tokens) for pair in zip(counts, whole, strict=True))
+        results.row([method, f"{keep:.0%}", *alone, *either])
+
+    results.head(f"{len(traces)} prompts, {tokens} tokens of answers", COLUMNS)
+    row("none", 1, whole)
+    for method in METHODS:
+        for keep in KEEPS:
+            shown = [
+                list(shorten(each, int(keep * len(each)), lexicon, method)) for each in prompts
+            ]
+            row(method, keep, count_right(traces, shown, folder))
+
+
+if __name__ == "__main__":
+    main()
