@@ -35,7 +35,7 @@ class Update(Struct, frozen=True, omit_defaults=True, gc=False):
     keep: protocol.Count = 0  # 0 also opens a stream
     checksum: protocol.Count = 0  # of the kept tokens, since a cancelled call may or may not count
     cache_salt: Annotated[str, Meta(max_length=256)] = ""  # read where `keep` is 0
-    sampling: protocol.Sampling | None = None  # the target's; without a noise key, greedy
+    sampling: protocol.Sampling | None = None  # the target's; unless it shares noise, greedy
     answer_length: protocol.Count = 0  # the target's position of the first token wanted
     # Each gets `count` - 1 tokens, in the same passes. Those listed first get the room first.
     forks: Annotated[tuple[Fork, ...], Meta(max_length=protocol.MAX_BRANCHES)] = ()

@@ -22,7 +22,7 @@ TAG_HEADER = "x-spectre-tag"  # "<gateway id>.<request id>"
 # The same tag. sglang-router passes on only a few headers, among them those that begin like this.
 ROUTED_TAG_HEADER = "x-request-id-spectre"
 TAG_HEADERS = TAG_HEADER, ROUTED_TAG_HEADER
-NOISE_SUFFIX = ".noise"  # ends the tag of a request whose tails can draw under the target's noise
+NOISE_SUFFIX = ".noise"  # ends the tag of a request if one of its tails has the drafter plugin
 # A capability. An engine has it if it runs a drafter of its own, such as an EAGLE3 or MTP head.
 # A gateway has it if it reckons with that drafter.
 LOCAL_DRAFTS = "local_drafts"
@@ -42,6 +42,7 @@ SILENCE_SECONDS = 10.0  # a link that hears nothing for this long is dead
 WAIT_STEPS, MIN_WAIT_CAP, MAX_WAIT_CAP = 4, 0.1, 1.0
 
 Count = Annotated[int, Meta(ge=0, lt=1 << 53)]
+Int64 = Annotated[int, Meta(ge=-(1 << 63), le=(1 << 63) - 1)]
 Seconds = Annotated[float, Meta(ge=0, le=86400)]
 
 
@@ -129,12 +130,15 @@ class Sampling(Struct, frozen=True, omit_defaults=True):
     max_tokens: Count | None = None
     constrained: bool = False  # by a grammar
     # What a tail needs to make the target's draws with its own logits.
-    noise_key: Annotated[int, Meta(ge=-(1 << 63), le=(1 << 63) - 1)] | None = None
-    # Set if the noise is vLLM's, with that key as its seed: vLLM's position for the first draw.
-    vllm_position: Count | None = None
+    noise_key: Int64 | None = None
+    vllm_noise: tuple[Int64, Count] | None = None  # or vLLM's seed, and its first draw's position
     top_k: Count = 0  # 0: any
     top_p: float = 1.0
     min_p: float = 0.0
+
+    @property
+    def shares_noise(self) -> bool:
+        return self.temperature > 0 and (self.noise_key is not None or self.vllm_noise is not None)
 
 
 class Opened(Message, frozen=True, kw_only=True, tag="opened"):

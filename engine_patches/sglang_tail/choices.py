@@ -36,12 +36,14 @@ class Draw(NamedTuple):
     vllm: bool = False
 
     @classmethod
-    def of(cls, sampling: Sampling, noise_key: int, position: int) -> "Draw":
+    def of(cls, sampling: Sampling, position: int) -> "Draw":
         top_k = sampling.top_k or CANDIDATES
         settings = sampling.temperature, top_k, sampling.top_p, sampling.min_p
-        if sampling.vllm_position is not None:
-            return cls((noise_key, sampling.vllm_position + position), settings, vllm=True)
-        return cls(host_noise.row_key(noise_key, position), settings)
+        if sampling.vllm_noise:
+            seed, first = sampling.vllm_noise
+            return cls((seed, first + position), settings, vllm=True)
+        assert sampling.noise_key is not None
+        return cls(host_noise.row_key(sampling.noise_key, position), settings)
 
 
 _GREEDY = Draw((0, 0), (0.0, CANDIDATES, 1.0, 0.0))

@@ -92,10 +92,10 @@ class Job:
     def draws(self, count: int) -> list[Draw | None]:
         """For its next tokens. None: greedy."""
         sampling = self.update.sampling
-        if sampling is None or sampling.noise_key is None or sampling.temperature <= 0:
+        if not (sampling and sampling.shares_noise):
             return [None] * count
         first = self.update.answer_length + len(self.draft.tokens)
-        return [Draw.of(sampling, sampling.noise_key, first + at) for at in range(count)]
+        return [Draw.of(sampling, first + at) for at in range(count)]
 
     def take(self, ngram_draft: list[int], choices: list[Choice]) -> None:
         """`choices` are the model's, after the stream's last token and each draft token."""

@@ -19,7 +19,7 @@ def attach_tag(assign_id: Callable[[Any], None], core_request: Any) -> None:
     params, tag = core_request.sampling_params, current_tag.get()
     # A client's own note, from `vllm_xargs`, is overwritten.
     if params is not None and (tag or NOTE in (params.extra_args or ())):
-        # Any seed takes its whole batch off FlashInfer's sampler, so only a tail's need earns one.
+        # Any seed takes its whole batch off FlashInfer's sampler, so stock tails' targets set none.
         own_seed = tag.endswith(NOISE_SUFFIX) and params.temperature > 0 and params.seed is None
         if own_seed:
             params.seed = secrets.randbits(SEED_BITS)
@@ -52,8 +52,7 @@ def _sampling(request: Any, shares_noise: bool) -> Sampling:
         return Sampling(*common)
     return Sampling(
         *common,
-        noise_key=params.seed,
-        vllm_position=len(request.prompt_token_ids) - 1,
+        vllm_noise=(params.seed, len(request.prompt_token_ids) - 1),
         top_k=min(max(params.top_k, 0), MAX_TOP_K),
         top_p=params.top_p,
         min_p=params.min_p,

@@ -192,7 +192,7 @@ class Controller:
             planner.calibration(None, sampled),
             opened.sampling.max_tokens,
             sampled,
-            sampling=None if opened.sampling.noise_key is None else opened.sampling,
+            sampling=opened.sampling if opened.sampling.shares_noise else None,
             prompt_tokens=len(opened.prompt),
             affinity=hash(tuple(opened.prompt[:AFFINITY_TOKENS])),
         )

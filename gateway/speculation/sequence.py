@@ -33,7 +33,7 @@ class SequenceState:
     calibration: Calibration  # of its tail
     max_tokens: int | None = None
     sampled: bool = False
-    sampling: Sampling | None = None  # if it has a noise key
+    sampling: Sampling | None = None  # if it shares its noise
     prompt_tokens: int = 0
     affinity: int = 0  # equal for prompts that start alike
     lookup: Lookup | None = None

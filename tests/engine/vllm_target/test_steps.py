@@ -5,8 +5,10 @@ import random
 
 import aiohttp
 import pytest
+import torch
 
-from spectre.engine_patches.protocol import NOISE_SUFFIX, TAG_HEADER
+from spectre.engine_patches.protocol import NOISE_SUFFIX, TAG_HEADER, Sampling
+from spectre.engine_patches.sglang_tail.choices import Draw, choose
 from tests.engine.cases import STREAMED, TOOL, Case, ask, chat, roughly, seen
 from tests.engine.miniature.checks import Ahead, Once, Saboteur, branch_follows_its_rollback_at_once
 from tests.engine.miniature.traffic import prompt
@@ -157,12 +159,34 @@ async def test_only_a_seed_that_the_plugin_chose_is_told_to_a_gateway(engine, re
         for name, settings in asked.items():
             await ask(drafter.http, request(ids, 8, **settings), drafter.headers(name))
         await drafter.all_closed()
-    free, *others = ([each.noise_key for each in drafter.samplings[name]] for name in asked)
-    assert others == [[None]] * 3
+    told, *others = (drafter.samplings[name] for name in asked)
+    assert [each.shares_noise for (each,) in others] == [False] * 3
+    free, positions = zip(*(each.vllm_noise for each in told), strict=True)
+    assert positions == (len(ids) - 1,) * 2
     # Each sample is stock vLLM's for the seed that was told.
     seeded = Known(reference, {key: request(ids, 8, **sampled, seed=key) for key in free})
     answers = drafter.answers[f"free{NOISE_SUFFIX}", tuple(ids)]
     assert sorted(answers) == sorted(map(seeded.ids, free)) and answers[0] != answers[1]
+
+
+def test_a_tail_makes_vllms_draws_from_its_logprobs_beside_other_rows(reference):
+    ids, count, seed = [1, 2, 3], 24, (5 << 40) + 7
+    settings = {"temperature": 1.5, "top_k": 8}
+    more = {"seed": seed, "logprobs": 10, "return_tokens_as_token_ids": True, "ignore_eos": True}
+    body = request(ids, count, **settings, **more).body
+    (answer,) = reference.wait().post("/v1/completions", body)["choices"]
+    rows = [sorted(top.items(), key=lambda e: -e[1]) for top in answer["logprobs"]["top_logprobs"]]
+    tokens = torch.tensor([[int(name.partition(":")[2]) for name, _ in row] for row in rows])
+    logprobs = torch.tensor([[logprob for _, logprob in row] for row in rows])
+    theirs, ours = (
+        [Draw.of(Sampling(**settings, **noise), at) for at in range(count)]
+        for noise in ({"vllm_noise": (seed, len(ids) - 1)}, {"noise_key": seed})
+    )
+    drawn = [
+        each.token for each in choose(tokens.repeat(2, 1), logprobs.repeat(2, 1), theirs + ours)
+    ]
+    assert drawn[:count] == answer["token_ids"] != tokens[:, 0].tolist()
+    assert drawn[count:] == [each.token for each in choose(tokens, logprobs, ours)]
 
 
 async def test_parsers_get_one_token_at_a_time(engine, reference):
