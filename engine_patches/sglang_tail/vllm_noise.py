@@ -24,4 +24,4 @@ def of_tokens(
 
 
 def _rotate(words: Words, bits: int) -> Words:
-    return words << bits | words >> (32 - bits)
+    return np.asarray(words << bits | words >> (32 - bits))
