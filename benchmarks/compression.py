@@ -3,15 +3,19 @@
     python -m benchmarks.compression TRACES ...
 
 The files are from `benchmarks.traces --long`. No engine runs, and nothing is timed. Prompt lookup
-sees the whole prompt, so it makes up for a part of the loss.
+sees the whole prompt, so it makes up for a part of the loss. Its token replaces the tail's where it
+is the likelier by the controller's starting estimates.
 """
 
 import argparse
 import json
+import math
 from pathlib import Path
 
 from benchmarks.harness import hindsight, results
 from spectre.compression.shorten import Lexicon, shorten
+from spectre.gateway.speculation.calibration import ONE, Calibration, match_kinds
+from spectre.gateway.speculation.lookup import Lookup
 from spectre.gateway.tools.bench.figures import interval
 from spectre.gateway.tools.demo import command as demo
 from spectre.gateway.tools.demo import models
@@ -19,28 +23,33 @@ from spectre.gateway.vocabulary import files
 
 METHODS, KEEPS = ("auto", "head_tail"), (0.5, 0.25, 0.1)
 COLUMNS = ["Method", "Kept", "Tail right", "Over the whole prompt's"]
-COLUMNS += ["Tail or lookup right", "Over the whole prompt's"]
+COLUMNS += ["Right with lookup", "Over the whole prompt's"]
+
+
+def right_tokens(trace: hindsight.Trace, guesses: list) -> tuple[int, int]:
+    """Of the tail alone, and with the lookup."""
+    lookup, table = Lookup(trace["prompt"], []), Calibration().table
+    alone = with_lookup = 0
+    for token, ((guess, logprob), _) in zip(trace["answer"], guesses, strict=True):
+        alone += guess == token
+        if (match := lookup.match) and table[match_kinds(match, 1)[0]] > ONE * math.exp(logprob):
+            guess = next(iter(lookup.continuation(match, (), 1)), guess)
+        with_lookup += guess == token
+        lookup.commit([token])
+    return alone, with_lookup
 
 
 def count_right(traces: list[hindsight.Trace], shown: list[list[int]], folder: Path):
-    """For each answer, the tokens that the tail has right, and those that it or the lookup has."""
+    """Those two counts, each by answer."""
     guessed = [trace | {"prompt": prompt} for trace, prompt in zip(traces, shown, strict=True)]
     hindsight.add_guesses(guessed, folder)
-    alone, either = [], []
-    for trace, guess in zip(traces, guessed, strict=True):
-        hits = [
-            top[0][0] == token for top, token in zip(guess["tail"], trace["answer"], strict=True)
-        ]
-        alone.append(sum(hits))
-        either.append(sum(map(max, hits, hindsight.copied(trace))))
-    return alone, either
+    return list(zip(*map(right_tokens, traces, [each["tail"] for each in guessed]), strict=True))
 
 
 def cells(right: list[int], whole: list[int], tokens: int) -> list[str]:
     ratio = f"{sum(right) / sum(whole):.3f}"
-    if bounds := interval(
-        [(ours, 1, theirs, 1) for ours, theirs in zip(right, whole, strict=True)]
-    ):
+    rows = [(ours, 1, theirs, 1) for ours, theirs in zip(right, whole, strict=True)]
+    if bounds := interval(rows):
         ratio += " ({:.2f} to {:.2f})".format(*bounds)
     return [f"{sum(right) / tokens:.1%}", ratio]
 
@@ -56,8 +65,8 @@ def main() -> None:
     whole = count_right(traces, prompts, folder)
 
     def row(method: str, keep: float, counts) -> None:
-        alone, either = (cells(*pair, tokens) for pair in zip(counts, whole, strict=True))
-        results.row([method, f"{keep:.0%}", *alone, *either])
+        alone, with_lookup = (cells(*pair, tokens) for pair in zip(counts, whole, strict=True))
+        results.row([method, f"{keep:.0%}", *alone, *with_lookup])
 
     results.head(f"{len(traces)} prompts, {tokens} tokens of answers", COLUMNS)
     row("none", 1, whole)
