@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+from msgspec.structs import replace
 
 from spectre.engine_patches.protocol import Sampling
 from spectre.engine_patches.sglang_tail.choices import CANDIDATES, Draw, choose
@@ -27,7 +28,8 @@ def target_draws(logits, sampling):
 
 def tail_choices(logits, sampling):
     logprobs, tokens = logits.log_softmax(1).topk(CANDIDATES)
-    return choose(tokens, logprobs, [Draw.of(sampling, KEY, row) for row in range(len(logits))])
+    sampling = replace(sampling, noise_key=KEY)
+    return choose(tokens, logprobs, [Draw.of(sampling, row) for row in range(len(logits))])
 
 
 def agreement(choices, draws):
