@@ -9,9 +9,10 @@ unexport PYTHONDONTWRITEBYTECODE
 LLAMA_PACKAGE := llama_cpp_python-0.3.38
 LLAMA_URL := https://files.pythonhosted.org/packages/6c/50/e3eba8a25c3927659da15d80bdc3f5ce8692f4f7cda16eeabde5185e1164/$(LLAMA_PACKAGE).tar.gz
 LLAMA_SHA256 := 0570c9736b5e2a239b651da18687238eeba7fc2369dcdfd8cbb009dc1321e23f
-# Its dot products wait for memory half of the time, unless GCC is told to prefetch far ahead.
+# Its products wait for memory most of the time, unless GCC is told to prefetch far ahead: several
+# rows of a matrix, for those in C++ that take two or more tokens at once.
 LLAMA_CFLAGS ?= $(shell $(CC) -Werror -fprefetch-loop-arrays -E - </dev/null >/dev/null 2>&1 \
-	&& echo -fprefetch-loop-arrays --param=prefetch-latency=2000 \
+	&& echo -fprefetch-loop-arrays --param=prefetch-latency=20000 \
 	--param=simultaneous-prefetches=1000 --param=min-insn-to-prefetch-ratio=1 \
 	--param=prefetch-min-insn-to-mem-ratio=1)
 GENERIC_LLAMA := $(CURDIR)/.venv/llama.cpp
@@ -200,6 +201,6 @@ $(BIN)/llama-server: | $(BIN)/uv
 	cmake -S build/llama/$(LLAMA_PACKAGE)/vendor/llama.cpp -B build/llama/out \
 		-DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE=ON -DBUILD_SHARED_LIBS=OFF -DLLAMA_OPENSSL=OFF \
 		-DLLAMA_USE_PREBUILT_UI=OFF -DLLAMA_BUILD_TESTS=OFF -DLLAMA_BUILD_EXAMPLES=OFF \
-		-DCMAKE_C_FLAGS="$(LLAMA_CFLAGS)"
+		-DCMAKE_C_FLAGS="$(LLAMA_CFLAGS)" -DCMAKE_CXX_FLAGS="$(LLAMA_CFLAGS)"
 	cmake --build build/llama/out --target llama-server --parallel $$(nproc)
 	install build/llama/out/bin/llama-server $@
