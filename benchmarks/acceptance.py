@@ -45,7 +45,7 @@ class Trial:
 
 async def measure(args: argparse.Namespace) -> None:
     vllm.require_plugin(vllm.find_program())
-    short = rig.short(prompts.load(args.prompts))
+    short = rig.short(rig.load_prompts(args))
     if not short:
         raise ToolError(f"no prompt has at most {rig.SHORT} characters")
     groups = len({prompt.group for prompt in short})

@@ -30,7 +30,6 @@ POLICIES = {  # the arguments of each one's gateway
     "none": {"drafter": UNLIMITED, "command": UNTAGGED},
 }
 LABELS = {"ours": "ours", "tags": "priority tags alone", "none": "no scheduling"}
-HEADLINE_LOAD = 0.25  # here the user sends few requests, so ours and the baseline are repeated
 
 
 async def measure_load(
@@ -45,7 +44,7 @@ async def measure_load(
             side.native_server = work.native.server
     run = Run(held.session, work)
     turn = 0
-    for repeat in range(work.repeats if load == HEADLINE_LOAD and not bypass else 1):
+    for repeat in range(work.repeats):
         taking = sides[:2] if repeat else sides
         for prompt in work.prompts:
             first, turn = turn % len(taking), turn + 1
@@ -82,7 +81,7 @@ async def lend(args: argparse.Namespace, held: rig.Rig, chosen: list[Prompt]) ->
 
 async def measure(args: argparse.Namespace, held: rig.Rig) -> None:
     if {"sweep", "bypass"} & set(args.parts):
-        chosen = rig.short(prompts.choose(prompts.load(args.prompts), 1))[: args.count]
+        chosen = rig.short(prompts.choose(rig.load_prompts(args), 1))[: args.count]
         await held.prefill(chosen)
         await lend(args, held, chosen)
     if "faults" in args.parts:
@@ -99,7 +98,7 @@ def main() -> None:
     add("--policies", nargs="+", choices=POLICIES, default=list(POLICIES))
     add("--loads", type=bench.shares, default="0,25,50,75,100", metavar="PERCENT,...")
     add("--bypass-load", type=bench.shares, default="25", metavar="PERCENT,...")
-    add("--repeats", type=int, default=3, help="of the first policy, at 25%% (default: 3)")
+    add("--repeats", type=int, default=3, help="of the first policy (default: 3)")
     add("--faults", nargs="+", choices=faults.FAULTS, default=list(faults.FAULTS))
     add("--fault-tokens", type=int, default=80, help="of an answer under a fault (default: 80)")
     rig.run(parser.parse_args(), measure)

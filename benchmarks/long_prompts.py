@@ -21,7 +21,6 @@ from benchmarks.harness import long_texts, results, rig
 from benchmarks.harness.servers import cpu_seconds
 from benchmarks.harness.sides import PACE_TOKENS, POLL_SECONDS, TAILS, Gateway, Servers
 from spectre.gateway.tools import stream
-from spectre.gateway.tools.bench import prompts
 from spectre.gateway.tools.bench.report import SideReport, report
 from spectre.gateway.tools.bench.trials import Run, Side, Workload
 from spectre.gateway.tools.formatting import format_number
@@ -131,7 +130,7 @@ def show(row: Row, prefill_seconds: float) -> None:
 
 
 async def measure(args: argparse.Namespace, held: rig.Rig) -> None:
-    source = prompts.load(args.prompts)
+    source = rig.load_prompts(args)
     chosen = await long_texts.build(source, args.count, args.tokens, held.count_tokens)
     await held.prefill(chosen)
     work = Workload(chosen, rig.BODY | {"max_tokens": args.max_tokens})

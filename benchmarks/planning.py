@@ -23,7 +23,7 @@ FEW = 8  # prompts, where the streams are fewer
 
 async def measure(args: argparse.Namespace, held: rig.Rig) -> None:
     most = max(FEW, *args.streams)
-    chosen = rig.short(prompts.choose(prompts.load(args.prompts), most))
+    chosen = rig.short(prompts.choose(rig.load_prompts(args), most))
     measured, others = chosen[:most], chosen[most : 2 * most]
     await held.prefill(measured + others)
 

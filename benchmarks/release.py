@@ -59,7 +59,7 @@ class Parts:
 
     def __init__(self, args: argparse.Namespace, held: rig.Rig, servers: Servers) -> None:
         self._args, self._held, self._servers = args, held, servers
-        self._all = rig.after(prompts.load(args.prompts), args.skip)
+        self._all = rig.load_prompts(args)
         self._chosen = prompts.choose(self._all, args.per_group)
 
     async def greedy(self) -> None:
@@ -151,7 +151,6 @@ def main() -> None:
     add = parser.add_argument
     add("--against", type=Path, metavar="CHECKOUT", required=True)
     add("--per-group", type=int, default=6, help="default: 6")
-    add("--skip", type=int, default=rig.TUNING_PROMPTS, help="prompts of each group; 0 for tuning")
     add("--count", type=int, default=6, help="of long prompts (default: 6)")
     add("--tokens", type=int, default=2950, help="of each long prompt, at least")
     args = parser.parse_args()

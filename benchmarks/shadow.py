@@ -34,7 +34,7 @@ class ShadowGateway(sides.Gateway):
 
 
 async def measure(args: argparse.Namespace, engines: rig.Rig) -> None:
-    short = [p for p in prompts.load(args.prompts) if len(json.dumps(p.messages)) < 1000]
+    short = [p for p in rig.load_prompts(args) if len(json.dumps(p.messages)) < 1000]
     chosen = prompts.choose(short, None)[: args.count]
 
     async def ask(gateway: sides.Gateway, prompt: prompts.Prompt) -> stream.Answer:

@@ -53,7 +53,7 @@ class Parts:
 
     def __init__(self, args: argparse.Namespace, held: rig.Rig) -> None:
         self._args, self._held = args, held
-        self._all = prompts.load(args.prompts)
+        self._all = rig.load_prompts(args)
         self._chosen = prompts.choose(self._all, args.per_group)
 
     async def one(self, servers: Servers) -> None:

@@ -35,7 +35,7 @@ class Parts:
 
     def __init__(self, args: argparse.Namespace) -> None:
         self._args = args
-        self._all = prompts.load(args.prompts)
+        self._all = rig.load_prompts(args)
         self._chosen = prompts.choose(self._all, args.per_group)
         self._drafter = models.find(demo.DRAFTER)
         models.download(self._drafter)

@@ -11,6 +11,7 @@ import json
 from pathlib import Path
 
 from benchmarks.harness import hindsight, long_texts, rig
+from benchmarks.harness.results import TUNING_PROMPTS
 from spectre.gateway.tools.bench import prompts
 from spectre.gateway.tools.demo import command as demo
 from spectre.gateway.tools.demo import models
@@ -28,7 +29,7 @@ async def answer(held, engine, ids, tokens):
 async def record(args: argparse.Namespace, held: rig.Rig) -> None:
     tail = models.find(demo.DRAFTER)
     models.download(tail)
-    source = rig.after(prompts.load(args.prompts), args.skip)
+    source = rig.load_prompts(args)
     if args.long:
         chosen = await long_texts.build(source, 2 * args.per_group, args.long, held.count_tokens)
     else:
@@ -55,7 +56,7 @@ def main() -> None:
     add = parser.add_argument
     add("--prompts", type=Path, help="default: those built into spectre bench")
     add("--out", type=Path, required=True)
-    add("--per-group", type=int, default=rig.TUNING_PROMPTS - 2, help="more reach published ones")
+    add("--per-group", type=int, default=TUNING_PROMPTS - 2, help="more reach published ones")
     add("--skip", type=int, default=2, help="prompts of each group that are left out first")
     add("--long", type=int, metavar="TOKENS", help="the groups are long retrievals and summaries")
     add("--max-tokens", type=int, default=96)

@@ -13,11 +13,14 @@ from spectre.gateway.tools.bench.figures import Figures
 from spectre.gateway.tools.bench.report import Report
 from spectre.gateway.tools.bench.tables import render
 
+TUNING_PROMPTS = 6  # the first of each group: figures that are published leave them out
+
 
 def add_options(parser: argparse.ArgumentParser, max_tokens: int, *, prompts: bool = True) -> None:
     add = parser.add_argument
     if prompts:
         add("--prompts", type=Path, metavar="FILE", help="Spec-Bench's question.jsonl")
+        add("--skip", type=int, default=TUNING_PROMPTS, help="prompts of each group; 0 for tuning")
     add("--max-tokens", type=int, default=max_tokens, help=f"default: {max_tokens}")
     add("--json", type=Path, default=Path("build/benchmarks"), metavar="FOLDER")
     add(

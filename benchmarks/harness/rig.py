@@ -19,7 +19,7 @@ import psutil
 from benchmarks.harness.servers import free_port, until_async
 from spectre.gateway.config.endpoint import Endpoint
 from spectre.gateway.tools import stream
-from spectre.gateway.tools.bench.prompts import Prompt, choose
+from spectre.gateway.tools.bench.prompts import Prompt, choose, load
 from spectre.gateway.tools.demo import command as demo
 from spectre.gateway.tools.demo import machine, models
 from spectre.gateway.tools.demo.launch import ROLES, Launch
@@ -31,7 +31,6 @@ BODY = {"model": "target", "temperature": 0}
 SALT = "benchmark"  # one for all benchmarks, so that each engine prefills a prompt only once
 KV_TOKENS, GPU_KV_TOKENS = 8192, 32768  # the caps also let all engines share one GPU
 SHORT = 1000  # characters
-TUNING_PROMPTS = 6  # the first of each group: figures that are published leave them out
 START_SECONDS = 900
 STOCK_PORT = 10  # from the rig's first
 
@@ -47,9 +46,10 @@ def short(prompts: list[Prompt]) -> list[Prompt]:
     return [p for p in prompts if sum(len(str(m["content"])) for m in p.messages) <= SHORT]
 
 
-def after(prompts: list[Prompt], per_group: int) -> list[Prompt]:
-    """All but those that `choose` takes first."""
-    taken = choose(prompts, per_group)
+def load_prompts(args: argparse.Namespace) -> list[Prompt]:
+    """All but those that `choose` takes first from a file. The built-in ones are too few."""
+    prompts = load(args.prompts)
+    taken = choose(prompts, args.skip) if args.prompts else []
     return [prompt for prompt in prompts if prompt not in taken]
 
 
