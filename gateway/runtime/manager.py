@@ -98,7 +98,7 @@ class SpeculationManager:
         group = self.target_groups.get((model, url)) if hints else None
         # Also while the link is down: the engine announces tagged requests once it is back.
         if hints and group and not group.target.paused:
-            suffix = NOISE_SUFFIX if group.shares_noise else ""
+            suffix = NOISE_SUFFIX if group.has_plugin_tail else ""
             tag = f"{group.requests.gateway}.{next(self._requests)}{suffix}"
             self._add_hints(group.requests, tag, hints)
             attempt = Attempt(tag, on_end=[partial(self._remove_hints, group.requests, tag)])

@@ -62,8 +62,8 @@ class TargetGroup:
         return all(replica.drafting for replica in self.replicas.values())
 
     @property
-    def shares_noise(self) -> bool:
-        """Whether one of its tails can draw under the target's noise."""
+    def has_plugin_tail(self) -> bool:
+        """Only such a tail can draw under the target's noise."""
         return any(tail.engine and tail.engine.facts.plugin for tail in self._drafters)
 
     def configure(
