@@ -204,6 +204,11 @@ class DraftTime:
         usual = sorted(self._usual.items())
         return {size: (line.at(0), line.at(1) - line.at(0)) for size, (line, _) in usual}
 
+    def overhead(self, batch: int) -> float:
+        """A call's, in tokens' times, over a long time: a few recent calls cannot tell it."""
+        fixed, token = self.lines().get(size_class(batch), (0.0, 0.0))
+        return fixed / max(token, 1e-6)
+
     def predict(self, batch: float, tokens: int, branches: int = 0) -> float:
         if not self._by_batch:
             return 0.0

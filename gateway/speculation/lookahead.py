@@ -20,6 +20,7 @@ from spectre.gateway.speculation.sequence import Phase, SequenceState
 PROBE_TOKENS = 4  # enough to tell a call's time, and how often the tail is right
 PROBED = 8  # prompts kept prefilled while drafting is off: a probe then outweighs the last
 LEAST_PROB = 0.05  # of an outcome that is drafted for: below it, a call gains under 2%
+LEAST_PIECE = 2  # tokens of an awaited call: one is slower even with little overhead
 FIT = 0.9  # of a step's time, which further calls may fill; the rest is for their jitter
 
 
@@ -183,9 +184,7 @@ def _next_piece(sequence: SequenceState, batch: Batch, planner: Planner) -> Want
     if max(net) <= max(now) and (offered.tokens or batch.call_seconds):
         return None
     # A shorter call lets the drafter's confidence say whether to go on, but repeats the overhead.
-    # So it has two tokens, and two more for each token's time that the overhead is.
-    one, two = record.time.predict(1, 1), record.time.predict(1, 2)
-    piece = 2 + round(2 * max(0.0, 2 * one - two) / max(two - one, 1e-6))
+    piece = max(LEAST_PIECE, round(2 * record.time.overhead(1)))
     return Want(sequence, draft, min(1 + net.index(max(net)), piece))
 
 

@@ -55,3 +55,13 @@ def test_a_calls_overhead_is_told_from_its_tokens():
     for tokens in [2, 5] * 20:
         time.observe(1, tokens, 0.1 + 0.01 * tokens)
     assert (time.predict(1, 1), time.predict(1, 7)) == pytest.approx((0.11, 0.17), rel=0.03)
+
+
+def test_a_few_late_calls_do_not_pass_for_overhead():
+    time = DraftTime()
+    assert time.overhead(1) == 0
+    for tokens in [2, 5] * 100:
+        time.observe(1, tokens, 0.005 + 0.01 * tokens)
+    for tokens, seconds in [(2, 0.05), (5, 0.055)] * 2:
+        time.observe(1, tokens, seconds)
+    assert time.overhead(1) == pytest.approx(0.5, abs=0.15)
