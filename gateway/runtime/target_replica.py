@@ -24,6 +24,7 @@ from spectre.gateway.runtime.session import LinkSession
 from spectre.gateway.runtime.tail_replica import Tail, TailReplica
 from spectre.gateway.speculation.messages import Settings
 from spectre.gateway.speculation.planner import Planner
+from spectre.gateway.speculation.profiling import measured_profile
 from spectre.gateway.vocabulary.base import Vocabulary
 from spectre.gateway.vocabulary.load import load_vocabulary
 from spectre.gateway.vocabulary.loader import LOADING, VocabularyLoader
@@ -161,7 +162,7 @@ class TargetReplica:
         }
 
     def _profile(self, drafter: TailReplica) -> object:
-        if (profile := self._planner.profile(drafter.url)) is None:
+        if (profile := measured_profile(self._planner, drafter.url)) is None:
             return None
         slots = drafter.engine and drafter.engine.facts.slots
         seats = drafter.queue.scheduler.room(self._link_session)[0] if slots else None

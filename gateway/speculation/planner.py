@@ -17,7 +17,6 @@ from spectre.gateway.speculation.estimates import RECENT, OwnTime, RoundTrip, St
 from spectre.gateway.speculation.history import History
 from spectre.gateway.speculation.local_drafter import LocalDrafter
 from spectre.gateway.speculation.messages import Settings
-from spectre.gateway.speculation.profile import CallTime, Profile
 from spectre.gateway.speculation.proposer import Proposer
 from spectre.gateway.speculation.records import JITTER_SECONDS, PROBATION, TailRecord
 from spectre.gateway.speculation.sequence import SequenceState
@@ -33,10 +32,6 @@ SPREADS = 4  # of a call's time, left free in a padded batch: one late call cost
 REPLAN_SECONDS = 0.25  # of steps: a plan takes 0.2 ms to make, and the estimates move slowly
 SURPRISE = 0.1  # of a step's time: an estimate that is off by more ends the plan at once
 FEW = 8  # sequences, whose own acceptance can differ from their tail's on average
-
-
-def _millis(seconds: float) -> float:
-    return max(0.001, round(1000 * seconds, 3))
 
 
 class Planner:
@@ -156,25 +151,6 @@ class Planner:
         """
         pays = self._lookup_profit / 2 > self.batch * self.plan.rate * self.round_trip
         return JITTER_SECONDS + 3 * self.round_trip if pays and self._may_wait else 0.0
-
-    def profile(self, tail: str) -> Profile | None:
-        """None until enough has been measured."""
-        record = self.tails.get(tail)
-        if not (record and record.tried and self.step_time and (lines := record.time.lines())):
-            return None
-        return Profile(
-            step_ms={rows: _millis(seconds) for rows, seconds in self.step_time.curve().items()},
-            widths=tuple(sorted({1, *self.widths.offered})),
-            call_ms={size: CallTime(*map(_millis, line)) for size, line in lines.items()},
-            acceptance=round(record.usual_acceptance, 3),
-            copied=round(self.proposer.copied.rate(0.0, 1), 3),
-            confidences=record.has_confidences,
-            round_trip_ms=_millis(self.round_trip),
-            local_length=self.local.length,
-            local_acceptance=round(self.local.usual.rate(self.local.acceptance, 1), 3),
-            local_agreement=record.local_agreement and round(record.local_agreement, 3),
-            branch_token_ms=_millis(record.time.branch_token) if record.drafts_branches else None,
-        )
 
     def observe(self, step: Step, commits: Sequence[Commit]) -> None:
         expected = abs(self.step(step.rows) - step.seconds) < SURPRISE * step.seconds

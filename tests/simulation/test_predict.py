@@ -9,6 +9,7 @@ from spectre.gateway.speculation.drafts import DraftRequest
 from spectre.gateway.speculation.lookup import Lookup
 from spectre.gateway.speculation.messages import Settings
 from spectre.gateway.speculation.profile import CallTime, Profile
+from spectre.gateway.speculation.profiling import measured_profile
 from tests.speculation.world import World
 
 FLAT = Profile(step_ms={1: 100}, call_ms={1: CallTime(4, 8)}, acceptance=0.75)
@@ -45,7 +46,7 @@ def test_ordinary_mode_at_a_fixed_length_gives_the_papers_rate(monkeypatch):
 def test_it_agrees_with_the_profile_that_the_controller_learns():
     world = World("auto", step=FLAT.step, call=lambda n: FLAT.call(1, n), acceptance=0.75)
     measured = world.rate(1000) * FLAT.step(1)
-    learned = world.planner.profile("tail")
+    learned = measured_profile(world.planner, "tail")
     assert learned.acceptance == pytest.approx(0.75, abs=0.04)
     assert (learned.step(4), learned.call(1, 4)) == pytest.approx((0.1, 0.036), rel=0.1)
     assert predict.speed_up(learned) == pytest.approx(measured, rel=0.1)

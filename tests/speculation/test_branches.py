@@ -10,6 +10,7 @@ from spectre.gateway.speculation.calibration import UNRATED
 from spectre.gateway.speculation.estimates import DraftTime
 from spectre.gateway.speculation.messages import Drafted, Settings
 from spectre.gateway.speculation.planner import Planner
+from spectre.gateway.speculation.profiling import measured_profile
 from spectre.gateway.speculation.proposal import Proposal
 from spectre.gateway.speculation.sequence import Phase, SequenceState
 from spectre.gateway.speculation.updates import draft_updates
@@ -94,7 +95,7 @@ def test_it_stops_planning_on_branches_that_the_tail_has_no_room_for():
     full.watchers.append(lambda _: planned.append(full.planner.plan.branches > 0))
     full.rate(400)
     assert 0 < sum(planned) < 0.2 * len(planned)
-    assert full.planner.profile("tail").branch_token_ms is None
+    assert measured_profile(full.planner, "tail").branch_token_ms is None
 
 
 @pytest.mark.parametrize("streams", [1, 32])

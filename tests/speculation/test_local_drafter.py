@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from spectre.gateway.simulation.engine import _stack
 from spectre.gateway.speculation.agreement import Odds, token_gains
 from spectre.gateway.speculation.lookup import common_length
+from spectre.gateway.speculation.profiling import measured_profile
 from spectre.gateway.speculation.sequence import LOCAL, LOOKUP
 from tests.speculation.world import Script, World
 
@@ -130,7 +131,7 @@ def test_every_accepted_token_has_one_source(mode, faults):
 def test_the_profile_has_the_local_drafters_figures():
     world = gpu(8)
     world.run(scripts(8, 0.8, 0.5))
-    profile = world.planner.profile("tail")
+    profile = measured_profile(world.planner, "tail")
     assert profile.local_length == LENGTH
     assert profile.local_acceptance == pytest.approx(0.5, abs=0.05)
     assert profile.local_acceptance < profile.local_agreement < 0.5 / 0.8 + 0.1
