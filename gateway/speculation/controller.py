@@ -48,6 +48,7 @@ class Controller:
         self._owner: tuple[int, Hashable] | None = None
         self._advanced: Sequences = {}  # those with tokens that the lookup has not been shown
         self._stepped = 0  # sequences in the last verdict, until there is a plan for them
+        self._starting = True  # no step has run since there were no sequences
         self._released = False  # the running step has waited for us
 
     def handle(self, *events: Event, behind: bool = False) -> Iterator[Command]:
@@ -177,7 +178,7 @@ class Controller:
         if self._released and known < step.waited:  # the rest went to the link
             planner.link_time.observe(step.waited - known, planner.steps)
         planner.own_time.awaited = 0.0
-        self._released = False
+        self._released = self._starting = False
         for batch in self._batches.values():
             batch.awaited_seconds = 0.0
         self._notices += self.calls.step_ended()
@@ -196,7 +197,10 @@ class Controller:
             prompt_tokens=len(opened.prompt),
             affinity=hash(tuple(opened.prompt[:AFFINITY_TOKENS])),
         )
+        self._starting |= not self.sequences
         self.sequences[sequence.number] = self._advanced[sequence.number] = sequence
+        if self._starting:  # a burst's first drafts leave before any verdict shows its size
+            self._stepped = len(self.sequences)
         if planner.local.length:
             planner.local.begin(sequence)
         self._placement.add(sequence)

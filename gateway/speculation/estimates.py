@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 LONG_MEMORY = 4096  # steps, calls or tokens, for a profile
 STALE_PROBES = 3  # after which a size of call that has not been timed again is forgotten
+SUSPECT = 1.2  # times the expected: a width's first step that takes longer may have stalled
+RETAKE_STEPS = 64  # after which such a time is forgotten, unless the width has been used again
 RECENT = 0.2  # the weight of the newest step in a running mean, which so follows within ten
 FIRST_ROUND_TRIP = 0.002  # seconds, until measured
 MAX_OVERHEAD = 4  # tokens' times that a call is taken to have, with no recent evidence
@@ -72,6 +74,7 @@ class StepTime:
         self._seconds: list[float] = []
         self._scale = 1.0
         self._last = 0
+        self._suspects: dict[int, int] = {}  # by bucket, the step at which it is forgotten
         self._usual_scale, self._steps = 1.0, 0
 
     def __bool__(self) -> bool:
@@ -79,6 +82,8 @@ class StepTime:
 
     def observe(self, rows: int, seconds: float) -> None:
         bucket, seconds = size_class(rows), max(seconds, 1e-6)
+        if self._points and bucket not in self._points and seconds > SUSPECT * self.predict(rows):
+            self._suspects.setdefault(bucket, self._steps + RETAKE_STEPS)
         point = self._points.setdefault(bucket, _Point(rows, seconds / self._scale))
         within = self.predict(rows) / self.predict(point.rows) if rows != point.rows else 1.0
         # A stall says little about the next step.
@@ -97,6 +102,10 @@ class StepTime:
         for other in self._points.values():
             if other.rows < point.rows and other.seconds > point.seconds:
                 other.seconds += 0.1 * (point.seconds - other.seconds)
+        # Once for each width, or one stall would keep it out of use for good.
+        for suspect, step in self._suspects.items():
+            if step == self._steps and suspect > bucket and self._points[suspect].visits == 1:
+                del self._points[suspect]
         self._last, self._steps = bucket, self._steps + 1
         self._usual_scale += (self._scale - self._usual_scale) / min(self._steps, LONG_MEMORY)
         self._fit()

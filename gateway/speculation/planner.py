@@ -179,9 +179,10 @@ class Planner:
         if self._plan_age >= REPLAN_SECONDS or situation != self._planned_for:
             self._plan_age = 0.0
             self._planned_for = situation
-            everyone = (each for batch in batches.values() for each in batch.sequences.values())
+            everyone = [each for batch in batches.values() for each in batch.sequences.values()]
             self._plain_tokens = self.local.tokens_per_step(everyone)
-            self._choose(placed, trying, most)
+            self._choose(placed, trying, most, unseated=bool(batches[None].sequences))
+            self.prices = self._prices(everyone, trying)
         unused = self._skips or not self.plan.length
         self.probing = unused and not (self.batch_too_large or self.steps % PROBE_EVERY)
         if self.probing and not self.plan.length:
@@ -244,26 +245,23 @@ class Planner:
         )
         return min(rooms, default=0.0)
 
-    def _choose(self, batches: Mapping[str, Batch], trying: bool, most_branches: float) -> None:
+    def _choose(
+        self, batches: Mapping[str, Batch], trying: bool, most_branches: float, unseated: bool
+    ) -> None:
         mode, lengths = self.settings.mode, self.widths.allowed_lengths()
         plain = self._plain_tokens / self.plain_step
-        self.prices = None
         if self.batch_too_large:
             self.plan = policy.Plan(0, False, False, plain)
             return
         if helped := self._helped(batches, lengths[-1]):
             costs = self._cost_model(helped, most_branches)
-            self.plan = policy.choose(costs, lengths, mode)
+            self.plan = policy.choose(costs, lengths, mode, unseated)
             if trying and self.plan.length:
                 self.plan = self._trial(costs)
         elif batches:
             self.plan = policy.Plan(0, False, False, plain)
         else:  # the next sequence starts on the plan that there is
             self.plan = replace(self.plan, rate=plain)
-        own_widths = self.batch == 1 or not self.widths.padded
-        if own_widths and not (self.settings.length or mode == "hybrid"):
-            discount = 0.5 if trying else 1.0  # so that wider steps get timed
-            self.prices = self._prices(lengths[-1], discount)
 
     def _helped(self, batches: Mapping[str, Batch], longest: int) -> dict[str, list[SequenceState]]:
         """By tail, the sequences to draft for: all but those that a local drafter does as well."""
@@ -293,17 +291,26 @@ class Planner:
         plan = replace(plan, ahead=True) if self.adaptive and turn % 3 == 0 else plan
         return replace(plan, branches=plan.branches or 1) if costs.branching else plan
 
-    def _prices(self, longest: int, discount: float) -> Floats:
+    def _prices(self, sequences: Sequence[SequenceState], trying: bool) -> Floats | None:
         """A row delays the whole batch. One price for all gives the rows to the likeliest."""
+        fixed = self.settings.length or self.settings.mode == "hybrid"
+        if fixed or self.batch_too_large or (self.widths.padded and self.batch > 1):
+            return None
         others = (self.batch - 1) * (1 + self._drafted_rows)
-        lengths = range(1, longest + 1)
+        lengths = range(1, self.widths.allowed_lengths()[-1] + 1)
         # All sequences decide at once, so each is charged as if a quarter of them added rows too.
         alike = max(1.0, self.batch / 4)
         if self.batch == 1:
             steps = [self.step(self.widths.of(length)) for length in lengths]
         else:
             steps = [self.step(others + 1 + length * alike) for length in lengths]
-        worth = discount * self.batch * self.plan.rate / alike
+        worth = self.batch * self.plan.rate / alike
+        if trying:  # so that wider steps get timed
+            worth /= 2
+        # The delay counts twice for the others that have no drafts: a burst ends with them.
+        bare = sum([not ((s.tail and self.plan.length) or s.draft.match) for s in sequences])
+        if bare > 1:
+            worth *= 1 + (bare - 1) / len(sequences)
         base = self.step(others + 1 + self.local.length)
         return np.array([worth * (step - base) for step in steps])
 

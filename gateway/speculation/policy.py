@@ -24,6 +24,7 @@ class Plan:
     rate: float = 0.0  # expected tokens a second, for each sequence
     lead: int = 1  # tokens that a draft made ahead needs for the running step, if that has none
     branches: float = 0.0  # for each sequence, on average, in the call that drafts ahead
+    seconds: float = 0.0  # of a round
 
     @property
     def mode(self) -> str:
@@ -156,18 +157,32 @@ def plan_for_length(costs: CostModel, length: int, mode: Mode) -> Plan:
     parallel = undrafted <= threshold(tokens, ordinary_round, parallel_round)
     if mode == "parallel" or not costs.may_wait or (mode != "ordinary" and parallel):
         rate = ((1 - undrafted) * tokens + undrafted) / parallel_round
-        return Plan(length, False, True, plain * rate, lead, fan.branches)
-    return Plan(length, True, ahead, plain * tokens / ordinary_round, lead, ahead * fan.branches)
+        return Plan(length, False, True, plain * rate, lead, fan.branches, parallel_round)
+    rate = plain * tokens / ordinary_round
+    return Plan(length, True, ahead, rate, lead, ahead * fan.branches, ordinary_round)
 
 
 def best_plan(costs: CostModel, lengths: Sequence[int], mode: Mode) -> Plan:
     return max((plan_for_length(costs, n, mode) for n in lengths), key=lambda plan: plan.rate)
 
 
-def choose(costs: CostModel, lengths: Sequence[int], mode: Mode) -> Plan:
-    """The best plan, or no drafts where that is better."""
-    plan, plain = best_plan(costs, lengths, mode), costs.plain_tokens / costs.step(0)
-    return Plan(0, False, False, plain) if mode == "auto" and plan.rate < MARGIN * plain else plan
+def choose(costs: CostModel, lengths: Sequence[int], mode: Mode, unseated: bool = False) -> Plan:
+    """The best plan, or no drafts where that is better.
+
+    `unseated`: no tail has room for some sequences. They only get the longer rounds, and a burst
+    ends with them, so the batch has to gain more than they lose.
+    """
+    if mode != "auto":
+        return best_plan(costs, lengths, mode)
+    step = costs.step(0)
+    off = Plan(0, False, False, costs.plain_tokens / step)
+
+    def pays(plan: Plan) -> bool:
+        delay = max(1.0, plan.seconds / step) if unseated else 1.0
+        return plan.rate >= MARGIN * delay * off.rate
+
+    plans = (plan_for_length(costs, length, mode) for length in lengths)
+    return max(filter(pays, plans), key=lambda plan: plan.rate, default=off)
 
 
 def profits(gains: Floats, prices: Floats) -> Floats:

@@ -6,9 +6,9 @@ import signal
 import msgspec
 
 from spectre.gateway.page import history, overview
+from spectre.gateway.runtime import target_replica
 from spectre.gateway.runtime.manager import SpeculationManager
 from spectre.gateway.server import app
-from spectre.gateway.speculation.planner import Planner
 from spectre.gateway.speculation.profile import CallTime, Profile
 from tests.proxy.scripted import until
 
@@ -91,7 +91,7 @@ async def test_the_status_has_each_pairs_profile(serve, lookalikes, stepper, mon
     monkeypatch.setattr(app, "SpeculationManager", SpeculationManager)
     tail = await lookalikes(max_running_requests=8)
     learned = Profile(step_ms={1: 20.0}, call_ms={1: CallTime(1.0, 2.0)}, acceptance=0.7)
-    monkeypatch.setattr(Planner, "profile", lambda _, url: {tail.url: learned}[url])
+    monkeypatch.setattr(target_replica, "measured_profile", lambda _, url: {tail.url: learned}[url])
     models = {"big": {"urls": stepper.url, "drafters": "small"}, "small": {"urls": tail.url}}
     front = await serve(models=models)
     await until(lambda: front.metric("spectre_drafting"))

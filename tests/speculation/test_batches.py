@@ -150,3 +150,28 @@ def test_behind_a_slow_link_it_finds_the_better_mode(round_trip):
         for mode in ("auto", "parallel", "ordinary")
     )
     assert auto > 0.95 * max(forced)
+
+
+# Rows are free up to 8, as on a core that is bound by memory until then.
+CORE = {"step": lambda rows: 0.1 + 0.008 * max(0, rows - 8), "call": lambda n: 0.01 * n}
+
+
+def test_a_bursts_first_drafts_are_priced_for_its_size():
+    world, prices = World("auto", **CORE, acceptance=0.6), []
+    for streams in (16, 1):
+        world.run([world.script(150) for _ in range(streams)])
+    assert world.planner.prices[0] < 0.1
+    world.clock.later(0.5, lambda: prices.append(world.planner.prices[0]))  # in the prefill
+    world.run([world.script(20) for _ in range(16)])
+    assert prices[0] > 0.5
+
+
+@pytest.mark.parametrize(("row", "least", "most"), [(0.0, 1.05, 2), (0.008, 0.98, 1.05)])
+def test_sequences_with_no_seat_do_not_hold_up_a_burst(row, least, most):
+    costs = CORE | {"step": lambda rows: 0.1 + row * max(0, rows - 8)}
+    world = World("auto", **costs, acceptance=0.7, max_sequences=4, target_prefill=lambda _: 0)
+    world.run([world.script(200) for _ in range(8)])
+    began = world.clock.now
+    for _ in range(8):
+        world.run([world.script(49) for _ in range(8)])
+    assert least < 8 * 48 * 0.1 / (world.clock.now - began) < most

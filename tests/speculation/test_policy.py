@@ -43,6 +43,14 @@ def test_a_machine_that_slows_down_moves_widths_that_were_not_tried_since():
     assert (time.predict(1), time.predict(4)) == pytest.approx((0.2, 0.4), rel=0.02)
 
 
+def test_a_width_that_stalled_at_its_only_use_is_timed_once_more():
+    time = StepTime()
+    for expected in (0.1, 0.2):
+        for rows, cost in [(1, 0.1), (7, 0.1), (8, 0.2)] + [(1, 0.1), (7, 0.1)] * 50:
+            time.observe(rows, cost)
+        assert time.predict(8) == pytest.approx(expected, rel=0.02)
+
+
 def test_one_stalled_call_barely_moves_the_draft_time():
     time = DraftTime()
     time.observe(1, 4, 0.04)
