@@ -20,7 +20,7 @@ def add_options(parser: argparse.ArgumentParser, max_tokens: int, *, prompts: bo
     add = parser.add_argument
     if prompts:
         add("--prompts", type=Path, metavar="FILE", help="Spec-Bench's question.jsonl")
-        add("--skip", type=int, default=TUNING_PROMPTS, help="prompts of each group; 0 for tuning")
+        add("--skip", type=int, default=TUNING_PROMPTS, help="leaves out so many of each group")
     add("--max-tokens", type=int, default=max_tokens, help=f"default: {max_tokens}")
     add("--json", type=Path, default=Path("build/benchmarks"), metavar="FOLDER")
     add(

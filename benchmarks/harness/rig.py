@@ -50,6 +50,8 @@ def load_prompts(args: argparse.Namespace) -> list[Prompt]:
     """All but those that `choose` takes first from a file. The built-in ones are too few."""
     prompts = load(args.prompts)
     taken = choose(prompts, args.skip) if args.prompts else []
+    if len(taken) == len(prompts):
+        raise ToolError(f"--skip {args.skip} leaves none of the prompts in {args.prompts}")
     return [prompt for prompt in prompts if prompt not in taken]
 
 

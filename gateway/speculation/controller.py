@@ -126,6 +126,9 @@ class Controller:
     def _plan(self) -> None:
         self._planner.proposer.look_up(self._advanced.values())
         self._advanced = {}
+        # A burst's first drafts leave before any step shows its size.
+        if self._starting and len(self.sequences) > self._planner.batch:
+            self._stepped = len(self.sequences)
         if self._stepped:
             self._planner.replan(self._batches, self._stepped)
             self._stepped = 0
@@ -199,8 +202,6 @@ class Controller:
         )
         self._starting |= not self.sequences
         self.sequences[sequence.number] = self._advanced[sequence.number] = sequence
-        if self._starting:  # a burst's first drafts leave before any verdict shows its size
-            self._stepped = len(self.sequences)
         if planner.local.length:
             planner.local.begin(sequence)
         self._placement.add(sequence)

@@ -74,7 +74,7 @@ class StepTime:
         self._seconds: list[float] = []
         self._scale = 1.0
         self._last = 0
-        self._suspects: dict[int, int] = {}  # by bucket, the step at which it is forgotten
+        self._suspects: dict[int, int | None] = {}  # by bucket, the step that forgets it
         self._usual_scale, self._steps = 1.0, 0
 
     def __bool__(self) -> bool:
@@ -82,8 +82,10 @@ class StepTime:
 
     def observe(self, rows: int, seconds: float) -> None:
         bucket, seconds = size_class(rows), max(seconds, 1e-6)
-        if self._points and bucket not in self._points and seconds > SUSPECT * self.predict(rows):
-            self._suspects.setdefault(bucket, self._steps + RETAKE_STEPS)
+        if bucket in self._suspects:
+            self._suspects[bucket] = None
+        elif self._points and bucket not in self._points and seconds > SUSPECT * self.predict(rows):
+            self._suspects[bucket] = self._steps + RETAKE_STEPS
         point = self._points.setdefault(bucket, _Point(rows, seconds / self._scale))
         within = self.predict(rows) / self.predict(point.rows) if rows != point.rows else 1.0
         # A stall says little about the next step.
@@ -104,7 +106,7 @@ class StepTime:
                 other.seconds += 0.1 * (point.seconds - other.seconds)
         # Once for each width, or one stall would keep it out of use for good.
         for suspect, step in self._suspects.items():
-            if step == self._steps and suspect > bucket and self._points[suspect].visits == 1:
+            if step == self._steps and suspect > bucket:
                 del self._points[suspect]
         self._last, self._steps = bucket, self._steps + 1
         self._usual_scale += (self._scale - self._usual_scale) / min(self._steps, LONG_MEMORY)

@@ -48,6 +48,7 @@ class Planner:
         self.prices: Floats | None = None
         self.batch = 1
         self.probing = False
+        self._probed_at = -1  # the step
         self.link_time = RoundTrip()
         self.own_time = OwnTime()
         self._lookup_profit = 0.0  # tokens a round, from matches that begin at a verdict
@@ -181,14 +182,16 @@ class Planner:
             self._planned_for = situation
             everyone = [each for batch in batches.values() for each in batch.sequences.values()]
             self._plain_tokens = self.local.tokens_per_step(everyone)
-            self._choose(placed, trying, most, unseated=bool(batches[None].sequences))
+            self._choose(placed, trying, most, len(batches[None].sequences) / (len(everyone) or 1))
             self.prices = self._prices(everyone, trying)
         unused = self._skips or not self.plan.length
         self.probing = unused and not (self.batch_too_large or self.steps % PROBE_EVERY)
-        if self.probing and not self.plan.length:
-            self.own_time.age()
-        for tail in placed if self.probing else ():
-            self.tail(tail).before_probe(drafting=self.plan.length > 0)
+        if self.probing and self._probed_at != self.steps:  # a step may have several plans
+            self._probed_at = self.steps
+            if not self.plan.length:
+                self.own_time.age()
+            for tail in placed:
+                self.tail(tail).before_probe(drafting=self.plan.length > 0)
         self.limit = self.plan.length
         if self.batch_too_large:
             return
@@ -246,7 +249,7 @@ class Planner:
         return min(rooms, default=0.0)
 
     def _choose(
-        self, batches: Mapping[str, Batch], trying: bool, most_branches: float, unseated: bool
+        self, batches: Mapping[str, Batch], trying: bool, most_branches: float, unseated: float
     ) -> None:
         mode, lengths = self.settings.mode, self.widths.allowed_lengths()
         plain = self._plain_tokens / self.plain_step

@@ -166,11 +166,11 @@ def best_plan(costs: CostModel, lengths: Sequence[int], mode: Mode) -> Plan:
     return max((plan_for_length(costs, n, mode) for n in lengths), key=lambda plan: plan.rate)
 
 
-def choose(costs: CostModel, lengths: Sequence[int], mode: Mode, unseated: bool = False) -> Plan:
+def choose(costs: CostModel, lengths: Sequence[int], mode: Mode, unseated: float = 0.0) -> Plan:
     """The best plan, or no drafts where that is better.
 
-    `unseated`: no tail has room for some sequences. They only get the longer rounds, and a burst
-    ends with them, so the batch has to gain more than they lose.
+    `unseated`: the share of our sequences that have no tail. They only get the longer rounds, and
+    a burst ends with them. Where they are half or more, the batch has to gain all that they lose.
     """
     if mode != "auto":
         return best_plan(costs, lengths, mode)
@@ -178,8 +178,8 @@ def choose(costs: CostModel, lengths: Sequence[int], mode: Mode, unseated: bool 
     off = Plan(0, False, False, costs.plain_tokens / step)
 
     def pays(plan: Plan) -> bool:
-        delay = max(1.0, plan.seconds / step) if unseated else 1.0
-        return plan.rate >= MARGIN * delay * off.rate
+        loss = min(1.0, 2 * unseated) * max(0.0, plan.seconds / step - 1)
+        return plan.rate >= MARGIN * (1 + loss) * off.rate
 
     plans = (plan_for_length(costs, length, mode) for length in lengths)
     return max(filter(pays, plans), key=lambda plan: plan.rate, default=off)

@@ -175,3 +175,13 @@ def test_sequences_with_no_seat_do_not_hold_up_a_burst(row, least, most):
     for _ in range(8):
         world.run([world.script(49) for _ in range(8)])
     assert least < 8 * 48 * 0.1 / (world.clock.now - began) < most
+
+
+def test_a_lone_request_after_a_batch_is_prefilled_on_the_tail_at_once():
+    world, calls = World("auto", **GPU, **QUICK), []
+    world.rate(100)
+    world.planner.batch = 64  # as another gateway's sequences would leave it
+    before = len(world.calls)
+    world.clock.later(0.5, lambda: calls.extend(world.calls[before:]))  # in the target's prefill
+    world.run([world.script(20)])
+    assert [call.prefill for call in calls[:1]] == [True]

@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from spectre.gateway.speculation.estimates import DraftTime, StepTime
-from spectre.gateway.speculation.policy import profits, threshold
+from spectre.gateway.speculation.policy import CostModel, choose, profits, threshold
 
 seconds = st.floats(0.001, 1)
 
@@ -34,6 +34,19 @@ def test_a_draft_is_verified_as_far_as_it_pays():
     assert worth_verifying([0.9, 0.9, 0.3], prices) == 2
     assert worth_verifying([0.3, 0.9, 0.9], prices) == 0
     assert worth_verifying([0.3, 0.9, 0.9], (0, 0, 0.5)) == 2
+
+
+@pytest.mark.parametrize(("unseated", "drafts"), [(0, True), (1 / 128, True), (0.5, False)])
+def test_a_small_gain_is_given_up_only_for_many_sequences_with_no_tail(unseated, drafts):
+    costs = CostModel(0.7, 128, 128, lambda n: 0.025 + 0.01 * n, lambda *_: 0.001, 0.0, True)
+    assert bool(choose(costs, [1, 2], "auto", unseated).length) == drafts
+
+
+def test_a_slow_width_that_ran_twice_in_a_row_is_believed():
+    time = StepTime()
+    for rows, cost in [(1, 0.1), (32, 0.3), (32, 0.3)] + [(1, 0.1)] * 100:
+        time.observe(rows, cost)
+    assert time.predict(32) == pytest.approx(0.3)
 
 
 def test_a_machine_that_slows_down_moves_widths_that_were_not_tried_since():
