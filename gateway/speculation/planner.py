@@ -56,6 +56,7 @@ class Planner:
         self._plan_age = inf  # in seconds of steps
         self._planned_for: object = None  # the batch's size and limits
         self._drafted_rows = 0.0  # for each sequence, lately
+        self._plain_steps = 0  # since the last one with a remote draft's rows
         self.local = LocalDrafter(0)
         self._may_wait = True  # whether the engine ever does
         self.holds_branches = False  # likewise
@@ -159,6 +160,8 @@ class Planner:
         self.step_time.observe(step.rows, step.seconds)
         self.batch = max(1, step.batch)
         self._drafted_rows += RECENT * (step.rows / self.batch - 1 - self._drafted_rows)
+        plain = step.rows <= self.batch * (1 + self.local.length)
+        self._plain_steps = self._plain_steps + 1 if plain else 0
         self.widths.observe(step, commits)
         self.steps += 1
 
@@ -308,8 +311,8 @@ class Planner:
         else:
             steps = [self.step(others + 1 + length * alike) for length in lengths]
         worth = self.batch * self.plan.rate / alike
-        if trying:  # so that wider steps get timed
-            worth /= 2
+        if trying:  # so that wider steps get timed, however slow they once were
+            worth /= 2 + self._plain_steps // TRY_EVERY
         # The delay counts twice for the others that have no drafts: a burst ends with them.
         bare = sum([not ((s.tail and self.plan.length) or s.draft.match) for s in sequences])
         if bare > 1:

@@ -98,6 +98,15 @@ def test_it_also_works_in_a_padded_batch():
     assert made * 0.031 / seconds > 3.5
 
 
+def test_rows_that_were_timed_in_a_slow_period_come_back_into_use():
+    world = World("auto", step=lambda rows: 0.1, call=None, tails=())
+    for rows, seconds in [(4, 0.1), (5, 0.2), (5, 0.2), (4, 0.1)]:
+        world.planner.step_time.observe(rows, seconds)
+    for _ in range(2):
+        made, seconds = world.run([copying(600, every) for every in range(40, 44)])
+    assert made * 0.1 / seconds > 3
+
+
 def test_matches_that_mislead_cost_next_to_nothing():
     script, rand = Script(600, 0.7), random.Random(0)
     script.prompt, script.tokens = ([rand.randint(1, 30) for _ in range(600)] for _ in range(2))
