@@ -7,7 +7,7 @@ from dataclasses import dataclass
 LONG_MEMORY = 4096  # steps, calls or tokens, for a profile
 STALE_PROBES = 3  # after which a size of call that has not been timed again is forgotten
 SUSPECT = 1.2  # times the expected: a width's first step that takes longer may have stalled
-RETAKE_STEPS = 64  # after which such a time is forgotten, unless the width has been used again
+RETAKE_STEPS = 64  # out of use, for each step that used such a width: its time is then forgotten
 RECENT = 0.2  # the weight of the newest step in a running mean, which so follows within ten
 FIRST_ROUND_TRIP = 0.002  # seconds, until measured
 MAX_OVERHEAD = 4  # tokens' times that a call is taken to have, with no recent evidence
@@ -74,7 +74,7 @@ class StepTime:
         self._seconds: list[float] = []
         self._scale = 1.0
         self._last = 0
-        self._suspects: dict[int, int | None] = {}  # by bucket, the step that forgets it
+        self._suspects: dict[int, tuple[int, int]] = {}  # by bucket: its uses, the step of the last
         self._usual_scale, self._steps = 1.0, 0
 
     def __bool__(self) -> bool:
@@ -83,9 +83,9 @@ class StepTime:
     def observe(self, rows: int, seconds: float) -> None:
         bucket, seconds = size_class(rows), max(seconds, 1e-6)
         if bucket in self._suspects:
-            self._suspects[bucket] = None
-        elif self._points and bucket not in self._points and seconds > SUSPECT * self.predict(rows):
-            self._suspects[bucket] = self._steps + RETAKE_STEPS
+            self._suspects[bucket] = self._suspects[bucket][0] + 1, self._steps
+        elif not self or (bucket not in self._points and seconds > SUSPECT * self.predict(rows)):
+            self._suspects[bucket] = 1, self._steps
         point = self._points.setdefault(bucket, _Point(rows, seconds / self._scale))
         within = self.predict(rows) / self.predict(point.rows) if rows != point.rows else 1.0
         # A stall says little about the next step.
@@ -104,10 +104,10 @@ class StepTime:
         for other in self._points.values():
             if other.rows < point.rows and other.seconds > point.seconds:
                 other.seconds += 0.1 * (point.seconds - other.seconds)
-        # Once for each width, or one stall would keep it out of use for good.
-        for suspect, step in self._suspects.items():
-            if step == self._steps and suspect > bucket:
-                del self._points[suspect]
+        # A width that stalled would not be used again. Once forgotten, it looks cheap and is timed.
+        for suspect, (uses, last) in self._suspects.items():
+            if self._steps >= last + RETAKE_STEPS * uses and suspect > bucket:
+                self._points.pop(suspect, None)
         self._last, self._steps = bucket, self._steps + 1
         self._usual_scale += (self._scale - self._usual_scale) / min(self._steps, LONG_MEMORY)
         self._fit()

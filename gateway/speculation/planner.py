@@ -56,7 +56,7 @@ class Planner:
         self._plan_age = inf  # in seconds of steps
         self._planned_for: object = None  # the batch's size and limits
         self._drafted_rows = 0.0  # for each sequence, lately
-        self._plain_steps = 0  # since the last one with a remote draft's rows
+        self._plain_steps = 0  # in a row, with no more rows than the local drafter fills
         self.local = LocalDrafter(0)
         self._may_wait = True  # whether the engine ever does
         self.holds_branches = False  # likewise
@@ -311,7 +311,7 @@ class Planner:
         else:
             steps = [self.step(others + 1 + length * alike) for length in lengths]
         worth = self.batch * self.plan.rate / alike
-        if trying:  # so that wider steps get timed, however slow they once were
+        if trying:  # rows get cheaper until a trial adds some, so that wider steps are timed
             worth /= 2 + self._plain_steps // TRY_EVERY
         # The delay counts twice for the others that have no drafts: a burst ends with them.
         bare = sum([not ((s.tail and self.plan.length) or s.draft.match) for s in sequences])

@@ -156,6 +156,16 @@ def test_behind_a_slow_link_it_finds_the_better_mode(round_trip):
 CORE = {"step": lambda rows: 0.1 + 0.008 * max(0, rows - 8), "call": lambda n: 0.01 * n}
 
 
+@pytest.mark.parametrize("first", [[(32, 0.025), (96, 0.1)], []], ids=["twice", "at the start"])
+def test_stalls_in_the_first_wide_steps_do_not_stop_drafting_for_good(first):
+    world = World("auto", **GPU, **QUICK)
+    for rows, seconds in [*first, (96, 0.1), (32, 0.025)]:
+        world.planner.step_time.observe(rows, seconds)
+    assert world.rate(50) * 0.025 < 1.05
+    world.rate(200)
+    assert world.rate(200) * 0.025 > 1.8
+
+
 def test_a_bursts_first_drafts_are_priced_for_its_size():
     world, prices = World("auto", **CORE, acceptance=0.6), []
     for streams in (16, 1):

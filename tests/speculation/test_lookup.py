@@ -100,7 +100,7 @@ def test_it_also_works_in_a_padded_batch():
 
 def test_rows_that_were_timed_in_a_slow_period_come_back_into_use():
     world = World("auto", step=lambda rows: 0.1, call=None, tails=())
-    for rows, seconds in [(4, 0.1), (5, 0.2), (5, 0.2), (4, 0.1)]:
+    for rows, seconds in [(4, 0.1), *[(5, 0.2)] * 20, (4, 0.1)]:
         world.planner.step_time.observe(rows, seconds)
     for _ in range(2):
         made, seconds = world.run([copying(600, every) for every in range(40, 44)])

@@ -42,7 +42,7 @@ def test_a_small_gain_is_given_up_only_for_many_sequences_with_no_tail(unseated,
     assert bool(choose(costs, [1, 2], "auto", unseated).length) == drafts
 
 
-def test_a_slow_width_that_ran_twice_in_a_row_is_believed():
+def test_a_slow_width_that_ran_twice_is_believed_for_twice_as_long():
     time = StepTime()
     for rows, cost in [(1, 0.1), (32, 0.3), (32, 0.3)] + [(1, 0.1)] * 100:
         time.observe(rows, cost)
@@ -56,12 +56,23 @@ def test_a_machine_that_slows_down_moves_widths_that_were_not_tried_since():
     assert (time.predict(1), time.predict(4)) == pytest.approx((0.2, 0.4), rel=0.02)
 
 
-def test_a_width_that_stalled_at_its_only_use_is_timed_once_more():
+def test_a_width_that_is_slow_at_each_use_is_timed_again_ever_more_seldom():
+    time, tried_at = StepTime(), []
+    time.observe(7, 0.1)
+    for step in range(1000):
+        if time.predict(8) < 0.15:
+            tried_at.append(step)
+            time.observe(8, 0.2)
+        else:
+            time.observe(7, 0.1)
+    assert tried_at == [0, 65, 194, 387, 644, 965]
+
+
+def test_a_slow_width_is_timed_again_even_if_a_wider_batch_ran_when_it_was_due():
     time = StepTime()
-    for expected in (0.1, 0.2):
-        for rows, cost in [(1, 0.1), (7, 0.1), (8, 0.2)] + [(1, 0.1), (7, 0.1)] * 50:
-            time.observe(rows, cost)
-        assert time.predict(8) == pytest.approx(expected, rel=0.02)
+    for rows, cost in [(7, 0.1), (8, 0.2), *[(7, 0.1)] * 60, *[(32, 0.4)] * 10, (7, 0.1)]:
+        time.observe(rows, cost)
+    assert time.predict(8) < 0.15
 
 
 def test_one_stalled_call_barely_moves_the_draft_time():
