@@ -7,7 +7,9 @@ from dataclasses import dataclass
 LONG_MEMORY = 4096  # steps, calls or tokens, for a profile
 STALE_PROBES = 3  # after which a size of call that has not been timed again is forgotten
 SUSPECT = 1.2  # times the expected: a width's first step that takes longer may have stalled
-RETAKE_STEPS = 64  # out of use, for each step that used such a width: its time is then forgotten
+# Such a width is forgotten after RETAKE_STEPS * uses**2 steps without it. Timing a slow padded
+# width costs several plain steps, so the wait has to grow quickly.
+RETAKE_STEPS = 64
 RECENT = 0.2  # the weight of the newest step in a running mean, which so follows within ten
 FIRST_ROUND_TRIP = 0.002  # seconds, until measured
 MAX_OVERHEAD = 4  # tokens' times that a call is taken to have, with no recent evidence
@@ -106,7 +108,7 @@ class StepTime:
                 other.seconds += 0.1 * (point.seconds - other.seconds)
         # A width that stalled would not be used again. Once forgotten, it looks cheap and is timed.
         for suspect, (uses, last) in self._suspects.items():
-            if self._steps >= last + RETAKE_STEPS * uses and suspect > bucket:
+            if self._steps >= last + RETAKE_STEPS * uses**2 and suspect > bucket:
                 self._points.pop(suspect, None)
         self._last, self._steps = bucket, self._steps + 1
         self._usual_scale += (self._scale - self._usual_scale) / min(self._steps, LONG_MEMORY)

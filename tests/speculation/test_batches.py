@@ -162,7 +162,7 @@ def test_stalls_in_the_first_wide_steps_do_not_stop_drafting_for_good(first):
     for rows, seconds in [*first, (96, 0.1), (32, 0.025)]:
         world.planner.step_time.observe(rows, seconds)
     assert world.rate(50) * 0.025 < 1.05
-    world.rate(200)
+    world.rate(400)
     assert world.rate(200) * 0.025 > 1.8
 
 

@@ -42,7 +42,7 @@ def test_a_small_gain_is_given_up_only_for_many_sequences_with_no_tail(unseated,
     assert bool(choose(costs, [1, 2], "auto", unseated).length) == drafts
 
 
-def test_a_slow_width_that_ran_twice_is_believed_for_twice_as_long():
+def test_a_slow_width_that_ran_twice_is_believed_for_longer():
     time = StepTime()
     for rows, cost in [(1, 0.1), (32, 0.3), (32, 0.3)] + [(1, 0.1)] * 100:
         time.observe(rows, cost)
@@ -65,7 +65,7 @@ def test_a_width_that_is_slow_at_each_use_is_timed_again_ever_more_seldom():
             time.observe(8, 0.2)
         else:
             time.observe(7, 0.1)
-    assert tried_at == [0, 65, 194, 387, 644, 965]
+    assert tried_at == [0, 65, 322, 899]
 
 
 def test_a_slow_width_is_timed_again_even_if_a_wider_batch_ran_when_it_was_due():
