@@ -7,8 +7,8 @@ from dataclasses import dataclass
 LONG_MEMORY = 4096  # steps, calls or tokens, for a profile
 STALE_PROBES = 3  # after which a size of call that has not been timed again is forgotten
 SUSPECT = 1.2  # times the expected: a width's first step that takes longer may have stalled
-# Such a width is forgotten after RETAKE_STEPS * uses**2 steps without it. Timing a slow padded
-# width costs several plain steps, so the wait has to grow quickly.
+# A narrower step forgets such a width once it has been out of use for RETAKE_STEPS * uses**2 steps.
+# Timing a slow padded width costs several plain steps, so the wait has to grow quickly.
 RETAKE_STEPS = 64
 RECENT = 0.2  # the weight of the newest step in a running mean, which so follows within ten
 FIRST_ROUND_TRIP = 0.002  # seconds, until measured

@@ -311,7 +311,7 @@ class Planner:
         else:
             steps = [self.step(others + 1 + length * alike) for length in lengths]
         worth = self.batch * self.plan.rate / alike
-        if trying:  # rows get cheaper until a trial adds some, so that wider steps are timed
+        if trying:  # rows get cheaper until a step has some, so that wider steps are timed
             worth /= 2 + self._plain_steps // TRY_EVERY
         # The delay counts twice for the others that have no drafts: a burst ends with them.
         bare = sum([not ((s.tail and self.plan.length) or s.draft.match) for s in sequences])
