@@ -131,6 +131,14 @@ def test_on_a_gpu_the_engines_start_in_turn_and_share_its_memory():
         launch.check_memory()
 
 
+@pytest.mark.parametrize(("gpu_memory", "raised"), [(None, True), (80 * GIB, False)])
+def test_only_a_cpu_engine_gets_more_time_for_a_prefill(gpu_memory, raised):
+    found = {role: models.Model(role, Path(role), LLAMA, GIB) for role in ("target", "drafter")}
+    launch = Launch(found, None, "auto", 8000, [0], [1], gpu_memory=gpu_memory)
+    for role in found:
+        assert ("--watchdog-timeout 3600" in " ".join(launch.command(role))) == raised
+
+
 def programs(folder, monkeypatch, **scripts):
     """A path on which there are only these shell scripts."""
     for name, script in scripts.items():

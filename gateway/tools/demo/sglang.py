@@ -12,6 +12,8 @@ from spectre.gateway.tools.terminal import ToolError
 SGLANG = (*PYTHON, "-c", "from sglang.cli.main import main; main()")
 PLUGIN_FLAGS = ("--speculative-algorithm", "SPECTRE")
 TAIL_FLAGS = ("--enable-priority-scheduling", "--disable-priority-preemption")
+# SGLang stops itself after a step of 300 s, which a long prompt's prefill can take on one core.
+CPU_WATCHDOG_SECONDS = 3600
 GPU_FRACTION = 0.9
 # SGLang's default GPU kernels take only 16 bits.
 GPU_FLOAT32_FLAGS = ["--attention-backend", "triton", "--disable-prefill-cuda-graph"]
@@ -46,6 +48,7 @@ class Sglang(Engine):
         }
         if settings.on_cpu:
             flags["device"] = "cpu"
+            flags["watchdog-timeout"] = CPU_WATCHDOG_SECONDS
         else:
             flags["mem-fraction-static"] = f"{GPU_FRACTION * gpu_share:.3f}"
         words = as_words(flags)
