@@ -3,19 +3,25 @@
     python -m benchmarks.compression TRACES ...
 
 The files are from `benchmarks.traces --long`. No engine runs, and nothing is timed. Prompt lookup
-sees the whole prompt, so it makes up for a part of the loss. Its token replaces the tail's where it
-is the likelier by the controller's starting estimates.
+sees the whole prompt, so it makes up for a part of the loss. The controller's `Proposer` chooses
+between its token and the tail's, with estimates that it learns from one answer after another.
 """
 
 import argparse
 import json
 import math
+from array import array
 from pathlib import Path
 
 from benchmarks.harness import hindsight, results
 from spectre.compression.shorten import Lexicon, shorten
-from spectre.gateway.speculation.calibration import ONE, Calibration, match_kinds
+from spectre.gateway.speculation.calibration import Calibration
+from spectre.gateway.speculation.drafts import DraftResult
 from spectre.gateway.speculation.lookup import Lookup
+from spectre.gateway.speculation.proposal import EMPTY
+from spectre.gateway.speculation.proposer import Proposer
+from spectre.gateway.speculation.scoring import judge
+from spectre.gateway.speculation.sequence import SequenceState
 from spectre.gateway.tools.bench.figures import interval
 from spectre.gateway.tools.demo import command as demo
 from spectre.gateway.tools.demo import models
@@ -26,16 +32,19 @@ COLUMNS = ["Method", "Kept", "Tail right", "Over the whole prompt's"]
 COLUMNS += ["Right with lookup", "Over the whole prompt's"]
 
 
-def right_tokens(trace: hindsight.Trace, guesses: list) -> tuple[int, int]:
+def right_tokens(trace: hindsight.Trace, calibration: Calibration) -> tuple[int, int]:
     """Of the tail alone, and with the lookup."""
-    lookup, table = Lookup(trace["prompt"], []), Calibration().table
+    proposer = Proposer()
+    sequence = SequenceState(0, array("q"), calibration, lookup=Lookup(trace["prompt"], []))
     alone = with_lookup = 0
-    for token, ((guess, logprob), _) in zip(trace["answer"], guesses, strict=True):
+    for token, ((guess, logprob), _) in zip(trace["answer"], trace["tail"], strict=True):
+        drafted = proposer.read(DraftResult((guess,), (math.exp(logprob),)), 1)
+        draft = proposer.merge(sequence, EMPTY, drafted)
         alone += guess == token
-        if (match := lookup.match) and table[match_kinds(match, 1)[0]] > ONE * math.exp(logprob):
-            guess = next(iter(lookup.continuation(match, (), 1)), guess)
-        with_lookup += guess == token
-        lookup.commit([token])
+        with_lookup += draft.tokens[0] == token
+        judge(sequence, draft, (token,), len(sequence.output))
+        sequence.commit((token,))
+        calibration.learn()
     return alone, with_lookup
 
 
@@ -43,7 +52,12 @@ def count_right(traces: list[hindsight.Trace], shown: list[list[int]], folder: P
     """Those two counts, each by answer."""
     guessed = [trace | {"prompt": prompt} for trace, prompt in zip(traces, shown, strict=True)]
     hindsight.add_guesses(guessed, folder)
-    return list(zip(*map(right_tokens, traces, [each["tail"] for each in guessed]), strict=True))
+    calibration = Calibration()
+    counts = [
+        right_tokens(trace | {"tail": each["tail"]}, calibration)
+        for trace, each in zip(traces, guessed, strict=True)
+    ]
+    return list(zip(*counts, strict=True))
 
 
 def cells(right: list[int], whole: list[int], tokens: int) -> list[str]:
