@@ -81,7 +81,7 @@ def test_a_slow_reader_gets_about_what_hides_behind_the_targets_prefill():
 
 
 def test_costly_drafts_shorten_a_prompt_less_where_they_were_measured_at_its_length():
-    throughputs = replace(FAST, tail_token=0.001)
+    throughputs = replace(FAST, tail_token=0.002)
     short, long = (
         prompt_budget(30_000, Compression(), WIDE, throughputs, at) for at in (200, 30_000)
     )
@@ -89,7 +89,7 @@ def test_costly_drafts_shorten_a_prompt_less_where_they_were_measured_at_its_len
 
 
 def test_more_is_kept_where_no_lookup_makes_up_for_the_cut():
-    throughputs = Throughputs(150, 40, 0.3, 0.025)
+    throughputs = Throughputs(150, 40, 0.3, 0.04)
     with_lookup, without = (
         prompt_budget(3000, Compression(), WIDE, replace(throughputs, lookup=lookup), 700)
         for lookup in (True, False)
@@ -101,9 +101,9 @@ def test_the_length_kept_does_not_follow_every_change_of_pace():
     def kept(token, last=0):
         return prompt_budget(3000, Compression(), WIDE, Throughputs(150, 40, 0.3, token), 700, last)
 
-    assert kept(0.015) != kept(0.025)
-    assert kept(0.025, last=kept(0.015)) == kept(0.015)
-    assert kept(0.06, last=2048) < 2048
+    assert kept(0.03) != kept(0.04)
+    assert kept(0.04, last=kept(0.03)) == kept(0.03)
+    assert kept(0.12, last=2048) < 2048
 
 
 async def test_a_prompt_that_is_being_shortened_holds_up_no_other(stack):
