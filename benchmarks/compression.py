@@ -2,8 +2,8 @@
 
     python -m benchmarks.compression TRACES ...
 
-The files are from `benchmarks.traces --long`. No engine runs, and nothing is timed. Prompt lookup
-sees the whole prompt, so it makes up for a part of the loss. The controller's `Proposer` chooses
+The files are from `benchmarks.traces`. No engine runs, and nothing is timed. Prompt lookup sees
+the whole prompt, so it makes up for a part of the loss. The controller's `Proposer` chooses
 between its token and the tail's, with estimates that it learns from one answer after another.
 """
 
