@@ -26,6 +26,8 @@ def select(prompt: Prompt, budget: int) -> Mask:
     scores = _scores(prompt, starts, sizes, *_question(prompt, starts))
     scores[costs == 0] = 0  # the question matches itself, which says nothing of its neighbours
     scores = np.convolve(scores, SPREAD)[len(SPREAD) // 2 :][: len(starts)]
+    # Among weak matches the earlier one wins: a summary, which matches little, starts at the top.
+    scores += scores.mean() * (1 - starts / len(prompt))
     order = np.argsort(-scores, kind="stable")
     spent = np.cumsum(costs[order])
     room = budget - int(np.count_nonzero(prompt.framed(edges)))

@@ -108,6 +108,14 @@ def test_query_needs_no_question_mark_and_keeps_the_next_sentence():
     assert answer in decode(shorten(prompt, 400, LEXICON, "query"))
 
 
+def test_among_weak_matches_query_keeps_the_start_but_a_late_answer_still_wins():
+    # Every sentence matches one word of the question, and the later ones a little better.
+    early, late = " the w1 w2 w3 w4 w5.", " the w6 w7 w8 w9."
+    prompt = encode(early * 200 + late * 200 + ANSWER + " it." * 40 + QUESTION)
+    text = decode(shorten(prompt, 600, LEXICON, "query"))
+    assert text.count(early) > 5 * text.count(late) and ANSWER in text
+
+
 def test_the_order_of_words_counts():
     decoys = "".join(prose(10, seed) + " 2 w1 4 w2 7." for seed in range(20))
     prompt = encode(decoys + " 7 4 2 opens the vault with it." + decoys + " What is 7 4 2?")
