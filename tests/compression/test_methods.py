@@ -111,7 +111,8 @@ def test_query_needs_no_question_mark_and_keeps_the_next_sentence():
 def test_among_weak_matches_query_keeps_the_start_but_a_late_answer_still_wins():
     # Every sentence matches one word of the question, and the later ones a little better.
     early, late = " the w1 w2 w3 w4 w5.", " the w6 w7 w8 w9."
-    prompt = encode(early * 200 + late * 200 + ANSWER + " it." * 40 + QUESTION)
+    edge = " it." * 40  # the words at both ends count as a part of the question
+    prompt = encode(edge + early * 200 + late * 200 + ANSWER + edge + QUESTION)
     text = decode(shorten(prompt, 600, LEXICON, "query"))
     assert text.count(early) > 5 * text.count(late) and ANSWER in text
 
