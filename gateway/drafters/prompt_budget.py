@@ -16,7 +16,7 @@ LADDER = tuple(step << shift for shift in range(20) for step in (512, 768))
 ANSWER = 256  # tokens
 ACCEPTANCE = 0.75  # of a draft token, after the whole prompt
 # The share of that which each halving of the prompt costs, from `benchmarks.compression`.
-LOSS, LOSS_WITH_LOOKUP = 0.09, 0.05
+LOSS, LOSS_WITH_LOOKUP = 0.12, 0.05
 DOUBLING = 3000  # the context at which a draft token takes twice as long as with none
 MARGIN = 0.02  # the least gain that is worth a cut
 HYSTERESIS = 0.05  # and another length than the last, which the tail may have cached
