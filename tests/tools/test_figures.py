@@ -86,6 +86,9 @@ def test_the_share_that_a_native_user_keeps_has_an_interval_over_the_windows():
     (uneven,) = load_figures(side([1, 2] * 4), side([1] * 8))
     low, high = uneven.native.decode_rate_kept_interval
     assert 0.5 < low < uneven.native.decode_rate_kept < high < 1
+    for ours, theirs in (([1.25, 2.5], [1, 2, 9]), ([1.25, 2.5, 9], [1, 2])):
+        (short,) = load_figures(side(ours), side(theirs))
+        assert short.native.decode_rate_kept == pytest.approx(0.8)
 
 
 @pytest.mark.parametrize(("baseline_step", "warned"), [(1.0, False), (1.1, True)])

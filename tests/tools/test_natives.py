@@ -33,7 +33,8 @@ def test_each_load_is_compared_with_the_baselines_same_load():
         return made
 
     ours = side((0.25, 1, 3), (0.25, 2, 5), (1, 1, 11))
-    quarter, whole = (f.native for f in load_figures(ours, side((0.25, 1, 3), (1, 1, 2))))
+    baseline = side((0.25, 1, 3), (0.25, 2, 4), (1, 1, 2))
+    quarter, whole = (f.native for f in load_figures(ours, baseline))
     assert (quarter.decode_rate, quarter.decode_rate_kept, quarter.busy_share) == (4, 0.8, 0.4)
     assert (quarter.first_token_p50_seconds, quarter.first_token_p99_seconds) == (1, 2)
     assert whole.decode_rate_kept == 0.1

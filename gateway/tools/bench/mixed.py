@@ -50,16 +50,18 @@ def _windows(side: Side, load: float) -> list[LoadWindow]:
 
 def _native(windows: list[LoadWindow], undisturbed: list[LoadWindow]) -> NativeFigures:
     answers = [answer for window in windows for answer in window.answers]
-    plain = [answer for window in undisturbed for answer in window.answers]
     firsts = sorted(answer.first_token_seconds for answer in answers)
-    pairs = zip(windows, undisturbed, strict=False)  # an interrupted run leaves one side short
+    # Where one side has fewer windows, the other's further ones do not compare: speeds drift.
+    pairs = list(zip(windows, undisturbed, strict=False))
+    paired = [answer for ours, _ in pairs for answer in ours.answers]
+    plain = [answer for _, theirs in pairs for answer in theirs.answers]
     rows = [(*decoded(ours.answers), *decoded(theirs.answers)) for ours, theirs in pairs]
     return NativeFigures(
         answers=len(answers),
         failures=sum(len(window.errors) for window in windows),
         busy_share=divide(sum(a.seconds for a in answers), sum(s.seconds for s in windows)),
         decode_rate=decode_rate(answers),
-        decode_rate_kept=divide(decode_rate(answers) or 0, decode_rate(plain) or 0),
+        decode_rate_kept=divide(decode_rate(paired) or 0, decode_rate(plain) or 0),
         decode_rate_kept_interval=interval(rows),
         first_token_p50_seconds=percentile(firsts, 0.5) if firsts else None,
         first_token_p99_seconds=percentile(firsts, 0.99) if firsts else None,
